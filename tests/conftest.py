@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
+
+
+def unavailable(reason):
+    """Skip for a user who lacks a service or data set; in CI, fail."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if not SAMPLES.is_dir():
+        unavailable(f"the public sample files are not at {SAMPLES}")
+    return SAMPLES
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """Keep each test's keys and remembered checkpoints away from the user's."""
+    path = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("NODELEDGER_HOME", str(path))
+    for name in ("NODELEDGER_URL", "NODELEDGER_BLOBS", "NODELEDGER_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    return path
