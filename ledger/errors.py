@@ -1,8 +1,9 @@
 """The errors that the ledger raises, grouped by what the caller can do next."""
 
-
-class LedgerError(Exception):
-    """The base of every error raised by this package."""
+from blobstore.errors import FileSystemStateError as FileSystemStateError
+from blobstore.errors import FormatVersionError as FormatVersionError
+from blobstore.errors import IntegrityError as IntegrityError
+from blobstore.errors import LedgerError as LedgerError
 
 
 class InvalidInputError(LedgerError, ValueError):
@@ -40,24 +41,12 @@ class TraceAlreadyExistsError(TraceSystemError):
     """A new task was demanded, and one with this id exists."""
 
 
-class FileSystemStateError(LedgerError):
-    """The base of storage errors: the database, packs or key files could not be used."""
-
-
 class LedgerNotFoundError(FileSystemStateError):
     """There is no ledger at this location."""
 
 
-class FormatVersionError(FileSystemStateError):
-    """A newer release wrote this data. Upgrade nodeledger."""
-
-
 class MissingKeyError(LedgerError):
     """Appending or unmasking needs the ledger's secret, which was not found."""
-
-
-class IntegrityError(LedgerError):
-    """Stored data is not what was signed."""
 
 
 class AdoptionRequiredError(IntegrityError):

@@ -1,0 +1,20 @@
+"""Places to keep packs. A backend only moves bytes: checks are written once, above it."""
+
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+
+class PackBackend(Protocol):
+    async def write(self, name: str, data: bytes) -> None:
+        """Store a new pack. It is durable on return, and never visible in part. A name is used once."""
+
+    async def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
+        """Read a range, cut short at the end of the pack. Raises `PackNotFoundError`."""
+
+    async def delete(self, name: str) -> None:
+        """Remove a pack, if it is there."""
+
+    def names(self) -> AsyncIterator[str]:
+        """List every pack, in any order."""
+
+    async def aclose(self) -> None: ...

@@ -1,0 +1,32 @@
+"""Blobs and their addresses."""
+
+from collections.abc import Hashable
+from typing import NewType, Self
+
+from blake3 import blake3
+from msgspec import Struct
+
+Digest = NewType("Digest", bytes)
+DIGEST_SIZE = 32
+
+
+def digest_of(data: bytes | bytearray | memoryview) -> Digest:
+    """Return the address of `data`: its plain BLAKE3, however it comes to be stored."""
+    return blake3(data).digest()  # type: ignore[return-value]
+
+
+def index_key(digest: bytes) -> int:
+    """Shorten a hash to a signed 64-bit key. Keys can collide, so a hit must be confirmed."""
+    return int.from_bytes(digest[:8], signed=True)
+
+
+class Blob(Struct, gc=False):
+    """Bytes on their way into a store. Blobs of one `group` are searched for parts in common."""
+
+    digest: Digest
+    data: bytes
+    group: Hashable = None
+
+    @classmethod
+    def of(cls, data: bytes, group: Hashable = None) -> Self:
+        return cls(digest_of(data), data, group)

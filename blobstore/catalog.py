@@ -1,0 +1,210 @@
+"""Which frame holds each blob. Every method runs inside a transaction.
+
+Fresh frames form a tail that each process keeps in memory. Indexing them one by one would write a
+page for every blob, so the tail is settled in bulk: small frames are merged, then all are indexed.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from blobstore.backends.database import PACKS
+from blobstore.blob import Blob, Digest, index_key
+from blobstore.compression import BALANCED, FAST
+from blobstore.errors import FormatVersionError, IntegrityError
+from blobstore.frames import FRAME_SIZE, Frame, Record, build_frame, group_records, read_frame, read_header
+from blobstore.sharing import RecentBlobs
+from blobstore.sql import Index, Session, Table, read_settings, write_settings
+from blobstore.sql.settings import SETTINGS
+
+FORMAT = 1
+FRAMES = Table(
+    "frames",
+    {"id": "integer", "pack": "text", "at": "integer", "length": "integer", "header": "bytes", "body": "bytes"},
+    indexes=(Index(("pack",), "pack IS NOT NULL"),),
+)
+BLOB_INDEX = Table("blob_index", {"key": "integer", "frame": "integer"}, key_length=2)
+
+_TAIL_FRAMES = 256
+_TAIL_BLOBS = 16384
+_SMALL_FRAME = FRAME_SIZE // 16
+_REMEMBERED = 65536
+
+
+class StoredFrame(NamedTuple):
+    """A row of `FRAMES`. The body is either here, or `length` bytes into `pack` from `at`."""
+
+    id: int
+    pack: str | None
+    at: int | None
+    length: int
+    header: bytes
+    body: bytes | None
+
+
+def create_tables(session: Session) -> None:
+    for table in (SETTINGS, FRAMES, BLOB_INDEX, PACKS):
+        session.create(table)
+    if "blob_format" not in read_settings(session):
+        write_settings(session, blob_format=FORMAT, blob_generation=0, frames_indexed=0)
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.generation = -1
+        """Counts collections. While it is unchanged, a blob that was once present still is."""
+        self.recent = RecentBlobs()
+        self._rollbacks = self._revision = -1
+        self._indexed = self._last_frame = -1
+        self._tail: dict[Digest, int] = {}
+        self._tail_frames = 0
+        self._present: set[Digest] = set()
+
+    def refresh(self, session: Session) -> None:
+        """Catch up with other connections."""
+        if session.revision == self._revision and session.rollbacks == self._rollbacks:
+            return
+        settings = read_settings(session)
+        if settings.get("blob_format") != FORMAT:
+            raise FormatVersionError(f"the blobs are in format {settings.get('blob_format')}; upgrade nodeledger")
+        generation, indexed = settings.get("blob_generation"), settings.get("frames_indexed")
+        if not isinstance(generation, int) or not isinstance(indexed, int):
+            raise IntegrityError("the blob store's settings are damaged")
+        if generation != self.generation or session.rollbacks != self._rollbacks:
+            self.recent, self._present, self._indexed = RecentBlobs(), set(), -1
+        if indexed != self._indexed:
+            self._start_tail(indexed)
+        rows = session.execute("SELECT id, header FROM frames WHERE id > ? ORDER BY id", (self._last_frame,))
+        for frame, header in rows:
+            self._extend_tail(frame, _digests_or_none(header))
+        self.generation, self._rollbacks, self._revision = generation, session.rollbacks, session.revision
+
+    def invalidate(self) -> None:
+        """Forget everything. Call it after changing the tables or settings by other means."""
+        self._rollbacks = -1
+
+    def locate(self, session: Session, digests: Iterable[Digest]) -> dict[Digest, int]:
+        """Return the frame of each blob that is present."""
+        self.refresh(session)
+        tail = self._tail
+        found: dict[Digest, int] = {}
+        sought = []
+        for digest in digests:
+            if digest in tail:
+                found[digest] = tail[digest]
+            else:
+                sought.append(digest)
+        if sought and self._indexed:
+            keys = {index_key(digest) for digest in sought}
+            hits: dict[int, list[int]] = {}
+            for key, frame in session.execute_in("SELECT key, frame FROM blob_index WHERE key IN (?)", keys):
+                hits.setdefault(key, []).append(frame)
+            if hits:
+                frames = {frame for candidates in hits.values() for frame in candidates}
+                rows = session.execute_in("SELECT id, header FROM frames WHERE id IN (?)", frames)
+                contents = {frame: set(_digests_or_none(header)) for frame, header in rows}
+                for digest in sought:
+                    for frame in hits.get(index_key(digest), ()):
+                        if digest in contents.get(frame, ()):
+                            found[digest] = frame
+        return found
+
+    def absent(self, session: Session, digests: Iterable[Digest]) -> set[Digest]:
+        self.refresh(session)
+        unknown = set(digests) - self._present
+        found = self.locate(session, unknown)
+        if len(self._present) > _REMEMBERED:
+            self._present.clear()
+        self._present.update(found)
+        return unknown.difference(found)
+
+    def frames(self, session: Session, ids: Collection[int]) -> list[StoredFrame]:
+        return [StoredFrame(*row) for row in session.execute_in("SELECT * FROM frames WHERE id IN (?)", ids)]
+
+    def add(self, session: Session, blobs: Sequence[Blob]) -> None:
+        """Store the blobs that are new, in the database and in this transaction."""
+        new = self.absent(session, [blob.digest for blob in blobs])
+        records: dict[Digest, Record] = {}
+        chunks: dict[Digest, Record] = {}
+        for blob in blobs:
+            if blob.digest in new and blob.digest not in records:
+                *parts, records[blob.digest] = self.recent.records_for(blob)
+                for part in parts:
+                    chunks[part.digest] = part
+        if chunks:
+            new_chunks = self.absent(session, chunks)
+            # A chunk wins over a recipe for the same bytes, which could lead back to the blob it is part of.
+            records |= {digest: chunk for digest, chunk in chunks.items() if digest in new_chunks}
+        for group in group_records(records.values()):
+            self._insert(session, build_frame(group, FAST), [record.digest for record in group])
+        self._settle_if_long(session)
+
+    def add_pack(self, session: Session, name: str, frames: Sequence[Frame], offsets: Sequence[int]) -> None:
+        """Record the frames of a pack that is already durable in the backend."""
+        self.refresh(session)
+        for frame, at in zip(frames, offsets, strict=True):
+            session.put(FRAMES, [(self._last_frame + 1, name, at, len(frame.body), frame.header, None)])
+            self._extend_tail(self._last_frame + 1, read_header(frame.header).digests)
+        self._settle_if_long(session)
+
+    @property
+    def has_tail(self) -> bool:
+        return self._tail_frames > 0
+
+    def settle(self, session: Session) -> None:
+        self.refresh(session)
+        if not self._tail_frames:
+            return
+        small = session.execute(
+            "SELECT id, header, body FROM frames WHERE id > ? AND pack IS NULL AND length < ? ORDER BY id",
+            (self._indexed, _SMALL_FRAME),
+        )
+        if len(small) > 1:
+            records, merged = [], []
+            for frame, header, body in small:
+                with suppress(IntegrityError):  # A damaged frame stays as it is, for `verify` to report.
+                    records += read_frame(Frame(header, body))
+                    merged.append(frame)
+            session.execute_in("DELETE FROM frames WHERE id IN (?)", merged)
+            for group in group_records(records):
+                self._insert(session, build_frame(group, BALANCED), [record.digest for record in group])
+        session.put(BLOB_INDEX, list({(index_key(digest), frame) for digest, frame in self._tail.items()}))
+        write_settings(session, frames_indexed=self._last_frame)
+        self._start_tail(self._last_frame)
+
+    def rebuild(self, session: Session) -> None:
+        """Make the index again from the frames' headers."""
+        session.execute("DROP TABLE IF EXISTS blob_index")
+        session.create(BLOB_INDEX)
+        last = 0
+        while rows := session.execute("SELECT id, header FROM frames WHERE id > ? ORDER BY id LIMIT 256", (last,)):
+            keys = {(index_key(digest), frame) for frame, header in rows for digest in _digests_or_none(header)}
+            session.put(BLOB_INDEX, sorted(keys))
+            last = rows[-1][0]
+        write_settings(session, frames_indexed=last)
+        self.invalidate()
+
+    def _insert(self, session: Session, frame: Frame, digests: list[Digest]) -> None:
+        session.put(FRAMES, [(self._last_frame + 1, None, None, len(frame.body), frame.header, frame.body)])
+        self._extend_tail(self._last_frame + 1, digests)
+
+    def _start_tail(self, indexed: int) -> None:
+        self._indexed = self._last_frame = indexed
+        self._tail, self._tail_frames = {}, 0
+
+    def _extend_tail(self, frame: int, digests: list[Digest]) -> None:
+        self._tail.update(dict.fromkeys(digests, frame))
+        self._tail_frames += 1
+        self._last_frame = frame
+
+    def _settle_if_long(self, session: Session) -> None:
+        if self._tail_frames >= _TAIL_FRAMES or len(self._tail) >= _TAIL_BLOBS:
+            self.settle(session)
+
+
+def _digests_or_none(header: bytes) -> list[Digest]:
+    """One damaged header must not hide the other frames. Its own blobs then count as missing."""
+    try:
+        return read_header(header).digests
+    except IntegrityError:
+        return []

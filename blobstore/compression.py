@@ -1,0 +1,37 @@
+"""zstd, with a checksum and a bound on what is expanded."""
+
+import threading
+
+import zstandard
+
+from blobstore.errors import IntegrityError
+
+FAST, BALANCED, DENSE = 1, 3, 15
+_MAX_EXPANDED = 64 * 2**20
+
+
+class _Contexts(threading.local):
+    """Contexts are slow to make, and cannot be shared between threads."""
+
+    def __init__(self) -> None:
+        self.compressors: dict[int, zstandard.ZstdCompressor] = {}
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
+
+
+def compress(data: bytes, level: int) -> bytes:
+    compressors = _contexts.compressors
+    if level not in compressors:
+        compressors[level] = zstandard.ZstdCompressor(level=level, write_checksum=True)
+    return compressors[level].compress(data)
+
+
+def decompress(data: bytes) -> bytes:
+    try:
+        if not 0 <= zstandard.frame_content_size(data) <= _MAX_EXPANDED:
+            raise IntegrityError("compressed data claims an impossible size")
+        return _contexts.decompressor.decompress(data, allow_extra_data=False)
+    except (zstandard.ZstdError, TypeError) as error:
+        raise IntegrityError(f"compressed data is damaged ({error})") from error

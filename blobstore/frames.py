@@ -1,0 +1,128 @@
+"""The stored form of blobs: records, compressed together in frames, which are joined into packs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+
+from msgspec import DecodeError, Struct, msgpack
+
+from blobstore.blob import DIGEST_SIZE, Digest
+from blobstore.compression import compress, decompress
+from blobstore.errors import IntegrityError
+
+FRAME_SIZE = 256 * 1024
+PACK_MAGIC = b"nodeledger pack 1\n"
+
+
+class Copy(Struct, array_like=True, gc=False):
+    """A range of another blob."""
+
+    source: Digest
+    offset: int
+    length: int
+
+
+class Recipe(Struct, array_like=True):
+    """A blob as a sequence of literal bytes and copies. `depth` is the longest chain of recipes under it."""
+
+    depth: int
+    pieces: list[bytes | Copy]
+
+    @property
+    def size(self) -> int:
+        return sum(piece.length if isinstance(piece, Copy) else len(piece) for piece in self.pieces)
+
+
+class Record(Struct, gc=False):
+    """One blob as stored: its own bytes, or an encoded `Recipe`."""
+
+    digest: Digest
+    data: bytes
+    is_recipe: bool = False
+
+    def recipe(self) -> Recipe:
+        try:
+            return _decode_recipe(self.data)
+        except DecodeError as error:
+            raise IntegrityError(f"a recipe is damaged ({error})") from error
+
+
+class Header(Struct, array_like=True):
+    """What a frame holds. It is not compressed, so it can be read without the body."""
+
+    joined_digests: bytes
+    lengths: list[int]
+    recipes: list[int]
+
+    @property
+    def digests(self) -> list[Digest]:
+        joined = self.joined_digests
+        return [joined[at : at + DIGEST_SIZE] for at in range(0, len(joined), DIGEST_SIZE)]  # type: ignore[misc]
+
+
+class Frame(Struct, array_like=True):
+    header: bytes
+    body: bytes
+
+
+_decode_recipe = msgpack.Decoder(Recipe).decode
+_decode_header = msgpack.Decoder(Header).decode
+
+
+def recipe_record(digest: Digest, recipe: Recipe) -> Record:
+    return Record(digest, msgpack.encode(recipe), is_recipe=True)
+
+
+def read_header(data: bytes) -> Header:
+    try:
+        header = _decode_header(data)
+    except (DecodeError, TypeError) as error:
+        raise IntegrityError(f"a frame's header is damaged ({error})") from error
+    if len(header.joined_digests) != DIGEST_SIZE * len(header.lengths):
+        raise IntegrityError("a frame's header is damaged (its lists differ in length)")
+    return header
+
+
+def build_frame(records: Sequence[Record], level: int) -> Frame:
+    header = Header(
+        b"".join([record.digest for record in records]),
+        [len(record.data) for record in records],
+        [position for position, record in enumerate(records) if record.is_recipe],
+    )
+    return Frame(msgpack.encode(header), compress(b"".join([record.data for record in records]), level))
+
+
+def read_frame(frame: Frame) -> list[Record]:
+    header, body = read_header(frame.header), decompress(frame.body)
+    if sum(header.lengths) != len(body):
+        raise IntegrityError("a frame's body does not match its header")
+    recipes = set(header.recipes)
+    spans = pairwise(accumulate(header.lengths, initial=0))
+    return [
+        Record(digest, body[start:stop], position in recipes)
+        for position, (digest, (start, stop)) in enumerate(zip(header.digests, spans, strict=True))
+    ]
+
+
+def group_records(records: Iterable[Record], size: int = FRAME_SIZE) -> Iterator[list[Record]]:
+    """Split records, in order, into groups of about `size` bytes: one group for each frame."""
+    group: list[Record] = []
+    filled = 0
+    for record in records:
+        group.append(record)
+        filled += len(record.data) + DIGEST_SIZE
+        if filled >= size:
+            yield group
+            group, filled = [], 0
+    if group:
+        yield group
+
+
+def build_pack(frames: Iterable[Frame]) -> tuple[bytes, list[int]]:
+    """Join frames into a pack that describes itself. Also return the offset of each frame's body."""
+    parts, offsets, position = [PACK_MAGIC], [], len(PACK_MAGIC)
+    for frame in frames:
+        prefix = len(frame.header).to_bytes(4) + len(frame.body).to_bytes(4) + frame.header
+        parts += (prefix, frame.body)
+        offsets.append(position + len(prefix))
+        position += len(prefix) + len(frame.body)
+    return b"".join(parts), offsets

@@ -1,0 +1,229 @@
+"""From digests back to checked bytes."""
+
+from collections.abc import AsyncIterator, Collection, Iterable
+from typing import Generic, TypeVar
+
+import anyio
+from blake3 import blake3
+
+from blobstore.backends import PackBackend
+from blobstore.blob import Digest, digest_of
+from blobstore.catalog import Catalog, StoredFrame
+from blobstore.errors import (
+    BlobCorruptError,
+    BlobError,
+    BlobNotFoundError,
+    IntegrityError,
+    LedgerError,
+    PackNotFoundError,
+)
+from blobstore.frames import Copy, Frame, Recipe, Record, read_frame
+from blobstore.sharing import MAX_DEPTH, MAX_SPLICED
+from blobstore.sql import Database, Session
+
+T = TypeVar("T")
+WINDOW = 4 * 2**20
+_CACHE = 24 * 2**20
+_CONCURRENT_READS = 8
+_MISMATCH = "is damaged: its bytes have another digest"
+
+
+class _Cache(Generic[T]):
+    """Keeps between one and two times `_CACHE` bytes of what was added last."""
+
+    def __init__(self) -> None:
+        self._young: dict[Digest, T] = {}
+        self._old: dict[Digest, T] = {}
+        self._size = 0
+
+    def get(self, digest: Digest) -> T | None:
+        return self._young.get(digest) or self._old.get(digest)
+
+    def add(self, items: dict[Digest, T], size: int) -> None:
+        if self._size > _CACHE:
+            self._young, self._old, self._size = {}, self._young, 0
+        self._young.update(items)
+        self._size += size + 200 * len(items)
+
+
+class Reader:
+    def __init__(self, database: Database, catalog: Catalog, packs: PackBackend) -> None:
+        self._database, self._catalog, self._packs = database, catalog, packs
+        self._generation = -1
+        self.forget()
+
+    def forget(self) -> None:
+        self._records: _Cache[Record] = _Cache()
+        self._assembled: _Cache[bytes] = _Cache()
+
+    async def records(
+        self, digests: Collection[Digest], *, via_index: bool = False
+    ) -> dict[Digest, Record | BlobError]:
+        """Fetch stored records. This always asks the database, so a collected blob is never served from memory."""
+        results: dict[Digest, Record | BlobError] = {}
+
+        def fetch(session: Session) -> tuple[dict[Digest, int], list[StoredFrame]]:
+            self._catalog.refresh(session)
+            if self._catalog.generation != self._generation:
+                self._generation = self._catalog.generation
+                self.forget()
+            cached = self._records.get
+            results.update({digest: record for digest in digests if (record := cached(digest))})
+            located = self._catalog.locate(session, digests if via_index else set(digests).difference(results))
+            if via_index:
+                results.update({digest: BlobNotFoundError(digest) for digest in digests if digest not in located})
+            located = {digest: frame for digest, frame in located.items() if digest not in results}
+            return located, self._catalog.frames(session, set(located.values()))
+
+        located, frames = await self._database.read(fetch)
+        loaded = await self._load(frames)
+        if any(isinstance(outcome, PackNotFoundError) for outcome in loaded.values()):
+            # Compaction deletes a pack only after it has recorded the new place.
+            located, frames = await self._database.read(fetch)
+            loaded = await self._load(frames)
+        for digest, frame in located.items():
+            outcome = loaded[frame]
+            if isinstance(outcome, dict):
+                results[digest] = outcome[digest]
+            else:
+                results[digest] = BlobCorruptError(digest, f"cannot be read: {outcome}")
+        if len(results) < len(digests):
+            results.update({digest: BlobNotFoundError(digest) for digest in digests if digest not in results})
+        return results
+
+    async def record(self, digest: Digest) -> Record:
+        record = (await self.records([digest]))[digest]
+        if isinstance(record, BlobError):
+            raise record
+        return record
+
+    async def contents(self, records: Iterable[Record | BlobError]) -> dict[Digest, bytes | BlobError]:
+        """Turn records into bytes that have been checked against their digests."""
+        results: dict[Digest, bytes | BlobError] = {}
+        recipes = []
+        for record in records:
+            digest = Digest(record.digest)
+            if isinstance(record, BlobError):
+                results[digest] = record
+            elif record.is_recipe:
+                try:
+                    recipes.append((digest, recipe_of(record)))
+                except BlobError as error:
+                    results[digest] = error
+            else:
+                results[digest] = (
+                    record.data if digest_of(record.data) == digest else BlobCorruptError(digest, _MISMATCH)
+                )
+        # Shallow ones first: each is then one step from a blob that was just assembled.
+        for digest, recipe in sorted(recipes, key=lambda pair: pair[1].depth):
+            try:
+                data = self._assembled.get(digest) or b"".join([part async for part in self.stream(digest, recipe)])
+                if len(data) <= MAX_SPLICED:
+                    self._assembled.add({digest: data}, len(data))
+                results[digest] = data
+            except BlobError as error:
+                results[digest] = error
+        return results
+
+    async def stream(self, digest: Digest, recipe: Recipe) -> AsyncIterator[bytes]:
+        """Yield a blob window by window. The last window is held back until the digest is confirmed."""
+        hasher, size = blake3(), recipe.size
+        for start in range(0, max(size, 1), WINDOW):
+            data = await self.assemble(digest, recipe, start, min(start + WINDOW, size))
+            hasher.update(data)
+            if start + WINDOW >= size and hasher.digest() != digest:
+                raise BlobCorruptError(digest, _MISMATCH)
+            yield data
+
+    async def assemble(self, digest: Digest, recipe: Recipe, start: int, stop: int, *, check: bool = False) -> bytes:
+        """Follow copies down, one layer at a time. With `check`, hash each stored part that is used."""
+        output = bytearray(stop - start)
+        wanted = _place(recipe, start, stop, 0, output)
+        for _ in range(MAX_DEPTH + 2):
+            if not wanted:
+                return bytes(output)
+            sources: dict[Digest, bytes | Recipe] = {}
+            for source, stored in (await self._sources({copy.source for copy, _ in wanted})).items():
+                if isinstance(stored, BlobError):
+                    raise BlobCorruptError(digest, f"cannot be assembled: {stored}")
+                if isinstance(stored, bytes):
+                    sources[source] = stored
+                elif check and not stored.is_recipe and digest_of(stored.data) != source:
+                    raise BlobCorruptError(digest, _MISMATCH)
+                else:
+                    sources[source] = recipe_of(stored) if stored.is_recipe else stored.data
+            deeper = []
+            for copy, at in wanted:
+                content = sources[copy.source]
+                if isinstance(content, Recipe):
+                    deeper += _place(content, copy.offset, copy.offset + copy.length, at, output)
+                else:
+                    part = memoryview(content)[copy.offset : copy.offset + copy.length]
+                    output[at : at + len(part)] = part
+            if len(deeper) > len(output):
+                break
+            wanted = deeper
+        raise BlobCorruptError(digest, "is damaged: its recipe never ends")
+
+    async def _sources(self, digests: set[Digest]) -> dict[Digest, bytes | Record | BlobError]:
+        found: dict[Digest, bytes | Record | BlobError] = {
+            digest: cached for digest in digests if (cached := self._assembled.get(digest) or self._records.get(digest))
+        }
+        if len(found) < len(digests):
+            found.update(await self.records(digests.difference(found)))
+        return found
+
+    async def _load(self, frames: list[StoredFrame]) -> dict[int, dict[Digest, Record] | IntegrityError]:
+        loaded: dict[int, dict[Digest, Record] | IntegrityError] = {}
+        failures: list[LedgerError] = []
+
+        async def load(pending: list[StoredFrame]) -> None:
+            while pending and not failures:
+                frame = pending.pop()
+                try:
+                    records = read_frame(await self.frame(frame))
+                    loaded[frame.id] = by_digest = {record.digest: record for record in records}
+                    self._records.add(by_digest, sum([len(record.data) for record in records]))
+                except IntegrityError as error:
+                    loaded[frame.id] = error
+                except LedgerError as error:
+                    failures.append(error)
+
+        await load([frame for frame in frames if frame.pack is None])
+        if remote := [frame for frame in frames if frame.pack is not None]:
+            async with anyio.create_task_group() as group:
+                for _ in range(min(len(remote), _CONCURRENT_READS)):
+                    group.start_soon(load, remote)
+        if failures:
+            raise failures[0]
+        return loaded
+
+    async def frame(self, stored: StoredFrame) -> Frame:
+        if stored.pack is None:
+            return Frame(stored.header, stored.body or b"")
+        return Frame(stored.header, await self._packs.read(stored.pack, stored.at or 0, stored.length))
+
+
+def recipe_of(record: Record) -> Recipe:
+    try:
+        return record.recipe()
+    except IntegrityError as error:
+        raise BlobCorruptError(record.digest, f"cannot be read: {error}") from error
+
+
+def _place(recipe: Recipe, start: int, stop: int, at: int, output: bytearray) -> list[tuple[Copy, int]]:
+    """Write the literals of `recipe[start:stop]` into `output` from `at`, and return the copies still owed."""
+    owed, position = [], 0
+    for piece in recipe.pieces:
+        end = position + (piece.length if isinstance(piece, Copy) else len(piece))
+        if end > start:
+            low, high = max(start, position), min(stop, end)
+            place = at + low - start
+            if isinstance(piece, Copy):
+                owed.append((Copy(piece.source, piece.offset + low - position, high - low), place))
+            else:
+                output[place : place + high - low] = piece[low - position : high - position]
+            if end >= stop:
+                break
+        position = end
+    return owed

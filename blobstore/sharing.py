@@ -1,0 +1,169 @@
+"""Finding what a new blob has in common with stored ones.
+
+An agent sends its whole conversation at each step, so a value is usually a recent one with a few
+edits. That is stored as copies and literals. A large value with no such kin is cut by content.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from blobstore.blob import Blob, Digest, digest_of
+from blobstore.frames import FRAME_SIZE, Copy, Recipe, Record, recipe_record
+
+MAX_DEPTH = 4096
+MAX_SPLICED = 32 * 2**20
+MIN_SPLICED = 4096
+_MIN_SOURCE = 256
+_SOURCES_PER_GROUP = 6
+_MEMORY = 64 * 2**20
+_PROBE = 48
+_MIN_COPY = 128
+_MAX_PROBES = 256
+_CHUNK = 64 * 1024
+
+
+class Source(NamedTuple):
+    data: bytes
+    digest: Digest
+    depth: int
+
+
+def _agreement(target: bytes, at: int, source: bytes, source_at: int, limit: int, *, forwards: bool) -> int:
+    """Count the equal bytes after (or before) two positions, up to `limit`, at the speed of memcmp."""
+    view, agreed, step, growing = memoryview(target), 0, 64, True
+    while step:
+        shift = agreed if forwards else -agreed - step
+        if agreed + step <= limit and source.startswith(view[at + shift : at + shift + step], source_at + shift):
+            agreed += step
+            step = step * 4 if growing else step
+        else:
+            step, growing = step // 2, False
+    return agreed
+
+
+def _copies(target: bytes, start: int, stop: int, source: Source) -> Iterator[tuple[int, Copy]]:
+    """Find long runs of `target[start:stop]` in `source`, probing at growing distances after each miss."""
+    data, at, step, expected = source.data, start, _PROBE, 0
+    for _ in range(_MAX_PROBES):
+        if stop - start < _MIN_COPY:
+            return
+        at = min(at, stop - _PROBE)
+        probe = target[at : at + _PROBE]
+        found = data.find(probe, expected)
+        if found < 0 and start == 0 < expected:
+            found = data.find(probe, 0, expected)
+        if found >= 0:
+            before = _agreement(target, at, data, found, min(at - start, found), forwards=False)
+            after = _agreement(target, at, data, found, min(stop - at, len(data) - found), forwards=True)
+            if before + after >= _MIN_COPY:
+                yield at - before, Copy(source.digest, found - before, before + after)
+                start = at = at + after
+                step, expected = _PROBE, found + after
+                continue
+        if at == stop - _PROBE:
+            return
+        at, step = at + step, step * 2
+
+
+def splice(target: bytes, sources: list[Source]) -> Recipe | None:
+    """Express `target` through `sources`, or return None if that saves too little to be worth a slower read."""
+    found: list[tuple[int, Copy]] = []
+    gaps, depth = [(0, len(target))], 0
+    # Reading costs a step for each link of the chain, so a link must stand for enough bytes.
+    deepest = min(MAX_DEPTH, len(target) // 256)
+    for source in sources:
+        if source.depth >= deepest:
+            continue
+        left = []
+        for start, stop in gaps:
+            for at, copy in _copies(target, start, stop, source):
+                found.append((at, copy))
+                left.append((start, at))
+                start, depth = at + copy.length, max(depth, source.depth + 1)
+            left.append((start, stop))
+        gaps = [(start, stop) for start, stop in left if stop - start >= _MIN_COPY]
+    literal = len(target) - sum(copy.length for _, copy in found)
+    if literal > min(len(target) * 3 // 4, 4 * FRAME_SIZE):
+        return None
+    pieces: list[bytes | Copy] = []
+    position = 0
+    for at, copy in sorted(found, key=lambda placed: placed[0]):
+        pieces += (target[position:at], copy)
+        position = at + copy.length
+    pieces.append(target[position:])
+    return Recipe(depth, [piece for piece in pieces if piece])
+
+
+def cut(data: bytes) -> list[Record]:
+    """Cut where the content says, so that an edit changes only the chunks that it touches."""
+    from pyfastcdc import FastCDC
+
+    chunks = (bytes(chunk.data) for chunk in FastCDC(_CHUNK).cut_buf(data))
+    return [Record(digest_of(chunk), chunk) for chunk in chunks]
+
+
+def whole(chunk: Record) -> Copy:
+    return Copy(chunk.digest, 0, len(chunk.data))
+
+
+def standalone_records(blob: Blob) -> list[Record]:
+    """Return records for `blob` that rely on no others. The blob's own record is last."""
+    if len(blob.data) <= 2 * FRAME_SIZE:
+        return [Record(blob.digest, blob.data)]
+    chunks = cut(blob.data)
+    return [*chunks, recipe_record(blob.digest, Recipe(1, [whole(chunk) for chunk in chunks]))]
+
+
+class RecentBlobs:
+    """The last few stored blobs of each group, within a bound on memory."""
+
+    def __init__(self) -> None:
+        self._groups: OrderedDict[Hashable, list[Source]] = OrderedDict()
+        self._size = 0
+
+    def largest(self, group: Hashable) -> int:
+        return max([len(source.data) for source in self._groups.get(group, ())], default=0)
+
+    def records_for(self, blob: Blob) -> list[Record]:
+        """Choose how to store `blob`, and remember it. Forget everything if the records are then not stored."""
+        size = len(blob.data)
+        if size < MIN_SPLICED:
+            self.remember(blob, 0)
+            return [Record(blob.digest, blob.data)]
+        sources = self._groups.get(blob.group, [])
+        recipe = splice(blob.data, sorted(reversed(sources), key=lambda source: -len(source.data).bit_length()))
+        if recipe is None:
+            records = standalone_records(blob)
+            self.remember(blob, int(records[-1].is_recipe))
+            return records
+        # The new blob replaces the one that it mostly repeats.
+        main = max((piece for piece in recipe.pieces if isinstance(piece, Copy)), key=lambda copy: copy.length)
+        for source in sources:
+            if source.digest == main.source and main.length * 2 > len(source.data):
+                self._drop(sources, source)
+                break
+        self.remember(blob, recipe.depth)
+        return [recipe_record(blob.digest, recipe)]
+
+    def remember(self, blob: Blob, depth: int) -> None:
+        size = len(blob.data)
+        if not _MIN_SOURCE <= size <= MAX_SPLICED:
+            return
+        sources = self._groups.get(blob.group)
+        if sources is None:
+            sources = self._groups[blob.group] = []
+        else:
+            self._groups.move_to_end(blob.group)
+        sources.append(Source(blob.data, blob.digest, depth))
+        self._size += size
+        if len(sources) > _SOURCES_PER_GROUP:
+            # A conversation must outlast the many small values that pass between two of its turns.
+            first, second = sources[0], sources[1]
+            self._drop(sources, second if len(first.data) > 2 * len(second.data) + MIN_SPLICED else first)
+        while self._size > _MEMORY:
+            self._size -= sum(len(source.data) for source in self._groups.popitem(last=False)[1])
+
+    def _drop(self, sources: list[Source], source: Source) -> None:
+        sources.remove(source)
+        self._size -= len(source.data)

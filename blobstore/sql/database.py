@@ -1,0 +1,123 @@
+"""What a database must offer. Queries are written once, above this, with `?` placeholders.
+
+A transaction is a plain function of a `Session`, run whole on the database's thread.
+So it costs one thread hop however many statements it has, and cancellation cannot split it.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+
+class Index(NamedTuple):
+    columns: tuple[str, ...]
+    where: str | None = None
+
+
+class Table(NamedTuple):
+    """A table whose leading `key_length` columns are its primary key."""
+
+    name: str
+    columns: Mapping[str, Literal["integer", "text", "bytes"]]
+    key_length: int = 1
+    indexes: tuple[Index, ...] = ()
+
+    @property
+    def key(self) -> list[str]:
+        return list(self.columns)[: self.key_length]
+
+    def index_statements(self) -> list[str]:
+        return [
+            f"CREATE INDEX IF NOT EXISTS {self.name}_by_{'_'.join(index.columns)} "
+            f"ON {self.name} ({', '.join(index.columns)})" + (f" WHERE {index.where}" if index.where else "")
+            for index in self.indexes
+        ]
+
+
+class Session(Protocol):
+    """One open transaction, which sees one snapshot."""
+
+    rollbacks: int
+    """Changes when a write of this connection did not commit: drop whatever memory reflects it."""
+
+    revision: int
+    """Changes when another connection may have committed: read what is new."""
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
+
+    def execute_in(self, sql: str, values: Collection[Any], parameters: Sequence[Any] = ()) -> list[Row]:
+        """Run a statement whose last placeholder is `IN (?)`, for any number of values, in any order."""
+
+    def put(self, table: Table, rows: Sequence[Row]) -> None:
+        """Insert whole rows with distinct keys, replacing any that have the same key."""
+
+    def create(self, table: Table) -> None:
+        """Create a table and its indexes, unless they exist."""
+
+    def has_table(self, name: str) -> bool: ...
+
+    def overlay(self, table: Table, rows: Sequence[Row]) -> None:
+        """On read-only storage, make queries in this transaction see `rows` as if they had been `put`."""
+
+
+class Database(ABC):
+    """One connection and its thread. Transactions take turns, so they may share memory without locks."""
+
+    location: str
+    """Names this storage, and not a copy of it. Holds no password."""
+
+    read_only: bool
+
+    @abstractmethod
+    def transaction(self, *, write: bool) -> AbstractContextManager[Session]:
+        """Block until it is this caller's turn. A write holds the one write lock, and is durable on exit."""
+
+    @abstractmethod
+    def submit(self, job: Callable[[], None]) -> None:
+        """Queue `job` for the database's thread, from any thread. The job must not raise."""
+
+    @abstractmethod
+    def scrub(self) -> None:
+        """Block until deleted rows are gone from the storage that this connection can reach, and shrink it."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Block until the connection is closed. Later transactions raise."""
+
+    async def run(self, job: Callable[[], T]) -> T:
+        """Run `job` on the database's thread. If the caller is cancelled, the job still runs."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+        def deliver(setter: Callable[[Any], None], outcome: object) -> None:
+            if not future.done():
+                setter(outcome)
+
+        def work() -> None:
+            outcome: tuple[Callable[[Any], None], object]
+            try:
+                outcome = future.set_result, job()
+            except BaseException as error:
+                outcome = future.set_exception, error
+            with suppress(RuntimeError):  # The caller's loop has closed.
+                future.get_loop().call_soon_threadsafe(deliver, *outcome)
+
+        self.submit(work)
+        return await future
+
+    async def read(self, work: Callable[[Session], T]) -> T:
+        return await self.run(lambda: self._transact(work, write=False))
+
+    async def write(self, work: Callable[[Session], T]) -> T:
+        return await self.run(lambda: self._transact(work, write=True))
+
+    async def aclose(self) -> None:
+        await self.run(self.close)
+
+    def _transact(self, work: Callable[[Session], T], *, write: bool) -> T:
+        with self.transaction(write=write) as session:
+            return work(session)

@@ -1,0 +1,21 @@
+"""One table of named values: format versions, watermarks and remembered options."""
+
+from typing import Any
+
+from msgspec import DecodeError, json
+
+from blobstore.errors import IntegrityError
+from blobstore.sql.database import Session, Table
+
+SETTINGS = Table("settings", {"name": "text", "value": "text"})
+
+
+def read_settings(session: Session) -> dict[str, Any]:
+    try:
+        return {name: json.decode(value) for name, value in session.execute("SELECT name, value FROM settings")}
+    except (DecodeError, TypeError) as error:
+        raise IntegrityError(f"the settings table is damaged: {error}") from error
+
+
+def write_settings(session: Session, **values: object) -> None:
+    session.put(SETTINGS, [(name, json.encode(value).decode()) for name, value in values.items()])

@@ -1,0 +1,284 @@
+"""SQLite in WAL mode, synced at each commit, and safe across processes and `fork()`."""
+
+import fcntl
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import aiosqlite
+
+from blobstore.errors import FileSystemStateError, IntegrityError
+from blobstore.sql.database import Database, Row, Session, Table
+
+_TYPES = {"integer": "INTEGER", "text": "TEXT", "bytes": "BLOB"}
+_BATCH = 512
+_PRAGMAS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "fullfsync = ON",  # macOS does not flush the drive's cache without it.
+    "secure_delete = ON",  # Erased bytes must not linger in free pages.
+    "journal_size_limit = 8388608",
+)
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def _batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """Cut into lengths that are powers of two, so that few distinct statements are ever prepared."""
+    start = 0
+    while start < len(items):
+        length = min(_BATCH, 1 << ((len(items) - start).bit_length() - 1))
+        yield items[start : start + length]
+        start += length
+
+
+class _Session:
+    def __init__(self, connection: sqlite3.Connection, rollbacks: int, revision: int) -> None:
+        self._connection = connection
+        self.rollbacks = rollbacks
+        self.revision = revision
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        return self._connection.execute(sql, parameters).fetchall()
+
+    def execute_in(self, sql: str, values: Collection[Any], parameters: Sequence[Any] = ()) -> list[Row]:
+        rows: list[Row] = []
+        for batch in _batches(list(values)):
+            rows += self.execute(sql.replace("IN (?)", f"IN (?{',?' * (len(batch) - 1)})"), [*parameters, *batch])
+        return rows
+
+    def put(self, table: Table, rows: Sequence[Row]) -> None:
+        # Not `executemany`: it gives up the GIL at every row, and a busy thread then keeps it for 5 ms.
+        marks = f"(?{',?' * (len(table.columns) - 1)})"
+        for batch in _batches(rows):
+            self._connection.execute(
+                f"INSERT OR REPLACE INTO {table.name} VALUES {marks}{f',{marks}' * (len(batch) - 1)}",
+                list(chain.from_iterable(batch)),
+            )
+
+    def create(self, table: Table) -> None:
+        columns = ", ".join(f"{name} {_TYPES[kind]}" for name, kind in table.columns.items())
+        # A table that is mostly key is half the size without row ids; others are faster with them.
+        self.execute(
+            f"CREATE TABLE IF NOT EXISTS {table.name} ({columns}, PRIMARY KEY ({', '.join(table.key)}))"
+            + (" WITHOUT ROWID" if table.key_length > 1 else "")
+        )
+        for statement in table.index_statements():
+            self.execute(statement)
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
+
+    def overlay(self, table: Table, rows: Sequence[Row]) -> None:
+        # A temporary view hides the table of the same name until the transaction is rolled back.
+        extra, key = f"{table.name}_overlay", ", ".join(table.key)
+        self.execute(f"CREATE TEMP TABLE {extra} AS SELECT * FROM main.{table.name} LIMIT 0")
+        self.put(table._replace(name=extra), rows)
+        self.execute(
+            f"CREATE TEMP VIEW {table.name} AS SELECT * FROM {extra} UNION ALL "
+            f"SELECT * FROM main.{table.name} WHERE ({key}) NOT IN (SELECT {key} FROM {extra})"
+        )
+
+
+class _Link(aiosqlite.Connection):
+    """An aiosqlite connection that runs whole jobs on its thread, and that can be let go of and made again."""
+
+    def __init__(self, connector: Callable[[], sqlite3.Connection]) -> None:
+        super().__init__(connector, iter_chunk_size=64)
+        self._thread.daemon = True  # A script that never closes its store must still exit.
+        self._thread.start()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._tx.put_nowait((None, job))
+
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None
+
+    def connection(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self._connection = self._connector()
+        return self._connection
+
+    def disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+
+class SqliteDatabase(Database):
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.location = str(self.path)
+        self.read_only = not os.access(self.path.parent, os.W_OK) or (
+            self.path.exists() and not os.access(self.path, os.W_OK)
+        )
+        self._turn = threading.RLock()
+        self._starting = threading.Lock()
+        self._started: _Link | None = None
+        self._lock_file: int | None = None
+        self._closed = False
+        self._rollbacks = self._revision = 0
+        self._data_version: int | None = None
+        _OPEN.add(self)
+
+    @property
+    def _link(self) -> _Link:
+        with self._starting:
+            if self._closed:
+                raise FileSystemStateError(f"{self.path} has been closed")
+            if self._started is None:
+                self._started = _Link(self._connect)
+            return self._started
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._link.submit(job)
+
+    @contextmanager
+    def transaction(self, *, write: bool) -> Iterator[Session]:
+        with self._turn:
+            try:
+                connection = self._link.connection()
+                if write:
+                    self._lock()
+                try:
+                    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                    (data_version,) = connection.execute("PRAGMA data_version").fetchone()
+                    self._revision += data_version != self._data_version
+                    self._data_version = data_version
+                    yield _Session(connection, self._rollbacks, self._revision)
+                    connection.execute("COMMIT" if write else "ROLLBACK")
+                except BaseException:
+                    self._rollbacks += write
+                    with suppress(sqlite3.Error):
+                        connection.rollback()
+                    raise
+                finally:
+                    if write:
+                        self._unlock()
+                    elif self.read_only and not self._wal.exists():
+                        self._disconnect()  # An immutable connection would miss a later writer.
+            except (sqlite3.Error, OSError) as error:
+                raise self._translate(error) from error
+
+    def scrub(self) -> None:
+        with self._turn:
+            try:
+                connection = self._link.connection()
+                with self._exclusively():
+                    connection.execute("VACUUM")
+                    (busy, _, _) = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            except (sqlite3.Error, OSError) as error:
+                raise self._translate(error) from error
+        if busy:
+            raise FileSystemStateError(f"{self.path}: another program keeps a read open, so its WAL was not emptied")
+
+    def close(self) -> None:
+        with self._turn:
+            self._disconnect()
+            with self._starting:
+                self._closed = True
+                if self._started is not None:
+                    self._started.stop()
+                    self._started = None
+
+    @property
+    def _wal(self) -> Path:
+        return self.path.with_name(f"{self.path.name}-wal")
+
+    def _connect(self) -> sqlite3.Connection:
+        options = "mode=rwc" if not self.read_only else "mode=ro" if self._wal.exists() else "immutable=1"
+        connection = sqlite3.connect(
+            f"{self.path.as_uri()}?{options}",
+            uri=True,
+            timeout=60,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=512,
+        )
+        try:
+            if not self.read_only:
+                with self._exclusively():
+                    for pragma in _PRAGMAS:
+                        connection.execute(f"PRAGMA {pragma}")
+            connection.execute("PRAGMA cache_size = -32768")
+            connection.execute("PRAGMA temp_store = MEMORY" if self.read_only else "PRAGMA temp_store = DEFAULT")
+        except BaseException:
+            connection.close()
+            raise
+        self._data_version = None
+        return connection
+
+    # SQLite up to 3.51.2 can corrupt its WAL when two connections write, checkpoint or close at the
+    # same instant. A file lock rules that out, and queues writers instead of making them poll.
+    def _lock(self) -> None:
+        if self.read_only:
+            raise FileSystemStateError(f"{self.path} is on read-only storage")
+        if self._lock_file is None:
+            self._lock_file = os.open(f"{self.path}.lock", os.O_RDONLY | os.O_CREAT, 0o666)
+        fcntl.flock(self._lock_file, fcntl.LOCK_EX)
+
+    def _unlock(self) -> None:
+        if self._lock_file is not None:
+            fcntl.flock(self._lock_file, fcntl.LOCK_UN)
+
+    @contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        self._lock()
+        try:
+            yield
+        finally:
+            self._unlock()
+
+    def _disconnect(self) -> None:
+        if self._started is not None and self._started.connected:
+            if not self.read_only:
+                self._lock()
+            self._started.disconnect()
+        if self._lock_file is not None:
+            os.close(self._lock_file)
+            self._lock_file = None
+
+    def _translate(self, error: Exception) -> Exception:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
+            return IntegrityError(f"{self.path} is damaged: {error}")
+        return FileSystemStateError(f"{self.path}: {error}")
+
+
+# A child inherits SQLite's record of which file locks are held, but not the locks. It could then
+# lose its commits to a parent that deletes the WAL. So no connection is open while a process forks.
+_OPEN: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
+_forking = threading.Lock()
+_paused: list[SqliteDatabase] = []
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    for database in list(_OPEN):
+        database._turn.acquire()
+        _paused.append(database)
+        database._disconnect()
+
+
+def _after_fork(*, in_child: bool) -> None:
+    while _paused:
+        database = _paused.pop()
+        if in_child:
+            database._started = None
+            database._starting = threading.Lock()
+            database._turn = threading.RLock()
+        else:
+            database._turn.release()
+    _forking.release()
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(in_child=False),
+    after_in_child=lambda: _after_fork(in_child=True),
+)
