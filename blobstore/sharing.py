@@ -132,7 +132,8 @@ class RecentBlobs:
             self.remember(blob, 0)
             return [Record(blob.digest, blob.data)]
         sources = self._groups.get(blob.group, [])
-        recipe = splice(blob.data, sorted(reversed(sources), key=lambda source: -len(source.data).bit_length()))
+        # Large before small and, among those of like size, new before old.
+        recipe = splice(blob.data, sorted(sources[::-1], key=lambda source: -len(source.data).bit_length()))
         if recipe is None:
             records = standalone_records(blob)
             self.remember(blob, int(records[-1].is_recipe))

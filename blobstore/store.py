@@ -76,7 +76,8 @@ class BlobStore:
                 generation = await self.current_generation()
                 for group in group_records(records, PACK_SIZE):
                     await self._write_pack(group, generation)
-                return await self._remember([(blob, 1) for blob in blobs if len(blob.data) > INLINE_SIZE], generation)
+                break
+        await self._remember([(blob, 1) for blob in blobs if len(blob.data) > INLINE_SIZE], generation)
 
     async def put_stream(self, parts: AsyncIterable[bytes] | Iterable[bytes]) -> Digest:
         """Store a blob of any size in flat memory. Raises `CollectedError` if a collection interrupts it."""

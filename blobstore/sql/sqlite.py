@@ -96,6 +96,10 @@ class _Link(aiosqlite.Connection):
     def submit(self, job: Callable[[], None]) -> None:
         self._tx.put_nowait((None, job))
 
+    def finish(self) -> None:
+        """Run on the link's own thread, where `stop` does not look for an event loop to answer."""
+        self.stop()
+
     @property
     def connected(self) -> bool:
         return self._connection is not None
@@ -184,7 +188,7 @@ class SqliteDatabase(Database):
             with self._starting:
                 self._closed = True
                 if self._started is not None:
-                    self._started.stop()
+                    self._started.submit(self._started.finish)
                     self._started = None
 
     @property

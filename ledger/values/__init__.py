@@ -1,0 +1,29 @@
+"""Values: exact encoding, fingerprints and reversible masking. Nothing here does I/O."""
+
+from ledger.values.classes import ClassRegistry, StoredObject, register, registered
+from ledger.values.decoding import decode, needs_originals
+from ledger.values.encoding import UNMASKED, Encoded, Premasked, encode, fingerprint_of_stored
+from ledger.values.masking import Masker, MaskingRules, Originals, token_ids, unmask_bytes, unmask_text
+from ledger.values.sealing import seal, unseal
+
+__all__ = [
+    "UNMASKED",
+    "ClassRegistry",
+    "Encoded",
+    "Masker",
+    "MaskingRules",
+    "Originals",
+    "Premasked",
+    "StoredObject",
+    "decode",
+    "encode",
+    "fingerprint_of_stored",
+    "needs_originals",
+    "register",
+    "registered",
+    "seal",
+    "token_ids",
+    "unmask_bytes",
+    "unmask_text",
+    "unseal",
+]

@@ -1,0 +1,185 @@
+"""From a Python value to masked JSON, in one bounded walk that checks exact types."""
+
+import re
+from base64 import b64encode
+from collections.abc import Hashable
+from math import isfinite
+from typing import Any
+
+from msgspec import Struct, json
+
+from blobstore import Blob, Digest, digest_of
+from ledger.errors import LimitError
+from ledger.values.classes import StoredObject, class_name, flatten
+from ledger.values.masking import Masker, MaskingRules, Originals
+from ledger.values.scalars import standard_for
+
+TAG = "$type"
+MAX_VALUE_SIZE = 512 * 2**20
+MAX_NESTING = 200
+_ITEM_COST = 16
+_REPR_LENGTH = 500
+
+_encode = json.Encoder().encode
+_encode_sorted = json.Encoder(order="sorted").encode
+UNMASKED = Masker(None, MaskingRules(credentials=False, personal=False))
+"""Escapes, and hides nothing: for bytes that are hashed with a key or sealed, and never stored as they are."""
+
+
+class Encoded(Struct, gc=False):
+    blob: Blob
+    fingerprint: Digest
+    exact: bool
+    """False if some part had no exact form, so that the value cannot be replayed."""
+
+
+class Premasked(str):
+    """Text that the caller has already masked, and that is stored as it is."""
+
+    __slots__ = ()
+
+
+class _Walk:
+    __slots__ = ("active", "cyclic", "exact", "masker", "originals", "size")
+
+    def __init__(self, masker: Masker, originals: Originals) -> None:
+        self.masker, self.originals = masker, originals
+        self.active: set[int] = set()
+        self.size, self.exact, self.cyclic = 0, True, False
+
+    def plain(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is str:
+            self.size += len(value)
+            if self.size > MAX_VALUE_SIZE:
+                raise _too_large()
+            return self.masker.text(value, self.originals)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            return value if -(2**63) <= value < 2**63 else {TAG: "int", "value": hex(value)}
+        if kind is float:
+            return value if isfinite(value) else {TAG: "float", "value": repr(value)}
+        identity = id(value)
+        if identity in self.active or depth > MAX_NESTING:
+            self.cyclic = self.cyclic or identity in self.active
+            return self.opaque(value, "<already shown>" if identity in self.active else "<nested too deeply>")
+        self.active.add(identity)
+        try:
+            if kind is not dict and kind is not list:
+                return self.tagged(value, depth + 1)
+            self.size += _ITEM_COST * len(value)
+            if self.size > MAX_VALUE_SIZE:
+                raise _too_large()
+            if kind is list:
+                return [self.plain(item, depth + 1) for item in value]
+            result = {}
+            plain_keys = self.masker.plain_keys
+            for key, item in list(value.items()):  # A copy, in case another thread changes it.
+                if type(key) is not str or (key not in plain_keys and not self.is_plain_key(key)):
+                    return self.mapping(value, result, depth + 1)
+                result[key] = self.plain(item, depth + 1)
+            return result
+        finally:
+            # After a cycle nothing is entered twice: the paths through a graph can be exponentially many.
+            if not self.cyclic:
+                self.active.discard(identity)
+
+    def is_plain_key(self, key: str) -> bool:
+        plain = key != TAG and self.masker.text(key, self.originals) == key and not self.masker.field_kind(key)
+        if plain:
+            self.masker.plain_keys.add(key)
+        return plain
+
+    def mapping(self, value: dict[Any, Any], done: dict[str, Any], depth: int) -> Any:
+        """Finish a dict that has a sensitive, reserved or non-text key."""
+        pairs: list[tuple[Any, Any]] = list(done.items())
+        for key, item in list(value.items())[len(done) :]:
+            kind = self.masker.field_kind(key) if isinstance(key, str) else None
+            pairs.append((self.plain(key, depth), self.field(kind, item, depth) if kind else self.plain(item, depth)))
+        if all(type(key) is str and key != TAG for key, _ in pairs):
+            return dict(pairs)
+        # Keys are written as JSON text, so that sorting them makes the fingerprint ignore their order.
+        keyed: dict[str, Any] = {}
+        for key, item in pairs:
+            text = _encode(key).decode()
+            while text in keyed:  # Two NaNs, or two objects with one description.
+                text += " "
+            keyed[text] = item
+        return {TAG: "dict", "value": keyed}
+
+    def field(self, kind: str, value: Any, depth: int) -> Any:
+        if type(value) is str and value:
+            self.plain(value, depth)  # Counts its size.
+            original = value.encode("utf-8", "surrogatepass")
+            spans = self.masker.spans(original)
+            # Text that a pattern recognises keeps its usual token, so that a search for it finds it here too.
+            recognised = spans[0][2] if len(spans) == 1 and spans[0][:2] == (0, len(original)) else kind
+            return self.masker.token(recognised, original, self.originals)
+        # Under a built-in name, a dict is more often a schema or settings than a secret.
+        if value is None or type(value) in (bool, str) or (kind != "field" and isinstance(value, dict)):
+            return self.plain(value, depth)
+        inner = _Walk(UNMASKED, {})
+        hidden = _encode(inner.plain(value, depth))
+        self.exact &= inner.exact
+        return {TAG: "masked", "value": self.masker.token(kind, hidden, self.originals)}
+
+    def tagged(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is Premasked:
+            return str.__str__(value)
+        if kind is bytes:
+            self.size += len(value)
+            if self.size > MAX_VALUE_SIZE:
+                raise _too_large()
+            return {TAG: "bytes", "value": b64encode(self.masker.data(value, self.originals)).decode()}
+        if kind is set or kind is frozenset:
+            return {TAG: kind.__name__, "value": sorted(self.plain(list(value), depth), key=_encode_sorted)}
+        try:
+            standard = standard_for(kind)
+            flat = standard.flatten(value) if standard else value if kind is StoredObject else flatten(value)
+        except Exception:  # The object's own code failed, or it has no exact form.
+            return self.opaque(value, _describe(value))
+        if standard:
+            return {TAG: standard.tag, "value": self.plain(flat, depth)}
+        if flat is None:
+            return self.opaque(value, _describe(value))
+        self.exact &= flat.form != "opaque"
+        result = {TAG: flat.form, "class": self.plain(flat.class_name, depth), "value": self.plain(flat.value, depth)}
+        return result if flat.state is None else result | {"state": self.plain(flat.state, depth)}
+
+    def opaque(self, value: object, description: str) -> Any:
+        self.exact = False
+        # Masked before it is cut, so that a cut cannot leave half a key unrecognised.
+        text = self.masker.text(description, self.originals)
+        return {TAG: "opaque", "class": self.plain(class_name(type(value)), 0), "value": text[:_REPR_LENGTH]}
+
+
+def _describe(value: object) -> str:
+    try:
+        return re.sub(r" at 0x[0-9a-f]+", "", repr(value)[: 20 * _REPR_LENGTH])
+    except Exception:
+        return "<no description>"
+
+
+def _too_large() -> LimitError:
+    return LimitError(f"a value is larger than the limit of {MAX_VALUE_SIZE // 2**20} MiB; store it as a file instead")
+
+
+def encode(value: object, masker: Masker, originals: Originals, group: Hashable = None) -> Encoded:
+    """Capture `value` as it is now. What masking removes is added to `originals`."""
+    walk = _Walk(masker, originals)
+    try:
+        plain = walk.plain(value, 0)
+        data = _encode(plain)
+    except RecursionError:  # The caller's own stack was already deep.
+        plain = walk.opaque(value, "<nested too deeply>")
+        data = _encode(plain)
+    digest = digest_of(data)
+    canonical = data if type(plain) is str else _encode_sorted(plain)
+    return Encoded(Blob(digest, data, group), digest if canonical == data else digest_of(canonical), walk.exact)
+
+
+def fingerprint_of_stored(data: bytes) -> Digest:
+    """Compute the fingerprint of a stored value: the BLAKE3 of its JSON with keys sorted."""
+    return digest_of(_encode_sorted(json.decode(data)))

@@ -1,0 +1,202 @@
+"""Replacing sensitive text with keyed tokens, and putting it back."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from blake3 import blake3
+
+from ledger.errors import InvalidInputError, MissingKeyError
+from ledger.values.detectors import Scanner, Span, field_kind, normalise_field, scanner
+
+Originals = dict[str, bytes]
+"""What each token stands for, by the token's hex id. Masking fills it; the trace seals it."""
+
+Finder = Callable[[str], Iterable[tuple[int, int]]]
+TOKEN_START = "[masked:"
+_TOKEN = re.compile(rb"\[masked:(?::|char:([0-9a-f]{2,6})\]|[a-z0-9_]+:([0-9a-f]{20})\])")
+_MEMORY = 48 * 2**20
+_ENTRY_COST = 100
+
+
+@dataclass(frozen=True)
+class MaskingRules:
+    """What to mask beside the built-in rules.
+
+    `patterns` maps a name to a regular expression (its first group, if it has one, is what is masked),
+    or to a function that returns the spans to mask. `fields` are keys whose whole value is masked.
+    """
+
+    patterns: Mapping[str, str | re.Pattern[str] | Finder] = field(default_factory=dict)
+    fields: Collection[str] = ()
+    credentials: bool = True
+    personal: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.fields, str) or not isinstance(self.patterns, Mapping):
+            raise InvalidInputError("masking takes `fields` as a list of names and `patterns` as a mapping by name")
+        for name, pattern in self.patterns.items():
+            if not re.fullmatch(r"[a-z0-9_]{1,32}", name):
+                raise InvalidInputError(f"masking rule {name!r}: a name is 1 to 32 of a-z, 0-9 and _")
+            try:
+                _finder(pattern)
+            except re.error as error:
+                raise InvalidInputError(f"masking rule {name!r}: {error}") from error
+
+
+def _finder(pattern: str | re.Pattern[str] | Finder) -> Finder:
+    if callable(pattern):
+        return pattern
+    compiled = re.compile(pattern)
+    return lambda text: (match.span(match.lastindex or 0) for match in compiled.finditer(text))
+
+
+class Masker:
+    """Masks with one ledger's key, so that equal originals get equal tokens. Safe to share between threads."""
+
+    def __init__(self, key: bytes | None, rules: MaskingRules | None = None) -> None:
+        self._key = key
+        self.rules = rules or MaskingRules()
+        self._finders = [(name, _finder(pattern)) for name, pattern in self.rules.patterns.items()]
+        self._fields = {normalise_field(name) for name in self.rules.fields}
+        # An agent repeats most of its text at every step, so outcomes are remembered.
+        self.clean: set[str] = set()
+        self.plain_keys: set[str] = set()
+        self._masked: dict[str, tuple[str, Originals]] = {}
+        self._remembered = 0
+
+    def text(self, text: str, originals: Originals) -> str:
+        if text in self.clean:
+            return text
+        known = self._masked.get(text)
+        if known is None:
+            if self._remembered > _MEMORY:
+                self.forget()
+            self._remembered += len(text) + _ENTRY_COST
+            data = text.encode("utf-8", "surrogatepass")
+            candidates = self._text_scanner.candidates(data)
+            spans = self._spans(data, self._text_scanner, candidates) if candidates or self._finders else None
+            if not spans:
+                if len(text) < _MEMORY:
+                    self.clean.add(text)
+                return text
+            found: Originals = {}
+            known = self._replace(data, spans, found).decode(), found
+            if len(text) < _MEMORY:
+                self._masked[text] = known
+        originals.update(known[1])
+        return known[0]
+
+    def label(self, text: str, originals: Originals) -> str:
+        """Mask a name that is stored in an event and in SQL columns, which cannot hold NUL."""
+        return self.text(text, originals).replace("\0", "[masked:char:00]")
+
+    def data(self, data: bytes, originals: Originals, *, personal: bool = True) -> bytes:
+        """Mask bytes of any encoding. Files pass `personal=False`: code is full of harmless addresses."""
+        return self._replace(data, self.spans(data, personal=personal), originals)
+
+    def spans(self, data: bytes, *, personal: bool = True) -> list[Span]:
+        """Return what `data` would lose to masking, in order and without overlaps."""
+        found = scanner(credentials=self.rules.credentials, personal=personal and self.rules.personal, text=False)
+        return self._spans(data, found, found.candidates(data))
+
+    def field_kind(self, name: str) -> str | None:
+        """Say why the value under this key is masked whole: "field" for the user's rule, or a built-in kind."""
+        if len(name) > 128:
+            return None
+        normalised = normalise_field(name)
+        if normalised in self._fields:
+            return "field"
+        kind = field_kind(normalised)
+        return kind if (self.rules.credentials if kind == "secret" else self.rules.personal) else None
+
+    def token(self, kind: str, original: bytes, originals: Originals) -> str:
+        if self._key is None:
+            raise MissingKeyError(
+                f"this text holds a {kind}, and masking it needs the ledger's key: set NODELEDGER_KEY"
+            )
+        token_id = blake3(original, key=self._key).hexdigest(10)
+        originals[token_id] = original
+        return f"[masked:{kind}:{token_id}]"
+
+    def forget(self) -> None:
+        """Drop the text that is remembered for speed."""
+        self.clean.clear()
+        self.plain_keys.clear()
+        self._masked.clear()
+        self._remembered = 0
+
+    @cached_property
+    def _text_scanner(self) -> Scanner:
+        return scanner(credentials=self.rules.credentials, personal=self.rules.personal, text=True)
+
+    def _spans(self, data: bytes, found: Scanner, candidates: list[int] | None) -> list[Span]:
+        spans = [*found.spans(data, candidates or []), *self._user_spans(data)]
+        merged: list[Span] = []
+        for start, stop, kind in sorted(spans, key=lambda span: (span[0], span[2] in _ESCAPES, -span[1], span[2])):
+            if not merged or start >= merged[-1][1]:
+                merged.append((start, stop, kind))
+            elif stop > merged[-1][1]:
+                merged[-1] = (merged[-1][0], stop, kind if merged[-1][2] in _ESCAPES else merged[-1][2])
+        return merged
+
+    def _user_spans(self, data: bytes) -> Iterator[Span]:
+        if not self._finders or not data:
+            return
+        text = data.decode("utf-8", "surrogateescape")
+        for name, find in self._finders:
+            try:
+                spans = sorted((start, stop) for start, stop in find(text) if 0 <= start < stop)
+            except Exception:  # A rule that fails cannot say what is safe, so nothing is.
+                spans = [(0, len(text))]
+            position = offset = 0
+            for start, stop in spans:
+                offset += len(text[position:start].encode("utf-8", "surrogateescape"))
+                position = start
+                yield offset, offset + len(text[start:stop].encode("utf-8", "surrogateescape")), name
+
+    def _replace(self, data: bytes, spans: list[Span], originals: Originals) -> bytes:
+        parts, position = [], 0
+        for start, stop, kind in spans:
+            original = data[start:stop]
+            if kind == "lookalike":
+                replacement = "::"
+            elif kind == "surrogate":
+                replacement = f"[masked:char:{original.hex()}]"
+            else:
+                replacement = self.token(kind, original, originals)
+            parts += (data[position:start], replacement.encode())
+            position = stop
+        return b"".join([*parts, data[position:]]) if parts else data
+
+
+_ESCAPES = ("lookalike", "surrogate")
+
+
+def token_ids(data: bytes) -> set[str]:
+    """Return the ids of the tokens in stored bytes: those whose originals `unmask_bytes` will need."""
+    return {match[2].decode() for match in _TOKEN.finditer(data) if match[2]} if b"[masked:" in data else set()
+
+
+def unmask_bytes(data: bytes, originals: Mapping[str, bytes] | None) -> bytes:
+    """Undo masking. With no `originals`, undo only the escapes, and leave the tokens."""
+
+    def original(match: re.Match[bytes]) -> bytes:
+        if match[1]:
+            return bytes.fromhex(match[1].decode())
+        if not match[2]:
+            return b"[masked:"
+        if originals is None:
+            return match[0]
+        if (found := originals.get(match[2].decode())) is None:
+            raise MissingKeyError(f"the original of {match[0].decode()} is sealed with a key that is not available")
+        return found
+
+    return _TOKEN.sub(original, data) if b"[masked:" in data else data
+
+
+def unmask_text(text: str, originals: Mapping[str, bytes] | None) -> str:
+    if TOKEN_START not in text:
+        return text
+    return unmask_bytes(text.encode(), originals).decode("utf-8", "surrogatepass")
