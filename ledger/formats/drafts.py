@@ -1,0 +1,68 @@
+"""The one model that every reader produces: tasks and nodes that are not stored yet."""
+
+from typing import Any, NewType
+
+from msgspec import Struct
+
+Key = NewType("Key", int)
+"""Identifies a node within its task. The same record always gives the same key."""
+
+Json = dict[str, Any]
+
+
+class TaskDraft(Struct, kw_only=True, eq=False):
+    """A run found in a file. Its identity finds it again under any file name."""
+
+    name: str
+    identity: str
+    agent: str | None = None
+    metadata: Json = {}
+    anonymous: bool = False
+    """The format gives no id, so `identity` is only how the run opens, and other runs may share it."""
+
+
+class NodeDraft(Struct, kw_only=True, eq=False):
+    """One action. Times are microseconds since the epoch."""
+
+    task: TaskDraft
+    key: Key
+    name: str
+    kind: str
+    parent: Key | None = None
+    """None is the root, unless `follows_head` is set."""
+    follows_head: bool = False
+    aside: bool = False
+    """A sub-agent's work, which is not where the task carries on."""
+    caller: Key | None = None
+    status: str = "completed"
+    agent: str | None = None
+    start: int | None = None
+    end: int | None = None
+    arguments: Any = None
+    result: Any = None
+    error: str | None = None
+    metrics: Json = {}
+    context: Json = {}
+    baggage: Json = {}
+    trace_id: str | None = None
+    span_id: str | None = None
+    sent: bool = False
+
+
+class Outbox:
+    """Nodes that wait to be stored. Readers complete them in place, so most are written once."""
+
+    def __init__(self) -> None:
+        self.nodes: list[NodeDraft] = []
+
+    def revise(self, node: NodeDraft) -> None:
+        """Note a change to a node. One that has left is sent again."""
+        if node.sent:
+            node.sent = False
+            self.nodes.append(node)
+
+    def take(self) -> list[NodeDraft]:
+        nodes, self.nodes = self.nodes, []
+        for node in nodes:
+            node.sent = True
+        return nodes

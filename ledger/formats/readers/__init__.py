@@ -1,0 +1,1 @@
+"""Pure readers: each turns one format's JSON records into drafts of nodes."""

@@ -1,0 +1,63 @@
+"""What a reader is."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from ledger.errors import InvalidInputError
+from ledger.formats.drafts import Json, NodeDraft, Outbox, TaskDraft
+
+
+class MalformedRecordError(InvalidInputError):
+    """A record is JSON, but not what its format requires."""
+
+
+class Reader(ABC):
+    """Reads the records of one file, in order, into an outbox."""
+
+    format: ClassVar[str]
+    whole_runs = True
+    """Each record is a run, so a malformed one is dropped whole. In a log, later nodes follow what it began."""
+
+    def __init__(self, stem: str, outbox: Outbox, shared: dict[Any, Any]) -> None:
+        """`stem` names runs that have no name. `shared` lasts for all the files of one import."""
+        self.stem = stem
+        self.outbox = outbox
+        self.shared = shared
+
+    @staticmethod
+    @abstractmethod
+    def recognises(record: Any) -> bool:
+        """Whether this record shows that the file is in this format."""
+
+    @abstractmethod
+    def add(self, record: Any) -> None:
+        """Read one record, or raise `MalformedRecordError`."""
+
+    def release(self) -> None:  # noqa: B027 - most readers hold nothing back
+        """Put out whatever was held back. This is called before each batch is stored."""
+
+    def anonymous_task(self, name: Any, identity: Any, metadata: Json, agent: str | None = None) -> TaskDraft:
+        """A task for a run with no id that can be trusted to be unique. `identify` completes it."""
+        return TaskDraft(
+            name=str(name or self.stem), identity=repr(identity), agent=agent, metadata=metadata, anonymous=True
+        )
+
+
+def identify(nodes: list[NodeDraft]) -> None:
+    """Tie an anonymous run's identity to how it opens: everything up to the first user message."""
+    if not nodes:
+        raise MalformedRecordError("the run has no messages")
+    opening = next((node for node in nodes if node.name == "user"), nodes[0])
+    opening.task.identity += f"/{opening.key:x}"
+
+
+def objects(value: Any, what: str) -> list[Json]:
+    """A field that must be a list of objects, or be absent."""
+    if value is None:
+        return []
+    if not isinstance(value, list):
+        raise MalformedRecordError(f"`{what}` is not a list")
+    for position, item in enumerate(value):
+        if not isinstance(item, dict):
+            raise MalformedRecordError(f"`{what}[{position}]` is not an object")
+    return value

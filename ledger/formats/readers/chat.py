@@ -1,0 +1,112 @@
+"""Whole conversations: API requests and responses, bare message lists, and tau-bench results."""
+
+from typing import Any
+
+from ledger.formats.drafts import Json, Outbox, TaskDraft
+from ledger.formats.fields import mapping, microseconds, present, rest, text, token_use
+from ledger.formats.readers.base import MalformedRecordError, Reader, identify, objects
+from ledger.formats.readers.messages import Conversation, is_message
+from ledger.formats.readers.thread import Thread
+
+_CONVERSATION_FIELDS = {"messages", "input", "system", "instructions", "choices", "output", "usage"}
+
+
+def is_message_list(value: Any) -> bool:
+    return isinstance(value, list) and any(map(is_message, value[:5]))
+
+
+def _read(messages: list[Json], task: TaskDraft, outbox: Outbox, model: str | None = None) -> Conversation:
+    first = len(outbox.nodes)
+    conversation = Conversation(Thread(task, outbox))
+    conversation.thread.model = model
+    for position, message in enumerate(messages, 1):
+        conversation.thread.chain(message, microseconds(message.get("timestamp")))
+        try:
+            conversation.add(message)
+        except MalformedRecordError as error:
+            raise MalformedRecordError(f"message {position}: {error}") from error
+    identify(outbox.nodes[first:])
+    return conversation
+
+
+class ChatReader(Reader):
+    """One conversation a record."""
+
+    format = "chat"
+
+    @staticmethod
+    def recognises(record: Any) -> bool:
+        body = mapping(record)
+        if any(map(is_message_list, (record, body.get("messages"), body.get("input"), body.get("output")))):
+            return True
+        return body.get("object") == "chat.completion" or ("model" in body and isinstance(body.get("input"), str))
+
+    def add(self, record: Any) -> None:
+        if not isinstance(record, dict | list):
+            raise MalformedRecordError("expected a conversation")
+        body = record if isinstance(record, dict) else {"messages": record}
+        model = text(body.get("model"))
+        task = self.anonymous_task(None, (self.format, model), rest(body, _CONVERSATION_FIELDS))
+        conversation = _read(_messages(body), task, self.outbox, model)
+        if conversation.reply and body.get("usage"):
+            conversation.reply.metrics = token_use(body["usage"])
+
+
+def _messages(body: Json) -> list[Json]:
+    system = body.get("system") or body.get("instructions")
+    messages = [{"role": "system", "content": system}] if system else []
+    if "messages" in body:
+        messages += objects(body["messages"], "messages")
+    elif isinstance(body.get("input"), str):
+        messages.append({"role": "user", "content": body["input"]})
+    else:
+        messages += objects(body.get("input"), "input")
+    if isinstance(body.get("output"), list):
+        messages += objects(body["output"], "output")
+    return messages + [mapping(choice.get("message")) for choice in objects(body.get("choices"), "choices")]
+
+
+class MessageLinesReader(Reader):
+    """One conversation, with a message on each line."""
+
+    format = "chat-lines"
+    whole_runs = False
+    _conversation: Conversation | None = None
+
+    @staticmethod
+    def recognises(record: Any) -> bool:
+        return is_message(record)
+
+    def add(self, record: Any) -> None:
+        if self._conversation is None:
+            self._conversation = Conversation(Thread(self.anonymous_task(None, self.format, {}), self.outbox))
+        thread = self._conversation.thread
+        opening = not thread.key
+        thread.chain(record, microseconds(mapping(record).get("timestamp")))
+        if opening:
+            thread.task.identity += f"/{thread.key:x}"
+        if isinstance(record, dict) and ("role" in record or "type" in record):
+            self._conversation.add(record)
+        else:
+            thread.keep(None, record)
+
+
+class TauBenchReader(Reader):
+    """One trial of one benchmark task a record."""
+
+    format = "tau-bench"
+
+    @staticmethod
+    def recognises(record: Any) -> bool:
+        return isinstance(record, dict) and "traj" in record and "task_id" in record
+
+    def add(self, record: Any) -> None:
+        if not self.recognises(record):
+            raise MalformedRecordError("expected a tau-bench result with `task_id` and `traj`")
+        trial = (record["task_id"], record.get("trial", 0))
+        name = f"{self.stem}-{trial[0]}-{trial[1]}"
+        task = self.anonymous_task(name, (self.format, trial), rest(record, ("traj",)))
+        # A trial that crashed has no messages, only the error.
+        messages = objects(record["traj"], "traj") or [{"type": "error", **mapping(record.get("info"))}]
+        _read(messages, task, self.outbox)
+        self.outbox.nodes[-1].metrics |= present(reward=record.get("reward"))

@@ -1,0 +1,206 @@
+"""Trace files: OTLP JSON, Tempo's batches and Jaeger's JSON."""
+
+import base64
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ledger.formats.drafts import Json, Outbox
+from ledger.formats.fields import mapping, text
+from ledger.formats.readers.base import MalformedRecordError, Reader, objects
+from ledger.formats.spans import Span, draft_spans
+
+SPAN_KINDS = (None, "internal", "server", "client", "producer", "consumer")
+"""By their number in OTLP."""
+
+_HEX = re.compile(r"[0-9a-fA-F]+")
+_RESOURCE_LISTS = ("resourceSpans", "resource_spans", "batches")
+_SCOPE_LISTS = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
+
+
+class OtlpReader(Reader):
+    format = "otlp"
+
+    def __init__(self, stem: str, outbox: Outbox, shared: dict[Any, Any]) -> None:
+        super().__init__(stem, outbox, shared)
+        self._spans: list[Span] = []
+
+    @staticmethod
+    def recognises(record: Any) -> bool:
+        return any(isinstance(_unwrapped(record).get(name), list) for name in _RESOURCE_LISTS)
+
+    def add(self, record: Any) -> None:
+        if not self.recognises(record):
+            raise MalformedRecordError("it holds no spans")
+        self._spans += self._parse(record)
+
+    def release(self) -> None:
+        self.outbox.nodes += draft_spans(self._spans)
+        self._spans = []
+
+    def _parse(self, record: Any) -> list[Span]:
+        return otlp_spans(record)
+
+
+class JaegerReader(OtlpReader):
+    format = "jaeger"
+
+    @staticmethod
+    def recognises(record: Any) -> bool:
+        traces = mapping(record).get("data", [record])
+        return isinstance(traces, list) and any({"traceID", "spans"} <= mapping(each).keys() for each in traces[:1])
+
+    def _parse(self, record: Any) -> list[Span]:
+        return [span for trace in objects(record.get("data", [record]), "data") for span in _jaeger_spans(trace)]
+
+
+def otlp_spans(request: Any) -> list[Span]:
+    """The spans of a decoded OTLP JSON export request. Ids may be hex or base64, and enums names or numbers."""
+    spans = []
+    try:
+        for group in _first_list(_unwrapped(request), _RESOURCE_LISTS):
+            resource = _attributes(mapping(group.get("resource")))
+            for scoped in _first_list(group, _SCOPE_LISTS):
+                scope = text(mapping(scoped.get("scope") or scoped.get("instrumentationLibrary")).get("name"))
+                spans += [_otlp_span(span, resource, scope) for span in objects(scoped.get("spans"), "spans")]
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise MalformedRecordError(f"a span cannot be read: {error}") from error
+    return spans
+
+
+def _unwrapped(record: Any) -> Json:
+    """Tempo's and Jaeger's query APIs wrap OTLP in one more object."""
+    body = mapping(record)
+    return mapping(body.get("trace") or body.get("result")) or body
+
+
+def _first_list(parent: Json, names: tuple[str, ...]) -> list[Json]:
+    return next((objects(parent[name], name) for name in names if name in parent), [])
+
+
+def _otlp_span(span: Json, resource: Json, scope: str | None) -> Span:
+    if "trace_id" in span:  # Protobuf's own field names, which its JSON printers can keep.
+        span = {re.sub("_(.)", lambda match: match[1].upper(), name): value for name, value in span.items()}
+    status, kind = mapping(span.get("status")), span.get("kind")
+    if isinstance(kind, str):
+        kind = kind.removeprefix("SPAN_KIND_").lower()
+    elif isinstance(kind, int) and 0 <= kind < len(SPAN_KINDS):
+        kind = SPAN_KINDS[kind]
+    return Span(
+        trace_id=_required_id(span, "traceId", 32),
+        span_id=_required_id(span, "spanId", 16),
+        parent_span_id=_id(span.get("parentSpanId"), 16),
+        name=str(span.get("name") or ""),
+        start_ns=int(span.get("startTimeUnixNano") or 0),
+        end_ns=int(span.get("endTimeUnixNano") or 0),
+        failed=status.get("code") in (2, "STATUS_CODE_ERROR"),
+        status_message=text(status.get("message")),
+        kind=kind if kind in SPAN_KINDS else None,
+        attributes=_attributes(span),
+        resource=resource,
+        scope=scope,
+        events=[
+            {
+                "name": event.get("name"),
+                "time_ns": int(event.get("timeUnixNano") or 0),
+                "attributes": _attributes(event),
+            }
+            for event in objects(span.get("events"), "events")
+        ],
+        links=[
+            {
+                "trace_id": _id(link.get("traceId"), 32),
+                "span_id": _id(link.get("spanId"), 16),
+                "attributes": _attributes(link),
+            }
+            for link in objects(span.get("links"), "links")
+        ],
+    )
+
+
+def _id(value: Any, digits: int) -> str | None:
+    if not value:
+        return None
+    if not isinstance(value, str):
+        raise MalformedRecordError(f"the id {value!r} is not a string")
+    if len(value) > digits or not _HEX.fullmatch(value):
+        try:
+            decoded = base64.b64decode(value, altchars="-_").hex()
+        except ValueError:
+            decoded = ""
+        if len(decoded) != digits:
+            raise MalformedRecordError(f"{value[:80]!r} is not an id of {digits // 2} bytes, in hex or base64")
+        value = decoded
+    # Jaeger drops leading zeros, and an id of zeros means none.
+    return value.lower().zfill(digits) if value.strip("0") else None
+
+
+def _required_id(span: Json, name: str, digits: int) -> str:
+    found = _id(span.get(name), digits)
+    if found is None:
+        raise MalformedRecordError(f"`{name}` is missing")
+    return found
+
+
+def _attributes(owner: Json, field: str = "attributes") -> Json:
+    pairs = owner.get(field)
+    if isinstance(pairs, dict):
+        return pairs
+    return {str(pair.get("key")): _value(pair.get("value")) for pair in objects(pairs, field)}
+
+
+def _value(typed: Any) -> Any:
+    """An OTLP `AnyValue`. Jaeger's values are plain already."""
+    if not isinstance(typed, dict):
+        return typed
+    if "stringValue" in typed:
+        return typed["stringValue"]
+    for name, value in typed.items():
+        if name.startswith("int"):
+            return int(value)
+        if name.startswith("double"):
+            return float(value)
+        if name.startswith("array"):
+            return [_value(item) for item in mapping(value).get("values") or ()]
+        return _attributes(mapping(value), "values") if name.startswith("kvlist") else value
+    return None
+
+
+def _jaeger_spans(trace: Json) -> Iterator[Span]:
+    resources = {name: _jaeger_resource(process) for name, process in mapping(trace.get("processes")).items()}
+    for span in objects(trace.get("spans"), "spans"):
+        tags = _attributes(span, "tags")
+        references = objects(span.get("references"), "references")
+        parent = next((each for each in references if each.get("refType") == "CHILD_OF"), {})
+        start = int(span.get("startTime") or 0)
+        yield Span(
+            trace_id=_required_id(span, "traceID", 32),
+            span_id=_required_id(span, "spanID", 16),
+            parent_span_id=_id(parent.get("spanID") or span.get("parentSpanID"), 16),
+            name=str(span.get("operationName") or ""),
+            start_ns=start * 1000,
+            end_ns=(start + int(span.get("duration") or 0)) * 1000,
+            failed=tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
+            status_message=text(tags.pop("otel.status_description", None)),
+            kind=text(tags.pop("span.kind", None)),
+            scope=text(tags.pop("otel.scope.name", None)),
+            attributes=tags,
+            resource=resources.get(str(span.get("processID"))) or _jaeger_resource(span.get("process")),
+            events=[_jaeger_event(log) for log in objects(span.get("logs"), "logs")],
+            links=[
+                {"trace_id": _id(each.get("traceID"), 32), "span_id": _id(each.get("spanID"), 16), "attributes": {}}
+                for each in references
+                if each is not parent
+            ],
+        )
+
+
+def _jaeger_resource(process: Any) -> Json:
+    if not isinstance(process, dict):
+        return {}
+    return {"service.name": process.get("serviceName")} | _attributes(process, "tags")
+
+
+def _jaeger_event(log: Json) -> Json:
+    fields = _attributes(log, "fields")
+    return {"name": fields.pop("event", "log"), "time_ns": int(log.get("timestamp") or 0) * 1000, "attributes": fields}

@@ -1,0 +1,175 @@
+"""The trajectories of SWE-agent and mini-swe-agent.
+
+A command that the model wrote as text, with no tool call, becomes a node of kind `step`.
+"""
+
+import re
+from typing import Any
+
+from ledger.formats.drafts import Json, NodeDraft
+from ledger.formats.fields import (
+    as_text,
+    mapping,
+    microseconds,
+    parse_embedded,
+    present,
+    rest,
+    text,
+    token_use,
+    without_copies,
+)
+from ledger.formats.readers.base import MalformedRecordError, Reader, identify, objects
+from ledger.formats.readers.chat import is_message_list
+from ledger.formats.readers.messages import Conversation
+from ledger.formats.readers.thread import Thread
+
+_FENCED_COMMAND = re.compile(r"```(?:mswea_bash_command|bash)[ \t]*\n(.*?)\n```", re.DOTALL)
+_MINI_COPIES = {"extra", "provider_specific_fields"}
+_MINI_EXTRA = {"actions", "response", "cost", "timestamp"}
+_HISTORY_COPIES = {"thought", "action", "agent", "message_type", "tool_call_ids"}
+
+
+class MiniSweAgentReader(Reader):
+    format = "mini-swe-agent"
+
+    @staticmethod
+    def recognises(record: Any) -> bool:
+        if is_message_list(record):  # Early releases saved the messages alone.
+            return any(as_text(mapping(message).get("content")).startswith("<returncode>") for message in record[:8])
+        return str(mapping(record).get("trajectory_format")).startswith("mini-swe-agent")
+
+    def add(self, record: Any) -> None:
+        run = record if isinstance(record, dict) else {"messages": record}
+        model = text(mapping(mapping(mapping(run.get("info")).get("config")).get("model")).get("model_name"))
+        task = self.anonymous_task(None, (self.format, model), rest(run, ("messages",)), self.format)
+        conversation = Conversation(Thread(task, self.outbox))
+        conversation.thread.model = model
+        first = len(self.outbox.nodes)
+        for message in objects(run.get("messages"), "messages"):
+            extra = mapping(message.get("extra"))
+            conversation.thread.chain(message, microseconds(extra.get("timestamp") or message.get("timestamp")))
+            _mini_message(conversation, message, extra)
+        identify(self.outbox.nodes[first:])
+
+
+def _mini_message(conversation: Conversation, message: Json, extra: Json) -> None:
+    thread, role, content = conversation.thread, message.get("role"), message.get("content")
+    details = without_copies(rest(extra, _MINI_EXTRA), content)
+    if role == "assistant" or message.get("object") == "response":
+        _mini_reply(conversation, message, extra)
+    elif role == "exit":
+        submitted = extra.get("exit_status") == "Submitted"
+        if submitted and thread.waiting:  # The command that submits ends the run instead of getting a result.
+            thread.answer(None, content)
+        node = thread.message("exit", content, details)
+        if not submitted:
+            node.status, node.error = "failed", text(extra.get("exit_status"))
+    elif role == "tool" or "output" in message or (role == "user" and _awaits_text(thread)):
+        conversation.end_reply()
+        call_id = message.get("tool_call_id") or message.get("call_id")
+        thread.answer(call_id, message.get("output", content), failed=bool(extra.get("returncode")), details=details)
+    else:
+        conversation.add(message)
+
+
+def _mini_reply(conversation: Conversation, message: Json, extra: Json) -> None:
+    thread = conversation.thread
+    conversation.end_reply()
+    thread.abandon_calls()
+    whole_response = "role" not in message
+    for item in objects(message.get("output"), "output") if whole_response else [rest(message, _MINI_COPIES)]:
+        conversation.add(item)
+    response = message if whole_response else mapping(extra.get("response"))
+    if reply := conversation.reply:
+        reply.metrics = token_use(response.get("usage")) | present(cost_usd=extra.get("cost"))
+        reply.context |= rest(extra, _MINI_EXTRA) | present(response_id=response.get("id"))
+        reply.start = microseconds(response.get("created")) or reply.start
+    if not thread.waiting:
+        commands = [mapping(action).get("command") for action in extra.get("actions") or ()]
+        commands = commands or _FENCED_COMMAND.findall(as_text(message.get("content")))
+        if len(commands) == 1:  # The agent runs nothing when a reply holds several.
+            thread.call("bash", {"command": commands[0]}, kind="step")
+
+
+def _awaits_text(thread: Thread) -> bool:
+    return any(call.kind == "step" for call in thread.waiting)
+
+
+class SweAgentReader(Reader):
+    format = "swe-agent"
+
+    @staticmethod
+    def recognises(record: Any) -> bool:
+        run = mapping(record)
+        return isinstance(run.get("trajectory"), list) and ("history" in run or "environment" in run)
+
+    def add(self, record: Any) -> None:
+        if not isinstance(record, dict):
+            raise MalformedRecordError("expected a SWE-agent trajectory")
+        config = mapping(parse_embedded(record.get("replay_config")))
+        model = text(mapping(mapping(config.get("agent")).get("model")).get("name"))
+        task = self.anonymous_task(None, (self.format, model), rest(record, ("history", "trajectory")), self.format)
+        thread = Thread(task, self.outbox)
+        thread.model = model
+        first = len(self.outbox.nodes)
+        steps = objects(record.get("trajectory"), "trajectory")
+        _Episode(thread, steps).read(objects(record.get("history"), "history"))
+        identify(self.outbox.nodes[first:])
+
+
+class _Episode:
+    """Joins `history`, which is what the model saw, with `trajectory`, which has each action's own output."""
+
+    def __init__(self, thread: Thread, steps: list[Json]) -> None:
+        self._thread = thread
+        self._conversation = Conversation(thread)
+        self._steps = steps
+        self._position = 0
+        self._step: Json = {}
+
+    def read(self, history: list[Json]) -> None:
+        for message in history:
+            self._thread.chain(message)
+            self._message(message)
+        self._close_step()
+        for step in self._steps[self._position :]:
+            self._thread.chain(step)
+            self._reply({"role": "assistant", "content": step.get("response"), "action": step.get("action")})
+            self._close_step()
+
+    def _message(self, message: Json) -> None:
+        role, content = message.get("role"), message.get("content")
+        if message.get("is_demo"):
+            self._thread.message("demonstration", content, rest(message, ("content", "is_demo")))
+        elif role == "assistant":
+            self._close_step()
+            self._reply(message)
+        elif self._thread.waiting and role in ("tool", "user"):
+            self._answer(next(iter(message.get("tool_call_ids") or ()), None), content)
+        else:
+            self._conversation.add(rest(message, _HISTORY_COPIES))
+
+    def _reply(self, message: Json) -> None:
+        self._thread.abandon_calls()
+        self._conversation.add(rest(message, _HISTORY_COPIES))
+        action = as_text(message.get("action")).strip()
+        if action and not self._thread.waiting:
+            self._thread.call(action.split()[0], {"command": action}, kind="step")
+        for position in range(self._position, len(self._steps)):
+            if as_text(self._steps[position].get("action")).strip() == action:
+                self._step, self._position = self._steps[position], position + 1
+                break
+
+    def _close_step(self) -> None:
+        """The last action's output is never shown to the model, so only `trajectory` has it."""
+        if self._step and self._thread.waiting:
+            self._answer(None, self._step.get("observation"))
+        self._step = {}
+
+    def _answer(self, call_id: Any, content: Any) -> NodeDraft:
+        step, self._step = self._step, {}
+        details = present(state=parse_embedded(step.get("state")), observation=step.get("observation"))
+        node = self._thread.answer(call_id, content, details=without_copies(details, content))
+        if isinstance(step.get("execution_time"), int | float):
+            node.metrics = {"duration_ms": step["execution_time"] * 1000}
+        return node

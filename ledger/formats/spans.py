@@ -1,0 +1,205 @@
+"""OpenTelemetry spans as nodes, read through the `gen_ai.*` and OpenInference conventions.
+
+A trace is a task. A span joins the tree when it arrives, as a recorded call does when it finishes, and
+its `caller` is its parent span, which may arrive later or never.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from ledger.formats.drafts import Json, Key, NodeDraft, TaskDraft
+from ledger.formats.fields import as_text, key_of, mapping, parse_embedded, plausible_time, present, text, token_metrics
+
+TASK_ATTRIBUTE = "nodeledger.task"
+"""On a span or its resource, names the task of the span's trace."""
+
+_OPERATION_KINDS = {
+    **dict.fromkeys(("chat", "text_completion", "generate_content", "embeddings"), "model"),
+    **dict.fromkeys(("invoke_agent", "create_agent", "invoke_workflow"), "agent"),
+    "execute_tool": "tool",
+}
+_OPENINFERENCE_KINDS = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", "AGENT": "agent"}
+_KINDS = ("step", "tool", "model", "agent", "message", "merge", "external")
+_INPUTS = (
+    *("gen_ai.tool.call.arguments", "gen_ai.input.messages", "input.value", "llm.input_messages", "gen_ai.prompt"),
+    *("gcp.vertex.agent.tool_call_args", "gcp.vertex.agent.llm_request", "traceloop.entity.input"),
+)
+_OUTPUTS = (
+    *("gen_ai.tool.call.result", "gen_ai.output.messages", "output.value", "llm.output_messages", "gen_ai.completion"),
+    *("gcp.vertex.agent.tool_response", "gcp.vertex.agent.llm_response", "traceloop.entity.output"),
+)
+_FLATTENED = (
+    *("llm.input_messages.", "llm.output_messages.", "llm.tools.", "llm.request.functions."),
+    *("gen_ai.prompt.", "gen_ai.completion.", "retrieval.documents."),
+)
+_INPUT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
+_OUTPUT_TOKENS = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
+_CACHED_TOKENS = (
+    "gen_ai.usage.cache_read.input_tokens",
+    "gen_ai.usage.cache_read_input_tokens",
+    "llm.token_count.prompt_details.cache_read",
+)
+_BAGGAGE = ("gen_ai.conversation.id", "session.id", "user.id", "enduser.id")
+_INDEX_DIGITS = 9
+
+
+class Span(Struct, kw_only=True):
+    """One finished span. Ids are lower-case hex; attribute values are plain Python values."""
+
+    trace_id: str
+    span_id: str
+    name: str
+    parent_span_id: str | None = None
+    start_ns: int = 0
+    end_ns: int = 0
+    failed: bool = False
+    status_message: str | None = None
+    kind: str | None = None
+    """`internal`, `server`, `client`, `producer` or `consumer`."""
+    attributes: Json = {}
+    resource: Json = {}
+    scope: str | None = None
+    events: list[Json] = []
+    """Each has `name`, `time_ns` and `attributes`."""
+    links: list[Json] = []
+    """Each has `trace_id`, `span_id` and `attributes`."""
+
+
+def draft_spans(spans: Iterable[Span]) -> list[NodeDraft]:
+    """Nodes for a batch of spans, of any traces and in any order. They come in the order they finished."""
+    ordered = sorted(spans, key=lambda span: (span.end_ns, -span.start_ns))
+    tasks: dict[str, TaskDraft] = {}
+    for span in ordered:
+        task = tasks.get(span.trace_id)
+        if task is None:
+            task = tasks[span.trace_id] = TaskDraft(name=f"trace-{span.trace_id}", identity=f"otel/{span.trace_id}")
+        if named := text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE)):
+            task.name = named
+        task.agent = text(span.resource.get("service.name")) or task.agent
+    nodes = [_node(span, tasks[span.trace_id]) for span in ordered]
+    _count_tokens_once(nodes)
+    return nodes
+
+
+def _span_key(trace_id: str, span_id: str) -> Key:
+    return key_of([trace_id, span_id])
+
+
+def _node(span: Span, task: TaskDraft) -> NodeDraft:
+    attributes = _unflattened(span.attributes)
+    kind = _kind(attributes)
+    metrics = token_metrics(*(_tokens(attributes, names) for names in (_INPUT_TOKENS, _OUTPUT_TOKENS, _CACHED_TOKENS)))
+    arguments, result = _take(attributes, _INPUTS), _take(attributes, _OUTPUTS)
+    if not isinstance(arguments, dict):
+        field = "messages" if kind == "model" and isinstance(arguments, list) else "input"
+        arguments = {} if arguments is None else {field: arguments}
+    tool_name = text(attributes.get("gen_ai.tool.name") or attributes.get("tool.name")) if kind == "tool" else None
+    failed = span.failed or "error.type" in attributes
+    return NodeDraft(
+        task=task,
+        key=_span_key(span.trace_id, span.span_id),
+        name=tool_name or span.name or "span",
+        kind=kind,
+        follows_head=True,
+        caller=_span_key(span.trace_id, span.parent_span_id) if span.parent_span_id else None,
+        status="failed" if failed else "completed",
+        agent=text(attributes.get("gen_ai.agent.name") or attributes.get("agent.name"))
+        or text(span.resource.get("service.name")),
+        start=plausible_time(span.start_ns // 1000),
+        end=plausible_time(span.end_ns // 1000),
+        arguments=arguments,
+        result=result,
+        error=_error(span) if failed else None,
+        # An agent's span gives the sum of its model calls, which have spans of their own.
+        metrics=metrics if kind == "model" else {},
+        baggage={name: str(attributes[name]) for name in _BAGGAGE if name in attributes},
+        context=_context(span, attributes, renamed=tool_name not in (None, span.name)),
+        trace_id=span.trace_id,
+        span_id=span.span_id,
+    )
+
+
+def _kind(attributes: Json) -> str:
+    if attributes.get("nodeledger.kind") in _KINDS:
+        return str(attributes["nodeledger.kind"])
+    kinds = (
+        _OPERATION_KINDS.get(str(attributes.get("gen_ai.operation.name"))),
+        _OPENINFERENCE_KINDS.get(
+            str(attributes.get("openinference.span.kind") or attributes.get("traceloop.span.kind")).upper()
+        ),
+    )
+    if "tool" in kinds:
+        return "tool"
+    unlabelled = "gen_ai.operation.name" not in attributes and "openinference.span.kind" not in attributes
+    return kinds[0] or kinds[1] or ("model" if unlabelled and "gen_ai.request.model" in attributes else "step")
+
+
+def _context(span: Span, attributes: Json, *, renamed: bool) -> Json:
+    model = _take(attributes, ("gen_ai.response.model", "gen_ai.request.model", "llm.model_name"))
+    parameters = mapping(_take(attributes, ("llm.invocation_parameters",)))
+    for name in [name for name in attributes if name.startswith("gen_ai.request.")]:
+        parameters[name.removeprefix("gen_ai.request.")] = attributes.pop(name)
+    return present(
+        model=model,
+        parameters=parameters,
+        prompt=_take(attributes, ("gen_ai.system_instructions", "llm.prompt_template.template")),
+        tools=_take(attributes, ("gen_ai.tool.definitions", "llm.tools", "llm.request.functions")),
+        call_id=attributes.pop("gen_ai.tool.call.id", None),
+        span_name=span.name if renamed else None,
+        span_kind=span.kind,
+        parent_span_id=span.parent_span_id,
+        attributes=attributes,
+        resource=span.resource,
+        scope=span.scope,
+        events=span.events,
+        links=span.links,
+    )
+
+
+def _take(attributes: Json, names: tuple[str, ...]) -> Any:
+    """Remove and decode the first of these attributes that is set. Any others stay, with the rest."""
+    for name in names:
+        if name in attributes:
+            return parse_embedded(attributes.pop(name))
+    return None
+
+
+def _tokens(attributes: Json, names: tuple[str, ...]) -> int:
+    for name in names:
+        value = attributes.get(name)
+        if type(value) is int or (isinstance(value, str) and value.isdecimal() and len(value) < 19):
+            return int(value)
+    return 0
+
+
+def _error(span: Span) -> str:
+    raised = next((mapping(event.get("attributes")) for event in span.events if event.get("name") == "exception"), {})
+    cause = raised.get("exception.message") or raised.get("exception.type") or span.attributes.get("error.type")
+    return span.status_message or as_text(cause) or "error"
+
+
+def _unflattened(attributes: Json) -> Json:
+    """Gather `gen_ai.prompt.0.role` and its like into lists of mappings."""
+    plain: Json = {}
+    lists: dict[str, dict[int, Json]] = {}
+    for name, value in attributes.items():
+        if name.startswith(_FLATTENED):
+            prefix = next(each for each in _FLATTENED if name.startswith(each))
+            index, _, field = name[len(prefix) :].partition(".")
+            if field and index.isdecimal() and len(index) < _INDEX_DIGITS and prefix[:-1] not in attributes:
+                lists.setdefault(prefix[:-1], {}).setdefault(int(index), {})[field.removeprefix("message.")] = value
+                continue
+        plain[name] = value
+    return plain | {name: [items[index] for index in sorted(items)] for name, items in lists.items()}
+
+
+def _count_tokens_once(nodes: list[NodeDraft]) -> None:
+    """A framework and the client under it often both report one model call. The innermost span counts."""
+    by_key = {node.key: node for node in nodes}
+    for node in [node for node in nodes if node.metrics]:
+        caller = node.caller
+        # Each span is passed once, which also ends a loop of parents.
+        while caller is not None and caller != node.key and (outer := by_key.pop(caller, None)):
+            outer.metrics, caller = {}, outer.caller
