@@ -1,0 +1,183 @@
+"""Which revision introduced each line of a file."""
+
+from collections import Counter
+from collections.abc import Collection
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+import msgspec
+
+from blobstore import Digest
+from ledger.workspace.cache import TaskCache
+from ledger.workspace.history import History
+from ledger.workspace.lines import MAX_TEXT_BYTES, diff_lines, split_lines
+from ledger.workspace.renames import Rename, find_renames
+from ledger.workspace.tree import Entry, Trees
+
+_LOOKAHEAD = 256
+_WORTH_CACHING = 3  # Versions compared.
+_CACHED_PER_PATH = 8
+
+_Place = tuple[int, bytes]  # A revision, and the file's path in it.
+
+
+class Version(NamedTuple):
+    """A file in one revision, and where it is in that revision's parents."""
+
+    revision: int
+    path: bytes
+    entry: Entry
+    sources: list[_Place]
+
+
+class _Cached(msgspec.Struct, array_like=True):
+    root: Digest | None
+    origins: list[int]
+
+
+class _Blamed(NamedTuple):
+    lines: list[bytes]
+    origins: list[int]
+
+
+class Blamer:
+    """Follows files through one history, sharing what it learns between them."""
+
+    def __init__(self, trees: Trees, history: History, cache: TaskCache | None = None) -> None:
+        self._trees, self._history, self._cache = trees, history, cache
+        self._renames: dict[tuple[Digest | None, Digest | None], dict[bytes, Rename]] = {}
+        self._earliest: dict[int, int] = {}
+
+    async def blame(self, revision: int, path: bytes) -> list[tuple[bytes, int]]:
+        """Each line of a file that exists, with the revision that introduced it.
+
+        A line comes from the first parent that has it, as in git.
+        """
+        cached = self._load(path)
+        versions = await self._versions(revision, path, stop_at=cached)
+        steps = _content_changes(versions)
+        readers = Counter(source for step in steps for source in step.sources)
+        blamed: dict[_Place, _Blamed] = {}
+        contents = self._trees.contents([step.entry for step in steps])
+        for step in steps:
+            lines = split_lines(await anext(contents))
+            if step.path == path and step.revision in cached:
+                origins = cached[step.revision].origins
+            else:
+                origins = _inherit(lines, step.revision, [blamed[source] for source in step.sources])
+            blamed[step.revision, step.path] = _Blamed(lines, origins)
+            for source in step.sources:
+                readers[source] -= 1
+                if not readers[source]:
+                    del blamed[source]
+        if self._cache and len(versions) >= _WORTH_CACHING:
+            newest = versions[-1].revision
+            cached[newest] = _Cached(self._history[newest].root, origins)
+            self._cache.save("blame", path, dict(list(cached.items())[-_CACHED_PER_PATH:]))
+        return list(zip(lines, origins, strict=True))
+
+    async def changes(self, revision: int, path: bytes) -> list[Version]:
+        """The versions that added, edited, renamed or changed the mode of a file, oldest first."""
+        versions = await self._versions(revision, path, stop_at=())
+        entries = {(version.revision, version.path): version.entry for version in versions}
+        return [
+            version
+            for version in versions
+            if not any(source[1] == version.path and entries[source] == version.entry for source in version.sources)
+        ]
+
+    def _load(self, path: bytes) -> dict[int, _Cached]:
+        stored = self._cache.load("blame", path, dict[int, _Cached]) if self._cache else None
+        return {
+            number: cached
+            for number, cached in (stored or {}).items()
+            if number in self._history and self._history[number].root == cached.root
+        }
+
+    async def _versions(self, revision: int, path: bytes, stop_at: Collection[int]) -> list[Version]:
+        """The file in `revision` and in its ancestors, oldest first. Only folders are read."""
+        history = self._history
+        entries: dict[_Place, Entry | None] = {}
+
+        async def find(number: int, name: bytes) -> Entry | None:
+            if (number, name) not in entries:
+                chain = self._first_parents(number, stop_at)
+                found = await self._trees.find_in_each([history[link].root for link in chain], name)
+                for link, entry in zip(chain, found, strict=True):
+                    entries[link, name] = entry if entry and not entry.is_folder else None
+            return entries[number, name]
+
+        versions = []
+        waiting = [(-self._first_with_same_files(revision), path)]
+        queued = set()
+        while waiting:
+            negated, name = heappop(waiting)
+            if not (entry := await find(number := -negated, name)):
+                continue
+            sources = []
+            for parent in () if name == path and number in stop_at else history[number].parents:
+                parent, old_name = self._first_with_same_files(parent), name
+                if not (old := await find(parent, name)) and (rename := await self._rename(parent, number, name)):
+                    old = await find(parent, old_name := rename.old_path)
+                if old:
+                    sources.append(source := (parent, old_name))
+                    if source not in queued:
+                        queued.add(source)
+                        heappush(waiting, (-parent, old_name))
+            versions.append(Version(number, name, entry, sources))
+        return versions[::-1]
+
+    def _first_with_same_files(self, number: int) -> int:
+        """Skip the revisions that changed no file, which in an agent's history are most of them."""
+        passed = []
+        while number not in self._earliest:
+            passed.append(number)
+            root, parents = self._history[number]
+            if not parents or self._history[parents[0]].root != root:
+                self._earliest[number] = number
+            else:
+                number = parents[0]
+        self._earliest.update(dict.fromkeys(passed, self._earliest[number]))
+        return self._earliest[number]
+
+    def _first_parents(self, number: int, stop_at: Collection[int]) -> list[int]:
+        chain = [number]
+        while len(chain) < _LOOKAHEAD and chain[-1] not in stop_at and (parents := self._history[chain[-1]].parents):
+            chain.append(self._first_with_same_files(parents[0]))
+        return chain
+
+    async def _rename(self, parent: int, child: int, path: bytes) -> Rename | None:
+        roots = self._history[parent].root, self._history[child].root
+        if roots[0] is None:
+            return None
+        if roots not in self._renames:
+            self._renames[roots] = await find_renames(self._trees, await self._trees.compare(*roots))
+        return self._renames[roots].get(path)
+
+
+def _content_changes(versions: list[Version]) -> list[Version]:
+    """The versions to compare, oldest first. One that equals a source is all that source's, and drops out."""
+    standing: dict[_Place, Version] = {}
+    for version in versions:
+        sources = [standing[source] for source in version.sources]
+        same = [source for source in sources if source.entry.digest == version.entry.digest]
+        places = [(source.revision, source.path) for source in sources if source.entry.size <= MAX_TEXT_BYTES]
+        standing[version.revision, version.path] = same[0] if same else Version(*version[:3], places)
+    last = standing[versions[-1].revision, versions[-1].path]
+    needed, steps = {(last.revision, last.path)}, []
+    for version in reversed(versions):
+        if (place := (version.revision, version.path)) in needed:
+            steps.append(standing[place])
+            needed.update(standing[place].sources)
+    return steps[::-1]
+
+
+def _inherit(lines: list[bytes], revision: int, sources: list[_Blamed]) -> list[int]:
+    origins = [revision] * len(lines)
+    for old_lines, old_origins in reversed(sources):
+        old_at = new_at = 0
+        for hunk in diff_lines(old_lines, lines):
+            origins[new_at : hunk.new_start] = old_origins[old_at : hunk.old_start]
+            old_at, new_at = hunk.old_end, hunk.new_end
+        origins[new_at:] = old_origins[old_at:]
+    return origins

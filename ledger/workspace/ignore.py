@@ -1,0 +1,158 @@
+"""What a snapshot takes: the rules of `.gitignore` files and of the root's `.traceconfig`."""
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import re2
+
+from ledger.errors import LimitError
+
+GITIGNORE = b".gitignore"
+TRACECONFIG = b".traceconfig"
+MAX_RULES_BYTES = 1 << 20
+
+_GENERATED = frozenset({b"node_modules", b"__pycache__", b".venv", b".mypy_cache", b".pytest_cache", b".ruff_cache"})
+_GLOB_TOKEN = re.compile(rb"(?<![^/])\*{2,}(?:/|\Z)|\*+|\\.|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^\]\\])*+\]|.", re.DOTALL)
+_CLASS_TOKEN = re.compile(rb"(\[:\w+:\])|(\\.|.)(?:-(\\.|.))?", re.DOTALL)
+_TRAILING_SPACES = re.compile(rb"(\\.)| ++\Z", re.DOTALL)
+
+Verdict = Literal["take", "take at any size", "ignored", "generated"]
+
+
+class _Pattern(NamedTuple):
+    glob: bytes
+    negated: bool
+    folders_only: bool
+
+    @property
+    def is_exact_name(self) -> bool:
+        return not self.folders_only and not any(token[0] in b"*?[" for token in _GLOB_TOKEN.findall(self.glob))
+
+
+class _Patterns:
+    """One file of patterns, matched as git does: by bytes, against one path and not its folders.
+
+    RE2 keeps the time linear whatever a pattern says.
+    """
+
+    def __init__(self, text: bytes) -> None:
+        options = re2.Options()
+        options.encoding, options.dot_nl, options.log_errors = re2.Options.Encoding.LATIN1, True, False
+        options.max_mem = 256 << 20
+        self._expressions = re2.Set.FullMatchSet(options)
+        self.patterns: list[_Pattern] = []
+        for pattern in _parse(text):
+            try:
+                self._expressions.Add(_translate(pattern.glob))
+            except re2.error:
+                continue  # In git, a malformed pattern matches nothing.
+            self.patterns.append(pattern)
+        try:
+            self._expressions.Compile()
+        except re2.error as error:
+            raise LimitError(f"{len(self.patterns):,} ignore patterns in one file are too many") from error
+
+    def last_match(self, path: bytes, is_folder: bool) -> _Pattern | None:
+        for index in sorted(self._expressions.Match(path) or (), reverse=True):
+            if is_folder or not self.patterns[index].folders_only:
+                return self.patterns[index]  # type: ignore[no-any-return]
+        return None
+
+
+_compile = lru_cache(maxsize=256)(_Patterns)
+
+
+def _parse(text: bytes) -> Iterator[_Pattern]:
+    for line in text.removeprefix(codecs.BOM_UTF8).splitlines():
+        line = _TRAILING_SPACES.sub(rb"\1", line)
+        if not line.startswith(b"#") and (glob := line.removeprefix(b"!").removesuffix(b"/")):
+            yield _Pattern(glob, line.startswith(b"!"), line.endswith(b"/"))
+
+
+def _translate(glob: bytes) -> bytes:
+    parts = [b"" if b"/" in glob else b"(?:.*/)?"]
+    glob = glob.removeprefix(b"/")
+    for found in _GLOB_TOKEN.finditer(glob):
+        token = found[0]
+        if token.startswith(b"**") and token.endswith(b"/"):
+            parts.append(b"(?:.*/)?")
+        elif token.startswith(b"**") and found.end() == len(glob) and glob[: found.start()][-1:] in b"/":
+            parts.append(b".+")
+        elif token.startswith(b"*"):
+            parts.append(b"[^/]*")
+        elif token == b"?":
+            parts.append(b"[^/]")
+        elif token in (b"[", b"\\"):
+            return b"["  # Left open, so RE2 refuses it.
+        elif token.startswith(b"["):
+            parts.append(_translate_class(token[1:-1]))
+        else:
+            parts.append(b"\\x%02x" % token[-1])
+    return b"".join(parts)
+
+
+def _translate_class(body: bytes) -> bytes:
+    negated = body[0] in b"!^"
+    members = b"".join(
+        named or b"\\x%02x-\\x%02x" % (low[-1], max(low[-1], (high or low)[-1]))
+        for named, low, high in _CLASS_TOKEN.findall(body[negated:])
+    )
+    return b"[^/%s]" % members if negated else b"[%s]" % members
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """The rules in force in one folder. Equal rules give equal verdicts."""
+
+    config: bytes = b""
+    gitignores: Sequence[tuple[int, bytes]] = ()
+    """Innermost first: the length of each one's folder prefix, and its text."""
+    selected: bool = False
+    """`.traceconfig` includes a folder that holds this one."""
+    opted_in: bool = False
+    """It does so by its exact name."""
+    only_named: Verdict | None = None
+    """Why this folder is left out, when it is entered only for what `.traceconfig` names inside."""
+
+    def with_gitignore(self, prefix: bytes, text: bytes) -> "Rules":
+        return replace(self, gitignores=((len(prefix), text), *self.gitignores))
+
+    def judge(self, path: bytes, is_folder: bool) -> tuple[Verdict, "Rules | None"]:
+        """The verdict on a path in this folder and, for a folder to enter, the rules inside it."""
+        line = _compile(self.config).last_match(path, is_folder) if self.config else None
+        if line and line.negated:
+            return "ignored", None
+        if line and line.is_exact_name:
+            return "take at any size", replace(self, selected=True, opted_in=True, only_named=None)
+        if refusal := self.only_named or self._refusal(path, is_folder):
+            leads_to_name = is_folder and any(name.startswith(path + b"/") for name in _exact_names(self.config))
+            return refusal, replace(self, only_named=refusal) if leads_to_name else None
+        if not (is_folder or line or self.selected) and _selects(self.config):
+            return "ignored", None
+        any_size = self.opted_in or (line and line.glob.strip(b"*/"))
+        return "take at any size" if any_size else "take", replace(self, selected=True) if line else self
+
+    @property
+    def keeps_empty_folder(self) -> bool:
+        return not self.only_named and (self.selected or not _selects(self.config))
+
+    def _refusal(self, path: bytes, is_folder: bool) -> Verdict | None:
+        for start, text in self.gitignores:
+            if pattern := _compile(text).last_match(path[start:], is_folder):
+                return None if pattern.negated else "ignored"
+        return "generated" if is_folder and path.rpartition(b"/")[2] in _GENERATED else None
+
+
+@lru_cache(maxsize=16)
+def _selects(config: bytes) -> bool:
+    """Whether the file lists what to take, rather than only adding and removing paths."""
+    return any(not (pattern.negated or pattern.is_exact_name) for pattern in _parse(config))
+
+
+@lru_cache(maxsize=16)
+def _exact_names(config: bytes) -> list[bytes]:
+    return [line.glob.removeprefix(b"/") for line in _parse(config) if line.is_exact_name and not line.negated]
