@@ -54,6 +54,8 @@ class Outbox:
 
     def __init__(self) -> None:
         self.nodes: list[NodeDraft] = []
+        self.unread_time: Any = None
+        """The first timestamp that was in no known form."""
 
     def revise(self, node: NodeDraft) -> None:
         """Note a change to a node. One that has left is sent again."""

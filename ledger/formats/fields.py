@@ -144,5 +144,14 @@ def token_metrics(given: int, made: int, cached: int = 0) -> Json:
 
 
 def _count(usage: Json, name: str) -> int:
-    value = usage.get(name)
-    return value if type(value) is int else 0
+    return whole_number(usage.get(name))
+
+
+def whole_number(value: Any) -> int:
+    """A count, also when written as `12.0` or `"12"`. Anything else is 0."""
+    if value is None or type(value) is int:
+        return value or 0
+    try:
+        return int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return 0

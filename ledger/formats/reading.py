@@ -75,6 +75,16 @@ class Reading:
             cause = f"line {self.damaged[0][0]}: {self.damaged[0][1]}" if self.damaged else "it holds nothing to import"
             raise InvalidInputError(cause)
 
+    @property
+    def warnings(self) -> list[str]:
+        """What was not imported as written, so far."""
+        found = [f"line {line} was skipped: {cause}" for line, cause in self.damaged]
+        if self.damaged_count > len(self.damaged):
+            found.append(f"{self.damaged_count - len(self.damaged)} more damaged lines were skipped")
+        if stamp := self._outbox.unread_time:
+            found.append(f"times such as {stamp!r:.60} are not ISO 8601, so they are kept only as `context.timestamp`")
+        return found
+
     def _take(self) -> list[NodeDraft]:
         self._reader.release()
         return self._outbox.take()

@@ -10,10 +10,22 @@ from typing import Any
 from msgspec import Struct
 
 from ledger.formats.drafts import Json, Key, NodeDraft, TaskDraft
-from ledger.formats.fields import as_text, key_of, mapping, parse_embedded, plausible_time, present, text, token_metrics
+from ledger.formats.fields import (
+    as_text,
+    key_of,
+    mapping,
+    parse_embedded,
+    plausible_time,
+    present,
+    text,
+    token_metrics,
+    whole_number,
+)
 
 TASK_ATTRIBUTE = "nodeledger.task"
 """On a span or its resource, names the task of the span's trace."""
+
+KIND_ATTRIBUTE = "nodeledger.kind"
 
 _OPERATION_KINDS = {
     **dict.fromkeys(("chat", "text_completion", "generate_content", "embeddings"), "model"),
@@ -122,8 +134,8 @@ def _node(span: Span, task: TaskDraft) -> NodeDraft:
 
 
 def _kind(attributes: Json) -> str:
-    if attributes.get("nodeledger.kind") in _KINDS:
-        return str(attributes["nodeledger.kind"])
+    if attributes.get(KIND_ATTRIBUTE) in _KINDS:
+        return str(attributes[KIND_ATTRIBUTE])
     kinds = (
         _OPERATION_KINDS.get(str(attributes.get("gen_ai.operation.name"))),
         _OPENINFERENCE_KINDS.get(
@@ -167,11 +179,7 @@ def _take(attributes: Json, names: tuple[str, ...]) -> Any:
 
 
 def _tokens(attributes: Json, names: tuple[str, ...]) -> int:
-    for name in names:
-        value = attributes.get(name)
-        if type(value) is int or (isinstance(value, str) and value.isdecimal() and len(value) < 19):
-            return int(value)
-    return 0
+    return next((whole_number(attributes[name]) for name in names if name in attributes), 0)
 
 
 def _error(span: Span) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ledger.formats.drafts import Json, NodeDraft
-from ledger.formats.fields import mapping, microseconds, present, rest, text, token_use
+from ledger.formats.fields import mapping, present, rest, text, token_use
 from ledger.formats.readers.base import MalformedRecordError, Reader, identify, objects
 from ledger.formats.readers.thread import Thread
 
@@ -48,7 +48,7 @@ class _Trajectory:
                 raise MalformedRecordError(f"step {position} has no `source`")
             self._thread.model = text(step.get("model_name")) or default_model
             # A step's observation may be added to the file later, so it counts towards the next key only.
-            self._thread.chain(rest(step, ("observation",)), microseconds(step.get("timestamp")))
+            self._thread.chain(rest(step, ("observation",)), step.get("timestamp"))
             self._step(step)
             self._thread.chain(step.get("observation"))
         for embedded in self._unplaced:

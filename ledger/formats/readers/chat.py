@@ -3,7 +3,7 @@
 from typing import Any
 
 from ledger.formats.drafts import Json, Outbox, TaskDraft
-from ledger.formats.fields import mapping, microseconds, present, rest, text, token_use
+from ledger.formats.fields import mapping, present, rest, text, token_use
 from ledger.formats.readers.base import MalformedRecordError, Reader, identify, objects
 from ledger.formats.readers.messages import Conversation, is_message
 from ledger.formats.readers.thread import Thread
@@ -20,7 +20,7 @@ def _read(messages: list[Json], task: TaskDraft, outbox: Outbox, model: str | No
     conversation = Conversation(Thread(task, outbox))
     conversation.thread.model = model
     for position, message in enumerate(messages, 1):
-        conversation.thread.chain(message, microseconds(message.get("timestamp")))
+        conversation.thread.chain(message, message.get("timestamp"))
         try:
             conversation.add(message)
         except MalformedRecordError as error:
@@ -82,7 +82,7 @@ class MessageLinesReader(Reader):
             self._conversation = Conversation(Thread(self.anonymous_task(None, self.format, {}), self.outbox))
         thread = self._conversation.thread
         opening = not thread.key
-        thread.chain(record, microseconds(mapping(record).get("timestamp")))
+        thread.chain(record, mapping(record).get("timestamp"))
         if opening:
             thread.task.identity += f"/{thread.key:x}"
         if isinstance(record, dict) and ("role" in record or "type" in record):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ledger.formats.drafts import Json, Key, NodeDraft, Outbox, TaskDraft
-from ledger.formats.fields import as_text, key_of, mapping, microseconds, rest, text, token_use, without_copies
+from ledger.formats.fields import as_text, key_of, mapping, rest, text, token_use, without_copies
 from ledger.formats.readers.base import MalformedRecordError, Reader
 from ledger.formats.readers.messages import split_blocks
 from ledger.formats.readers.thread import Recent, RecordKeys, Thread
@@ -100,7 +100,7 @@ class ClaudeCodeReader(Reader):
         uuid = text(line.get("uuid"))
         if repeated and uuid:  # Resuming and compacting write earlier lines again.
             return
-        thread.begin(key, microseconds(line.get("timestamp")))
+        thread.begin(key, line.get("timestamp"))
         speaker = text(line.get("agentId") or line.get("parent_tool_use_id")) if uuid else None
         speaker = speaker or ("sidechain" if line.get("isSidechain") else None)
         turn = self._turn_before(session, line, speaker)

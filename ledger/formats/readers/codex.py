@@ -40,7 +40,7 @@ class CodexReader(Reader):
         if self._conversation is None or self._starts_another(header):
             self._conversation = self._open(header, record)
         conversation, thread = self._conversation, self._conversation.thread
-        thread.begin(self._keys.next(record)[0], microseconds(line.get("timestamp")))
+        thread.begin(self._keys.next(record)[0], line.get("timestamp"))
         item = payload if line_type == "response_item" else {} if "payload" in line else line
         if text(item.get("type")):
             self._spoken = True

@@ -7,7 +7,6 @@ from ledger.formats.fields import (
     as_text,
     key_of,
     mapping,
-    microseconds,
     present,
     rest,
     text,
@@ -92,7 +91,7 @@ class _Run:
 
     def add(self, record: Any) -> None:
         event = mapping(record)
-        self._thread.begin(self._keys.next(record)[0], microseconds(event.get("timestamp")))
+        self._thread.begin(self._keys.next(record)[0], event.get("timestamp"))
         if isinstance(event.get("action"), str):
             self._v0_action(event, event["action"], mapping(event.get("args")))
         elif _is_v0(event):

@@ -47,7 +47,7 @@ class MiniSweAgentReader(Reader):
         first = len(self.outbox.nodes)
         for message in objects(run.get("messages"), "messages"):
             extra = mapping(message.get("extra"))
-            conversation.thread.chain(message, microseconds(extra.get("timestamp") or message.get("timestamp")))
+            conversation.thread.chain(message, extra.get("timestamp") or message.get("timestamp"))
             _mini_message(conversation, message, extra)
         identify(self.outbox.nodes[first:])
 

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any, Generic, TypeVar
 
 from ledger.formats.drafts import Json, Key, NodeDraft, Outbox, TaskDraft
-from ledger.formats.fields import arguments_of, as_text, content_of, key_of, present
+from ledger.formats.fields import arguments_of, as_text, content_of, key_of, microseconds, present
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -60,15 +60,18 @@ class Thread:
         self.model: str | None = None
         self.key = caller or Key(0)
         self._made = 0
+        self._unread_time: Any = None
         self._open: dict[str | None, deque[NodeDraft]] = {}
         self._open_count = 0
 
-    def begin(self, key: Key, time: int | None) -> None:
-        self.key, self._made, self.time = key, 0, time
+    def begin(self, key: Key, timestamp: Any) -> None:
+        self.key, self._made, self.time = key, 0, microseconds(timestamp)
+        self._unread_time = timestamp if self.time is None else None
+        self.outbox.unread_time = self.outbox.unread_time or self._unread_time
 
-    def chain(self, record: Any, time: int | None = None) -> None:
+    def chain(self, record: Any, timestamp: Any = None) -> None:
         """Begin a record that has no identity but its place: its key covers all that came before."""
-        self.begin(key_of([str(self.key), record]), time)
+        self.begin(key_of([str(self.key), record]), timestamp)
 
     def add(
         self, name: str, kind: str, arguments: Any = None, result: Any = None, context: Json | None = None
@@ -88,6 +91,8 @@ class Thread:
             result=result,
             context=context or {},
         )
+        if self._unread_time:
+            node.context["timestamp"] = self._unread_time
         self._made += 1
         self.tip = node.key
         self.outbox.nodes.append(node)
@@ -120,7 +125,7 @@ class Thread:
 
     def call(self, name: Any, arguments: Any, call_id: Any = None, *, kind: str = "tool") -> NodeDraft:
         """Add a call, which is pending until `answer` finds it."""
-        call_id = None if call_id is None else str(call_id)
+        call_id = None if call_id is None else _id_text(call_id)
         context = {"call_id": call_id} if call_id else {}
         if self.model:
             context["model"] = self.model
@@ -147,13 +152,15 @@ class Thread:
 
         A result that no call asked for is kept as a node of its own.
         """
-        wanted = next(iter(self._open), None) if call_id is None else str(call_id)
+        wanted = next(iter(self._open), None) if call_id is None else _id_text(call_id)
         node = self._claim(wanted) if wanted in self._open else None
         node = node or self.add("tool_result", "step", context=present(call_id=call_id))
         node.result, node.end = content_of(result), self.time
         node.status = "failed" if failed else "completed"
         if failed:
-            node.error = as_text(node.result)[:_ERROR_CHARACTERS]
+            # Never a cut of the text: masking would not know half a key.
+            said = as_text(node.result)
+            node.error = said if 0 < len(said) <= _ERROR_CHARACTERS else "the call failed; see its result"
         if details:
             node.context = node.context | {"details": details}
         self.outbox.revise(node)
@@ -165,6 +172,11 @@ class Thread:
             del self._open[call_id]
         self._open_count -= 1
         return waiting.popleft()
+
+
+def _id_text(call_id: Any) -> str:
+    """Data frames turn the whole numbers of a column with gaps into floats."""
+    return str(call_id).removesuffix(".0") if isinstance(call_id, float) else str(call_id)
 
 
 def _joined(earlier: Any, more: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Pure writers: each turns the masked nodes of a task into one format."""

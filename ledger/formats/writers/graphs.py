@@ -1,0 +1,70 @@
+"""A task's lineage as a Mermaid or Graphviz graph."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ledger.formats.writers.rows import Row
+
+_LABEL_CHARACTERS = 60
+_MERMAID_SPECIAL = re.compile(r"[^\w .,:/()-]")
+_MERMAID_ARROWS = {"parent": "-->", "merges": "==>|merges|", "calls": "-.->|calls|", "used by": "-.->|used by|"}
+_DOT_STYLES = {"parent": "", "merges": "bold", "calls": "dotted", "used by": "dashed"}
+
+
+class _Edge(NamedTuple):
+    source: int
+    target: int
+    relation: str
+
+
+def mermaid(rows: list[Row], head: str) -> Iterator[str]:
+    """`rows` are the task's nodes, followed by the nodes of other tasks that they use."""
+    yield "flowchart TD\n"
+    for index, row in enumerate(rows):
+        lines = (_MERMAID_SPECIAL.sub(lambda found: f"#{ord(found[0])};", line) for line in _label(row, rows[0]))
+        yield f'    n{index}["{"<br/>".join(lines)}"]\n'
+        if row.id == head:
+            yield f"    style n{index} stroke-width:4px\n"
+    for edge in _edges(rows):
+        yield f"    n{edge.source} {_MERMAID_ARROWS[edge.relation]} n{edge.target}\n"
+
+
+def graphviz(rows: list[Row], head: str) -> Iterator[str]:
+    yield f'digraph "{_dot_text(rows[0].task_id)}" {{\n    node [shape=box, style=rounded];\n'
+    for index, row in enumerate(rows):
+        label = "\\n".join(map(_dot_text, _label(row, rows[0])))
+        yield f'    n{index} [label="{label}"{", penwidth=3" if row.id == head else ""}];\n'
+    for edge in _edges(rows):
+        style = _DOT_STYLES[edge.relation] and f' [style={_DOT_STYLES[edge.relation]}, label="{edge.relation}"]'
+        yield f"    n{edge.source} -> n{edge.target}{style};\n"
+    yield "}\n"
+
+
+def _label(row: Row, root: Row) -> list[str]:
+    place = row.node_id if row.task_id == root.task_id else f"{row.task_id}:{row.node_id}"
+    lines = [place, row.task_id if row.parent is None else row.name]
+    if row.parent is not None:
+        lines.append(row.kind if row.status == "completed" else f"{row.kind}, {row.status}")
+    return [_printable(line[:_LABEL_CHARACTERS]) for line in lines]
+
+
+def _printable(line: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in line)
+
+
+def _dot_text(line: str) -> str:
+    return _printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+
+
+def _edges(rows: list[Row]) -> Iterator[_Edge]:
+    index = {row.id: position for position, row in enumerate(rows)}
+    by_id = {row.id: row for row in rows}
+    for position, row in enumerate(rows):
+        before = by_id.get(row.parent or "")
+        # One arrow into each run of calls is enough to show whose they are.
+        enters = before is None or row.caller not in (before.id, before.caller)
+        sources = [(row.parent, "parent"), (row.merged, "merges"), (row.caller if enters else None, "calls")]
+        for source, relation in [*sources, *((used, "used by") for used in row.uses)]:
+            if source in index:
+                yield _Edge(index[source], position, relation)
