@@ -3,6 +3,7 @@
 import json
 from collections.abc import Container, Mapping
 from datetime import UTC, datetime, timedelta
+from math import isfinite
 from typing import Any
 
 import msgspec
@@ -147,11 +148,13 @@ def _count(usage: Json, name: str) -> int:
     return whole_number(usage.get(name))
 
 
-def whole_number(value: Any) -> int:
-    """A count, also when written as `12.0` or `"12"`. Anything else is 0."""
-    if value is None or type(value) is int:
-        return value or 0
+def number(value: Any) -> float | None:
+    """A finite number, also when written as text."""
     try:
-        return int(float(value))
+        return found if value is not None and isfinite(found := float(value)) else None
     except (TypeError, ValueError, OverflowError):
-        return 0
+        return None
+
+
+def whole_number(value: Any) -> int:
+    return value if type(value) is int else int(number(value) or 0)

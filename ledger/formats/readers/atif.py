@@ -3,7 +3,7 @@
 from typing import Any
 
 from ledger.formats.drafts import Json, NodeDraft
-from ledger.formats.fields import mapping, present, rest, text, token_use
+from ledger.formats.fields import mapping, number, present, rest, text, token_use
 from ledger.formats.readers.base import MalformedRecordError, Reader, identify, objects
 from ledger.formats.readers.thread import Thread
 
@@ -44,8 +44,8 @@ class _Trajectory:
     def read(self) -> None:
         default_model = text(mapping(self._document.get("agent")).get("model_name"))
         for position, step in enumerate(objects(self._document.get("steps"), "steps"), 1):
-            if not text(step.get("source")):
-                raise MalformedRecordError(f"step {position} has no `source`")
+            if step.get("source") not in ("system", "user", "agent"):
+                raise MalformedRecordError(f"the `source` of step {position} is not system, user or agent")
             self._thread.model = text(step.get("model_name")) or default_model
             # A step's observation may be added to the file later, so it counts towards the next key only.
             self._thread.chain(rest(step, ("observation",)), step.get("timestamp"))
@@ -62,7 +62,7 @@ class _Trajectory:
             node = thread.reply(step.get("message"), step.get("reasoning_content"), context)
         else:
             node = thread.message(step["source"], step.get("message"), context)
-        node.metrics = token_use(metrics) | present(cost_usd=metrics.get("cost_usd"))
+        node.metrics = token_use(metrics) | present(cost_usd=number(metrics.get("cost_usd")))
         thread.abandon_calls()
         for call in objects(step.get("tool_calls"), "tool_calls"):
             if not text(call.get("function_name")):

@@ -6,7 +6,7 @@ Agents mix the three freely, so one reader takes them all.
 from typing import Any
 
 from ledger.formats.drafts import Json, NodeDraft
-from ledger.formats.fields import as_text, mapping, parse_embedded, rest, text, token_use
+from ledger.formats.fields import as_text, mapping, number, parse_embedded, rest, text, token_use
 from ledger.formats.readers.base import MalformedRecordError, objects
 from ledger.formats.readers.thread import Thread
 
@@ -57,7 +57,7 @@ class Conversation:
         self._replying = False
 
     def add(self, item: Json) -> None:
-        role = item.get("role")
+        role = item["role"].strip().lower() if text(item.get("role")) else None
         if role == "assistant":
             self._assistant(item)
         elif role in ("tool", "function"):
@@ -136,4 +136,4 @@ def _failed(output: Any) -> bool:
     """Codex wraps a command's output in an object that gives its exit code."""
     if isinstance(output, str) and output.startswith('{"output"'):
         output = parse_embedded(output)
-    return bool(mapping(mapping(output).get("metadata")).get("exit_code"))
+    return bool(number(mapping(mapping(output).get("metadata")).get("exit_code")))

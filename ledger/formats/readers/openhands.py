@@ -7,6 +7,7 @@ from ledger.formats.fields import (
     as_text,
     key_of,
     mapping,
+    number,
     present,
     rest,
     text,
@@ -163,7 +164,7 @@ class _Run:
     def _v1_observation(self, event: Json) -> None:
         seen = mapping(event.get("observation"))
         result = seen.get("content", seen) if seen else event.get("error") or event.get("rejection_reason")
-        failed = not seen or bool(seen.get("is_error") or seen.get("exit_code"))
+        failed = not seen or bool(seen.get("is_error") or number(seen.get("exit_code")))
         details = without_copies(rest(seen, ("content",)), as_text(result)) if "content" in seen else None
         self._thread.answer(event.get("tool_call_id"), result, failed=failed, details=details)
 

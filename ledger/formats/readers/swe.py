@@ -11,6 +11,7 @@ from ledger.formats.fields import (
     as_text,
     mapping,
     microseconds,
+    number,
     parse_embedded,
     present,
     rest,
@@ -67,7 +68,9 @@ def _mini_message(conversation: Conversation, message: Json, extra: Json) -> Non
     elif role == "tool" or "output" in message or (role == "user" and _awaits_text(thread)):
         conversation.end_reply()
         call_id = message.get("tool_call_id") or message.get("call_id")
-        thread.answer(call_id, message.get("output", content), failed=bool(extra.get("returncode")), details=details)
+        thread.answer(
+            call_id, message.get("output", content), failed=bool(number(extra.get("returncode"))), details=details
+        )
     else:
         conversation.add(message)
 
@@ -81,7 +84,7 @@ def _mini_reply(conversation: Conversation, message: Json, extra: Json) -> None:
         conversation.add(item)
     response = message if whole_response else mapping(extra.get("response"))
     if reply := conversation.reply:
-        reply.metrics = token_use(response.get("usage")) | present(cost_usd=extra.get("cost"))
+        reply.metrics = token_use(response.get("usage")) | present(cost_usd=number(extra.get("cost")))
         reply.context |= rest(extra, _MINI_EXTRA) | present(response_id=response.get("id"))
         reply.start = microseconds(response.get("created")) or reply.start
     if not thread.waiting:
