@@ -16,13 +16,12 @@ from ledger.values import Masker, Originals
 from ledger.workspace.apply import Application
 from ledger.workspace.cache import TaskCache, short_hash
 from ledger.workspace.disk import Skipped, open_root
-from ledger.workspace.ignore import Rules
 from ledger.workspace.intake import Intake, Seen, StatCache
 from ledger.workspace.paths import folders_above, is_safe_name
 from ledger.workspace.scan import Walk, Walked
 from ledger.workspace.secrets import WINDOW, Reveal, reveal_stream
 from ledger.workspace.survey import Cursor, Steps, Survey
-from ledger.workspace.tree import Entry, Trees, in_batches
+from ledger.workspace.tree import EMPTY, Entry, Trees, in_batches
 
 _FILES_WORTH_SAVING = 32
 _BYTES_WORTH_SAVING = 1 << 20
@@ -94,15 +93,15 @@ class Workspace:
         """Read the directory. No node is added, and nothing is remembered until `accept`."""
         generation = self._store.generation
         intake = Intake(self._store, masker, await self._known())
-        walk = Walk(intake, self._protected)
 
         def walk_all() -> Walked:
             with self._explained(), open_root(self._path) as root:
-                return walk.folder(root, b"", Rules(), self._walked)
+                return Walk(intake, self._protected).run(root, self._walked)
 
         walked = await run_sync(walk_all)
         blobs, originals = await intake.finish(), intake.masker.originals
-        return Scan(walked.entry.digest, blobs, originals, generation, walk.file_count, walk.skipped, walked, intake)
+        root = walked.entry.digest if walked.entry else EMPTY
+        return Scan(root, blobs, originals, generation, walked.file_count, walked.skipped, walked, intake)
 
     def accept(self, scan: Scan, node: str) -> None:
         """Remember a scan once its root is committed, as the files of `node` in this workspace's task."""

@@ -6,7 +6,8 @@ Everything is opened by name within an open folder, so no path can lead out of t
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from io import FileIO
 from operator import attrgetter
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from ledger.workspace.ignore import GITIGNORE, MAX_RULES_BYTES, TRACECONFIG, Rul
 MAX_FILE_BYTES = 64 << 20
 """Larger files are skipped unless `.traceconfig` includes them."""
 
+_LOCAL = (b"ext4 ", b"xfs ", b"btrfs ", b"zfs ", b"f2fs ", b"tmpfs ", b"overlay ")
 _FINE_TICK_NS = 30_000_000
 _COARSE_TICK_NS = 2_030_000_000
 
@@ -37,6 +39,15 @@ def is_settled(stamp: Stamp, now_ns: int) -> bool:
     *_, modified, changed = stamp
     tick = _FINE_TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS
     return changed < now_ns - tick and abs(modified - now_ns) > tick
+
+
+@cache
+def stamps_folders(device: int) -> bool:
+    """Whether a folder's stamp is known to move with its names. On network and FUSE mounts it may not."""
+    number = b"%d:%d" % (os.major(device), os.minor(device))
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+        return any(line.split()[2] == number and line.partition(b" - ")[2].startswith(_LOCAL) for line in mounts)
+    return False
 
 
 def stamp_in(folder: int, name: bytes) -> Stamp | None:

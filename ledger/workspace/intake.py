@@ -48,7 +48,7 @@ class Intake:
         self._store = store
         self._cache = cache
         self._loop = asyncio.get_running_loop()
-        self._started_ns = time.time_ns()
+        self.started_ns = time.time_ns()
         self._waiting: list[Blob] = []
         self._waiting_bytes = 0
         self._replaced: dict[Digest, Digest] = {}
@@ -61,7 +61,7 @@ class Intake:
             entry = self._read(folder, path, stamp[0], stamp[1], known)
             self.read_files += 1
             self.read_bytes += entry.size
-            known = Seen(stamp if is_settled(stamp, self._started_ns) else None, entry)
+            known = Seen(stamp if is_settled(stamp, self.started_ns) else None, entry)
         self.seen[key] = known
         return known
 
