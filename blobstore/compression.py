@@ -14,18 +14,18 @@ class _Contexts(threading.local):
     """Contexts are slow to make, and cannot be shared between threads."""
 
     def __init__(self) -> None:
-        self.compressors: dict[int, zstandard.ZstdCompressor] = {}
+        self.compressors: dict[tuple[int, bool], zstandard.ZstdCompressor] = {}
         self.decompressor = zstandard.ZstdDecompressor()
 
 
 _contexts = _Contexts()
 
 
-def compress(data: bytes, level: int) -> bytes:
+def compress(data: bytes, level: int, *, checksum: bool = True) -> bytes:
     compressors = _contexts.compressors
-    if level not in compressors:
-        compressors[level] = zstandard.ZstdCompressor(level=level, write_checksum=True)
-    return compressors[level].compress(data)
+    if (level, checksum) not in compressors:
+        compressors[level, checksum] = zstandard.ZstdCompressor(level=level, write_checksum=checksum)
+    return compressors[level, checksum].compress(data)
 
 
 def decompress(data: bytes) -> bytes:

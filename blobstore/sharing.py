@@ -133,7 +133,7 @@ class RecentBlobs:
             return [Record(blob.digest, blob.data)]
         sources = self._groups.get(blob.group, [])
         # Large before small and, among those of like size, new before old.
-        recipe = splice(blob.data, sorted(sources[::-1], key=lambda source: -len(source.data).bit_length()))
+        recipe = splice(blob.data, sorted(sources, key=lambda source: len(source.data).bit_length())[::-1])
         if recipe is None:
             records = standalone_records(blob)
             self.remember(blob, int(records[-1].is_recipe))

@@ -1,8 +1,14 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import ledger
+from tests.support import run_command
+
+pytest_plugins = ["tests.backends"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -39,3 +45,20 @@ def home(tmp_path_factory, monkeypatch):
     for name in ("NODELEDGER_URL", "NODELEDGER_BLOBS", "NODELEDGER_KEY"):
         monkeypatch.delenv(name, raising=False)
     return path
+
+
+@pytest.fixture
+async def led(url):
+    async with ledger.open(url) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def trace(led):
+    return await led.trace("task", task_input="write a relu kernel")
+
+
+@pytest.fixture
+def cli(url):
+    """Run a command on the ledger at `url`. The result has `exit_code`, `stdout` and `stderr`."""
+    return partial(run_command, url)

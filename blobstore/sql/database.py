@@ -82,12 +82,24 @@ class Database(ABC):
         """Queue `job` for the database's thread, from any thread. The job must not raise."""
 
     @abstractmethod
+    def frozen(self) -> "Database":
+        """Return a second connection whose transactions all see the snapshot that its first one saw. Close it."""
+
+    @abstractmethod
+    def structural_faults(self) -> list[str]:
+        """Block while the engine checks its own pages and indexes, if it can."""
+
+    @abstractmethod
     def scrub(self) -> None:
         """Block until deleted rows are gone from the storage that this connection can reach, and shrink it."""
 
     @abstractmethod
     def close(self) -> None:
         """Block until the connection is closed. Later transactions raise."""
+
+    def is_in_place(self) -> bool:
+        """Say whether the location still leads to the storage that was opened."""
+        return True
 
     async def run(self, job: Callable[[], T]) -> T:
         """Run `job` on the database's thread. If the caller is cancelled, the job still runs."""

@@ -116,7 +116,8 @@ class _Link(aiosqlite.Connection):
 
 
 class SqliteDatabase(Database):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, frozen: bool = False) -> None:
+        self._frozen = frozen
         self.path = path.resolve()
         self.location = str(self.path)
         self.read_only = not os.access(self.path.parent, os.W_OK) or (
@@ -126,6 +127,7 @@ class SqliteDatabase(Database):
         self._starting = threading.Lock()
         self._started: _Link | None = None
         self._lock_file: int | None = None
+        self._inode: int | None = None
         self._closed = False
         self._rollbacks = self._revision = 0
         self._data_version: int | None = None
@@ -149,26 +151,44 @@ class SqliteDatabase(Database):
             try:
                 connection = self._link.connection()
                 if write:
+                    if not self.is_in_place():
+                        raise FileSystemStateError(f"{self.path} was deleted or replaced while open; open it again")
                     self._lock()
                 try:
-                    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                    if not (self._frozen and connection.in_transaction):
+                        connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                     (data_version,) = connection.execute("PRAGMA data_version").fetchone()
                     self._revision += data_version != self._data_version
                     self._data_version = data_version
                     yield _Session(connection, self._rollbacks, self._revision)
-                    connection.execute("COMMIT" if write else "ROLLBACK")
+                    if not self._frozen:
+                        connection.execute("COMMIT" if write else "ROLLBACK")
                 except BaseException:
                     self._rollbacks += write
-                    with suppress(sqlite3.Error):
-                        connection.rollback()
+                    if not self._frozen:
+                        with suppress(sqlite3.Error):
+                            connection.rollback()
                     raise
                 finally:
                     if write:
                         self._unlock()
-                    elif self.read_only and not self._wal.exists():
+                    elif self.read_only and not self._frozen and not self._wal.exists():
                         self._disconnect()  # An immutable connection would miss a later writer.
             except (sqlite3.Error, OSError) as error:
                 raise self._translate(error) from error
+
+    def is_in_place(self) -> bool:
+        try:
+            return self._inode in (None, os.stat(self.location).st_ino)
+        except OSError:
+            return False
+
+    def frozen(self) -> Database:
+        return SqliteDatabase(self.path, frozen=True)
+
+    def structural_faults(self) -> list[str]:
+        with self.transaction(write=False) as session:
+            return [fault for (fault,) in session.execute("PRAGMA integrity_check(10)") if fault != "ok"]
 
     def scrub(self) -> None:
         with self._turn:
@@ -215,7 +235,7 @@ class SqliteDatabase(Database):
         except BaseException:
             connection.close()
             raise
-        self._data_version = None
+        self._data_version, self._inode = None, self._inode or os.stat(self.location).st_ino
         return connection
 
     # SQLite up to 3.51.2 can corrupt its WAL when two connections write, checkpoint or close at the
@@ -241,7 +261,9 @@ class SqliteDatabase(Database):
 
     def _disconnect(self) -> None:
         if self._started is not None and self._started.connected:
-            if not self.read_only:
+            with suppress(sqlite3.Error):
+                self._started.connection().rollback()
+            with suppress(OSError, FileSystemStateError):  # Read-only, or its directory has gone.
                 self._lock()
             self._started.disconnect()
         if self._lock_file is not None:

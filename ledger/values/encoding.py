@@ -73,7 +73,7 @@ class _Walk:
                 raise _too_large()
             if kind is list:
                 return [self.plain(item, depth + 1) for item in value]
-            result = {}
+            result: dict[str, Any] = {}
             plain_keys = self.masker.plain_keys
             for key, item in list(value.items()):  # A copy, in case another thread changes it.
                 if type(key) is not str or (key not in plain_keys and not self.is_plain_key(key)):

@@ -157,7 +157,8 @@ class Masker:
                 yield offset, offset + len(text[start:stop].encode("utf-8", "surrogateescape")), name
 
     def _replace(self, data: bytes, spans: list[Span], originals: Originals) -> bytes:
-        parts, position = [], 0
+        parts: list[bytes] = []
+        position = 0
         for start, stop, kind in spans:
             original = data[start:stop]
             if kind == "lookalike":

@@ -1,0 +1,46 @@
+"""The `Ledger` object."""
+
+from contextlib import suppress
+
+from ledger.api.formats import FormatMethods
+from ledger.api.investigation import InvestigationMethods
+from ledger.api.log import LogMethods
+from ledger.api.tasks import TaskMethods
+from ledger.api.transfer import TransferMethods
+from ledger.api.upkeep import UpkeepMethods
+from ledger.api.verification import VerificationMethods
+from ledger.errors import FileSystemStateError, IntegrityError
+from ledger.log import Log
+from ledger.log.locations import Url, resolve_url
+from ledger.trace.storage import Storage
+from ledger.values import MaskingRules
+
+
+class Ledger(
+    TaskMethods, LogMethods, VerificationMethods, InvestigationMethods, UpkeepMethods, FormatMethods, TransferMethods
+):
+    """An open ledger. It can be shared between tasks, threads and event loops, and survives `fork()`."""
+
+    @classmethod
+    async def open(
+        cls,
+        url: Url | None = None,
+        *,
+        blobs: Url | None = None,
+        key: str | None = None,
+        masking: MaskingRules | None = None,
+        reveal: bool = True,
+        create: bool = True,
+    ) -> "Ledger":
+        resolved = resolve_url(url)
+        storage = Storage(await Log.open(resolved, packs=blobs, key=key, create=create), masking)
+        with suppress(IntegrityError, FileSystemStateError):  # Reads will raise it; `verify` and `rebuild` must not.
+            await storage.unlock()
+        return cls(resolved, storage, reveal=reveal)
+
+    def masked(self) -> "Ledger":
+        """Return a view of the same ledger whose reads give mask tokens in place of originals."""
+        return Ledger(self.url, self.storage, reveal=False)
+
+    async def aclose(self) -> None:
+        await self.log.aclose()

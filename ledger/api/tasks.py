@@ -1,0 +1,142 @@
+"""Opening tasks, and finding tasks and nodes."""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from blobstore.blob import DIGEST_SIZE
+from ledger.api.base import BlockingLedgerBase, LedgerBase
+from ledger.bridge import blocking
+from ledger.errors import InvalidInputError
+from ledger.log.events import KINDS, STATUSES
+from ledger.projections.search import (
+    NodeQuery,
+    NodeSummary,
+    TaskSummary,
+    find_nodes,
+    find_tasks,
+    microseconds_of,
+    name_starts_with,
+)
+from ledger.trace.lookup import find_node, find_task, find_task_row, open_task
+from ledger.trace.models import TraceNode
+from ledger.trace.trace import Trace
+from ledger.trace.views import trace_nodes
+
+When = datetime | timedelta | str
+"""A moment, or how long ago: `2026-03-01`, `2026-03-01T12:00Z`, `30d`, `2h`. A time with no zone is local."""
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def parse_when(when: When) -> int:
+    try:
+        if isinstance(when, str):
+            ago = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhdw])", when.strip())
+            when = timedelta(**{_UNITS[ago[2]]: float(ago[1])}) if ago else datetime.fromisoformat(when.strip())
+        return microseconds_of(datetime.now(UTC) - when if isinstance(when, timedelta) else when)
+    except (ValueError, OverflowError):
+        raise InvalidInputError(f"{when!r} is not a time: write 2026-03-01, 2026-03-01T12:00Z, 30d or 2h") from None
+
+
+def parse_digest(text: str) -> bytes:
+    if not re.fullmatch(rf"[0-9a-fA-F]{{{2 * DIGEST_SIZE}}}", text):
+        raise InvalidInputError(f"a digest or fingerprint is {2 * DIGEST_SIZE} hex digits, not {text[:80]!r}")
+    return bytes.fromhex(text)
+
+
+def check_limit(limit: int) -> int:
+    if not 0 <= limit < 2**62:
+        raise InvalidInputError(f"a limit is a count, or 0 for all, not {limit}")
+    return limit
+
+
+class TaskMethods(LedgerBase):
+    async def trace(
+        self,
+        task_id: str,
+        task_input: Any = None,
+        *,
+        agent: str | None = None,
+        domain: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        baggage: Mapping[str, Any] | None = None,
+        exist_ok: bool = True,
+        force: bool = False,
+    ) -> Trace:
+        """Create a task, or resume it at its current node. `force` starts a new tree, and the log keeps the old."""
+        context = {name: value for name, value in (("domain", domain), ("metadata", metadata)) if value}
+        task = await open_task(
+            self.storage,
+            task_id,
+            exist_ok=exist_ok,
+            force=force,
+            reveal=self.reveal,
+            task_input=None if isinstance(task_input, str) and not task_input else task_input,
+            agent=agent,
+            context=context,
+            baggage=baggage,
+        )
+        return Trace(task, task_id if self.reveal else None)
+
+    async def find_trace(self, reference: str) -> Trace:
+        """Open a task that exists, by its id, its UUID, or a prefix that only one id has."""
+        task = await find_task(self.storage, reference, reveal=self.reveal)
+        return Trace(task, (await task.values((), labels=[task.name])).text(task.name))
+
+    async def get_node(self, reference: str) -> TraceNode:
+        """Return a node of any task, by its UUID or as `TASK:ID`."""
+        task, node = await find_node(self.storage, reference, reveal=self.reveal)
+        return (await trace_nodes(task, await task.tree(), [node]))[0]
+
+    async def tasks(self, prefix: str = "", *, limit: int = 0, before: int | None = None) -> list[TaskSummary]:
+        """List the last `limit` tasks, oldest first, with their names masked. `before` takes a `cursor`."""
+        conditions = [name_starts_with(self.storage.as_stored(prefix))] if prefix else []
+        check_limit(limit)
+        rows = await self.log.query(lambda session: find_tasks(session, conditions, limit=limit, before=before))
+        return [TaskSummary.of(row) for row in rows]
+
+    async def node_query(
+        self,
+        *,
+        task: str | None = None,
+        name: str | None = None,
+        kind: str | None = None,
+        agent: str | None = None,
+        status: str | None = None,
+        version: str | None = None,
+        fingerprint: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        baggage: Mapping[str, str] | None = None,
+    ) -> NodeQuery:
+        """Check the filters of a search, and mask them as their subjects were masked."""
+        for what, value, allowed in (("kind", kind, KINDS), ("status", status, STATUSES)):
+            if value is not None and value not in allowed:
+                raise InvalidInputError(f"a {what} is one of {', '.join(allowed)}, not {value!r}")
+        stored = self.storage.as_stored
+        return NodeQuery(
+            task=None if task is None else (await find_task_row(self.storage, task)).id,
+            name=name and stored(name),
+            kind=kind,
+            status=status,
+            agent=agent and stored(agent),
+            version=version and stored(version),
+            fingerprint=None if fingerprint is None else parse_digest(fingerprint),
+            since=None if since is None else parse_when(since),
+            until=None if until is None else parse_when(until),
+            terms=[self.storage.baggage_term(path, str(value)) for path, value in (baggage or {}).items()],
+            roots=fingerprint is not None,
+        )
+
+    async def search(self, /, *, limit: int = 50, before: int | None = None, **filters: Any) -> list[NodeSummary]:
+        """Return the last `limit` nodes that pass the filters of `node_query`, oldest first. 0 means all."""
+        query = await self.node_query(**filters)
+        check_limit(limit)
+        return await self.log.query(lambda session: find_nodes(session, query, limit=limit, before=before))
+
+
+class BlockingTaskMethods(BlockingLedgerBase):
+    get_node = blocking(TaskMethods.get_node)
+    tasks = blocking(TaskMethods.tasks)
+    search = blocking(TaskMethods.search)

@@ -1,0 +1,1 @@
+"""Checking a ledger, and acting on it as an auditor or a privacy officer."""

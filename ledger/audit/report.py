@@ -1,0 +1,50 @@
+"""What a verification found."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+ProblemKind = Literal[
+    "event", "signature", "key", "checkpoint", "blob", "fingerprint", "erasure", "projection", "storage"
+]
+MAX_PROBLEMS = 1000
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: ProblemKind
+    message: str
+    event: int | None = None
+    """The index in the log of the event at fault, or of the first one that may be."""
+    task: str | None = None
+
+    def __str__(self) -> str:
+        where = [f"event {self.event}"] * (self.event is not None) + [f"task {self.task}"] * (self.task is not None)
+        return f"{', '.join(where)}: {self.message}" if where else self.message
+
+
+@dataclass
+class VerifyReport:
+    ok: bool = True
+    events: int = 0
+    blobs: int = 0
+    erased: int = 0
+    """Events of which only the hash remains."""
+    problems: list[Problem] = field(default_factory=list)
+    more_problems: int = 0
+    """How many were found beyond those listed."""
+    proved: list[str] = field(default_factory=list)
+    not_proved: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Things an auditor should know that are not faults, such as an adoption."""
+    key: str | None = None
+    checkpoint: str | None = None
+
+    def add(self, kind: ProblemKind, message: str, event: int | None = None, task: str | None = None) -> None:
+        self.ok = False
+        if len(self.problems) < MAX_PROBLEMS:
+            self.problems.append(Problem(kind, message, event, task))
+        else:
+            self.more_problems += 1
+
+    def found(self, *kinds: ProblemKind) -> bool:
+        return any(problem.kind in kinds for problem in self.problems)

@@ -1,0 +1,305 @@
+"""Verifying a whole ledger in one streaming pass over one snapshot. It writes nothing to the ledger."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+import anyio
+
+from blobstore import BlobStore
+from blobstore.sql import Database, Session
+from ledger.audit.contents import ContentCheck
+from ledger.audit.report import ProblemKind, VerifyReport
+from ledger.audit.tables import TableCheck
+from ledger.audit.trust import Anchor, Trusted, held_key, judge_anchors, judge_chain, judge_key
+from ledger.errors import FileSystemStateError, FormatVersionError, IntegrityError
+from ledger.log import Log, Logged, segments
+from ledger.log.events import Erased, KeyDeclared, TaskStarted, decode_event
+from ledger.log.ids import ERASURES, KEYS, TaskId, format_id, is_stream
+from ledger.log.keys import DeclaredKey
+from ledger.log.merkle import Frontier, Subtree
+from ledger.log.notes import Checkpoint, VerifierKey, format_note, open_checkpoint, unchecked_checkpoint
+from ledger.log.segments import Segment
+from ledger.log.state import BLOCK_LEVEL, read_watermark
+from ledger.log.witness import Sighting
+
+Progress = Callable[[int, int], None]
+"""Called with the number of events checked so far, and their total."""
+_PAGE = 2048
+_REBUILD = "; `nodeledger rebuild` mends that"
+
+
+class _Pass:
+    def __init__(self, sizes: Collection[int]) -> None:
+        self.report = VerifyReport()
+        self.frontier = Frontier()
+        self.roots: dict[int, bytes] = {}
+        self.chain: list[DeclaredKey] = []
+        self.signature: bytes | None = None
+        self.whole = True
+        """No entry has been unreadable, so the tree can still be computed."""
+        self.total = 0
+        self._sizes = set(sizes)
+        self._watermark = 0
+        self._tables = TableCheck(self._table_fault)
+        self._comparing = True
+        self._stubs: set[int] = set()
+        self._permitted: set[int] = set()
+        self._session: Session | None = None
+
+    def begin(self, session: Session) -> None:
+        self.total = session.execute("SELECT coalesce(max(stop), 0) FROM segments")[0][0]
+        try:
+            self._watermark = read_watermark(session)[0]
+        except IntegrityError as error:
+            self._stop_comparing(str(error))
+
+    def page(self, session: Session) -> list[Logged] | None:
+        """Check the next entries, and return their events. None means that the log has ended."""
+        self._session, report = session, self.report
+        events: list[Logged] = []
+        hashes: dict[Subtree, bytes] = {}
+        start = report.events
+        below_watermark = start < self._watermark
+        stop = min(start + _PAGE, self._watermark) if below_watermark else start + _PAGE
+        while report.events < stop and (rows := segments.after(session, report.events, 16)):
+            for segment in rows:
+                if report.events < stop:
+                    self._segment(segment, stop if stop == self._watermark else segment.stop, events, hashes)
+        if report.events == start:
+            return None
+        if self._comparing:
+            try:
+                self._fold(session, events)
+                if below_watermark and self._comparing:
+                    self._tables.check(session, events, hashes)
+                    self._comparing = not self._tables.gave_up
+                    if report.events == self._watermark and self._comparing:
+                        self._tables.finish(session)
+            except (FileSystemStateError, TypeError) as error:  # A table is gone, or holds values of other types.
+                self._stop_comparing(f"the tables cannot be read: {error}")
+        return events
+
+    def finish(self, session: Session) -> None:
+        self._session, report = session, self.report
+        if self._comparing and self._watermark == 0:
+            self._tables_are_empty(session)
+        if report.events < self._watermark:
+            report.add("event", f"the log ends here, but its tables reflect {self._watermark} events", report.events)
+        for seq in sorted(self._stubs - self._permitted):
+            report.add("erasure", "it was removed, and no signed erasure lists it", seq, self._task_at(seq))
+        if unpurged := self._permitted - self._stubs:
+            report.add(
+                "erasure", f"{len(unpurged)} erased events are still stored: run `nodeledger compact`", min(unpurged)
+            )
+        report.erased = len(self._stubs)
+        if not self.chain or self.chain[0].at != 0:
+            report.add("key", "the log does not begin by declaring a key", 0)
+            self.chain = []
+        elif self.whole:
+            key = self.chain[-1].key
+            text = Checkpoint(key.name, self.frontier.size, self.frontier.root).text
+            if self.signature and key.signed(text, self.signature):
+                report.key, report.checkpoint = str(key), format_note(text, key, self.signature)
+            elif not report.found("event"):
+                self._locate_bad_signature(session)
+
+    def fault(self, kind: ProblemKind, message: str, logged: Logged) -> None:
+        task = logged.event.task
+        self.report.add(kind, message, logged.seq, self._task_name(task))
+
+    def take_faults(self, session: Session, faults: list[tuple[ProblemKind, str, Logged]]) -> None:
+        self._session = session
+        for fault in faults:
+            self.fault(*fault)
+        faults.clear()
+
+    def _segment(self, segment: Segment, stop: int, events: list[Logged], hashes: dict[Subtree, bytes]) -> None:
+        report = self.report
+        start, stop = report.events, min(stop, segment.stop)
+        try:
+            if segment.start > start:
+                raise IntegrityError(f"events {start} to {segment.start - 1} are missing from the log")
+            entries = segment.entries()[start - segment.start : stop - segment.start]
+        except IntegrityError as error:
+            report.events = segment.start if segment.start > start else segment.stop
+            report.add("event", str(error), start, self._task_at(start, report.events))
+            self.whole = self._comparing = False
+            return
+        leaves = segments.leaves_of(entries)
+        checks = segment.checks[(start - segment.start) * segments.CHECK_SIZE :]
+        suspect = not checks.startswith(segments.checks_of(leaves))
+        for seq, entry in enumerate(entries, start):
+            try:
+                if suspect and not checks.startswith(
+                    segments.checks_of([leaves[seq - start]]), (seq - start) * segments.CHECK_SIZE
+                ):
+                    raise IntegrityError("it is not the event that was written there")
+                if segments.is_erased(entry):
+                    self._stubs.add(seq)
+                    continue
+                logged = Logged(seq, decode_event(entry))
+                if type(logged.event.body) in (KeyDeclared, Erased):
+                    self._ledger_event(logged)
+                events.append(logged)
+            except (IntegrityError, FormatVersionError) as error:
+                report.add("event", str(error), seq, self._task_at(seq))
+                self._comparing = False
+        for size in sorted(size for size in self._sizes if start <= size <= stop) if self.whole else ():
+            self.frontier.extend(leaves[self.frontier.size - start : size - start], hashes, BLOCK_LEVEL)
+            self.roots[size] = self.frontier.root
+        if self.whole:
+            self.frontier.extend(leaves[self.frontier.size - start :], hashes, BLOCK_LEVEL)
+        report.events, self.signature = stop, segment.signature
+
+    def _ledger_event(self, logged: Logged) -> None:
+        event, body = logged.event, logged.event.body
+        if isinstance(body, KeyDeclared):
+            if event.task != KEYS or event.position != len(self.chain):
+                raise IntegrityError("it declares a key out of turn")
+            self.chain.append(DeclaredKey.of(logged.seq, body))
+            self._sizes.add(logged.seq)
+        elif isinstance(body, Erased):
+            if event.task != ERASURES or is_stream(body.task) or not all(0 < leaf < logged.seq for leaf in body.leaves):
+                raise IntegrityError("it erases what cannot be erased")
+            self._permitted.update(body.leaves)
+
+    def _fold(self, session: Session, events: list[Logged]) -> None:
+        index = self._tables.index
+        for logged in events:
+            seq, event = logged
+            task = index.tasks.get(event.task)
+            if task is None and event.position and (task := index.task(session, event.task)):
+                index.tasks[event.task] = task
+            expected = task.events if task and type(event.body) is not TaskStarted else 0
+            # The first events of a task whose erasure is under way may already be gone.
+            if event.position != expected and (task is not None or not self._stubs):
+                self.fault("event", f"it has position {event.position} in its task, where {expected} was due", logged)
+            index.apply(session, seq, event)
+
+    def _tables_are_empty(self, session: Session) -> None:
+        with suppress(FileSystemStateError):
+            return TableCheck(self._table_fault).finish(session)
+        return self._stop_comparing("the tables cannot be read")
+
+    def _locate_bad_signature(self, session: Session) -> None:
+        """Go through the signatures of earlier commits, to find the first one that fails."""
+        frontier, good, bad = Frontier(), 0, self.report.events
+        for segment, entries in segments.scan(session, 0):
+            frontier.extend(segments.leaves_of(entries))
+            key = [declared.key for declared in self.chain if declared.at < frontier.size][-1]
+            if key.signed(Checkpoint(key.name, frontier.size, frontier.root).text, segment.signature):
+                good = frontier.size
+            elif segment.signature:
+                bad = frontier.size
+                break
+        message = f"events {good} to {bad - 1} do not match their signature"
+        self.report.add("signature", message, good, self._task_at(good, bad))
+
+    def _stop_comparing(self, reason: str) -> None:
+        self._comparing = False
+        self.report.add("projection", f"{reason}{_REBUILD}")
+
+    def _table_fault(self, message: str, seq: int | None, task: int | None) -> None:
+        folded = next((row.name for row in self._tables.index.tasks.values() if row.id == task), None)
+        name = folded or (None if task is None else self._ask("SELECT name FROM tasks WHERE id = ?", task))
+        self.report.add("projection", f"{message}{_REBUILD}", seq, name)
+
+    def _task_name(self, task: TaskId) -> str | None:
+        folded = self._tables.index.tasks.get(task)
+        name = folded.name if folded else self._ask("SELECT name FROM tasks WHERE uuid = ?", task)
+        return name or (None if is_stream(task) else format_id(task))
+
+    def _task_at(self, start: int, stop: int | None = None) -> str | None:
+        """Name the tasks of events that cannot be trusted to name their own."""
+        sql = "SELECT name FROM tasks WHERE id IN (SELECT task FROM task_events WHERE seq >= ? AND seq < ?) LIMIT 5"
+        return self._ask(sql, start, stop or start + 1) if len(self.report.problems) < 20 else None
+
+    def _ask(self, sql: str, *parameters: object) -> str | None:
+        with suppress(FileSystemStateError, IntegrityError):
+            rows = self._session.execute(sql, parameters) if self._session else []
+            return ", ".join(str(name) for (name,) in rows if name) or None
+        return None
+
+
+def _remembered(log: Log, session: Session) -> Sighting | None:
+    try:
+        log.state.refresh(session)
+        return log.custody.expected()
+    except (IntegrityError, FileSystemStateError, TypeError):
+        return log.custody.witness.last_here()
+
+
+async def _scan(log: Log, database: Database, scan: _Pass, progress: Progress | None) -> None:
+    faults: list[tuple[ProblemKind, str, Logged]] = []
+    contents = ContentCheck(BlobStore(database, log.blobs.packs), lambda *fault: faults.append(fault))
+    await database.read(scan.begin)
+    while (events := await database.read(scan.page)) is not None:
+        await contents.check(events)
+        if faults:
+            await database.read(lambda session: scan.take_faults(session, faults))
+        scan.report.blobs = contents.count
+        if progress:
+            progress(scan.report.events, scan.total)
+    await database.read(scan.finish)
+
+
+async def _check_structure(database: Database, report: VerifyReport) -> None:
+    try:
+        for fault in await database.run(database.structural_faults):
+            report.add("storage", f"the database is damaged: {fault}")
+    except (IntegrityError, FileSystemStateError) as error:
+        report.add("storage", str(error))
+
+
+async def verify(
+    log: Log, *, key: str | None = None, checkpoint: str | None = None, progress: Progress | None = None
+) -> VerifyReport:
+    """Check signatures, tree, blobs, fingerprints and tables. `key` and `checkpoint` come from outside."""
+    given_key = VerifierKey.parse(key) if key else None
+    anchors = [Anchor(unchecked_checkpoint(checkpoint), "the given checkpoint")] if checkpoint else []
+    # Before the snapshot is taken, so that the snapshot cannot be the older of the two.
+    seen = await log.database.read(lambda session: _remembered(log, session))
+    scan = _Pass([anchor.checkpoint.size for anchor in anchors] + ([seen.checkpoint.size] if seen else []))
+    report = scan.report
+    snapshot, second = log.database.frozen(), log.database.frozen()
+    failure: Exception | None = None
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(_check_structure, second, report)
+            try:
+                await _scan(log, snapshot, scan, progress)
+            except IntegrityError as error:
+                report.add("storage", str(error))
+            except Exception as error:
+                failure = error
+    finally:
+        with anyio.CancelScope(shield=True):
+            await snapshot.aclose()
+            await second.aclose()
+    if failure:
+        raise failure
+
+    chain = scan.chain
+    trusted = Trusted(given_key, "the given key") if given_key else None
+    if seen and (given_key is None or (chain and str(chain[0].key) == seen.first_key)):
+        anchors.append(Anchor(seen.checkpoint, "the checkpoint last seen on this machine"))
+        advice = f". If the ledger was replaced on purpose, delete {log.custody.witness.path}"
+        trusted = trusted or Trusted(seen.verifier_key, "the key seen here before", advice)
+    if chain:
+        judge_chain(report, chain, scan.roots)
+        if not report.found("event", "signature", "key", "storage"):
+            report.proved.append(f"All {report.events} events are in the tree that {chain[-1].key.name} signed.")
+        judge_key(report, chain, trusted or held_key(chain, log.custody.keyring))
+        if checkpoint:
+            try:
+                open_checkpoint(checkpoint, [declared.key for declared in chain])
+            except IntegrityError as error:
+                report.add("checkpoint", f"the given checkpoint is not this log's: {error}")
+                del anchors[0]
+    judge_anchors(report, anchors, scan.roots)
+    if not report.found("blob", "fingerprint", "event", "storage"):
+        report.proved.append("Every blob that an event refers to is present, whole, and has its recorded fingerprint.")
+    if not report.found("projection", "event", "storage"):
+        report.proved.append("The tables that searches use agree with the log.")
+    report.not_proved.append("That what was recorded is true, or that everything that happened was recorded.")
+    return report

@@ -1,0 +1,188 @@
+"""The events, exactly as they are stored and hashed. Fields are positional: add new ones last, with defaults."""
+
+import os
+from typing import Any, Literal, get_args
+
+from blake3 import blake3
+from msgspec import DecodeError, Raw, Struct, msgpack
+
+from blobstore import Digest
+from blobstore.blob import index_key
+from ledger.errors import FormatVersionError, IntegrityError
+from ledger.log.ids import NodeId, TaskId, now
+
+FORMAT = 1
+MAX_EVENT_SIZE = 65535
+
+Kind = Literal["step", "tool", "model", "agent", "message", "merge", "external"]
+Status = Literal["pending", "running", "waiting", "completed", "failed", "timeout", "cancelled", "conflict"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+NON_VALUE_ROLES = frozenset({"snapshot", "sealed"})
+"""Every other role names a blob that holds an encoded value."""
+
+
+class _Body(Struct, array_like=True, omit_defaults=True, gc=False):
+    pass
+
+
+class KeyDeclared(_Body, tag="key"):
+    """Names the key that signs from this event on. The log's first event is one."""
+
+    reason: Literal["created", "rotated", "adopted"]
+    key: str
+    """A C2SP verifier key, whose name is the origin."""
+    secret_check: bytes
+    """Recognises the secret that masks and seals from here on."""
+    previous_signature: bytes | None = None
+    """The earlier key's signature on the checkpoint just before this event."""
+    endorsement: bytes | None = None
+    """The earlier key's consent to this one. Only an adoption can lack it."""
+
+
+class TaskStarted(_Body, tag="task"):
+    """Creates a task and its root node. Roles: input, context."""
+
+    name: str
+    alias: bytes
+    """A keyed hash of the unmasked name, so that a change of masking rules cannot hide the task."""
+    root: NodeId
+    input_fingerprint: Digest | None = None
+    agent: str | None = None
+    replaces: TaskId | None = None
+    terms: tuple[int, ...] = ()
+    started: int | None = None
+
+
+class Call(_Body):
+    """What is known of a node. A time or fingerprint that is None equals the event's time or the blob's digest."""
+
+    id: NodeId
+    name: str
+    kind: Kind = "step"
+    status: Status = "completed"
+    number: int = 0
+    parent: NodeId | None = None
+    input_fingerprint: Digest | None = None
+    output_fingerprint: Digest | None = None
+    tokens: int = 0
+    agent: str | None = None
+    started: int | None = None
+    ended: int | None = None
+    caller: NodeId | None = None
+    announced: bool = False
+    """A `CallStarted` came before."""
+    version: str | None = None
+    key: bytes | None = None
+    """What replay matches a call by, with its caller, name, version and `occurrence`."""
+    occurrence: int = 0
+    terms: tuple[int, ...] = ()
+    """Search keys for its baggage."""
+    trace_id: bytes | None = None
+    span_id: bytes | None = None
+    uses: tuple[NodeId, ...] = ()
+    merged: NodeId | None = None
+    in_flight: tuple[NodeId, ...] = ()
+    """Other calls that were running when this one finished."""
+    moves_head: bool = True
+    replayable: bool = True
+
+
+class CallStarted(Call, tag="call"):
+    """A call began. It has no number yet, and is pending until a `NodeAdded` with its id."""
+
+
+class NodeAdded(Call, tag="node"):
+    """A node joined the tree. Roles: input, output, error, metrics, context, baggage, state, snapshot."""
+
+
+class NodeUpdated(_Body, tag="update"):
+    """Each role in the event replaces that role of the node, as does each field that is not None."""
+
+    id: NodeId
+    status: Status | None = None
+    output_fingerprint: Digest | None = None
+    tokens: int | None = None
+    ended: int | None = None
+
+
+class Attached(_Body, tag="attach"):
+    """Keeps a named value, in the role `value`, on a node. Without that role it removes the name."""
+
+    id: NodeId
+    name: str
+
+
+class HeadMoved(_Body, tag="head"):
+    id: NodeId
+
+
+class Noted(_Body, tag="note"):
+    """A fact about a task or, in a stream, about the ledger: a policy, a hold, a run's start."""
+
+    topic: str
+    facts: dict[str, Any] = {}
+
+
+class Erased(_Body, tag="erase"):
+    """Permits these leaves, all of `task`, to be replaced by their hashes. A large task takes several."""
+
+    task: TaskId
+    leaves: tuple[int, ...]
+
+
+Body = KeyDeclared | TaskStarted | CallStarted | NodeAdded | NodeUpdated | Attached | HeadMoved | Noted | Erased
+
+
+class Event(Struct, array_like=True, gc=False):
+    version: int
+    salt: bytes
+    task: TaskId
+    position: int
+    time: int
+    blobs: dict[str, Digest]
+    """Every blob that the event refers to, by role."""
+    body: Body
+
+    @property
+    def type(self) -> str:
+        return str(self.body.__struct_config__.tag)
+
+    def fingerprint(self, role: Literal["input", "output"]) -> Digest | None:
+        stated: Digest | None = getattr(self.body, f"{role}_fingerprint", None)
+        return stated or self.blobs.get(role)
+
+
+def new_event(task: TaskId, body: Body, blobs: dict[str, Digest] | None = None, time: int | None = None) -> Event:
+    """Make an event. The log gives it its position when it is appended."""
+    return Event(FORMAT, os.urandom(16), task, 0, time or now(), blobs or {}, body)
+
+
+encode_event = msgpack.Encoder().encode
+_decode_event = msgpack.Decoder(Event).decode
+
+
+def decode_event(entry: bytes) -> Event:
+    try:
+        event = _decode_event(entry)
+        if event.version == FORMAT:
+            return event
+        version: object = event.version
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        version = _version_of(entry)
+        if not isinstance(version, int) or version <= FORMAT:
+            raise IntegrityError(f"an event is malformed: {error}") from error
+    raise FormatVersionError(f"an event has format version {version}, and this release knows {FORMAT}: upgrade it")
+
+
+def _version_of(entry: bytes) -> object:
+    try:
+        return msgpack.decode(msgpack.decode(entry, type=list[Raw])[0])
+    except (DecodeError, IndexError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def term(kind: str, *parts: bytes) -> int:
+    """Make a search key, such as `term("baggage", key, value)` or `term("uses", node)`."""
+    return index_key(blake3(b"\0".join((kind.encode(), *parts))).digest(8))

@@ -1,0 +1,266 @@
+"""The tables that find tasks, nodes and their events, and the fold that fills them.
+
+They are projections, and hold nothing that is resumed from. They live in this package because the
+writer needs them to assign positions and labels. Changed rows wait in memory until `flush`.
+"""
+
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from blobstore.blob import index_key
+from blobstore.sql import Index as SqlIndex
+from blobstore.sql import Row, Session, Table
+from ledger.log.events import Call, CallStarted, Erased, Event, HeadMoved, NodeAdded, NodeUpdated, TaskStarted, term
+from ledger.log.ids import NodeId, TaskId, is_stream
+
+FAULTY = ("failed", "timeout", "conflict")
+
+
+class TaskRow(Struct, gc=False):
+    id: int
+    """The log index of the task's first event. Other tables refer to the task by it."""
+    uuid: TaskId
+    name: str | None
+    alias: bytes | None
+    agent: str | None
+    created: int
+    updated: int
+    current: NodeId | None = None
+    current_number: int = 0
+    events: int = 0
+    nodes: int = 0
+    tokens: int = 0
+    faults: int = 0
+    replaced: int = 0
+
+
+class NodeRow(Struct, gc=False):
+    seq: int
+    """The log index of the node's first event."""
+    id: NodeId
+    task: int
+    number: int | None
+    """None until a started call finishes."""
+    parent: int | None
+    name: str
+    kind: str
+    status: str
+    started: int
+    duration: int | None
+    tokens: int = 0
+    input_key: int | None = None
+    output_key: int | None = None
+    agent: str | None = None
+    version: str | None = None
+    caller: NodeId | None = None
+
+
+def _table(name: str, row: type[Struct], text: str, binary: str, *indexes: SqlIndex) -> Table:
+    return Table(
+        name,
+        {
+            column: "text" if column in text.split() else "bytes" if column in binary.split() else "integer"
+            for column in row.__struct_fields__
+        },
+        indexes=indexes,
+    )
+
+
+TASKS = _table(
+    "tasks",
+    TaskRow,
+    "name agent",
+    "uuid alias current",
+    *(SqlIndex((column,)) for column in ("uuid", "name", "alias")),
+)
+# The commonest values are left out of their indexes: a scan finds those at once.
+UNINDEXED = {"kind": "step", "status": "completed"}
+NODES = _table(
+    "nodes",
+    NodeRow,
+    "name kind status agent version",
+    "id caller",
+    *(SqlIndex((column,)) for column in ("id", "name", "started")),
+    *(SqlIndex((column,), f"{column} != '{common}'") for column, common in UNINDEXED.items()),
+    *(SqlIndex((name,), f"{name} IS NOT NULL") for name in ("agent", "version", "caller", "input_key", "output_key")),
+)
+TASK_EVENTS = Table("task_events", {"task": "integer", "seq": "integer"}, key_length=2)
+TERMS = Table("terms", {"term": "integer", "seq": "integer"}, key_length=2)
+TABLES = (TASKS, NODES, TASK_EVENTS, TERMS)
+
+R = TypeVar("R", TaskRow, NodeRow)
+
+
+def _first(session: Session, row: type[R], sql: str, value: object) -> R | None:
+    rows = session.execute(sql, (value,))
+    return row(*rows[0]) if rows else None
+
+
+class Index:
+    """The tables as of the last event applied: what is in SQL, under the rows that have changed since."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[TaskId, TaskRow] = {}
+        self.nodes: dict[NodeId, NodeRow] = {}
+        self.task_events: dict[int, list[int]] = {}
+        self.terms: set[tuple[int, int]] = set()
+        self.erased: dict[TaskId, int] = {}
+        self._named: dict[str | bytes, TaskRow] = {}
+
+    def task(self, session: Session, uuid: TaskId) -> TaskRow | None:
+        if uuid in self.erased:
+            return None
+        return self.tasks.get(uuid) or _first(session, TaskRow, "SELECT * FROM tasks WHERE uuid = ?", uuid)
+
+    def task_named(self, session: Session, name: str | bytes) -> TaskRow | None:
+        """Find the newest task with this stored name or, given bytes, this alias."""
+        column = "name" if isinstance(name, str) else "alias"
+        sql = f"SELECT * FROM tasks WHERE {column} = ? ORDER BY id DESC LIMIT 1"
+        row = self._named.get(name) or _first(session, TaskRow, sql, name)
+        return row and (None if row.uuid in self.erased else self.tasks.get(row.uuid, row))
+
+    def task_numbered(self, session: Session, number: int) -> TaskRow | None:
+        changed = next((row for row in self.tasks.values() if row.id == number), None)
+        return changed or _first(session, TaskRow, "SELECT * FROM tasks WHERE id = ?", number)
+
+    def node(self, session: Session, uuid: NodeId) -> NodeRow | None:
+        return self.nodes.get(uuid) or _first(session, NodeRow, "SELECT * FROM nodes WHERE id = ?", uuid)
+
+    def events_of(self, session: Session, task: int, after: int = -1, limit: int = 2**62) -> list[int]:
+        """Return the log indexes of a task's events, in order."""
+        recent = self.task_events.get(task, [])
+        if recent and recent[0] <= after:
+            return [seq for seq in recent if seq > after][:limit]
+        sql = "SELECT seq FROM task_events WHERE task = ? AND seq > ? ORDER BY seq LIMIT ?"
+        return ([seq for (seq,) in session.execute(sql, (task, after, limit))] + recent)[:limit]
+
+    def last_events_of(self, session: Session, task: int, count: int) -> list[int]:
+        rows = session.execute("SELECT seq FROM task_events WHERE task = ? ORDER BY seq DESC LIMIT ?", (task, count))
+        return ([seq for (seq,) in reversed(rows)] + self.task_events.get(task, []))[-count:]
+
+    def apply(self, session: Session, seq: int, event: Event) -> None:
+        body = event.body
+        task = self.tasks.get(event.task) or self._enter(session, seq, event)
+        if task is None:
+            return  # Its task's first event is erased, and the purge has not reached this one yet.
+        task.events, task.updated = event.position + 1, event.time
+        self.task_events.setdefault(task.id, []).append(seq)
+        if isinstance(body, Call):
+            self._call(session, seq, event, body, task)
+        elif isinstance(body, NodeUpdated):
+            self._update(session, event, body, task)
+        elif isinstance(body, HeadMoved):
+            node = self.node(session, body.id)
+            task.current, task.current_number = body.id, (node and node.number) or 0
+        elif isinstance(body, Erased) and (erased := self.task(session, body.task)):
+            self.erased[erased.uuid] = erased.id
+
+    def forget_names(self) -> None:
+        """For a fold that never looks a task up by name, and must not grow."""
+        self._named.clear()
+
+    def rows(self) -> dict[str, list[Row]]:
+        """Return the changed rows of each table."""
+        return {
+            TASKS.name: list(map(astuple, self.tasks.values())),
+            NODES.name: list(map(astuple, self.nodes.values())),
+            TASK_EVENTS.name: [(task, seq) for task, seqs in self.task_events.items() for seq in seqs],
+            TERMS.name: list(self.terms),
+        }
+
+    def flush(self, session: Session) -> None:
+        """Write the changed rows. Use a new `Index` afterwards."""
+        rows = self.rows()
+        for table in TABLES:
+            session.put(table, rows[table.name])
+        if erased := self.erased.values():
+            for table in (TERMS, NODES):
+                session.execute_in(
+                    f"DELETE FROM {table.name} WHERE seq IN (SELECT seq FROM task_events WHERE task IN (?))", erased
+                )
+            session.execute_in("DELETE FROM task_events WHERE task IN (?)", erased)
+            session.execute_in("DELETE FROM tasks WHERE id IN (?)", erased)
+
+    def _enter(self, session: Session, seq: int, event: Event) -> TaskRow | None:
+        body = event.body
+        if isinstance(body, TaskStarted):
+            started = body.started or event.time
+            task = TaskRow(seq, event.task, body.name, body.alias, body.agent, started, event.time, body.root)
+            self._named[body.name] = self._named[body.alias] = task
+            root = NodeRow(seq, body.root, seq, 0, None, "root", "message", "completed", started, 0, agent=body.agent)
+            root.input_key = _key(event.fingerprint("input"))
+            self.nodes[body.root] = root
+            self.terms.update((key, seq) for key in body.terms)
+            if body.replaces and (replaced := self.task(session, body.replaces)):
+                replaced.replaced = 1
+                self.tasks[replaced.uuid] = replaced
+        elif event.position == 0 and is_stream(event.task):
+            task = TaskRow(seq, event.task, None, None, None, event.time, event.time)
+        elif found := self.task(session, event.task):
+            task = found
+        else:
+            return None
+        self.tasks[event.task] = task
+        return task
+
+    def _call(self, session: Session, seq: int, event: Event, call: Call, task: TaskRow) -> None:
+        earlier = self.node(session, call.id) if call.announced else None
+        if earlier:
+            seq = earlier.seq
+        elif call.terms or call.span_id:
+            self.terms.update((key, seq) for key in call.terms)
+            if call.span_id:
+                self.terms.add((term("span", call.span_id), seq))
+        started, blobs = call.started or event.time, event.blobs
+        row = self.nodes[call.id] = NodeRow(
+            seq,
+            call.id,
+            task.id,
+            None,
+            None,
+            call.name,
+            call.kind,
+            call.status,
+            started,
+            None if type(call) is CallStarted else (call.ended or event.time) - started,
+            call.tokens,
+            _key(call.input_fingerprint or blobs.get("input")),
+            _key(call.output_fingerprint or blobs.get("output")),
+            call.agent,
+            call.version,
+            call.caller,
+        )
+        if type(call) is NodeAdded:
+            if call.uses:
+                self.terms.update((term("uses", used), seq) for used in call.uses)
+            row.number = task.nodes = call.number
+            if call.parent == task.current:
+                row.parent = task.current_number
+            elif call.parent and (parent := self.node(session, call.parent)):
+                row.parent = parent.number
+            task.tokens += call.tokens
+            task.faults += call.status in FAULTY
+            if call.moves_head:
+                task.current, task.current_number = call.id, call.number
+
+    def _update(self, session: Session, event: Event, update: NodeUpdated, task: TaskRow) -> None:
+        row = self.node(session, update.id)
+        if row is None:
+            return
+        self.nodes[update.id] = row
+        if update.status is not None:
+            task.faults += (update.status in FAULTY) - (row.status in FAULTY)
+            row.status = update.status
+        if update.tokens is not None:
+            task.tokens += update.tokens - row.tokens
+            row.tokens = update.tokens
+        if update.ended is not None:
+            row.duration = update.ended - row.started
+        if "output" in event.blobs:
+            row.output_key = _key(event.fingerprint("output"))
+
+
+def _key(fingerprint: bytes | None) -> int | None:
+    return index_key(fingerprint) if fingerprint else None

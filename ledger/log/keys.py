@@ -1,0 +1,160 @@
+"""The secret, where it is kept, and the chain of public keys that the log declares."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from blake3 import blake3
+
+from blobstore.files import make_directory, write_durably
+from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
+from ledger.log.events import KeyDeclared
+from ledger.log.notes import Checkpoint, Signer, VerifierKey
+
+_MIN_SECRET = 32
+
+
+def home() -> Path:
+    if configured := os.environ.get("NODELEDGER_HOME"):
+        return Path(configured).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_data_path("nodeledger")
+
+
+def file_name(identity: str) -> str:
+    """Name a file after text that comes from a ledger, and so cannot be trusted in a path."""
+    return blake3(identity.encode("utf-8", "surrogateescape")).hexdigest(12)
+
+
+def new_origin() -> str:
+    return f"nodeledger/{os.urandom(12).hex()}"
+
+
+def _derive(purpose: str, material: str) -> bytes:
+    return blake3(material.encode(), derive_key_context=f"nodeledger 1 {purpose}").digest()
+
+
+@dataclass(frozen=True)
+class Secret:
+    """`root` masks and seals for the life of a ledger. It also signs, until a rotation adds `signing`."""
+
+    root: str = field(repr=False)
+    signing: str = field(default="", repr=False)
+
+    @classmethod
+    def generate(cls) -> Self:
+        return cls(f"nls_{os.urandom(32).hex()}")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        root, _, signing = text.strip().partition(":")
+        if len(root) < _MIN_SECRET:
+            raise InvalidInputError(
+                f"a ledger's key is at least {_MIN_SECRET} random characters, without a colon: "
+                "use the output of `nodeledger keys export` or, for a new ledger, of `openssl rand -hex 32`"
+            )
+        return cls(root, signing)
+
+    def export(self) -> str:
+        return f"{self.root}:{self.signing}" if self.signing else self.root
+
+    def rotated(self) -> "Secret":
+        return Secret(self.root, os.urandom(32).hex())
+
+    def signer(self, origin: str) -> Signer:
+        return Signer(origin, _derive("signing", f"{origin}\n{self.signing or self.root}"))
+
+    @cached_property
+    def masking_key(self) -> bytes:
+        return _derive("masking", self.root)
+
+    @cached_property
+    def sealing_key(self) -> bytes:
+        return _derive("sealing", self.root)
+
+    @cached_property
+    def check(self) -> bytes:
+        return _derive("check", self.root)[:8]
+
+    def keyed_hash(self, data: bytes) -> bytes:
+        """Hash unmasked data so that the result confirms no guess without the secret."""
+        return blake3(data, key=self._matching_key).digest(16)
+
+    @cached_property
+    def _matching_key(self) -> bytes:
+        return _derive("matching", self.root)
+
+
+class Keyring:
+    """Finds secrets: the one that was given or is in `NODELEDGER_KEY`, then those in files."""
+
+    def __init__(self, given: str | None = None) -> None:
+        text = given or os.environ.get("NODELEDGER_KEY")
+        self.given = Secret.parse(text) if text else None
+        self.home = home()
+
+    def path(self, origin: str) -> Path:
+        return self.home / "keys" / f"{file_name(origin)}.key"
+
+    def candidates(self, origin: str) -> Iterator[Secret]:
+        if self.given:
+            yield self.given
+        yield from self._filed(origin)
+
+    def save(self, origin: str, secret: Secret) -> Path:
+        """Add a secret, first in its file. Earlier ones stay: the commit that needs this one may yet fail."""
+        path = self.path(origin)
+        lines = [f"{kept.export()}\n" for kept in (secret, *self._filed(origin))]
+        try:
+            make_directory(path.parent)
+            write_durably(path, "".join(lines).encode())
+        except OSError as error:
+            raise FileSystemStateError(
+                f"cannot save the ledger's key ({error}): set NODELEDGER_HOME to a writable folder, or NODELEDGER_KEY"
+            ) from error
+        return path
+
+    def _filed(self, origin: str) -> list[Secret]:
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            return [Secret.parse(line) for line in self.path(origin).read_text("utf-8-sig").split()]
+        return []
+
+
+class DeclaredKey(NamedTuple):
+    at: int
+    """The index of the declaring event. The key signs every checkpoint larger than this, up to the next key."""
+    key: VerifierKey
+    event: KeyDeclared
+
+    @classmethod
+    def of(cls, at: int, event: KeyDeclared) -> Self:
+        try:
+            return cls(at, VerifierKey.parse(event.key), event)
+        except InvalidInputError as error:
+            raise IntegrityError(f"event {at} declares a malformed key") from error
+
+
+def endorsement_text(old: VerifierKey, new: VerifierKey, at: int) -> str:
+    return f"nodeledger key change\n{old}\n{new}\n{at}\n"
+
+
+def handed_over(old: DeclaredKey, new: DeclaredKey, root_before: bytes) -> bool:
+    """Say whether the old key signed the log as it stood just before the new one was declared."""
+    return old.key.signed(Checkpoint(old.key.name, new.at, root_before).text, new.event.previous_signature)
+
+
+def first_unendorsed(chain: Sequence[DeclaredKey], trusted: VerifierKey) -> DeclaredKey | None:
+    """Follow the chain from `trusted`, and return the first key that trust does not reach."""
+    keys = [declared.key for declared in chain]
+    if trusted not in keys:
+        return chain[0]
+    start = keys.index(trusted)
+    for old, new in zip(chain[start:], chain[start + 1 :], strict=False):
+        if not old.key.signed(endorsement_text(old.key, new.key, new.at), new.event.endorsement):
+            return new
+    return None

@@ -1,0 +1,234 @@
+"""The signed log of one ledger: opening it, reading it checked, and closing it."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import anyio
+
+from blobstore import BlobStore
+from blobstore.sql import Database, Session, read_settings, write_settings
+from ledger.errors import IntegrityError, InvalidInputError, LedgerError, LedgerNotFoundError
+from ledger.log import segments
+from ledger.log.custody import Custody
+from ledger.log.events import Event, decode_event
+from ledger.log.ids import TaskId, format_id
+from ledger.log.index import TABLES
+from ledger.log.keys import Keyring
+from ledger.log.locations import Url, normalise_packs_url, open_database, open_packs, still_holds
+from ledger.log.notes import format_proof
+from ledger.log.state import LogState
+from ledger.log.witness import Witness
+from ledger.log.writer import Writer
+
+T = TypeVar("T")
+PAGE = 2048
+_FOLLOW_PAUSES = (0.005, 0.1)
+# A program that adds a few events and exits leaves them in the tail, to be merged with the next ones.
+_WORTH_SETTLING = 64
+
+
+class Logged(NamedTuple):
+    """An event that has been checked against the signed tree."""
+
+    seq: int
+    """Its index in the log."""
+    event: Event
+
+
+class Log:
+    def __init__(self, database: Database, packs_url: str | None, keyring: Keyring) -> None:
+        self.database, self.packs_url = database, packs_url
+        self.blobs = BlobStore(database, open_packs(packs_url, database))
+        self.closed = False
+        self.state = LogState()
+        self.custody = Custody(self.state, keyring, Witness(keyring.home, database.location, still_holds))
+        self.writer = Writer(self.blobs, self.state, self.custody)
+
+    @classmethod
+    async def open(cls, url: str, *, packs: Url | None = None, key: str | None = None, create: bool = True) -> "Log":
+        """Open a ledger without reading its log, so that a damaged one can still be verified or rebuilt."""
+        keyring = Keyring(key)
+        given = packs or os.environ.get("NODELEDGER_BLOBS")
+        packs_url = normalise_packs_url(given) if given else None
+        database = open_database(url, create=create)
+
+        def prepare() -> "Log":
+            with database.transaction(write=False) as session:
+                exists = session.has_table(segments.SEGMENTS.name)
+            if not exists and not create:
+                raise LedgerNotFoundError(f"there is no ledger at {database.location}")
+            if not exists:
+                cls(database, packs_url, keyring).writer.change_key("created", packs=packs_url)
+            return cls(database, _agree_on_packs(database, packs_url), keyring)
+
+        try:
+            return await database.run(prepare)
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                await database.aclose()
+            raise
+
+    async def read(self, work: Callable[[Session], T]) -> T:
+        """Run `work` with `state` up to date, checked, and unchanging."""
+
+        def checked(session: Session) -> T:
+            self.state.refresh(session)
+            self.custody.check_trust()
+            return work(session)
+
+        return await self.database.read(checked)
+
+    async def query(self, work: Callable[[Session], T]) -> T:
+        """Run SQL on the projection tables, which then reflect every write acknowledged before the call."""
+        state = self.state
+
+        def overlaid(session: Session) -> T:
+            if self.database.read_only and state.size > state.indexed:
+                rows = state.index.rows()
+                for table in TABLES:
+                    session.overlay(table, rows[table.name])
+            return work(session)
+
+        if not self.database.read_only:
+            done = await self.read(lambda session: [work(session)] if state.size == state.indexed else [])
+            if done:
+                return done[0]
+            await self.database.write(state.settle)
+        return await self.read(overlaid)
+
+    def events_at(self, session: Session, indexes: Sequence[int]) -> list[Logged]:
+        """Inside `read`, return these events, leaving out the erased."""
+        entries = self.state.entries(session, indexes)
+        return [Logged(seq, decode_event(entries[seq])) for seq in indexes if not segments.is_erased(entries[seq])]
+
+    async def task_events(self, task: TaskId, after: Logged | None = None) -> list[Logged] | None:
+        """Return a task's or stream's events that follow `after`, with none left out. None means no such task."""
+        found: list[Logged] = []
+
+        def page(session: Session) -> bool | None:
+            row = self.state.index.task(session, task)
+            if row is None:
+                return None
+            last = found[-1] if found else after
+            position = last.event.position + 1 if last else 0
+            if position == row.events:
+                return True
+            logged = self.events_at(
+                session, self.state.index.events_of(session, row.id, last.seq if last else -1, PAGE)
+            )
+            expected = [(task, position + offset) for offset in range(len(logged))]
+            if not logged or [(event.task, event.position) for _, event in logged] != expected:
+                raise IntegrityError(
+                    f"events of task {row.name or format_id(task)} are missing; run `nodeledger verify`"
+                )
+            found.extend(logged)
+            return position + len(logged) == row.events
+
+        while (complete := await self.read(page)) is False:
+            pass
+        return found if complete else None
+
+    async def events(self, start: int = 0, *, follow: bool = False) -> AsyncIterator[Logged]:
+        """Yield the log from index `start`, without the erased. With `follow`, then wait for more."""
+        pause = _FOLLOW_PAUSES[0]
+
+        def page(session: Session) -> tuple[int, list[Logged]]:
+            stop = max(start, min(start + PAGE, self.state.size))
+            return stop, self.events_at(session, range(start, stop))
+
+        while True:
+            stop, found = await self.read(page)
+            for logged in found:
+                yield logged
+            if stop > start:
+                start, pause = stop, _FOLLOW_PAUSES[0]
+            elif follow:
+                await anyio.sleep(pause)
+                pause = min(pause * 2, _FOLLOW_PAUSES[1])
+            else:
+                return
+
+    async def prove(self, index: int) -> str:
+        """Return a C2SP tlog-proof of one event, whose `extra` line is the event's bytes."""
+
+        def work(session: Session) -> str:
+            entry = self.state.entries(session, [index])[index]
+            return format_proof(index, entry, self.state.prove_inclusion(session, index), self.state.note)
+
+        return await self.read(work)
+
+    async def settle(self) -> None:
+        """Bring the tables up to date, so that the next process starts with no tail to fold."""
+        await self.database.write(self._settle)
+
+    async def rebuild(self) -> int:
+        """Recreate the log's tables and the blob index. Return the number of events."""
+
+        def work(session: Session) -> int:
+            self.blobs.catalog.rebuild(session)
+            self.state.rebuild(session)
+            return self.state.size
+
+        return await self.database.write(work)
+
+    async def aclose(self) -> None:
+        if not self.closed:
+            with anyio.CancelScope(shield=True):
+                await self.database.run(self.close)
+                await self.blobs.packs.aclose()
+
+    def close(self) -> None:
+        """Block until waiting drafts are committed and the database is closed."""
+        if not self.closed:
+            self.closed = True
+            try:
+                self._finish()
+            finally:
+                self.database.close()
+
+    def _settle(self, session: Session) -> None:
+        self.state.settle(session)
+        self.blobs.catalog.settle(session)
+
+    def _finish(self) -> None:
+        self.writer.drain()
+        state, custody = self.state, self.custody
+        # Everything acknowledged is already durable. What follows only helps the next process.
+        with suppress(LedgerError):
+            if custody.has_signed:
+                with self.database.transaction(write=True) as session:
+                    state.refresh(session)
+                    custody.clear_to_sign(session)
+                    if state.size - state.indexed >= _WORTH_SETTLING:
+                        self._settle(session)
+                    sighting = custody.sighting()
+                custody.witness.record(sighting, as_writer=True)
+            elif state.keys:
+                with self.database.transaction(write=False) as session:
+                    state.refresh(session)
+                    custody.check_trust()
+                    seen, sighting = custody.expected(), custody.sighting()
+                    extends = seen is None or (seen.note != sighting.note and state.extends(session, seen.checkpoint))
+                if extends:
+                    custody.witness.record(sighting, as_writer=False)
+
+
+def _agree_on_packs(database: Database, given: str | None) -> str | None:
+    """Return where the ledger's packs are. It can be told a new place only while it has none."""
+    with database.transaction(write=False) as session:
+        remembered: str | None = read_settings(session).get("packs")
+    if given is None or given == remembered:
+        return remembered
+    if database.read_only:
+        return given
+    with database.transaction(write=True) as session:
+        rows = session.execute("SELECT pack FROM frames WHERE pack IS NOT NULL LIMIT 1")
+        moved = rows and "://" not in given and os.path.exists(os.path.join(given, rows[0][0]))
+        if rows and not moved:
+            raise InvalidInputError(
+                f"this ledger keeps its blobs in {remembered or 'its own storage'}, and they are not in {given}"
+            )
+        write_settings(session, packs=given)
+    return given

@@ -1,0 +1,103 @@
+"""Checking a draft's events and giving them their positions and numbers, under the write lock."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from blobstore import Blob
+from blobstore.sql import Session
+from ledger.errors import InvalidNodeStateError, LimitError, NodeNotFoundError, TraceNotInitializedError
+from ledger.log.events import (
+    MAX_EVENT_SIZE,
+    Attached,
+    Call,
+    Event,
+    HeadMoved,
+    NodeAdded,
+    NodeUpdated,
+    TaskStarted,
+    encode_event,
+)
+from ledger.log.ids import NodeId, TaskId, format_id, is_stream
+from ledger.log.index import Index
+
+
+class Draft(Struct, eq=False):
+    """Events and their blobs, which are committed together or not at all."""
+
+    events: list[Event]
+    blobs: Sequence[Blob] = ()
+    generation: int | None = None
+    """Set it if the events refer to blobs that are not in `blobs`: see `BlobStore.check_generation`."""
+    once: bool = False
+    """Pass over tasks, calls and nodes that exist. Needed whenever ids are not freshly random."""
+    decide: Callable[[Session], bool] | None = None
+    """Runs under the lock, before anything else, and must not write. It may edit `events`, raise, or say False."""
+    after: Callable[[Session], None] | None = None
+    """Runs in the same transaction once the events are stored. If it raises, the whole commit fails."""
+    added: int = 0
+    """On return, how many events were appended."""
+    error: BaseException | None = None
+    done: bool = False
+    waiter: "asyncio.Future[None] | None" = None
+
+
+def sequence(session: Session, index: Index, draft: Draft) -> list[tuple[Event, bytes]]:
+    """Return the events to append, with their bytes. `index` is left alone, so a bad draft fails alone."""
+    counters: dict[TaskId, tuple[int, int, int, NodeId | None]] = {}
+    fresh: dict[NodeId, int | None] = {}
+    sequenced = []
+    for event in draft.events:
+        body, state = event.body, counters.get(event.task)
+        if state is None and (event.task in index.tasks or type(body) is not TaskStarted or draft.once):
+            row = index.task(session, event.task)
+            state = (row.id, row.events, row.nodes, row.current) if row else None
+        if type(body) is TaskStarted:
+            if state is not None:
+                continue
+            state, fresh[body.root] = (-1, 0, 0, body.root), 0
+        elif state is None:
+            if not is_stream(event.task):
+                raise TraceNotInitializedError(f"task {format_id(event.task)} does not exist; it may have been erased")
+            state = (-1, 0, 0, None)
+        task, event.position, nodes, current = state
+        referred = None
+        if isinstance(body, Call):
+            if draft.once and _is_repeat(session, index, body, task, fresh):
+                continue
+            if type(body) is NodeAdded:
+                nodes = body.number = nodes + 1
+                referred = body.parent = body.parent or current
+            fresh[body.id] = body.number or None
+        elif isinstance(body, NodeUpdated | Attached | HeadMoved):
+            referred = body.id
+        if referred is not None and referred != current and fresh.get(referred) is None:
+            node = index.node(session, referred)
+            if node is None or node.task != task or node.number is None:
+                raise NodeNotFoundError(f"node {format_id(referred)} is not in this task's tree")
+        if isinstance(body, HeadMoved) or (type(body) is NodeAdded and body.moves_head):
+            current = body.id
+        entry = encode_event(event)
+        if len(entry) > MAX_EVENT_SIZE:
+            raise LimitError(f"an event takes {len(entry)} bytes and the limit is {MAX_EVENT_SIZE}: too many links?")
+        counters[event.task] = (task, event.position + 1, nodes, current)
+        sequenced.append((event, entry))
+    return sequenced
+
+
+def _is_repeat(session: Session, index: Index, call: Call, task: int, fresh: dict[NodeId, int | None]) -> bool:
+    """Say whether the call is already on record. If so, give it the number that it has there."""
+    if call.id in fresh:
+        number = fresh[call.id]
+    elif row := index.node(session, call.id):
+        if row.task != task:
+            raise InvalidNodeStateError(f"node {format_id(call.id)} exists in another task")
+        number = row.number
+    else:
+        return False
+    if number is None and type(call) is NodeAdded:
+        call.announced = True
+        return False
+    call.number = number or 0
+    return True

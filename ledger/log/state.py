@@ -1,0 +1,253 @@
+"""One process's checked view of the log. Every method runs inside a transaction.
+
+Entries past the `indexed` watermark are the tail. Each process folds the tail in memory, and checks it
+against the newest signature. A writer settles it into the tables in bulk when it grows long.
+"""
+
+from collections.abc import Collection, Sequence
+
+from blobstore.catalog import create_tables as create_blob_tables
+from blobstore.sql import Session, Table, read_settings, write_settings
+from ledger.errors import FormatVersionError, IntegrityError
+from ledger.log import merkle, segments
+from ledger.log.events import FORMAT, Event, KeyDeclared, decode_event
+from ledger.log.ids import KEYS
+from ledger.log.index import TABLES, Index
+from ledger.log.keys import DeclaredKey
+from ledger.log.merkle import Frontier, Subtree
+from ledger.log.notes import Checkpoint, VerifierKey, format_note
+
+HASHES = Table("hashes", {"id": "integer", "hash": "bytes"})
+PROJECTIONS = (*TABLES, HASHES)
+BLOCK_LEVEL = 4
+"""Hashes below this level are not stored: they are computed from the block of 16 entries."""
+BLOCK = 1 << BLOCK_LEVEL
+_TAIL_COMMITS = 256
+_TAIL_EVENTS = 8192
+_ADVICE = "run `nodeledger verify`"
+
+
+def hash_id(subtree: Subtree) -> int:
+    """Number subtrees in the order in which they complete."""
+    level, index = subtree
+    return ((index + 1) << level) * 4 + level
+
+
+def create_tables(session: Session) -> None:
+    create_blob_tables(session)
+    for table in (segments.SEGMENTS, *PROJECTIONS):
+        session.create(table)
+    write_settings(session, log_format=FORMAT, log_generation=0, indexed=0)
+
+
+def read_watermark(session: Session) -> tuple[int, int]:
+    """Return how many events the tables reflect, and a number that changes when stored rows are rewritten."""
+    settings = read_settings(session)
+    if settings.get("log_format") != FORMAT:
+        raise FormatVersionError(f"the ledger is in format {settings.get('log_format')}; upgrade nodeledger")
+    indexed, generation = settings.get("indexed"), settings.get("log_generation")
+    if not isinstance(indexed, int) or not isinstance(generation, int) or indexed < 0:
+        raise IntegrityError("the ledger's settings are damaged; run `nodeledger rebuild`")
+    return indexed, generation
+
+
+class LogState:
+    def __init__(self) -> None:
+        self.reloads = 0
+        """Counts the times that the view was read afresh, and so may not extend the one before."""
+        self.generation = -1
+        self._rollbacks = self._revision = -1
+        self.frontier = Frontier()
+        self.keys: list[DeclaredKey] = []
+        self.signature = b""
+        self._start_tail(0, [], [])
+
+    @property
+    def size(self) -> int:
+        return self.frontier.size
+
+    @property
+    def key(self) -> VerifierKey:
+        return self.keys[-1].key
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.key.name, self.frontier.size, self.frontier.root)
+
+    @property
+    def note(self) -> str:
+        return format_note(self.checkpoint.text, self.key, self.signature)
+
+    def refresh(self, session: Session) -> None:
+        """Catch up with other connections, or raise if what they left is not signed."""
+        if session.revision == self._revision and session.rollbacks == self._rollbacks:
+            return
+        watermark = read_watermark(session)
+        afresh = session.rollbacks != self._rollbacks or watermark != (self.indexed, self.generation)
+        afresh = afresh or not segments.after(session, self.size - 1, 1)  # It was cut while open.
+        self.invalidate()
+        if afresh:
+            self._reload(session, *watermark)
+        self._follow(session, afresh=afresh)
+        self._rollbacks, self._revision = session.rollbacks, session.revision
+
+    def invalidate(self) -> None:
+        """Forget everything. Call it after changing the tables or settings by other means."""
+        self._rollbacks = -1
+
+    def apply(self, session: Session, event: Event, entry: bytes) -> None:
+        """Fold one more event. Call `seal` after the last."""
+        index = self._base + len(self._entries)
+        self._entries.append(entry)
+        self.index.apply(session, index, event)
+        if type(event.body) is KeyDeclared:
+            self.keys.append(DeclaredKey.of(index, event.body))
+
+    def seal(self) -> tuple[list[bytes], list[bytes]]:
+        """Add the applied entries to the tree, and return them with their leaf hashes."""
+        entries = self._entries[len(self._leaves) :]
+        leaves = segments.leaves_of(entries)
+        self._leaves += leaves
+        self.frontier.extend(leaves, self._hashes, BLOCK_LEVEL)
+        self._commits += 1
+        return entries, leaves
+
+    @property
+    def wants_settling(self) -> bool:
+        return self._commits >= _TAIL_COMMITS or self.size - self.indexed >= _TAIL_EVENTS or bool(self.index.erased)
+
+    def settle(self, session: Session) -> None:
+        """Write the tail into the tables. This needs the write lock, but no key."""
+        self.refresh(session)
+        if self.size > self.indexed:
+            segments.merge_short(session, self.indexed)
+            self._flush(session)
+
+    def rebuild(self, session: Session) -> None:
+        """Make every table again from the log alone."""
+        settings = read_settings(session)
+        if settings.get("log_format") != FORMAT:
+            read_watermark(session)
+        for table in PROJECTIONS:
+            session.execute(f"DROP TABLE IF EXISTS {table.name}")
+            session.create(table)
+        self.invalidate()
+        self.frontier, self.keys = Frontier(), []
+        self._start_tail(0, [], [])
+        self._follow(session, afresh=True, flushing=True)
+        self._flush(session)
+        self.rewritten(session)
+
+    def rewritten(self, session: Session) -> None:
+        """Tell every process to drop what it remembers of the log, after stored entries were replaced."""
+        generation = read_settings(session).get("log_generation")
+        write_settings(session, log_generation=generation + 1 if isinstance(generation, int) else 0)
+        self.invalidate()
+
+    def entries(self, session: Session, indexes: Collection[int]) -> dict[int, bytes]:
+        """Return entries that have been checked against the signed tree. An erased one is its leaf hash."""
+        if indexes and not 0 <= min(indexes) <= max(indexes) < self.size:
+            raise IntegrityError(f"the index names an event that is not in the log; {_ADVICE}")
+        blocks = segments.read_ranges(session, {index & -BLOCK for index in indexes if index < self._base}, BLOCK)
+        self._check_blocks(session, blocks)
+        return {
+            index: blocks[index & -BLOCK][index % BLOCK] if index < self._base else self._entries[index - self._base]
+            for index in indexes
+        }
+
+    def prove_inclusion(self, session: Session, index: int) -> list[bytes]:
+        proof = merkle.prove_inclusion(index, self.size, lambda subtree: self._hash(session, subtree))
+        (leaf,) = segments.leaves_of([self.entries(session, [index])[index]])
+        merkle.check_inclusion(proof, index, leaf, self.size, self.frontier.root)
+        return proof
+
+    def prove_consistency(self, session: Session, old_size: int) -> list[bytes]:
+        return merkle.prove_consistency(old_size, self.size, lambda subtree: self._hash(session, subtree))
+
+    def extends(self, session: Session, old: Checkpoint) -> bool:
+        try:
+            proof = self.prove_consistency(session, old.size) if 0 < old.size <= self.size else []
+            merkle.check_consistency(proof, old.size, old.root, self.size, self.frontier.root)
+        except merkle.InvalidProofError:
+            return False
+        return True
+
+    def _start_tail(self, indexed: int, entries: list[bytes], leaves: list[bytes]) -> None:
+        """Begin an empty tail. `entries` are those of the block that the watermark falls in."""
+        self.indexed, self._base = indexed, indexed & -BLOCK
+        self._entries, self._leaves = entries, leaves
+        self._hashes: dict[Subtree, bytes] = {}
+        self._commits = 0
+        self.index = Index()
+
+    def _flush(self, session: Session) -> None:
+        self.index.flush(session)
+        session.put(HASHES, [(hash_id(subtree), value) for subtree, value in self._hashes.items()])
+        write_settings(session, indexed=self.size)
+        kept = len(self._entries) - self.size % BLOCK
+        self._start_tail(self.size, self._entries[kept:], self._leaves[kept:])
+
+    def _reload(self, session: Session, indexed: int, generation: int) -> None:
+        self.reloads += 1
+        self.generation = generation
+        base = indexed & -BLOCK
+        self._start_tail(indexed, segments.read_ranges(session, [base], indexed - base)[base], [])
+        peaks = self._stored_hashes(session, list(merkle.subtrees(0, base)))
+        self.frontier = Frontier(base, list(peaks.values()))
+        self.seal()
+        stream = self.index.task(session, KEYS)
+        self.keys = []
+        for index in self.index.events_of(session, stream.id) if stream else ():
+            event = decode_event(segments.read_ranges(session, [index], 1)[index][0])
+            if not isinstance(event.body, KeyDeclared) or event.position != len(self.keys):
+                raise IntegrityError(f"the index of keys does not match the log; {_ADVICE}")
+            self.keys.append(DeclaredKey.of(index, event.body))
+
+    def _follow(self, session: Session, *, afresh: bool, flushing: bool = False) -> None:
+        before = self.size
+        for _, entries in segments.scan(session, self.size):
+            for entry in entries:
+                if segments.is_erased(entry):
+                    self._entries.append(entry)
+                else:
+                    self.apply(session, decode_event(entry), entry)
+            self.seal()
+            if flushing and self.wants_settling:
+                self._flush(session)
+        if self.size == before and not afresh:
+            return
+        rows = session.execute("SELECT signature FROM segments WHERE stop = ?", (self.size,))
+        self.signature = rows[0][0] if rows else b""
+        if not self.keys or self.keys[0].at != 0 or not self.key.signed(self.checkpoint.text, self.signature):
+            raise IntegrityError(f"the log does not match its signature; {_ADVICE}")
+        if afresh:  # The keys had to be read before there was a tree to check them against.
+            self.entries(session, [declared.at for declared in self.keys])
+
+    def _stored_hashes(self, session: Session, wanted: Sequence[Subtree]) -> dict[Subtree, bytes]:
+        ids = [hash_id(subtree) for subtree in wanted if subtree not in self._hashes]
+        stored: dict[int, bytes] = dict(session.execute_in("SELECT id, hash FROM hashes WHERE id IN (?)", ids))
+        found = {subtree: self._hashes.get(subtree) or stored.get(hash_id(subtree)) for subtree in wanted}
+        if not all(isinstance(value, bytes) for value in found.values()):
+            raise IntegrityError(f"a hash of the tree is missing; {_ADVICE}")
+        return found  # type: ignore[return-value]
+
+    def _hash(self, session: Session, subtree: Subtree) -> bytes:
+        level, index = subtree
+        if level >= BLOCK_LEVEL:
+            return self._stored_hashes(session, [subtree])[subtree]
+        start = index << level
+        return merkle.root_of(segments.leaves_of(segments.read_ranges(session, [start], 1 << level)[start]))
+
+    def _check_blocks(self, session: Session, blocks: dict[int, list[bytes]]) -> None:
+        """Climb from the blocks, a level at a time, until each reaches a peak of the signed tree."""
+        peaks = dict(zip(merkle.subtrees(0, self.size), self.frontier.peaks, strict=True))
+        known = {start >> BLOCK_LEVEL: merkle.root_of(segments.leaves_of(block)) for start, block in blocks.items()}
+        level = BLOCK_LEVEL
+        while known:
+            for index in [index for index in known if (level, index) in peaks]:
+                if known.pop(index) != peaks[level, index]:
+                    raise IntegrityError(f"an event is not the one that was signed; {_ADVICE}")
+            siblings = self._stored_hashes(session, [(level, index ^ 1) for index in known if index ^ 1 not in known])
+            known |= {index: value for (_, index), value in siblings.items()}
+            known = {index >> 1: merkle.node_hash(known[index], known[index + 1]) for index in known if not index & 1}
+            level += 1

@@ -1,0 +1,333 @@
+"""Turning values into events. Every write to a task goes through a `Change`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec import UNSET, Struct
+
+from blobstore import Blob, CollectedError, Digest
+from blobstore.sharing import MIN_SPLICED
+from blobstore.sql import Session
+from ledger.bridge import run_blocking
+from ledger.errors import InvalidInputError, LimitError
+from ledger.log import Draft
+from ledger.log.events import (
+    KINDS,
+    STATUSES,
+    Attached,
+    Body,
+    Call,
+    CallStarted,
+    Event,
+    HeadMoved,
+    Kind,
+    NodeAdded,
+    NodeUpdated,
+    Noted,
+    Status,
+    TaskStarted,
+    new_event,
+)
+from ledger.log.ids import NodeId, TaskId, new_node_id
+from ledger.trace.metrics import tokens_of
+from ledger.trace.task import Task
+from ledger.values import Encoded, Originals, encode, seal
+
+MAX_NAME = 512
+_LATEST_TIME = 253_402_300_799_999_999  # The end of the year 9999.
+_OPTIONAL_ROLES = ("error", "metrics", "context", "baggage", "state")
+
+
+class NodeSpec(Struct, kw_only=True):
+    """A node to record. Texts are unmasked, times are microseconds, and a value may already be `Encoded`."""
+
+    name: str
+    action: Any = UNSET
+    result: Any = UNSET
+    kind: Kind = "step"
+    status: Status = "completed"
+    id: NodeId | None = None
+    parent: NodeId | None = None
+    """By default, the handle's head at the moment of the commit."""
+    error: Any = None
+    metrics: Mapping[str, Any] | None = None
+    context: Any = None
+    baggage: Mapping[str, Any] | None = None
+    state: Any = None
+    snapshot: Digest | None = None
+    agent: str | None = None
+    version: str | None = None
+    started: int | None = None
+    ended: int | None = None
+    caller: NodeId | None = None
+    """Need not be stored yet, or ever."""
+    uses: Sequence[NodeId] = ()
+    merged: NodeId | None = None
+    trace_id: bytes | None = None
+    span_id: bytes | None = None
+    announced: bool = False
+    """Must be true if `start_call` recorded this id, unless the commit is made with `once`."""
+    key: bytes | None = None
+    occurrence: int = 0
+    in_flight: Sequence[NodeId] = ()
+    moves_head: bool = True
+
+
+class Change:
+    """Events for one task that will be committed together. Building one captures the values, and does no I/O."""
+
+    __slots__ = ("_first_masked", "blobs", "events", "generation", "head", "originals", "task")
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.events: list[Event] = []
+        self.blobs: list[Blob] = []
+        self.originals: Originals = {}
+        """Add to it whatever is masked by other means, before adding the event that refers to it."""
+        self.generation: int | None = None
+        """Set it to the store's generation before relying on any stored blob that is not in `blobs`."""
+        self.head: NodeId | None = None
+        self._first_masked: int | None = None
+
+    def encode(self, value: object) -> Encoded:
+        encoded = (
+            value if type(value) is Encoded else encode(value, self.task.storage.masker, self.originals, self.task.id)
+        )
+        self.blobs.append(encoded.blob)
+        return encoded
+
+    def label(self, text: str, what: str = "a name") -> str:
+        if not isinstance(text, str) or not text:
+            raise InvalidInputError(f"{what} must be text that is not empty, not {text!r}")
+        if len(text) > MAX_NAME:
+            raise LimitError(f"{what} has {len(text)} characters and the limit is {MAX_NAME}")
+        return self.task.storage.masker.label(str.__str__(text), self.originals)
+
+    def start_task(
+        self,
+        name: str,
+        *,
+        task_input: Any = None,
+        agent: str | None = None,
+        context: Any = None,
+        baggage: Mapping[str, Any] | None = None,
+        started: int | None = None,
+        replaces: TaskId | None = None,
+    ) -> None:
+        """Create the task of a handle made by `Task.new`. This does not check that the name is free."""
+        task = self.task
+        task.name, task.agent = self.label(name, "a task id"), self.label(agent, "an agent") if agent else None
+        body = TaskStarted(
+            task.name, task.storage.alias(name), task.head, None, task.agent, replaces, (), _time(started)
+        )
+        blobs = {role: self._digest(value) for role, value in (("context", context), ("baggage", baggage)) if value}
+        if task_input is not None:
+            blobs["input"], body.input_fingerprint = self._fingerprinted(task_input)
+        if baggage:
+            body.terms = task.storage.baggage_terms(baggage)
+        self.add(body, blobs)
+
+    def add_node(self, spec: NodeSpec) -> NodeAdded:
+        """Return the event's body, whose `number` is set once it is committed."""
+        body = NodeAdded(spec.id or new_node_id(spec.started), self.label(spec.name), spec.kind, spec.status)
+        self._add_call(body, spec)
+        return body
+
+    def start_call(self, spec: NodeSpec) -> CallStarted:
+        body = CallStarted(spec.id or new_node_id(spec.started), self.label(spec.name), spec.kind, "running")
+        self._add_call(body, spec)
+        return body
+
+    def update(
+        self,
+        node: NodeId,
+        *,
+        status: Status | None = None,
+        result: Any = UNSET,
+        ended: int | None = None,
+        snapshot: Digest | None = None,
+        **roles: Any,
+    ) -> None:
+        """Replace parts of a node. `roles` are error, metrics, context and state; None leaves one as it is."""
+        if status is not None and status not in STATUSES:
+            raise InvalidInputError(f"a status is one of {', '.join(STATUSES)}, not {status!r}")
+        body = NodeUpdated(node, status, ended=_time(ended))
+        blobs = {role: self._digest(value) for role, value in roles.items() if value is not None}
+        if result is not UNSET:
+            blobs["output"], body.output_fingerprint = self._fingerprinted(result)
+        if "metrics" in blobs:
+            body.tokens = tokens_of(roles["metrics"])
+        self.add(body, blobs | {"snapshot": snapshot} if snapshot else blobs)
+
+    def attach(self, node: NodeId, name: str, value: Any = UNSET) -> None:
+        """Keep a value on a node under `name`, which is stored as given. With no value, remove it."""
+        self.add(Attached(node, name), {} if value is UNSET else {"value": self._digest(value)})
+
+    def move_head(self, node: NodeId) -> None:
+        self.add(HeadMoved(node), {})
+
+    def note(self, topic: str, facts: dict[str, Any], value: Any = UNSET) -> None:
+        """Record a fact about the task. `facts` are not masked, so users' text belongs in `value`."""
+        self.add(Noted(topic, facts), {} if value is UNSET else {"value": self._digest(value)})
+
+    def add(self, body: Body, blobs: dict[str, Digest]) -> None:
+        if self.originals and self._first_masked is None:
+            self._first_masked = len(self.events)
+        self.events.append(new_event(self.task.id, body, blobs))
+
+    async def commit(self, *, once: bool = False) -> Draft:
+        return await commit(self, once=once)
+
+    def _digest(self, value: object) -> Digest:
+        return self.encode(value).blob.digest
+
+    def _fingerprinted(self, value: object) -> tuple[Digest, Digest | None]:
+        encoded = self.encode(value)
+        return encoded.blob.digest, None if encoded.fingerprint == encoded.blob.digest else encoded.fingerprint
+
+    def _add_call(self, call: CallStarted | NodeAdded, spec: NodeSpec) -> None:
+        if spec.kind not in KINDS or spec.status not in STATUSES:
+            raise InvalidInputError(
+                f"kind {spec.kind!r} must be one of {', '.join(KINDS)}, "
+                f"and status {spec.status!r} one of {', '.join(STATUSES)}"
+            )
+        blobs = {}
+        if spec.action is not UNSET:
+            blobs["input"], call.input_fingerprint = self._fingerprinted(spec.action)
+        if spec.result is not UNSET:
+            output = self.encode(spec.result)
+            blobs["output"], call.replayable = output.blob.digest, output.exact
+            if output.fingerprint != output.blob.digest:
+                call.output_fingerprint = output.fingerprint
+        for role in _OPTIONAL_ROLES:
+            if (value := getattr(spec, role)) is not None:
+                blobs[role] = self._digest(value)
+        if spec.metrics is not None:
+            call.tokens = tokens_of(spec.metrics)
+        if spec.baggage and not spec.announced:
+            call.terms = self.task.storage.baggage_terms(spec.baggage)
+        if spec.snapshot:
+            blobs["snapshot"] = spec.snapshot
+        call.agent = self.label(spec.agent, "an agent") if spec.agent else self.task.agent
+        if spec.version:
+            call.version = self.label(spec.version, "a version")
+        if spec.started or spec.ended:
+            call.started, call.ended = _time(spec.started or spec.ended), _time(spec.ended)
+        call.parent, call.caller, call.merged, call.moves_head = spec.parent, spec.caller, spec.merged, spec.moves_head
+        call.announced, call.key, call.occurrence = spec.announced, spec.key, spec.occurrence
+        call.trace_id, call.span_id = spec.trace_id, spec.span_id
+        if spec.uses or spec.in_flight:
+            call.uses, call.in_flight = tuple(spec.uses), tuple(spec.in_flight)
+        self.add(call, blobs)
+
+    def _seal(self) -> None:
+        task, secret = self.task, self.task.storage.require_secret()
+        if new := {token: original for token, original in self.originals.items() if token not in task.sealed_tokens}:
+            blob = Blob.of(seal(new, secret.sealing_key, task.id))
+            self.blobs.append(blob)
+            # On each event that may need it: any one of them could turn out to be a repeat, and be passed over.
+            for event in self.events[self._first_masked or 0 :]:
+                event.blobs["sealed"] = blob.digest
+
+    def _queue(self) -> None:
+        """Hang the new nodes on the handle's head. No await may come between this and queueing the draft."""
+        task = self.task
+        task.has_written = True
+        for event in self.events:
+            body = event.body
+            if isinstance(body, Call):
+                body.parent = body.parent or task.head
+                if body.moves_head and type(body) is NodeAdded:
+                    task.head = self.head = body.id
+            elif type(body) is HeadMoved:
+                task.head = self.head = body.id
+
+    def _settle(self, *, committed: bool) -> None:
+        task = self.task
+        if not committed:
+            task.head = task.durable_head
+            return
+        task.durable_head = self.head or task.durable_head
+        if self.originals:
+            task.sealed_tokens.update(self.originals)
+
+
+def _time(microseconds: int | None) -> int | None:
+    if microseconds is not None and not (isinstance(microseconds, int) and 0 <= microseconds <= _LATEST_TIME):
+        raise InvalidInputError(f"{microseconds!r} is not a time between 1970 and 9999, in whole microseconds")
+    return microseconds
+
+
+Decision = Callable[[Session], bool]
+
+
+def _draft(changes: Sequence[Change], once: bool, decide: Decision | None) -> Draft:
+    draft = Draft([], [], None, once, decide)
+    blobs: list[Blob] = []
+    for change in changes:
+        if change.originals:
+            change._seal()
+        draft.events += change.events
+        blobs += change.blobs
+        if change.generation is not None:
+            draft.generation = min(
+                change.generation, change.generation if draft.generation is None else draft.generation
+            )
+    draft.blobs = blobs
+    return draft
+
+
+def _unprimed(changes: Sequence[Change]) -> list[Task]:
+    return [
+        change.task
+        for change in changes
+        if not change.task.primed and any(len(blob.data) >= 2 * MIN_SPLICED for blob in change.blobs)
+    ]
+
+
+async def commit(*changes: Change, once: bool = False, decide: Decision | None = None) -> Draft:
+    """Append the changes, all or none, and return when they are durable. See `Draft` for the options.
+
+    If the caller is cancelled while it waits, the commit still happens.
+    """
+    storage = changes[0].task.storage
+    draft = _draft(changes, once, decide)
+    for task in _unprimed(changes):
+        await task.prime()
+    written_ahead: Sequence[Blob] = () if storage.blobs.fits_inline(draft.blobs) else draft.blobs
+    relied_on = draft.generation
+    while True:
+        if written_ahead:
+            # Blobs first: a crash here strands bytes, never a reference.
+            generation = await storage.blobs.current_generation()
+            await storage.blobs.put_many(written_ahead)
+            draft = Draft(draft.events, (), generation if relied_on is None else relied_on, once, decide)
+        for change in changes:
+            change._queue()
+        try:
+            await storage.log.writer.append(draft)
+        except Exception as error:
+            for change in changes:
+                change._settle(committed=False)
+            if isinstance(error, CollectedError) and relied_on is None:
+                continue
+            raise
+        for change in changes:
+            change._settle(committed=True)
+        return draft
+
+
+def commit_blocking(*changes: Change, once: bool = False, decide: Decision | None = None) -> Draft:
+    """Like `commit`. It runs on the calling thread, with no loop, unless large blobs need one."""
+    storage = changes[0].task.storage
+    if _unprimed(changes) or not storage.blobs.fits_inline([blob for change in changes for blob in change.blobs]):
+        return run_blocking(commit(*changes, once=once, decide=decide))
+    draft = _draft(changes, once, decide)
+    for change in changes:
+        change._queue()
+    try:
+        storage.log.writer.append_blocking(draft)
+    finally:
+        for change in changes:
+            change._settle(committed=draft.done and draft.error is None)
+    return draft

@@ -1,0 +1,42 @@
+"""What the ledger understands of metrics: token counts, and which values add up along a path."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeGuard
+
+from ledger.errors import InvalidInputError
+
+_TOTALS = ("total_tokens", "token_used", "tokens_used", "tokens")
+_PARTS = ("input_tokens", "output_tokens", "prompt_tokens", "completion_tokens")
+_MOST_TOKENS = 2**40
+_ADDS_UP = re.compile(r"(?:^|_)(?:tokens?|duration|elapsed)(?:_|$)")
+_IS_A_RATE_OR_LIMIT = re.compile(r"(?:^|_)(?:per|max|min|avg|mean|limit|rate|ratio|first)(?:_|$)")
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """NaN is not one."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and value == value
+
+
+def tokens_of(metrics: Mapping[str, Any]) -> int:
+    if not isinstance(metrics, Mapping):
+        raise InvalidInputError(f"metrics must be a mapping, not {type(metrics).__name__}")
+    counts = {
+        name: int(value)
+        for name in (*_TOTALS, *_PARTS)
+        if is_number(value := metrics.get(name)) and 0 <= value < _MOST_TOKENS
+    }
+    return next((counts[name] for name in _TOTALS if name in counts), sum(counts.values()))
+
+
+def along_path(steps: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Sum tokens and durations. Of any other metric, keep the last value."""
+    combined: dict[str, Any] = {}
+    for metrics in steps:
+        for name, value in metrics.items():
+            adds_up = isinstance(name, str) and _ADDS_UP.search(name) and not _IS_A_RATE_OR_LIMIT.search(name)
+            if not adds_up or not is_number(combined.get(name)):
+                combined[name] = value
+            elif is_number(value):
+                combined[name] += value
+    return combined

@@ -1,0 +1,183 @@
+"""Adding nodes, moving among them, changing their status, and forking."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import UUID
+
+from msgspec import UNSET
+
+from ledger.bridge import blocking
+from ledger.errors import InvalidInputError, InvalidNodeStateError, LimitError
+from ledger.log.events import Kind, Status
+from ledger.log.ids import NodeId, label_of, parse_id
+from ledger.projections.tree import NodeRef
+from ledger.trace.base import BlockingTraceBase, TraceBase
+from ledger.trace.change import Change, NodeSpec, commit
+from ledger.trace.files import add_node_with_files
+from ledger.trace.models import Metrics, TraceNode, TraceTree
+from ledger.trace.views import name_of, trace_nodes
+
+MAX_PARALLEL_FORKS = 10_000
+MetricsLike = Mapping[str, Any] | Metrics | None
+
+
+def _flat(metrics: MetricsLike) -> Mapping[str, Any] | None:
+    return metrics.to_dict() if isinstance(metrics, Metrics) else metrics
+
+
+def _node_id(text: str | UUID) -> NodeId:
+    if (identifier := parse_id(text)) is None:
+        raise InvalidInputError(f"{text!r} is not a UUID")
+    return NodeId(identifier)
+
+
+class NodeMethods(TraceBase):
+    async def add_node(
+        self,
+        action: Mapping[str, Any],
+        result: Any = None,
+        metrics: MetricsLike = None,
+        state_snapshot: Any = None,
+        *,
+        files: Mapping[str, str | bytes | None] | None = None,
+        parent: NodeRef | None = None,
+        kind: Kind = "step",
+        status: Status | None = None,
+        error: Any = None,
+        agent: str | None = None,
+        version: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        baggage: Mapping[str, Any] | None = None,
+        uses: Sequence[str | UUID] = (),
+        id: str | UUID | None = None,
+    ) -> str:
+        """Add a node under `parent`, by default the current node, and move there. Return its label.
+
+        It is durable on return. A cancelled call may still have committed: to retry safely, give an `id`
+        of your own, and a second call with that id adds nothing and returns the same label.
+        """
+        if not isinstance(action, Mapping):
+            raise InvalidInputError(f'an action is a mapping such as {{"type": "search"}}, not {type(action).__name__}')
+        task, name = self.task, name_of(action)
+        spec = NodeSpec(
+            name=name,
+            action=action,
+            result=UNSET if result is None else result,
+            kind=kind,
+            status=status
+            or ("failed" if error else "waiting" if result is None and name == "ask_user" else "completed"),
+            id=None if id is None else _node_id(id),
+            error=error,
+            metrics=_flat(metrics),
+            context=context,
+            baggage=baggage,
+            state=state_snapshot,
+            agent=agent,
+            version=version,
+            uses=[_node_id(used) for used in uses] if uses else (),
+        )
+        change = Change(task)
+        added = change.add_node(spec)  # Before any await, so that later changes to the values are not recorded.
+        if files:
+            await add_node_with_files(change, dict(files), parent, once=id is not None)
+        else:
+            if parent is not None:
+                added.parent = (await task.node(parent)).id
+            await commit(change, once=id is not None)
+        return label_of(added.number)
+
+    async def get_node(self, node_id: NodeRef) -> TraceNode:
+        tree = await self.task.tree()
+        return (await trace_nodes(self.task, tree, [tree.find(node_id)]))[0]
+
+    async def get_tree(self) -> TraceTree:
+        """Return every node, with its values."""
+        current, tree = await self.task.node(None), await self.task.tree()
+        nodes = await trace_nodes(self.task, tree, tree.nodes[:])
+        return TraceTree(self.task_id, nodes[0].timestamp, current.label, {node.node_id: node for node in nodes})
+
+    async def get_current_node(self) -> str:
+        return (await self.task.node(None)).label
+
+    async def switch_node(self, node_id: NodeRef) -> None:
+        """Make a node the current one. Nothing is deleted: adding under a node that has children forks."""
+        change = Change(self.task)
+        change.move_head((await self.task.node(node_id)).id)
+        await change.commit()
+
+    async def mark_node_completed(self, node_id: NodeRef, metrics: MetricsLike = None) -> None:
+        await self._update(node_id, metrics, status="completed")
+
+    async def mark_node_failed(self, node_id: NodeRef, error: Any = None) -> None:
+        await self._update(node_id, None, status="failed", error=error)
+
+    async def update_node_result(self, node_id: NodeRef, result: Any = None, metrics: MetricsLike = None) -> None:
+        """Replace the result and add to the metrics. A node that was waiting for a result is then completed."""
+        if result is None:
+            return await self._update(node_id, metrics)
+        awaited = (await self.task.node(node_id)).status in ("pending", "running", "waiting")
+        return await self._update(node_id, metrics, status="completed" if awaited else None, result=result)
+
+    async def fork_ask_user(self, node_id: NodeRef) -> str:
+        """Ask a question again: add a waiting sibling with no answer, and move there."""
+        node = await self.task.node(node_id)
+        if node.call.name != "ask_user" or node.parent is None:
+            raise InvalidNodeStateError(
+                f"only an ask_user node can be asked again, and {node.label} is {node.call.name}"
+            )
+        change = Change(self.task)
+        spec = NodeSpec(name="ask_user", kind=node.call.kind, status="waiting", parent=node.parent.id)
+        added = change.add_node(spec)
+        # The stored question is reused as it is, so this works on a masked view too.
+        change.events[-1].blobs.update({role: node.blobs[role] for role in ("input", "context") if role in node.blobs})
+        added.input_fingerprint, added.agent = node.call.input_fingerprint, node.call.agent
+        await change.commit()
+        return label_of(added.number)
+
+    async def create_parallel_forks(self, n: int, action_template: Mapping[str, Any]) -> list[str]:
+        """Add `n` pending children of the current node, which stays current. Finish each with `complete_fork`."""
+        if not isinstance(n, int) or n < 1:
+            raise InvalidInputError(f"the number of forks must be 1 or more, not {n!r}")
+        if n > MAX_PARALLEL_FORKS:
+            raise LimitError(f"{n} forks are more than the limit of {MAX_PARALLEL_FORKS} at once")
+        change = Change(self.task)
+        name, action = name_of(action_template), change.encode(action_template)
+        forks = [
+            change.add_node(
+                NodeSpec(name=name, action=action, status="pending", context={"fork": fork}, moves_head=False)
+            )
+            for fork in range(n)
+        ]
+        await change.commit()
+        return [label_of(fork.number) for fork in forks]
+
+    async def complete_fork(self, node_id: NodeRef, result: Any, metrics: MetricsLike = None) -> None:
+        await self._update(node_id, metrics, status="completed", result=result)
+
+    async def _update(self, node_id: NodeRef, metrics: MetricsLike, **parts: Any) -> None:
+        change = Change(self.task)
+        parts = {
+            name: value if name == "status" or value is None else change.encode(value) for name, value in parts.items()
+        }
+        async with self.task.ordering:
+            node = await self.task.node(node_id)
+            if metrics:
+                digest = node.blobs.get("metrics")
+                earlier = (await self.task.revealing().values([digest], exact=True)).get(digest, {})
+                parts["metrics"] = {**earlier, **(_flat(metrics) or {})}
+            change.update(node.id, **parts)
+            await change.commit()
+
+
+class BlockingNodeMethods(BlockingTraceBase):
+    add_node = blocking(NodeMethods.add_node)
+    get_node = blocking(NodeMethods.get_node)
+    get_tree = blocking(NodeMethods.get_tree)
+    get_current_node = blocking(NodeMethods.get_current_node)
+    switch_node = blocking(NodeMethods.switch_node)
+    mark_node_completed = blocking(NodeMethods.mark_node_completed)
+    mark_node_failed = blocking(NodeMethods.mark_node_failed)
+    update_node_result = blocking(NodeMethods.update_node_result)
+    fork_ask_user = blocking(NodeMethods.fork_ask_user)
+    create_parallel_forks = blocking(NodeMethods.create_parallel_forks)
+    complete_fork = blocking(NodeMethods.complete_fork)
