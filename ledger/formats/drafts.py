@@ -4,8 +4,13 @@ from typing import Any, NewType
 
 from msgspec import Struct
 
+from ledger.log.events import Kind, Status
+
 Key = NewType("Key", int)
 """Identifies a node within its task. The same record always gives the same key."""
+
+KEY_BITS = 128
+"""The bits of a key above these hold the node's time, if it has one, so that its UUID can be time-ordered."""
 
 Json = dict[str, Any]
 
@@ -19,6 +24,8 @@ class TaskDraft(Struct, kw_only=True, eq=False):
     metadata: Json = {}
     anonymous: bool = False
     """The format gives no id, so `identity` is only how the run opens, and other runs may share it."""
+    joins: bool = False
+    """The nodes belong in the task of this name, whoever made it."""
 
 
 class NodeDraft(Struct, kw_only=True, eq=False):
@@ -27,14 +34,14 @@ class NodeDraft(Struct, kw_only=True, eq=False):
     task: TaskDraft
     key: Key
     name: str
-    kind: str
+    kind: Kind
     parent: Key | None = None
     """None is the root, unless `follows_head` is set."""
     follows_head: bool = False
     aside: bool = False
     """A sub-agent's work, which is not where the task carries on."""
     caller: Key | None = None
-    status: str = "completed"
+    status: Status = "completed"
     agent: str | None = None
     start: int | None = None
     end: int | None = None
@@ -47,6 +54,7 @@ class NodeDraft(Struct, kw_only=True, eq=False):
     trace_id: str | None = None
     span_id: str | None = None
     sent: bool = False
+    written: bool = False
 
 
 class Outbox:

@@ -62,7 +62,7 @@ def microseconds(value: Any) -> int | None:
             moment = datetime.fromisoformat(value)
         except ValueError:
             return None
-        return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - EPOCH) // _MICROSECOND
+        return plausible_time(((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - EPOCH) // _MICROSECOND)
     if type(value) in (int, float):
         # 1e11 is the year 5138 in seconds and 1973 in milliseconds.
         return plausible_time(value * (1_000_000 if value < 1e11 else 1_000))

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -28,7 +28,7 @@ class Source(NamedTuple):
     named: bool = True
     """The user named it. A file that was only found in a folder may be in no known format."""
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Generator[Record, None, None]:
         if self.stream:
             yield from read_records(self.stream)
         elif len(self.files) == 1:

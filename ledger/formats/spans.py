@@ -21,19 +21,21 @@ from ledger.formats.fields import (
     token_metrics,
     whole_number,
 )
+from ledger.formats.storing import DraftStore, Stored
+from ledger.log.events import KINDS, Kind
+from ledger.trace.storage import Storage
 
 TASK_ATTRIBUTE = "nodeledger.task"
 """On a span or its resource, names the task of the span's trace."""
 
 KIND_ATTRIBUTE = "nodeledger.kind"
 
-_OPERATION_KINDS = {
+_OPERATION_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("chat", "text_completion", "generate_content", "embeddings"), "model"),
     **dict.fromkeys(("invoke_agent", "create_agent", "invoke_workflow"), "agent"),
     "execute_tool": "tool",
 }
-_OPENINFERENCE_KINDS = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", "AGENT": "agent"}
-_KINDS = ("step", "tool", "model", "agent", "message", "merge", "external")
+_OPENINFERENCE_KINDS: dict[str, Kind] = {"LLM": "model", "EMBEDDING": "model", "TOOL": "tool", "AGENT": "agent"}
 _INPUTS = (
     *("gen_ai.tool.call.arguments", "gen_ai.input.messages", "input.value", "llm.input_messages", "gen_ai.prompt"),
     *("gcp.vertex.agent.tool_call_args", "gcp.vertex.agent.llm_request", "traceloop.entity.input"),
@@ -79,18 +81,33 @@ class Span(Struct, kw_only=True):
     """Each has `trace_id`, `span_id` and `attributes`."""
 
 
-def draft_spans(spans: Iterable[Span]) -> list[NodeDraft]:
+async def store_spans(storage: Storage, spans: Iterable[Span], *, task: str | None = None) -> Stored:
+    """Record a batch of spans in one commit, and return when it is durable. Spans on record are passed over.
+
+    Batches may be stored at the same time, from any process. `task` takes the spans that name no task themselves.
+    """
+    stored = Stored()
+    await DraftStore(storage, {"format": "otlp"}, stored).store(draft_spans(spans, task))
+    return stored
+
+
+def draft_spans(spans: Iterable[Span], task: str | None = None) -> list[NodeDraft]:
     """Nodes for a batch of spans, of any traces and in any order. They come in the order they finished."""
     ordered = sorted(spans, key=lambda span: (span.end_ns, -span.start_ns))
+    names = {
+        span.trace_id: name
+        for span in ordered
+        if (name := text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE)))
+    }
     tasks: dict[str, TaskDraft] = {}
+    nodes = []
     for span in ordered:
-        task = tasks.get(span.trace_id)
-        if task is None:
-            task = tasks[span.trace_id] = TaskDraft(name=f"trace-{span.trace_id}", identity=f"otel/{span.trace_id}")
-        if named := text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE)):
-            task.name = named
-        task.agent = text(span.resource.get("service.name")) or task.agent
-    nodes = [_node(span, tasks[span.trace_id]) for span in ordered]
+        given = names.get(span.trace_id, task)
+        name = given or f"trace-{span.trace_id}"
+        if name not in tasks:
+            agent = text(span.resource.get("service.name"))
+            tasks[name] = TaskDraft(name=name, identity=f"otel/{name}", agent=agent, joins=bool(given))
+        nodes.append(_node(span, tasks[name]))
     _count_tokens_once(nodes)
     return nodes
 
@@ -127,15 +144,15 @@ def _node(span: Span, task: TaskDraft) -> NodeDraft:
         # An agent's span gives the sum of its model calls, which have spans of their own.
         metrics=metrics if kind == "model" else {},
         baggage={name: str(attributes[name]) for name in _BAGGAGE if name in attributes},
-        context=_context(span, attributes, renamed=tool_name not in (None, span.name)),
+        context=_context(span, attributes),
         trace_id=span.trace_id,
         span_id=span.span_id,
     )
 
 
-def _kind(attributes: Json) -> str:
-    if attributes.get(KIND_ATTRIBUTE) in _KINDS:
-        return str(attributes[KIND_ATTRIBUTE])
+def _kind(attributes: Json) -> Kind:
+    if attributes.get(KIND_ATTRIBUTE) in KINDS:
+        return KINDS[KINDS.index(attributes[KIND_ATTRIBUTE])]
     kinds = (
         _OPERATION_KINDS.get(str(attributes.get("gen_ai.operation.name"))),
         _OPENINFERENCE_KINDS.get(
@@ -148,7 +165,7 @@ def _kind(attributes: Json) -> str:
     return kinds[0] or kinds[1] or ("model" if unlabelled and "gen_ai.request.model" in attributes else "step")
 
 
-def _context(span: Span, attributes: Json, *, renamed: bool) -> Json:
+def _context(span: Span, attributes: Json) -> Json:
     model = _take(attributes, ("gen_ai.response.model", "gen_ai.request.model", "llm.model_name"))
     parameters = mapping(_take(attributes, ("llm.invocation_parameters",)))
     for name in [name for name in attributes if name.startswith("gen_ai.request.")]:
@@ -159,7 +176,7 @@ def _context(span: Span, attributes: Json, *, renamed: bool) -> Json:
         prompt=_take(attributes, ("gen_ai.system_instructions", "llm.prompt_template.template")),
         tools=_take(attributes, ("gen_ai.tool.definitions", "llm.tools", "llm.request.functions")),
         call_id=attributes.pop("gen_ai.tool.call.id", None),
-        span_name=span.name if renamed else None,
+        span_name=span.name or "span",
         span_kind=span.kind,
         parent_span_id=span.parent_span_id,
         attributes=attributes,

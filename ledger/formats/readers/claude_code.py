@@ -48,8 +48,8 @@ class ClaudeCodeReader(Reader):
     def __init__(self, stem: str, outbox: Outbox, shared: dict[Any, Any]) -> None:
         super().__init__(stem, outbox, shared)
         self._keys = RecordKeys()
-        self._turns: Recent[str, _Turn] = Recent()
-        self._replies: Recent[str, tuple[NodeDraft, _Turn]] = Recent(_OPEN_REPLIES)
+        self._turns: Recent[tuple[_Session, str], _Turn] = Recent()
+        self._replies: Recent[tuple[_Session, str], tuple[NodeDraft, _Turn]] = Recent(_OPEN_REPLIES)
         self._sessions: Recent[str, _Session] = Recent(_OPEN_REPLIES)
         self._session: _Session | None = None
         self._early: list[Any] = []
@@ -115,11 +115,11 @@ class ClaudeCodeReader(Reader):
         turn.tip = thread.tip
         session.latest[speaker] = turn
         if uuid:
-            self._turns.put(uuid, turn)
+            self._turns.put((session, uuid), turn)
 
     def _turn_before(self, session: _Session, line: Json, speaker: str | None) -> _Turn:
         parent = _parent_of(line)
-        if parent and (turn := self._turns.get(parent)):
+        if parent and (turn := self._turns.get((session, parent))):
             session.linked = True
             return turn
         opens = line.get("type") == "user" and line.get("parentUuid", "") is None
@@ -145,7 +145,7 @@ class ClaudeCodeReader(Reader):
             raise MalformedRecordError("a tool call has no name")
         thread.model = text(message.get("model"))
         reply_id = text(message.get("id"))
-        if reply_id and (started := self._replies.get(reply_id)):
+        if reply_id and (started := self._replies.get((session, reply_id))):
             reply, turn = started
             _enter(thread, turn)
             thread.extend(reply, content, thinking)
@@ -153,7 +153,7 @@ class ClaudeCodeReader(Reader):
             turn = _enter(thread, _Turn(before.tip, before.caller, before.agent, before.aside))
             reply = thread.reply(content, thinking, _context(session, line))
             if reply_id:
-                self._replies.put(reply_id, (reply, turn))
+                self._replies.put((session, reply_id), (reply, turn))
         # Every line of a reply repeats its usage, and only the output count grows.
         metrics = token_use(message.get("usage"))
         if metrics.get("total_tokens", 0) > reply.metrics.get("total_tokens", 0):

@@ -3,8 +3,9 @@
 from collections import deque
 from typing import Any, Generic, TypeVar
 
-from ledger.formats.drafts import Json, Key, NodeDraft, Outbox, TaskDraft
+from ledger.formats.drafts import KEY_BITS, Json, Key, NodeDraft, Outbox, TaskDraft
 from ledger.formats.fields import arguments_of, as_text, content_of, key_of, microseconds, present
+from ledger.log.events import Kind
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -74,11 +75,11 @@ class Thread:
         self.begin(key_of([str(self.key), record]), timestamp)
 
     def add(
-        self, name: str, kind: str, arguments: Any = None, result: Any = None, context: Json | None = None
+        self, name: str, kind: Kind, arguments: Any = None, result: Any = None, context: Json | None = None
     ) -> NodeDraft:
         node = NodeDraft(
             task=self.task,
-            key=Key(self.key + self._made),
+            key=Key((self.time or 0) << KEY_BITS | self.key + self._made),
             name=name,
             kind=kind,
             parent=self.tip,
@@ -123,7 +124,7 @@ class Thread:
         reply.end = self.time or reply.end
         self.outbox.revise(reply)
 
-    def call(self, name: Any, arguments: Any, call_id: Any = None, *, kind: str = "tool") -> NodeDraft:
+    def call(self, name: Any, arguments: Any, call_id: Any = None, *, kind: Kind = "tool") -> NodeDraft:
         """Add a call, which is pending until `answer` finds it."""
         call_id = None if call_id is None else _id_text(call_id)
         context = {"call_id": call_id} if call_id else {}

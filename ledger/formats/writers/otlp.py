@@ -8,7 +8,7 @@ from blake3 import blake3
 from ledger.formats.drafts import Json
 from ledger.formats.fields import as_text, mapping, present, text
 from ledger.formats.readers.otlp import SPAN_KINDS
-from ledger.formats.spans import KIND_ATTRIBUTE, TASK_ATTRIBUTE
+from ledger.formats.spans import KIND_ATTRIBUTE
 from ledger.formats.writers.rows import Row, count, to_json
 
 _OPERATIONS = {"model": "chat", "tool": "execute_tool", "agent": "invoke_agent"}
@@ -40,7 +40,7 @@ def export_request(rows: list[Row], agent: str | None) -> Json:
         key = to_json([resource, scope])
         if key not in groups:
             groups[key] = {
-                "resource": {"attributes": _attributes(resource | {TASK_ATTRIBUTE: root.task_id})},
+                "resource": {"attributes": _attributes(resource | {"nodeledger.task_id": root.task_id})},
                 "scopeSpans": [{"scope": {"name": scope}, "spans": []}],
             }
         groups[key]["scopeSpans"][0]["spans"].append(span)
@@ -52,7 +52,7 @@ def _references(rows: list[Row]) -> dict[str, _SpanRef]:
     trace_id = _hex(rows[0].id, 16)
     return {
         row.id: (row.trace_id, row.span_id)
-        if row.imported and row.trace_id and row.span_id
+        if "span_name" in row.context and row.trace_id and row.span_id
         else (trace_id, _hex(row.id, 8))
         for row in rows
     }

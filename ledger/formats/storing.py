@@ -1,0 +1,208 @@
+"""Storing drafts: what is new is added, what has grown is updated, and the rest is passed over."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import anyio.to_thread
+from msgspec import UNSET
+
+from blobstore.blob import index_key
+from blobstore.sql import Session
+from ledger.formats.drafts import Json, NodeDraft, TaskDraft
+from ledger.formats.fields import key_of
+from ledger.formats.targets import Target, short, still_absent
+from ledger.log.events import NodeAdded
+from ledger.log.ids import NodeId
+from ledger.log.index import NodeRow
+from ledger.trace.change import Change, NodeSpec, commit
+from ledger.trace.storage import Storage
+from ledger.values import encode
+
+
+@dataclass
+class Stored:
+    tasks: list[str] = field(default_factory=list)
+    """The id of each task that the input belongs to, masked, whether or not anything was added to it."""
+    new_tasks: int = 0
+    added: int = 0
+    tool_calls: int = 0
+    """How many of the added nodes are tool calls."""
+    updated: int = 0
+    """Nodes of an earlier import that have since got their result."""
+
+
+class _Plan(NamedTuple):
+    target: Target
+    nodes: dict[NodeId, NodeDraft]
+    known: dict[NodeId, NodeRow]
+
+
+class _Work:
+    """The events of one commit."""
+
+    def __init__(self) -> None:
+        self.changes: list[Change] = []
+        self.head_followers: list[NodeAdded] = []
+        self.added: list[NodeDraft] = []
+        self.updated: list[NodeDraft] = []
+
+
+class DraftStore:
+    """Stores the batches of one file, in order. `origin` is kept on each new task."""
+
+    def __init__(self, storage: Storage, origin: Json, stored: Stored) -> None:
+        self._storage, self._origin, self._stored = storage, origin, stored
+        self._listed: set[str] = set()
+
+    async def store(self, nodes: list[NodeDraft]) -> None:
+        runs: dict[TaskDraft, list[NodeDraft]] = defaultdict(list)
+        for node in nodes:
+            runs[node.task].append(node)
+        while runs:
+            plans = await self._storage.log.read(lambda session: self._plan(session, runs))
+            work = await anyio.to_thread.run_sync(self._encode, plans)
+            if await self._commit(plans, work):
+                self._count(plans, work)
+                for plan in plans:
+                    del runs[plan.target.draft]
+
+    def _plan(self, session: Session, runs: dict[TaskDraft, list[NodeDraft]]) -> list[_Plan]:
+        """Of runs that lead to the same task, only the first is planned: the others must be compared with it."""
+        plans: dict[str, _Plan] = {}
+        names: set[str] = set()
+        for draft, nodes in runs.items():
+            plan = self._look_up(session, draft, draft.identity, nodes)
+            while draft.anonymous and (difference := self._first_difference(plan)):
+                plan = self._look_up(session, draft, f"{plan.target.identity}/{difference:x}", nodes)
+            if plans.setdefault(plan.target.identity, plan) is plan and plan.target.row is None:
+                plan.target.choose_name(session, names)
+        return list(plans.values())
+
+    def _look_up(self, session: Session, draft: TaskDraft, identity: str, nodes: list[NodeDraft]) -> _Plan:
+        target = Target(self._storage, session, draft, identity)
+        by_id = {target.id_of(node.key): node for node in nodes}
+        if target.row is None:
+            return _Plan(target, by_id, {})
+        known = {row[1]: NodeRow(*row) for row in session.execute_in("SELECT * FROM nodes WHERE id IN (?)", by_id)}
+        recent = self._storage.log.state.index.nodes
+        return _Plan(target, by_id, known | {each: recent[each] for each in by_id if each in recent})
+
+    def _first_difference(self, plan: _Plan) -> int | None:
+        """Where a run departs from the task that opens as it does. None if one is the start of the other."""
+        shared = [(node, plan.known[each]) for each, node in plan.nodes.items() if each in plan.known]
+        # A key covers all that came before its node, so only the last turn's results can differ unseen.
+        for node, row in reversed(shared):
+            if "pending" not in (node.status, row.status) and self._result_differs(node, row):
+                return key_of([str(node.key), node.result])
+            if node.kind in ("model", "message") and not node.aside:
+                break
+        if len(shared) == plan.target.nodes:
+            return None
+        return next((node.key for each, node in plan.nodes.items() if each not in plan.known), None)
+
+    def _result_differs(self, node: NodeDraft, row: NodeRow) -> bool:
+        if node.result is None:
+            return row.output_key is not None
+        return row.output_key != index_key(encode(node.result, self._storage.masker, {}).fingerprint)
+
+    def _has_grown(self, node: NodeDraft, row: NodeRow, target: Target) -> bool:
+        """Only ever forwards, so that importing an older copy of a file takes nothing away."""
+        if node.written or row.status == "pending":
+            return node.status != "pending"
+        if node.kind != "model" or node.span_id:
+            return False
+        later = node.end is not None and node.end > row.started + (row.duration or 0)
+        if later or node.metrics.get("total_tokens", 0) > row.tokens:
+            return True
+        return (
+            row.number == target.nodes
+            and node.end in (None, row.started + (row.duration or 0))
+            and self._result_differs(node, row)
+        )
+
+    def _encode(self, plans: list[_Plan]) -> _Work:
+        work = _Work()
+        for target, nodes, known in plans:
+            started = min((node.start for node in nodes.values() if node.start), default=None)
+            change, before = target.begin(self._origin, started), len(work.added)
+            ids = {node.key: identifier for identifier, node in nodes.items()}
+            head = target.task.head
+            for identifier, node in nodes.items():
+                row = known.get(identifier)
+                if row is None:
+                    parent = target.root if node.parent is None else ids.get(node.parent) or target.id_of(node.parent)
+                    caller = None if node.caller is None else ids.get(node.caller) or target.id_of(node.caller)
+                    # A sub-agent's file may be all that there is of its task.
+                    moves_head = not node.aside or (caller is None and parent == head)
+                    body = change.add_node(_spec(node, identifier, parent, caller, moves_head))
+                    head = identifier if moves_head else head
+                    work.added.append(node)
+                    if node.follows_head:
+                        work.head_followers.append(body)
+                elif self._has_grown(node, row, target):
+                    parts = {"error": node.error, "metrics": node.metrics or None, "context": node.context or None}
+                    result = UNSET if node.result is None else node.result
+                    change.update(identifier, status=node.status, result=result, ended=_end(node), **parts)  # type: ignore[arg-type]
+                    work.updated.append(node)
+            if target.row and target.draft.anonymous and len(work.added) > before:
+                change.update(target.root, context=target.context(self._origin))  # Its summary has grown with it.
+            if change.events:
+                work.changes.append(change)
+        return work
+
+    async def _commit(self, plans: list[_Plan], work: _Work) -> bool:
+        """False means that another writer got in first, and that nothing was written."""
+        outdated = False
+
+        def decide(session: Session) -> bool:
+            nonlocal outdated
+            outdated = not still_absent(session, (plan.target for plan in plans))
+            for body in work.head_followers:
+                body.parent = None  # The task's current node, as it is under the lock.
+            return not outdated
+
+        if work.changes:
+            await commit(*work.changes, once=True, decide=decide)
+        return not outdated
+
+    def _count(self, plans: list[_Plan], work: _Work) -> None:
+        stored = self._stored
+        for target, _, _ in plans:
+            target.draft.identity, target.draft.anonymous = target.identity, False
+            stored.new_tasks += target.row is None
+            if target.task.name not in self._listed:
+                self._listed.add(target.task.name)
+                stored.tasks.append(target.task.name)
+        stored.added += len(work.added)
+        stored.tool_calls += sum(node.kind == "tool" for node in work.added)
+        stored.updated += sum(not node.written for node in work.updated)
+        for node in (*work.added, *work.updated):
+            node.written = True
+
+
+def _end(node: NodeDraft) -> int | None:
+    return max(node.end or 0, node.start or 0) or None
+
+
+def _spec(node: NodeDraft, identifier: NodeId, parent: NodeId, caller: NodeId | None, moves_head: bool) -> NodeSpec:
+    return NodeSpec(
+        name=short(node.name) or node.kind,
+        action={"type": node.name, "arguments": node.arguments or {}},
+        result=UNSET if node.result is None else node.result,
+        kind=node.kind,
+        status=node.status,
+        id=identifier,
+        parent=parent,
+        error=node.error,
+        metrics=node.metrics or None,
+        context=node.context or None,
+        baggage=node.baggage or None,
+        agent=short(node.agent),
+        started=node.start,
+        ended=_end(node),
+        caller=caller,
+        trace_id=bytes.fromhex(node.trace_id) if node.trace_id else None,
+        span_id=bytes.fromhex(node.span_id) if node.span_id else None,
+        moves_head=moves_head,
+    )
