@@ -86,6 +86,19 @@ class Blamer:
             if not any(source[1] == version.path and entries[source] == version.entry for source in version.sources)
         ]
 
+    async def last_seen(self, revision: int, path: bytes) -> tuple[int | None, int | None]:
+        """The newest of `revision` and its first parents that has `path`, and the one after it if that lacks it."""
+        lacking = None
+        chain = self._first_parents(self._first_with_same_files(revision), ())
+        while chain:
+            found = await self._trees.find_in_each([self._history[link].root for link in chain], path)
+            for link, entry in zip(chain, found, strict=True):
+                if entry and not entry.is_folder:
+                    return link, lacking
+                lacking = link
+            chain = self._first_parents(chain[-1], ())[1:]
+        return None, None
+
     def _load(self, path: bytes) -> dict[int, _Cached]:
         stored = self._cache.load("blame", path, dict[int, _Cached]) if self._cache else None
         return {

@@ -28,6 +28,12 @@ class FileChange(NamedTuple):
     new: Entry | None
     similarity: int = 0
 
+    @property
+    def kind(self) -> str:
+        if self.old and self.new:
+            return "modified" if self.old_path == self.new_path else "renamed"
+        return "added" if self.new else "deleted"
+
 
 def _git_mode(entry: Entry) -> bytes:
     return b"120000" if entry.is_link else b"100755" if entry.mode & stat.S_IXUSR else b"100644"
