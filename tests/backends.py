@@ -1,6 +1,46 @@
-"""The storage that the feature tests run on."""
+"""The storage that the feature tests run on: SQLite alone, unless `--backend` says otherwise."""
+
+import os
 
 import pytest
+
+from tests.services import Minio, NotInstalledError, Postgres
+
+BACKENDS = {"sqlite": ["sqlite"], "postgres": ["postgres"], "all": ["sqlite", "postgres"]}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        choices=list(BACKENDS),
+        default="sqlite",
+        help="what the `url` fixture runs on: sqlite (with a pack directory), postgres (with S3) or all",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", BACKENDS[metafunc.config.getoption("backend")])
+
+
+def _running(service):
+    from tests.conftest import unavailable
+
+    try:
+        with service:
+            yield service
+    except NotInstalledError as error:
+        unavailable(str(error))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from _running(Postgres())
+
+
+@pytest.fixture(scope="session")
+def minio():
+    yield from _running(Minio())
 
 
 @pytest.fixture
@@ -9,7 +49,26 @@ def sqlite_url(tmp_path_factory):
     return str(tmp_path_factory.mktemp("ledger") / ".ledger")
 
 
-@pytest.fixture(params=["sqlite"])
-def url(request, sqlite_url):
+@pytest.fixture
+def postgres_url(postgres, home, monkeypatch):
+    """A place for a PostgreSQL ledger, with its key in the environment."""
+    monkeypatch.setenv("NODELEDGER_KEY", os.urandom(32).hex())
+    return postgres.new_url()
+
+
+@pytest.fixture
+def s3_url(minio, monkeypatch):
+    """An empty prefix, with the settings that reach it in the environment."""
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
+    for name, value in minio.environment.items():
+        monkeypatch.setenv(name, value)
+    return minio.new_url()
+
+
+@pytest.fixture
+def url(request, backend, home, monkeypatch):
     """A place for a ledger, on each backend in turn. Whatever else it needs is in the environment."""
-    return sqlite_url
+    if backend == "sqlite":
+        return request.getfixturevalue("sqlite_url")
+    monkeypatch.setenv("NODELEDGER_BLOBS", request.getfixturevalue("s3_url"))
+    return request.getfixturevalue("postgres_url")

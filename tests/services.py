@@ -1,0 +1,183 @@
+"""Real PostgreSQL and MinIO servers on loopback, for tests and benchmarks."""
+
+import os
+import pwd
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+
+class NotInstalledError(Exception):
+    pass
+
+
+def find_program(name):
+    folders = [
+        *os.get_exec_path(),
+        Path(sys.prefix, "tools", "bin"),
+        *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True),
+    ]
+    found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
+    if found is None:
+        raise NotInstalledError(f"{name} is not installed; tests/run.sh installs it where it can")
+    return Path(found).resolve()
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+class Service:
+    """A server with a scratch folder. It keeps its port and its data when it is stopped and started."""
+
+    stop_signal = signal.SIGKILL
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix=f"nodeledger-{type(self).__name__.lower()}-"))
+        self.port = free_port()
+        self.process = None
+        self.options = {}
+        self._numbers = count()
+
+    def __enter__(self):
+        try:
+            self.prepare()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def start(self):
+        log = self.folder / "log"
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(self.command, stdout=output, stderr=output, cwd=self.folder, **self.options)
+        deadline = time.monotonic() + 90
+        while not self.is_ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{self.command[0]} did not start:\n{log.read_text()[-2000:]}")
+            time.sleep(0.05)
+
+    def stop(self):
+        """Stop as a crash would, without finishing what is under way."""
+        if self.process:
+            self.process.send_signal(self.stop_signal)
+            self.process.wait()
+            self.process = None
+
+
+class Postgres(Service):
+    password = "test-only-pw"
+    stop_signal = signal.SIGQUIT  # An immediate shutdown: the next start recovers from the WAL.
+
+    def prepare(self):
+        programs, data = find_program("initdb").parent, self.folder / "data"
+        (self.folder / "password").write_text(self.password)
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            self.options = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
+        initdb = [programs / "initdb", data, "--username=ledger", "--pwfile=password", "--auth=password"]
+        initdb += ["--encoding=UTF8", "--locale=C", "--no-sync"]
+        subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, cwd=self.folder, **self.options)
+        self.command = [programs / "postgres", "-D", data, "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        self.command += ["-c", "max_connections=300"]
+        self.start()
+
+    def url(self, database="postgres"):
+        return f"postgresql://ledger:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def new_url(self):
+        """Return the place of a ledger that does not exist yet."""
+        return f"{self.url()}?schema=ledger_{next(self._numbers)}"
+
+    def sql(self, statement, *parameters, database="postgres"):
+        import psycopg
+
+        with psycopg.connect(self.url(database), autocommit=True) as connection:
+            cursor = connection.execute(statement, parameters or None)
+            return cursor.fetchall() if cursor.description else []
+
+    def is_ready(self):
+        import psycopg
+
+        with suppress(psycopg.OperationalError):
+            return self.sql("SELECT 1")
+        return False
+
+
+class Minio(Service):
+    bucket = "ledgers"
+    user, password = "test-only-user", "test-only-secret"
+
+    def prepare(self):
+        import botocore.config
+        import botocore.session
+
+        self.command = [find_program("minio"), "server", self.folder / "data", "--quiet"]
+        self.command += ["--address", f"127.0.0.1:{self.port}", "--certs-dir", self.folder / "certs"]
+        self.options["env"] = {
+            "HOME": str(self.folder),
+            "MINIO_ROOT_USER": self.user,
+            "MINIO_ROOT_PASSWORD": self.password,
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+            "MINIO_CALLHOME_ENABLE": "off",
+        }
+        session = botocore.session.Session()
+        session.set_config_variable("config_file", os.devnull)
+        self.client = session.create_client(
+            "s3",
+            region_name="us-east-1",
+            endpoint_url=self.endpoint,
+            aws_access_key_id=self.user,
+            aws_secret_access_key=self.password,
+            config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
+        )
+        self.start()
+        self.client.create_bucket(Bucket=self.bucket)
+
+    @property
+    def endpoint(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def environment(self):
+        """The settings that lead an S3 client to this server, and to nothing else."""
+        return {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ENDPOINT_URL_S3": self.endpoint,
+            "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "false",
+            "AWS_ACCESS_KEY_ID": self.user,
+            "AWS_SECRET_ACCESS_KEY": self.password,
+            "AWS_SESSION_TOKEN": "",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+
+    def new_url(self):
+        """Return a prefix that holds nothing yet."""
+        return f"s3://{self.bucket}/packs-{next(self._numbers)}"
+
+    def is_ready(self):
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        with suppress(BotoCoreError, ClientError):
+            return self.client.list_buckets()
+        return False
