@@ -1,0 +1,90 @@
+"""Everything about one node."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from ledger.display.phrases import QUESTION, STATUS_MARKS, View, counted, pad
+from ledger.projections.tree import NodeRef
+from ledger.trace.models import TraceNode
+from ledger.trace.trace import Trace
+from ledger.trace.views import arguments_of
+from ledger.values.display import json_text, one_line, printable
+
+_MOST_LINES = 40
+_LONGEST_VALUE = 2000
+_MOST_LISTED = 20
+_WIDEST_KEY = 24
+
+
+async def detail_view(trace: Trace, node_id: NodeRef) -> View:
+    node, current = await trace.get_node(node_id), await trace.get_current_node()
+    symbol, colour = STATUS_MARKS[node.status]
+    title = Text.assemble((f"{symbol} ", colour), (node.node_id, "bold cyan"), "  ", (one_line(node.name, 200), "bold"))
+    lines = [title.append("  ← current", "bold yellow") if node.node_id == current else title]
+    lines += _fields(_facts(node))
+    for heading, role, value in (
+        ("Arguments", "input", arguments_of(node.action)),
+        ("Result", "output", node.result),
+        ("Error", "error", node.error),
+        ("Metrics", "metrics", node.metrics),
+        ("State", "state", node.state_snapshot),
+        ("Context", "context", node.context),
+        ("Baggage", "baggage", node.baggage),
+    ):
+        if value is None or (isinstance(value, Mapping) and not value):
+            continue
+        body = list(
+            islice(_fields(value) if isinstance(value, Mapping) else _block(value, Text("  ")), _MOST_LINES + 1)
+        )
+        lines += [Text(), Text(heading, "bold"), *body[:_MOST_LINES]]
+        if len(body) > _MOST_LINES:
+            lines.append(Text(f"  … all of it: nodeledger cat {node.digests[role]}", "dim"))
+    if node.name == QUESTION:
+        lines += [Text(), Text(f"To answer differently: /trace fork {node.node_id}", "dim")]
+    return View(Text("\n").join(lines), node)
+
+
+def _listed(items: list[str]) -> str:
+    if len(items) <= _MOST_LISTED:
+        return ", ".join(items)
+    return f"{', '.join(items[: _MOST_LISTED - 1])}, …, {items[-1]} ({len(items):,} in all)"
+
+
+def _facts(node: TraceNode) -> dict[str, str]:
+    facts = {
+        "status": node.status,
+        "kind": node.kind,
+        "agent": node.agent,
+        "version": node.version,
+        "started": node.started_at and f"{node.started_at.astimezone():%Y-%m-%d %H:%M:%S %z}",
+        "took": f"{node.duration_ms:,.1f} ms" if node.duration_ms else None,
+        "parent": node.parent_id,
+        "merges": node.merged_from,
+        "children": _listed(node.children),
+        "caller": node.caller,
+        "uses": _listed(node.uses),
+        "id": node.id,
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def _fields(mapping: Mapping[Any, Any]) -> Iterator[Text]:
+    shown = [(one_line(key), value) for key, value in islice(mapping.items(), _MOST_LINES + 1)]
+    width = min(_WIDEST_KEY, max(cell_len(key) for key, _ in shown))
+    for key, value in shown:
+        yield from _block(value, Text.assemble("  ", (pad(key, max(width, cell_len(key))), "dim"), "  "))
+
+
+def _block(value: Any, lead: Text) -> Iterator[Text]:
+    """Every line is indented, so recorded text cannot pass for a heading."""
+    text = value if isinstance(value, str) else json_text(value)
+    shown = printable(text[:_LONGEST_VALUE].replace("\r\n", "\n")).expandtabs(4)
+    indent = Text(" " * lead.cell_len)
+    for number, line in enumerate(shown.rstrip("\n").split("\n")):
+        yield (indent if number else lead) + Text(line)
+    if len(text) > _LONGEST_VALUE:
+        yield indent + Text(f"… {counted(len(text) - _LONGEST_VALUE, 'more character')}; --json has them", "dim")

@@ -1,0 +1,84 @@
+"""The tree around a node."""
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from ledger.display.outline import Gap, Outline, Row
+from ledger.display.phrases import STATUS_MARKS, View, brief, clip, counted, exchange, pad
+from ledger.projections.tree import NodeRef
+from ledger.trace.models import TraceNode
+from ledger.trace.trace import Trace
+from ledger.trace.views import arguments_of, trace_nodes
+from ledger.values.display import one_line
+
+_WIDEST_NAME = 32
+
+
+async def tree_view(trace: Trace, focus_node: NodeRef | None, depth: int, width: int) -> View:
+    current, tree = await trace.task.node(None), await trace.task.tree()
+    focus = current if focus_node is None else tree.find(focus_node)
+    outline, total = Outline(tree, focus, current, depth), len(tree.nodes)
+    rows = outline.rows
+    nodes = dict(zip(rows, await trace_nodes(trace.task, tree, [row.node for row in rows]), strict=True))
+    marks = {focus.label: "← focus", current.label: "← current"}
+    label_width = max(len(row.rails) + len(row.node.label) for row in rows)
+    name_width = min(_WIDEST_NAME, width // 3, max(cell_len(one_line(node.name)) for node in nodes.values()))
+
+    title = f": {counted(total - 1, 'node')} under the root, current {current.label}"
+    lines = [Text.assemble((one_line(trace.task_id), "bold"), title), Text()]
+    for line in outline.lines:
+        if isinstance(line, Gap):
+            lines.append(Text(f"{line.rails}⋮ {_describe(line)}", "dim"))
+        else:
+            lines.append(_draw(line, nodes[line], marks.get(line.node.label), label_width, name_width, width))
+    hidden = total - len(rows)
+    footer = f"{counted(outline.folded_branches, 'branch')} folded"
+    if hidden:
+        footer += f", {counted(hidden, 'node')} not shown. Name a node or raise -n to see more."
+    data = {
+        "task_id": trace.task_id,
+        "current_node": current.label,
+        "focus_node": focus.label,
+        "depth": depth,
+        "total_nodes": total,
+        "hidden_nodes": hidden,
+        "folded_branches": outline.folded_branches,
+        "nodes": [
+            vars(node) | {"depth": row.node.depth, "current": row.node is current, "folded": row.folded is not None}
+            for row, node in nodes.items()
+        ],
+    }
+    return View(Text("\n").join([*lines, Text(), Text(footer, "dim")]), data)
+
+
+def _describe(gap: Gap) -> str:
+    nodes = counted(gap.nodes, "earlier node" if gap.earlier else "more node")
+    if not gap.branches:
+        return nodes
+    return f"{nodes}, {'with' if gap.earlier else 'in'} {counted(gap.branches, 'branch')} folded"
+
+
+def _draw(row: Row, node: TraceNode, mark: str | None, label_width: int, name_width: int, width: int) -> Text:
+    symbol, colour = STATUS_MARKS[node.status]
+    line = Text.assemble(
+        (row.rails, "dim"),
+        (f"{symbol} ", colour),
+        (node.node_id.ljust(label_width - len(row.rails)), "bold cyan" if mark else "cyan"),
+        "  ",
+        (pad(one_line(node.name), name_width), "bold" if row.folded is None else "dim"),
+    )
+    notes = [
+        (node.status if node.status != "completed" else "", colour),
+        (f"merges {node.merged_from}" if node.merged_from else "", "cyan"),
+        ("" if row.folded is None else f"(folded, +{row.folded:,})" if row.folded else "(folded)", "dim"),
+        (mark or "", "bold yellow"),
+    ]
+    room = width - line.cell_len - sum(len(note) + 2 for note, _ in notes if note) - 2
+    metrics = clip(brief(node.metrics), room // 3) if room >= 30 else ""
+    outcome = node.result if node.error is None else node.error
+    summary = exchange(node.name, arguments_of(node.action), outcome, room - (cell_len(metrics) + 2 if metrics else 0))
+    for part, style in ((summary, "" if row.folded is None else "dim"), (metrics, "magenta"), *notes):
+        if part:
+            line.append("  ").append(part, style)
+    line.rstrip()
+    return line
