@@ -32,6 +32,8 @@ class Synced(msgspec.Struct, array_like=True, frozen=True):
 
     root: Digest | None = None
     node: str | None = None
+    blocked: frozenset[bytes] = frozenset()
+    """Short hashes of the snapshot's paths where the directory kept something else, which is still unknown."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Workspace:
 
     async def scan(self, masker: Masker) -> Scan:
         """Read the directory. No node is added, and nothing is remembered until `accept`."""
-        generation = self._store.generation
+        generation = await self._store.current_generation()
         intake = Intake(self._store, masker, await self._known())
 
         def walk_all() -> Walked:
@@ -140,6 +142,8 @@ class Workspace:
         others = await trees.compare(also_known, root) if also_known and also_known != last else []
         elsewhere = {path: old for path, old, new in others if old and not new}
         sides = [await _on_disk(side, reveal) for side in (wanted, synced, elsewhere)]
+        if unknown := self._synced.blocked:
+            sides[1] = {path: entry for path, entry in sides[1].items() if short_hash(path) not in unknown}
         intake = Intake(None, masker, await self._known())
 
         def survey() -> Steps:
@@ -156,7 +160,7 @@ class Workspace:
 
     async def capture_displaced(self, plan: RestorePlan, masker: Masker) -> Capture:
         """The snapshot that undoes `plan`: the last one, with what is now at each path that the plan touches."""
-        generation = self._store.generation
+        generation = await self._store.current_generation()
         intake = Intake(self._store, masker, await self._known())
         found = {path: plan.steps.displace[path] for path in plan.unsaved}
 
@@ -167,14 +171,15 @@ class Workspace:
                     for path, (stamp, entry) in found.items()
                 }
 
-        present = {intake.masker.mask_path(path): entry for path, entry in (await run_sync(read)).items()}
+        on_disk = dict.fromkeys(plan.steps.write.keys() - plan.steps.displace.keys()) | plan.steps.already
+        now = {intake.masker.mask_path(path): entry for path, entry in (on_disk | await run_sync(read)).items()}
+        present = {path: entry for path, entry in now.items() if entry}
         trees, last = Trees(self._store), (await self.synced()).root
-        absent = {intake.masker.mask_path(path) for path in plan.steps.write if path not in plan.steps.displace}
         above = {folder for path in present for folder in folders_above(path)}
         gone = {
             path: None
             for path in await trees.leaves(last)
-            if path in absent or path in above or not present.keys().isdisjoint(folders_above(path))
+            if path in now or path in above or not present.keys().isdisjoint(folders_above(path))
         }
         root = await trees.edit(last, {**gone, **present}, like=plan.root)
         return Capture(root, [*await intake.finish(), *trees.new_blobs], intake.masker.originals, generation)
@@ -197,8 +202,9 @@ class Workspace:
         (await self._known()).update(
             {short_hash(path): Seen(None, entry) for path, entry in plan.steps.write.items() if not entry.is_folder}
         )
-        self._mark_synced(Synced(plan.root, node))
-        return plan.steps.blocked | application.blocked
+        blocked = plan.steps.blocked | application.blocked
+        self._mark_synced(Synced(plan.root, node, frozenset(map(short_hash, blocked))))
+        return blocked
 
     async def _stage(self, application: Application, steps: Steps, reveal: Reveal) -> None:
         small = {path: entry for path, entry in steps.write.items() if not entry.is_folder and entry.size <= WINDOW}

@@ -42,7 +42,8 @@ def _git_mode(entry: Entry) -> bytes:
 async def file_changes(trees: Trees, old_root: Digest | None, new_root: Digest | None) -> list[FileChange]:
     """What a patch can express: no empty folders, and of the permissions only the executable bit."""
     changes = await trees.compare(old_root, new_root)
-    renames = await find_renames(trees, changes)
+    # Git cannot move a link away and write below its old name in one patch.
+    renames = await find_renames(trees, [change for change in changes if not (change.old and change.old.is_link)])
     moved = {rename.old_path for rename in renames.values()}
     before = {change.path: change.old for change in changes}
     found = []

@@ -137,7 +137,8 @@ class Walk:
     def _plan(self, prefix: bytes, listing: dict[str, bool], rules: Rules, before: Walked | None) -> _Plan:
         plan = _Plan(listing, rules)
         known_names = before.plan.stored_names if before else {}
-        for text, is_folder in listing.items():
+        # In order, so that files that are restored together are stored together.
+        for text, is_folder in sorted(listing.items()):
             name = os.fsencode(text)
             verdict, inner = judge(rules, prefix + name, is_folder, self._protected)
             if is_folder and inner:

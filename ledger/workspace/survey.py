@@ -61,6 +61,8 @@ class Steps:
     displace: dict[bytes, Found] = field(default_factory=dict)
     """What is there now, and will be replaced or deleted."""
     blocked: dict[bytes, str] = field(default_factory=dict)
+    already: dict[bytes, Entry | None] = field(default_factory=dict)
+    """Where the user has made, since the last snapshot, the very change that the restore would."""
 
 
 def restored_mode(recorded: int, existing: int) -> int:
@@ -87,10 +89,12 @@ class Survey:
         """`synced` is what the directory last held. A leaf of `elsewhere` is deleted only if it is unedited."""
         for path in sorted((synced.keys() | elsewhere.keys()) - wanted.keys()):
             place, folder, stamp = self._cursor.nearest(path)
-            if place == path and stamp and not self._refusal(path, stamp):
+            was = synced.get(path) or elsewhere[path]
+            if place != path or stamp is None or stat.S_ISDIR(stamp[0]) != was.is_folder:
+                self._steps.already[path] = None
+            elif not self._refusal(path, stamp):
                 found = self._look(folder, path, stamp)
-                was = synced.get(path) or elsewhere[path]
-                if found and found.entry.is_folder == was.is_folder and (path in synced or found.entry == was):
+                if found and (path in synced or found.entry == was):
                     self._steps.displace[path] = found
         needed = {folder for path in wanted for folder in folders_above(path)} if self._steps.displace else set()
         for path in needed & self._steps.displace.keys():
@@ -118,6 +122,8 @@ class Survey:
             found = self._look(folder, place, stamp)
             if found and place == path and _satisfies(found.entry, entry):
                 self._in_place[path.lower()] = stamp
+                if found.entry != synced.get(path):
+                    self._steps.already[path] = found.entry
                 return None
             reason = self._refusal(place, stamp)
             if found is None or (reason and found.entry != synced.get(place)):

@@ -3,10 +3,17 @@
 import os
 import shutil
 import stat
+import time
 from itertools import count
 
+KEY = "ghp_" + "a1B2c3D4e5" * 4
 _serial = count()
 NAMES = [b"a", b"b", b"c.py", b"two words", "日本語.txt".encode(), b"caf\xe9", b'q"t\tn\n', b"-x"]
+
+
+def settle():
+    """Let the clock tick, so that the stat cache trusts what was just written."""
+    time.sleep(0.04)
 
 
 def fresh_lines(size):

@@ -33,8 +33,8 @@ async def command(led: Ledger, task: str, file: str, at: str | None, history: bo
         return
     authors = {item.node_id: _author(item) for item in items}
     width = max(map(cell_len, authors.values()), default=0)
-    for item, text in zip(items, texts, strict=True):
-        say(f"{set_cell_size(authors[item.node_id], width)}  {text}")
+    for label, text in zip([item.node_id for item in items], texts, strict=True):
+        say(f"{set_cell_size(authors[label], width)}  {text}")
     if any(item.overlapped for item in items):
         say("\n* Other calls were running at this node, so one of them may have made the change.")
 
