@@ -1,10 +1,13 @@
 """Importing and exporting other tools' formats."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.bridge import blocking
+from ledger.projections.tree import NodeRef
 
 if TYPE_CHECKING:
     from ledger.formats.importing import FileReport, Importable, Progress
@@ -29,7 +32,26 @@ class FormatMethods(LedgerBase):
 
         return await store_spans(self.storage, spans, task=task)
 
+    async def export(self, task: str, format: str, *, at: NodeRef | None = None) -> str:
+        """Return a task as atif, otlp, jsonl, mermaid, graphviz or agent-trace, with mask tokens for originals.
+
+        `at` is the node that ATIF's path and Agent Trace's blame end at; by default, the current one.
+        """
+        from ledger.formats.exporting import export_text
+
+        return "".join([part async for part in export_text(self.storage, task, format, at)])
+
+    async def export_to(
+        self, task: str, format: str, path: str | os.PathLike[str], *, at: NodeRef | None = None
+    ) -> None:
+        """Write `export` to a file, or the format `akg` to a new folder. A failure leaves `path` as it was."""
+        from ledger.formats.exporting import export_to
+
+        await export_to(self.storage, task, format, at, Path(path))
+
 
 class BlockingFormatMethods(BlockingLedgerBase):
     import_files = blocking(FormatMethods.import_files)
     store_spans = blocking(FormatMethods.store_spans)
+    export = blocking(FormatMethods.export)
+    export_to = blocking(FormatMethods.export_to)

@@ -1,0 +1,176 @@
+import asyncio
+import io
+import json
+import shutil
+from collections import Counter
+
+import pytest
+
+import ledger
+from ledger.formats import reading
+from ledger.formats.importing import ImportFailedError
+from ledger.formats.readers.otlp import otlp_spans
+from tests.formats.transcripts import chat, claude, claude_session, lines, otlp, span, tool_result, tool_use
+from tests.support import everything_stored, run_command
+
+KEY = "sk-proj-" + "Zx9Qw8Er7Ty6Ui5Op4As3Df2Gh1Jk0Lm" * 2
+
+
+async def contents(led, task):
+    tree = await (await led.find_trace(task)).get_tree()
+    nodes = [(n.parent_id, n.action, n.result, n.status, n.metrics, n.error, n.ended_at) for n in tree.tree.values()]
+    return nodes[1:], tree.current_node
+
+
+async def events(led):
+    return (await led.verify()).events
+
+
+async def test_every_sample_gives_its_tool_calls_once_and_verifies(samples, sqlite_url):
+    expected = json.loads((samples / "expected.json").read_text())
+    runs = {name: facts for name, facts in expected.items() if "tool_names" in facts}
+    async with ledger.open(sqlite_url) as led:
+        for name, facts in runs.items():
+            [report] = await led.import_files(samples / name)
+            calls = [node for task in report.tasks for node in await led.search(task=task, kind="tool", limit=0)]
+            assert Counter(node.name for node in calls) == facts["tool_names"], name
+            assert len(report.tasks) == facts.get("runs", facts.get("traces", len(report.tasks))), name
+            assert report.added == facts.get("distinct_spans", report.added), name
+        first = await led.verify()
+        assert first.ok
+        await led.import_files(*(samples / name for name in runs))
+        assert await events(led) == first.events
+
+
+async def test_resume_gives_the_exact_history_at_any_node(led, saved):
+    await led.import_files(saved(chat(f"My key is {KEY}")))
+    history = (await (await led.find_trace("run")).get_resume_info("node_004"))["action_history"]
+    assert [action.tool_name for action in history] == ["system", "user", "assistant", "weather"]
+    assert history[1].arguments == {"content": f"My key is {KEY}"}
+    assert (history[3].arguments, history[3].result) == ({"city": "Oslo"}, "rain")
+
+
+async def test_no_secret_is_stored_even_from_a_long_error(sqlite_url, saved):
+    failures = [
+        record
+        for n, padding in enumerate((10, 470))
+        for record in (
+            claude(f"a{n}", None, "assistant", tool_use(f"t{n}", "Bash"), cwd=f"/home/{KEY}"),
+            claude(f"r{n}", f"a{n}", "user", tool_result(f"t{n}", "." * padding + f" {KEY}", is_error=True)),
+        )
+    ]
+    async with ledger.open(sqlite_url) as led:
+        await led.import_files(saved(lines(*failures)))
+    assert KEY[:24].encode() not in everything_stored(sqlite_url)
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 2**20])
+async def test_a_transcript_imported_as_it_grows_equals_one_imported_whole(
+    led, sqlite_url, saved, monkeypatch, batch_bytes
+):
+    whole = lines(*claude_session())
+    async with ledger.open(f"{sqlite_url}-whole") as other:
+        await other.import_files(saved(whole))
+        expected = await contents(other, "s1")
+    monkeypatch.setattr(reading, "BATCH_BYTES", batch_bytes)
+    added = 0
+    for size in (*range(250, len(whole), 150), len(whole)):
+        added += (await led.import_files(saved(whole[:size])))[0].added
+    assert await contents(led, "s1") == expected
+    assert added == len(expected[0])
+    before = await events(led)
+    await led.import_files(saved(whole), saved(lines(*claude_session()[:4]), "older.jsonl"))
+    assert await events(led) == before
+
+
+async def test_a_conversation_that_grew_continues_its_task_under_any_name(led, saved):
+    await led.import_files(saved(chat()[:3]))
+    [report] = await led.import_files(saved(chat(), "renamed.json"))
+    assert (report.tasks, report.added, report.updated) == (["run"], 1, 1)
+    assert (await led.get_node("run:004")).result == "rain"
+
+
+async def test_different_runs_with_one_name_or_one_opening_stay_apart(led, saved):
+    runs = [chat()[:4], chat(answer="sun")[:4], chat(answer="sun"), chat(), chat("Other?"), chat(answer="hail")]
+    for _ in range(2):
+        tasks = [(await led.import_files(saved(run)))[0].tasks[0] for run in runs]
+        assert (tasks[0], tasks[1]) == (tasks[3], tasks[2])
+        assert len(await led.tasks()) == 4
+        assert [(await led.get_node(f"{task}:004")).result for task in tasks] == [run[3]["content"] for run in runs]
+
+
+async def test_runs_in_one_file_that_open_alike_stay_apart(led, saved):
+    [report] = await led.import_files(saved(lines(*(chat(answer=str(n)) for n in range(5)))))
+    assert (len(report.tasks), report.tool_calls) == (5, 5)
+
+
+async def test_an_import_never_joins_a_task_that_only_shares_its_name(led, saved):
+    mine = await led.trace("run")
+    [report] = await led.import_files(saved(chat()))
+    assert report.tasks[0].startswith("run-")
+    assert await mine.get_all_leaf_nodes() == ["root"]
+
+
+async def test_two_imports_at_once_add_the_file_once(led, saved):
+    path = saved(chat())
+    await asyncio.gather(*(led.import_files(path) for _ in range(4)))
+    assert (len(await led.tasks()), len(await led.search(kind="tool"))) == (1, 1)
+
+
+async def test_a_bad_file_adds_nothing_and_does_not_stop_the_others(led, saved):
+    bad = saved([{"task_id": 1, "traj": chat()}, {"task_id": 2, "traj": [7]}], "bad.json")
+    with pytest.raises(ImportFailedError, match=r"bad\.json: not valid tau-bench: item 2") as raised:
+        await led.import_files(bad, io.BytesIO(lines(*claude_session())))
+    assert [report.added for report in raised.value.reports] == [0, 5]
+    assert len(await led.tasks()) == 1
+
+
+async def test_a_folder_joins_sub_agents_to_their_session(led, saved):
+    call = claude("a", "u", "assistant", tool_use("t", "Agent", prompt="look", subagent_type="Explore"))
+    done = claude("r", "a", "user", tool_result("t", "found"), toolUseResult={"agentId": "x1"})
+    inner = claude("i", None, "user", "a prompt that was changed", isSidechain=True, agentId="x1")
+    saved(lines(inner), "agent-x1.jsonl")
+    saved({"theme": "dark"}, "settings.json")
+    folder = saved(lines(claude("u", None, "user", "go"), call, done), "s1.jsonl").parent
+    reports = await led.import_files(folder)
+    assert [report.skipped for report in reports] == [False, True, False]
+    caller, prompt = await led.get_node("s1:003"), await led.get_node("s1:004")
+    assert (prompt.caller, prompt.agent) == (caller.id, "Explore")
+    assert await (await led.find_trace("s1")).get_current_node() == "node_003"
+
+
+async def test_spans_stored_in_any_order_at_once_make_one_line(led):
+    spans = otlp_spans(otlp(*(span(n, n // 2, end=50 - n) for n in range(1, 21))))
+    await asyncio.gather(*(led.store_spans([each]) for each in spans * 2))
+    trace = await led.find_trace("trace-abab")
+    nodes = list((await trace.get_tree()).tree.values())[1:]
+    by_span = {int(node.span_id, 16): node for node in nodes}
+    assert len(nodes) == 20
+    assert all(by_span[n].caller == by_span[n // 2].id for n in range(2, 21))
+    assert len(await trace.get_all_leaf_nodes()) == 1
+
+
+async def test_spans_join_the_task_that_they_name(led, trace):
+    await trace.add_node({"type": "first"})
+    await led.store_spans(otlp_spans(otlp(span(1, attributes={"nodeledger.task": "task"}))))
+    assert (await led.get_node("task:002")).parent_id == "node_001"
+
+
+def test_the_command_reads_standard_input_and_reports_damage(cli):
+    done = cli("import", "-", input=lines(*claude_session())[:-20])
+    assert done.exit_code == 0
+    assert "added 4 nodes (2 tool calls) to task s1" in done.stdout
+    assert "line 8 was skipped: the last line is cut short" in done.stderr
+    [report] = json.loads(cli("import", "-", "--json", input=lines(*claude_session())).stdout)
+    assert (report["format"], report["added"], report["tasks"]) == ("claude-code", 1, ["s1"])
+    assert "nothing new" in cli("import", "-", input=lines(*claude_session())).stdout
+
+
+def test_the_command_names_the_cause_of_a_bad_file(sqlite_url, saved, samples, tmp_path):
+    done = run_command(sqlite_url, "import", saved(b'{\n "messages": [,]\n}'))
+    assert done.exit_code == 2
+    assert "run.json: line 2: not valid JSON" in done.stderr
+    folder = shutil.copytree(samples / "openhands/v1-creating_agent_plan", tmp_path / "events")
+    next(folder.glob("event-00006-*")).write_text("{\n")
+    done = run_command(sqlite_url, "import", folder)
+    assert (done.exit_code, "event-00006" in done.stderr) == (0, True)
