@@ -58,4 +58,4 @@ for program in minio redis-server git go chromium; do
     has $program || echo "$program is not installed, so the tests that use it cannot run." >&2
 done
 
-exec pytest -n 2 --backend all "$@"
+exec pytest -n 2 --backend=all "$@"

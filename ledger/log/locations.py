@@ -1,6 +1,8 @@
 """From the URLs that users give to databases and pack backends."""
 
 import os
+import re
+from importlib.util import find_spec
 from pathlib import Path
 
 from blobstore import PackBackend
@@ -9,7 +11,14 @@ from blobstore.backends.directory import DirectoryPacks
 from blobstore.files import make_directory
 from blobstore.sql import Database, read_settings
 from blobstore.sql.sqlite import SqliteDatabase
-from ledger.errors import FileSystemStateError, InvalidInputError, LedgerError, LedgerNotFoundError
+from ledger.errors import (
+    FileSystemStateError,
+    InvalidInputError,
+    LedgerError,
+    LedgerNotFoundError,
+    MissingExtraError,
+    MissingKeyError,
+)
 
 Url = str | os.PathLike[str]
 DATABASE_FILE = "ledger.db"
@@ -22,8 +31,10 @@ def resolve_url(url: Url | None) -> str:
 def open_database(url: str, *, create: bool) -> Database:
     """Return a database that connects on first use."""
     scheme, separator, _ = url.partition("://")
+    if separator and scheme in ("postgresql", "postgres"):
+        return _open_postgres(url)
     if separator:
-        raise InvalidInputError(f"a ledger is a directory; {scheme}:// is not supported")
+        raise InvalidInputError(f"a ledger is a directory or a postgresql:// URL; {scheme}:// is not supported")
     folder = Path(url).expanduser()
     try:
         if not (folder / DATABASE_FILE).exists():
@@ -37,19 +48,54 @@ def open_database(url: str, *, create: bool) -> Database:
     return SqliteDatabase(folder / DATABASE_FILE)
 
 
+def _open_postgres(url: str) -> Database:
+    try:
+        from blobstore.sql.postgres import PostgresDatabase
+        from blobstore.sql.postgres_url import Address
+    except ImportError as error:
+        raise MissingExtraError("A PostgreSQL ledger", "postgres") from error
+    try:
+        return PostgresDatabase(Address.parse(url))
+    except ValueError as error:
+        raise InvalidInputError(str(error)) from None
+
+
+def require_given_key(database: Database, given: bool) -> None:
+    """Refuse to make up the key of a ledger that many hosts will write: it would be in a file on only one."""
+    if not given and not isinstance(database, SqliteDatabase):
+        raise MissingKeyError(
+            "a PostgreSQL ledger takes its key from NODELEDGER_KEY, which is not set. Make one with "
+            "`openssl rand -hex 32`, keep it safe, and give it to every host that writes"
+        )
+
+
 def normalise_packs_url(url: Url) -> str:
     text = os.fspath(url)
-    return text.rstrip("/") if "://" in text else str(Path(text).expanduser().resolve())
+    scheme, separator, rest = text.partition("://")
+    if not separator:
+        return str(Path(text).expanduser().resolve())
+    if scheme != "s3":
+        raise InvalidInputError(f"blobs go in a directory or in s3://bucket/prefix; {scheme}:// is not supported")
+    if not re.fullmatch(r"[\w.-]+(/[^?@]*)?", rest):
+        raise InvalidInputError(
+            "write an S3 location as s3://bucket/prefix. Credentials and the endpoint come from the usual AWS "
+            "settings, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL"
+        )
+    return f"s3://{'/'.join(filter(None, rest.split('/')))}"
 
 
 def open_packs(url: str | None, database: Database) -> PackBackend:
     if url is None:
         beside = isinstance(database, SqliteDatabase)
         return DirectoryPacks(Path(database.location).with_name("packs")) if beside else DatabasePacks(database)
-    scheme, separator, _ = url.partition("://")
-    if separator:
-        raise InvalidInputError(f"blobs go in a directory; {scheme}:// is not supported")
-    return DirectoryPacks(Path(url))
+    if not url.startswith("s3://"):
+        return DirectoryPacks(Path(url))
+    if find_spec("aiobotocore") is None:  # It is slow to import, so that waits for the first request.
+        raise MissingExtraError("Keeping blobs in S3", "s3")
+    from blobstore.backends.s3 import S3Packs
+
+    bucket, _, prefix = url.removeprefix("s3://").partition("/")
+    return S3Packs(bucket, prefix)
 
 
 def still_holds(location: str, origin: str) -> bool:

@@ -1,0 +1,108 @@
+"""An aiobotocore client on an event loop of its own.
+
+A client belongs to the loop that made it. A store does not: it is used from many, and may never be closed.
+"""
+
+import asyncio
+import selectors
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from typing import Any, TypeVar
+
+from blobstore.errors import FileSystemStateError, LedgerError, UnavailableError
+
+T = TypeVar("T")
+_CONNECTIONS = 32
+_PATIENCE_AT_FIRST = 5.0
+_PASSING_CODES = ("RequestTimeout", "ConditionalRequestConflict", "NoSuchUpload")
+
+
+def error_code(error: BaseException) -> str:
+    response = getattr(error, "response", None)
+    return str(response.get("Error", {}).get("Code", "")) if isinstance(response, dict) else ""
+
+
+class Client:
+    patience = 60.0
+    """Seconds to keep trying a server that has answered before. One that has not is more likely misnamed."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        # Not epoll: a forked child would share its kernel state, and could disturb the parent's.
+        self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        self._resources = AsyncExitStack()
+        self._connecting, self._stopping = asyncio.Lock(), asyncio.Event()
+        self._client: Any = None
+        self._reached = False
+        self.thread = threading.Thread(target=self._serve, name="nodeledger-s3", daemon=True)
+        self.thread.start()
+
+    def submit(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
+        """Run `work` on the client's loop, from any thread."""
+
+        async def run() -> T:
+            return await work()
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    async def retrying(self, attempt: Callable[[Any], Awaitable[T]]) -> T:
+        """On the client's loop, call `attempt` with the S3 client until it succeeds or fails for good."""
+        started, pause = time.monotonic(), 0.05
+        while True:
+            try:
+                outcome = await attempt(await self._connected())
+            except LedgerError:
+                raise
+            except Exception as error:
+                if not _is_passing(error):
+                    raise FileSystemStateError(f"{self._label}: {error}") from error
+                if time.monotonic() - started > (self.patience if self._reached else _PATIENCE_AT_FIRST):
+                    raise UnavailableError(f"{self._label}: {error or type(error).__name__}") from error
+            else:
+                self._reached = True
+                return outcome
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 2.0)
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def _serve(self) -> None:
+        async def serve() -> None:
+            async with self._resources:
+                await self._stopping.wait()
+
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(serve())
+
+    async def _connected(self) -> Any:
+        async with self._connecting:
+            if self._client is None:
+                from aiobotocore.config import AioConfig
+                from aiobotocore.session import get_session
+
+                # botocore's retries end with the response's headers. Ours also cover its body.
+                config = AioConfig(
+                    retries={"total_max_attempts": 1},
+                    connect_timeout=10,
+                    read_timeout=30,
+                    max_pool_connections=_CONNECTIONS,
+                )
+                self._client = await self._resources.enter_async_context(
+                    get_session().create_client("s3", config=config)
+                )
+        return self._client
+
+
+def _is_passing(error: Exception) -> bool:
+    import aiohttp
+    from botocore import exceptions
+
+    if isinstance(error, exceptions.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        return status in (429, 500, 502, 503, 504) or error_code(error) in _PASSING_CODES
+    broken = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+    return isinstance(error, (*broken, aiohttp.ClientError, TimeoutError, ConnectionError))

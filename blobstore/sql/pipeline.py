@@ -1,0 +1,174 @@
+"""One PostgreSQL connection in pipeline mode: statements queue up, and a batch of them costs one round trip.
+
+This uses psycopg's wrapper of libpq, not its cursors. Those wait for each statement, and each wait lets
+another thread keep the GIL for up to 5 ms while the ledger's write lock is held.
+"""
+
+import os
+import re
+import select
+import struct
+from collections import deque
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGresult
+from psycopg.types.numeric import NumericBinaryLoader
+
+from blobstore.sql.database import Row
+
+_PREPARED = 512
+_OIDS = {"integer": 20, "text": 25, "bytes": 17}
+_ARRAY_OIDS = {"integer": 1016, "text": 1009, "bytes": 1001}
+_FLOAT_OID = 701
+_NULL = struct.pack("!i", -1)
+_length, _sized_integer = struct.Struct("!i").pack, struct.Struct("!iq").pack
+_QUOTED_OR_MARK = re.compile(r"""'[^']*'|"[^"]*"|\?""")
+
+
+class Array(NamedTuple):
+    """A parameter that holds a whole column. psycopg would inspect each item, at ten times the cost."""
+
+    kind: str
+    items: Sequence[Any]
+
+    def packed(self) -> bytes:
+        if self.kind == "integer":
+            parts = [_NULL if item is None else _sized_integer(8, item) for item in self.items]
+        else:
+            raw = self.items if self.kind == "bytes" else [None if i is None else i.encode() for i in self.items]
+            parts = [_NULL if item is None else _length(len(item)) + item for item in raw]
+        return struct.pack("!5i", 1, 1, _OIDS[self.kind], len(parts), 1) + b"".join(parts)
+
+
+def kind_of(value: object) -> str:
+    return "integer" if isinstance(value, int) else "text" if isinstance(value, str) else "bytes"
+
+
+def _packed(value: Any) -> tuple[int, bytes | None]:
+    if value is None:
+        return 0, None
+    if isinstance(value, Array):
+        return _ARRAY_OIDS[value.kind], value.packed()
+    if isinstance(value, float):
+        return _FLOAT_OID, struct.pack("!d", value)
+    kind = kind_of(value)
+    return _OIDS[kind], struct.pack("!q", value) if kind == "integer" else value.encode() if kind == "text" else value
+
+
+@lru_cache(_PREPARED)
+def _numbered(sql: str) -> bytes:
+    numbers = count(1)
+    return _QUOTED_OR_MARK.sub(lambda found: f"${next(numbers)}" if found[0] == "?" else found[0], sql).encode()
+
+
+class _Number(NumericBinaryLoader):
+    """`sum` and `avg` give decimals here, and integers and floats in SQLite."""
+
+    def load(self, data: Any) -> Any:
+        number = super().load(data)
+        return int(number) if number.as_tuple().exponent == 0 else float(number)
+
+
+class StatementError(Exception):
+    def __init__(self, result: PGresult, *, last: bool) -> None:
+        message = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+        super().__init__(message.decode(errors="replace").strip())
+        self.code = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"08006").decode()
+        self.last = last
+        """Whether every earlier statement of the batch succeeded."""
+
+
+class Pipeline:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._connection = psycopg.connect(autocommit=True, **options)
+        self._connection.adapters.register_loader("numeric", _Number)
+        self._rows = Transformer(self._connection)
+        self._wire = self._connection.pgconn
+        self._wire.enter_pipeline_mode()
+        self._socket = self._wire.socket
+        self._names = (b"nodeledger_%d" % number for number in count())
+        self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
+        # One item for each result that is owed: the statement that it prepares, if it does.
+        self._owed: deque[tuple[str, tuple[int, ...]] | None] = deque()
+        self._batches = 0
+
+    def queue(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        types, values = zip(*map(_packed, parameters), strict=True) if parameters else ((), ())
+        binary, key = [pq.Format.BINARY] * len(values), (sql, types)
+        name = self._prepared.get(key)
+        if name is None and len(self._prepared) < _PREPARED:
+            name = self._prepared[key] = next(self._names)
+            self._wire.send_prepare(name, _numbered(sql), types)
+            self._owed.append(key)
+        if name is None:
+            self._wire.send_query_params(_numbered(sql), values, types, binary, pq.Format.BINARY)
+        else:
+            self._wire.send_query_prepared(name, values, binary, pq.Format.BINARY)
+        self._owed.append(None)
+
+    def send(self) -> None:
+        """Send the queued statements, without waiting for their outcome. The next `finish` collects it."""
+        self._wire.pipeline_sync()
+        self._batches += 1
+        while self._wire.flush():
+            self._wait(select.POLLIN | select.POLLOUT)
+
+    def finish(self) -> list[Row]:
+        """Send the queued statements and return the rows of the last. After one that fails, none is run."""
+        self.send()
+        failure, last = None, None
+        while self._batches:
+            while self._wire.is_busy():
+                self._wait(select.POLLIN)
+            result = self._wire.get_result()
+            if self._wire.status != pq.ConnStatus.OK:
+                raise psycopg.OperationalError("the connection was lost")
+            if result is None:
+                continue
+            if result.status == ExecStatus.PIPELINE_SYNC:
+                self._batches -= 1
+                continue
+            prepared, last = self._owed.popleft() if self._owed else None, result
+            if result.status in (ExecStatus.FATAL_ERROR, ExecStatus.PIPELINE_ABORTED):
+                failure = failure or StatementError(result, last=len(self._owed) == (prepared is not None))
+                if prepared:
+                    del self._prepared[prepared]
+        if failure:
+            raise failure
+        if last is None or not last.ntuples:
+            return []
+        self._rows.set_pgresult(last)
+        return self._rows.load_rows(0, last.ntuples, tuple)
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        self.queue(sql, parameters)
+        return self.finish()
+
+    def execute_alone(self, sql: str) -> None:
+        """Run a statement that cannot be part of a batch, such as VACUUM."""
+        self.finish()
+        self._wire.send_query_params(sql.encode(), None)
+        self._owed.append(None)
+        self.finish()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def leave_to_parent(self) -> None:
+        """In a forked child, let go of the socket without a word to the server. Held open, it could keep a lock."""
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), self._socket, inheritable=False)
+        self.close()
+
+    def _wait(self, events: int) -> None:
+        poller = select.poll()
+        poller.register(self._socket, events)
+        poller.poll()
+        self._wire.consume_input()

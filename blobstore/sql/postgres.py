@@ -1,0 +1,334 @@
+"""PostgreSQL: one schema for each store, which any number of hosts can write.
+
+A write waits for an advisory lock, and then reads what is committed; nothing else can commit until it ends.
+Each commit adds a numbered row with a random token to `commits`. The newest row tells a reader whether
+anything has changed, and a writer that lost its connection whether its commit went through.
+"""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from typing import TypeVar
+
+from blobstore.blob import digest_of, index_key
+from blobstore.errors import FileSystemStateError, UnavailableError
+from blobstore.sql.database import Database, Row, Session, Table
+from blobstore.sql.pipeline import Pipeline, StatementError
+from blobstore.sql.postgres_session import DRIVER_ERRORS, PostgresSession, translate
+from blobstore.sql.postgres_url import Address
+
+T = TypeVar("T")
+COMMITS = Table("commits", {"number": "integer", "token": "bytes"})
+_COMMITS_KEPT = 65536
+_PRUNE_EVERY = 1024
+_ATTEMPTS = 5
+_UNDEFINED_TABLE = "42P01"
+
+# Settings last one transaction, so that a pooler may hand the connection to another ledger in between.
+_READ_SETTINGS = "SELECT set_config('search_path', ?, true), set_config('jit', 'off', true)"
+# A writer that hangs while it holds the lock is cut off, or it would stop every other.
+_WRITE_SETTINGS = (
+    f"{_READ_SETTINGS}, set_config('idle_in_transaction_session_timeout', '60s', true), "
+    "set_config('synchronous_commit', CASE current_setting('synchronous_commit') "
+    "WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true), pg_advisory_xact_lock(?)"
+)
+_NEWEST = "SELECT number, token, tableoid FROM commits ORDER BY number DESC LIMIT 1"
+_IDENTITY = (
+    "SELECT system_identifier, current_database(), current_setting('server_encoding'), "
+    "current_setting('transaction_read_only') = 'on' OR EXISTS (SELECT FROM pg_class c JOIN pg_namespace n "
+    "ON n.oid = relnamespace WHERE nspname = ? AND relname = 'commits' AND NOT has_table_privilege(c.oid, 'INSERT')) "
+    "FROM pg_control_system()"
+)
+
+
+class _OutcomeUnknownError(UnavailableError):
+    """The connection was lost during a commit, and it could not be learned whether that went through."""
+
+
+class PostgresDatabase(Database):
+    """`location` and `read_only` are known once the first transaction has begun."""
+
+    patience = 60.0
+    """Seconds to wait for a server that was reached before, or for old snapshots to end."""
+    _jobs: SimpleQueue[Callable[[], None] | None] | None
+
+    def __init__(self, address: Address, *, frozen: bool = False) -> None:
+        self._address, self._frozen = address, frozen
+        self.location, self.read_only = address.label, False
+        self._lock_key = index_key(digest_of(f"nodeledger {address.schema}".encode()))
+        self._pipeline: Pipeline | None = None
+        self._snapshot: PostgresSession | None = None
+        self._reached = self._closed = self._replaced = False
+        self._rollbacks = self._revision = 0
+        self._newest: Row | None = None
+        self._table: int | None = None
+        self._reset_thread()
+        _OPEN.add(self)
+
+    def __repr__(self) -> str:
+        return f"<PostgresDatabase {self._address.label}>"
+
+    def submit(self, job: Callable[[], None]) -> None:
+        with self._starting:
+            self._check_open()
+            if self._jobs is None:
+                self._jobs = SimpleQueue()
+                # A daemon: a script that never closes its ledger must still exit.
+                threading.Thread(target=_work, args=(self._jobs,), name="nodeledger-postgres", daemon=True).start()
+            self._jobs.put(job)
+
+    @contextmanager
+    def transaction(self, *, write: bool) -> Iterator[Session]:
+        with self._turn:
+            self._check_open()
+            if self._snapshot:
+                yield self._snapshot
+                return
+            pipeline, session, number = self._begin_patiently(write=write)
+            if self._frozen:
+                self._snapshot = session
+                yield session
+                return
+            try:
+                yield session
+                if session.failure:
+                    raise session.failure
+                if write and session.changed:
+                    self._commit(pipeline, session, number + 1)
+                else:
+                    self._roll_back()
+            except BaseException as error:
+                self._rollbacks += write
+                # After an interrupt, a batch may be half read.
+                if isinstance(error, UnavailableError) or not isinstance(error, Exception):
+                    self._disconnect()
+                self._roll_back()
+                if isinstance(error, DRIVER_ERRORS):
+                    raise translate(error, self._address.label) from error
+                raise
+
+    def is_in_place(self) -> bool:
+        return not self._replaced
+
+    def frozen(self) -> Database:
+        return PostgresDatabase(self._address, frozen=True)
+
+    def structural_faults(self) -> list[str]:
+        """The server checks its own pages as it reads them, if it has checksums on."""
+        return []
+
+    def scrub(self) -> None:
+        """Rewrite every table. The server's WAL, its replicas and its backups are beyond a connection's reach."""
+        with self._turn:
+            with self.transaction(write=False) as session:
+                tables = session.execute(
+                    "SELECT format('%I.%I', schemaname, tablename), pg_has_role(tableowner, 'USAGE') "
+                    "FROM pg_tables WHERE schemaname = ?",
+                    (self._address.schema,),
+                )
+            if not all(owned for _, owned in tables):  # VACUUM would only warn.
+                raise FileSystemStateError(f"{self._address.label}: only the tables' owner can rewrite them")
+            try:
+                pipeline = self._connect()
+                self._outlast_older_snapshots(pipeline)
+                pipeline.execute("SELECT set_config('lock_timeout', ?, false)", (f"{self.patience * 1000:.0f}",))
+                for name, _ in tables:
+                    pipeline.execute_alone(f"VACUUM (FULL, ANALYZE) {name}")
+            except DRIVER_ERRORS as error:
+                raise translate(error, self._address.label) from error
+            finally:
+                self._disconnect()
+
+    def close(self) -> None:
+        with self._turn:
+            self._disconnect()
+            with self._starting:
+                self._closed = True
+                if self._jobs is not None:
+                    self._jobs.put(None)
+                    self._jobs = None
+
+    def _transact(self, work: Callable[[Session], T], *, write: bool) -> T:
+        """Run `work` again if the connection was lost under it, and so nothing of it was kept."""
+        for _ in range(0 if self._frozen else _ATTEMPTS - 1):
+            begun = False
+            try:
+                with self.transaction(write=write) as session:
+                    begun = True
+                    return work(session)
+            except UnavailableError as error:
+                if not begun or isinstance(error, _OutcomeUnknownError):
+                    raise
+        return super()._transact(work, write=write)
+
+    def _begin_patiently(self, *, write: bool) -> tuple[Pipeline, PostgresSession, int]:
+        """A server that was never reached is more likely misnamed than restarting, so that fails at once."""
+        deadline, pause = time.monotonic() + self.patience, 0.0
+        while True:
+            try:
+                return self._begin(write=write)
+            except BaseException as error:
+                self._disconnect()
+                if not isinstance(error, DRIVER_ERRORS):
+                    raise
+                failure = translate(error, self._address.label)
+                if not (isinstance(failure, UnavailableError) and self._reached and time.monotonic() < deadline):
+                    raise failure from None  # The driver's error keeps the connection's options, password included.
+            time.sleep(pause)
+            pause = min(pause * 2 + 0.02, 1.0)
+
+    def _begin(self, *, write: bool) -> tuple[Pipeline, PostgresSession, int]:
+        """One round trip. Also return the number of the newest commit."""
+        pipeline, address = self._connect(), self._address
+        if write and self.read_only:
+            raise FileSystemStateError(f"{address.label} is read-only: it is a standby, or this role may not write")
+        path = f'"{address.schema}"'
+        if write:
+            pipeline.queue("BEGIN ISOLATION LEVEL READ COMMITTED")
+            pipeline.queue(_WRITE_SETTINGS, (path, self._lock_key))
+        else:
+            pipeline.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            pipeline.queue(_READ_SETTINGS, (path,))
+        newest = self._read_newest(pipeline)
+        self._revision += newest is None or newest != self._newest
+        self._newest = newest
+        session = PostgresSession(pipeline, address.schema, address.label, self._rollbacks, self._revision)
+        if write and newest is None:
+            self._claim_schema(session)
+        return pipeline, session, newest[0] if newest else 0
+
+    def _read_newest(self, pipeline: Pipeline) -> Row | None:
+        expected = self._table
+        if expected is None:
+            sql = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'commits'"
+            if not pipeline.execute(sql, (self._address.schema,)):
+                return None
+        try:
+            rows = pipeline.execute(_NEWEST)
+        except StatementError as error:
+            if error.code != _UNDEFINED_TABLE or expected is None:
+                raise
+            raise self._was_replaced() from error
+        if not rows:
+            return None
+        number, token, self._table = rows[0]
+        if expected not in (None, self._table):
+            self._table = expected
+            raise self._was_replaced()
+        return number, token
+
+    def _claim_schema(self, session: PostgresSession) -> None:
+        schema = self._address.schema
+        if session.has_table(COMMITS.name):
+            return
+        if session.execute("SELECT 1 FROM pg_tables WHERE schemaname = ? LIMIT 1", (schema,)):
+            raise FileSystemStateError(f"{self._address.label} holds other tables; name an empty or new schema")
+        if not session.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", (schema,)):
+            session.execute(f'CREATE SCHEMA "{schema}"')
+        session.create(COMMITS)
+
+    def _commit(self, pipeline: Pipeline, session: PostgresSession, number: int) -> None:
+        commit = (number, os.urandom(8))
+        session.put(COMMITS, [commit])
+        if number % _PRUNE_EVERY == 0:
+            pipeline.queue("DELETE FROM commits WHERE number <= ?", (number - _COMMITS_KEPT,))
+        try:
+            pipeline.execute("COMMIT")
+        except DRIVER_ERRORS as error:
+            if not isinstance(translate(error, ""), UnavailableError) or not self._went_through(commit):
+                raise
+        self._newest = commit
+
+    def _went_through(self, commit: Row) -> bool:
+        """Winning the lock again shows that the lost transaction has ended, one way or the other."""
+        self._disconnect()
+        try:
+            _, session, newest = self._begin_patiently(write=True)
+            found = session.execute("SELECT * FROM commits WHERE number = ?", commit[:1])
+        except FileSystemStateError as error:
+            raise _OutcomeUnknownError(f"{error}; the last commit may or may not have happened") from error
+        self._roll_back()
+        if not found and newest > commit[0]:
+            raise _OutcomeUnknownError(f"{self._address.label}: the last commit may or may not have happened")
+        return found == [commit]
+
+    def _roll_back(self) -> None:
+        if self._pipeline:
+            try:
+                self._pipeline.queue("ROLLBACK")
+                self._pipeline.send()
+            except DRIVER_ERRORS:
+                self._disconnect()
+
+    def _outlast_older_snapshots(self, pipeline: Pipeline) -> None:
+        """A rewrite keeps every deleted row that some snapshot could still see."""
+        ((now,),) = pipeline.execute("SELECT pg_current_xact_id()::xid::text")
+        deadline = time.monotonic() + self.patience
+        while pipeline.execute(
+            "SELECT 1 FROM pg_stat_activity WHERE backend_type IS DISTINCT FROM 'autovacuum worker' "
+            "AND coalesce(datname = current_database(), true) AND age(backend_xmin) > age(CAST(? AS text)::xid)",
+            (now,),
+        ):
+            if time.monotonic() > deadline:
+                raise FileSystemStateError(
+                    f"{self._address.label}: another program keeps a transaction open, so deleted rows must stay"
+                )
+            time.sleep(0.05)
+
+    def _connect(self) -> Pipeline:
+        if self._pipeline is None:
+            self._pipeline = Pipeline(self._address.options)
+            ((cluster, name, encoding, read_only),) = self._pipeline.execute(_IDENTITY, (self._address.schema,))
+            if encoding not in ("UTF8", "SQL_ASCII"):
+                raise FileSystemStateError(f"{self._address.label}: the database's encoding is {encoding}, not UTF8")
+            # A cluster keeps its number under every host name, and through a failover.
+            location = f"postgresql://cluster-{cluster}/{name}?schema={self._address.schema}"
+            if not self._reached:
+                self.location, self.read_only, self._reached = location, read_only, True
+            elif location != self.location:
+                raise self._was_replaced()
+        return self._pipeline
+
+    def _was_replaced(self) -> FileSystemStateError:
+        self._replaced = True
+        return FileSystemStateError(f"{self._address.label} was deleted or replaced while open; open it again")
+
+    def _disconnect(self) -> None:
+        if self._pipeline is not None:
+            self._pipeline.close()
+            self._pipeline = None
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise FileSystemStateError(f"{self._address.label} has been closed")
+
+    def _reset_thread(self) -> None:
+        self._turn = threading.RLock()
+        self._starting = threading.Lock()
+        self._jobs = None
+
+
+def _work(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # It would keep its ledger from being collected.
+
+
+_OPEN: weakref.WeakSet[PostgresDatabase] = weakref.WeakSet()
+
+
+def _leave_connections_to_the_parent() -> None:
+    for database in list(_OPEN):
+        database._reset_thread()
+        database._rollbacks += 1  # The fork may have caught a transaction halfway through changing memory.
+        if database._pipeline is not None:
+            with suppress(OSError):
+                database._pipeline.leave_to_parent()
+            database._pipeline = None
+
+
+os.register_at_fork(after_in_child=_leave_connections_to_the_parent)

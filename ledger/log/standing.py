@@ -1,0 +1,52 @@
+"""What a ledger knows of its own copying: which of the places that hold its history may extend it.
+
+The witness knows only what one machine has done. This travels with the storage, so every host learns it.
+It guards against mistakes, and is not signed: whoever could misuse it needs the key anyway.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, ValidationError, convert
+
+from blobstore.sql import Session, read_settings, write_settings
+from ledger.errors import AdoptionRequiredError, IntegrityError
+
+
+class Standing(Struct):
+    origin: str
+    """An adoption brings a new origin, to which this no longer applies."""
+    role: Literal["copy", "retired", "successor"]
+    place: str
+    """Of a copy, its source. Otherwise, the location that was handed the right to write."""
+    earlier: list[str] = []
+    """The locations that have given that right up."""
+
+
+def read_standing(session: Session, origin: str) -> Standing | None:
+    try:
+        standing = convert(read_settings(session).get("standing"), Standing | None)
+    except ValidationError as error:
+        raise IntegrityError(f"the ledger's settings are damaged: {error}") from error
+    return standing if standing and standing.origin == origin else None
+
+
+def write_standing(session: Session, standing: Standing) -> None:
+    write_settings(session, standing=standing)
+
+
+def predecessors(session: Session, origin: str, location: str) -> list[str]:
+    """Return the locations that handed the right to write on to this one. Raise if it is known not to have it."""
+    standing = read_standing(session, origin)
+    if standing is None:
+        return []
+    if standing.role == "retired":
+        raise AdoptionRequiredError(
+            f"this ledger was handed over to {standing.place}: write there. If the hand-over was interrupted, "
+            "run it again. To carry on here as a separate ledger, run `nodeledger adopt`"
+        )
+    if standing.role == "copy":
+        raise AdoptionRequiredError(
+            f"this ledger is a copy of {standing.place}. To move the ledger here, run `nodeledger copy --hand-over`. "
+            "To restore from it, or carry it on as a separate ledger, run `nodeledger adopt`, which records the break"
+        )
+    return standing.earlier if standing.place == location else []
