@@ -126,12 +126,14 @@ def token_use(usage: Any) -> Json:
     """Metrics from any provider's usage object. `input_tokens` includes cached tokens."""
     if not usage or not isinstance(usage, dict):
         return {}
-    read, written = _count(usage, "cache_read_input_tokens"), _count(usage, "cache_creation_input_tokens")
+    read = whole_number(usage.get("cache_read_input_tokens"))
     # Anthropic alone counts cached tokens beside `input_tokens` rather than within it.
-    given = _count(usage, "prompt_tokens") or _count(usage, "input_tokens") + read + written
-    made = _count(usage, "completion_tokens") or _count(usage, "output_tokens")
-    details = mapping(usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or usage)
-    cached = read or _count(details, "cached_tokens") or _count(usage, "cached_input_tokens")
+    given = whole_number(usage.get("prompt_tokens")) or (
+        whole_number(usage.get("input_tokens")) + read + whole_number(usage.get("cache_creation_input_tokens"))
+    )
+    made = whole_number(usage.get("completion_tokens") or usage.get("output_tokens"))
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or usage
+    cached = read or whole_number(mapping(details).get("cached_tokens") or usage.get("cached_input_tokens"))
     return token_metrics(given, made, cached)
 
 
@@ -144,10 +146,6 @@ def token_metrics(given: int, made: int, cached: int = 0) -> Json:
     return metrics
 
 
-def _count(usage: Json, name: str) -> int:
-    return whole_number(usage.get(name))
-
-
 def number(value: Any) -> float | None:
     """A finite number, also when written as text."""
     try:
@@ -157,4 +155,4 @@ def number(value: Any) -> float | None:
 
 
 def whole_number(value: Any) -> int:
-    return value if type(value) is int else int(number(value) or 0)
+    return value if type(value) is int else 0 if value is None else int(number(value) or 0)

@@ -63,7 +63,7 @@ def _check_size(size: int) -> None:
 def _record(number: int, line: str) -> Record:
     try:
         # Files joined with `cat` have a byte order mark at each joint.
-        return Record(number, len(line), parse(line.removeprefix("\ufeff").encode()))
+        return Record(number, len(line), parse(line if line.isascii() else line.removeprefix("\ufeff").encode()))
     except json.JSONDecodeError as error:
         cause = _describe(error) if line.endswith("\n") else f"the last line is cut short ({_describe(error)})"
     except UnicodeError:

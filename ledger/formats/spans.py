@@ -21,7 +21,8 @@ from ledger.formats.fields import (
     token_metrics,
     whole_number,
 )
-from ledger.formats.storing import DraftStore, Stored
+from ledger.formats.storing import Admit, DraftStore, Stored
+from ledger.formats.targets import short
 from ledger.log.events import KINDS, Kind
 from ledger.trace.storage import Storage
 
@@ -81,13 +82,23 @@ class Span(Struct, kw_only=True):
     """Each has `trace_id`, `span_id` and `attributes`."""
 
 
-async def store_spans(storage: Storage, spans: Iterable[Span], *, task: str | None = None) -> Stored:
+async def store_spans(
+    storage: Storage,
+    spans: Iterable[Span],
+    *,
+    task: str | None = None,
+    agent: str | None = None,
+    admit: Admit | None = None,
+) -> Stored:
     """Record a batch of spans in one commit, and return when it is durable. Spans on record are passed over.
 
-    Batches may be stored at the same time, from any process. `task` takes the spans that name no task themselves.
+    Batches may be stored at the same time, from any process. `task` takes the spans that name no task themselves,
+    and `agent` replaces whatever agent they name.
     """
-    stored = Stored()
-    await DraftStore(storage, {"format": "otlp"}, stored).store(draft_spans(spans, task))
+    nodes, stored = draft_spans(spans, task), Stored()
+    for node in nodes if agent else ():
+        node.agent = node.task.agent = agent
+    await DraftStore(storage, {"format": "otlp"}, stored, admit).store(nodes)
     return stored
 
 
@@ -97,7 +108,7 @@ def draft_spans(spans: Iterable[Span], task: str | None = None) -> list[NodeDraf
     names = {
         span.trace_id: name
         for span in ordered
-        if (name := text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE)))
+        if (name := short(text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE))))
     }
     tasks: dict[str, TaskDraft] = {}
     nodes = []

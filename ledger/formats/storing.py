@@ -1,6 +1,7 @@
 """Storing drafts: what is new is added, what has grown is updated, and the rest is passed over."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,6 +31,12 @@ class Stored:
     """How many of the added nodes are tool calls."""
     updated: int = 0
     """Nodes of an earlier import that have since got their result."""
+    refused: int = 0
+    """Nodes of tasks that `admit` turned away."""
+
+
+Admit = Callable[[str, str | None], bool]
+"""Says whether a task may be written to, given its id and agent as they are, or would be, stored."""
 
 
 class _Plan(NamedTuple):
@@ -51,8 +58,8 @@ class _Work:
 class DraftStore:
     """Stores the batches of one file, in order. `origin` is kept on each new task."""
 
-    def __init__(self, storage: Storage, origin: Json, stored: Stored) -> None:
-        self._storage, self._origin, self._stored = storage, origin, stored
+    def __init__(self, storage: Storage, origin: Json, stored: Stored, admit: Admit | None = None) -> None:
+        self._storage, self._origin, self._stored, self._admit = storage, origin, stored, admit
         self._listed: set[str] = set()
 
     async def store(self, nodes: list[NodeDraft]) -> None:
@@ -61,6 +68,9 @@ class DraftStore:
             runs[node.task].append(node)
         while runs:
             plans = await self._storage.log.read(lambda session: self._plan(session, runs))
+            for plan in [plan for plan in plans if self._admit and not self._admit(*plan.target.stored_labels())]:
+                plans.remove(plan)
+                self._stored.refused += len(runs.pop(plan.target.draft))
             work = await anyio.to_thread.run_sync(self._encode, plans)
             if await self._commit(plans, work):
                 self._count(plans, work)

@@ -43,11 +43,18 @@ class Target:
 
     def choose_name(self, session: Session, taken: set[str]) -> None:
         """Name a new task as the file does, with a suffix if another run has that name."""
-        stem = self.name = self.draft.name if len(self.draft.name) < MAX_NAME - 32 else "imported"
+        stem = self.name = self.draft.name if self.draft.joins or len(self.draft.name) < MAX_NAME - 32 else "imported"
         size = _SUFFIX_BYTES
         while not self.draft.joins and (self.name in taken or task_named(self.task.storage, session, self.name)):
             self.name, size = f"{stem}-{self._digest[:size].hex()}", size + 1
         taken.add(self.name)
+
+    def stored_labels(self) -> tuple[str, str | None]:
+        """The task's id and agent, masked."""
+        if self.row:
+            return self.task.name, self.task.agent
+        mask, agent = self.task.storage.masker.label, short(self.draft.agent)
+        return mask(self.name, {}), agent and mask(agent, {})
 
     def begin(self, origin: Json, started: int | None, task_input: object = None) -> Change:
         """A change to the task, which creates it if need be."""

@@ -10,6 +10,7 @@ import ledger
 from ledger.formats import reading
 from ledger.formats.importing import ImportFailedError
 from ledger.formats.readers.otlp import otlp_spans
+from ledger.formats.spans import store_spans
 from tests.formats.transcripts import chat, claude, claude_session, lines, otlp, span, tool_result, tool_use
 from tests.support import everything_stored, run_command
 
@@ -154,6 +155,17 @@ async def test_spans_join_the_task_that_they_name(led, trace):
     await trace.add_node({"type": "first"})
     await led.store_spans(otlp_spans(otlp(span(1, attributes={"nodeledger.task": "task"}))))
     assert (await led.get_node("task:002")).parent_id == "node_001"
+
+
+async def test_spans_are_stored_only_where_they_are_admitted(led):
+    async def send(agent, *spans):
+        batch = otlp_spans(otlp(*spans))
+        return await store_spans(led.storage, batch, agent=agent, admit=lambda _, owner: owner == agent)
+
+    await send("first", span(1))
+    stored = await send("second", span(2), span(3, trace="cd" * 16))
+    assert (stored.added, stored.refused) == (1, 1)
+    assert [node.agent for node in await led.search()] == ["first", "second"]
 
 
 def test_the_command_reads_standard_input_and_reports_damage(cli):
