@@ -37,13 +37,13 @@ class SummaryError(LedgerError):
 
 
 def estimate_tokens(text: str) -> int:
-    """Count tokens without a tokenizer, erring high.
+    """Count tokens without a tokenizer.
 
-    A short word is one token, and so is each digit, stray letter and pair of signs. Beyond ASCII, two bytes are one.
+    A short word is one token, and so is each digit, stray letter and pair of signs. A CJK character is two.
     """
     pieces = len(_PIECE.findall(text)) - len(_WORD_GAP.findall(text))
     other_bytes = len(text.encode("utf-8", "replace")) - len(text.encode("ascii", "ignore"))
-    return pieces + (other_bytes + 1) // 2
+    return pieces + (2 * other_bytes + 2) // 3
 
 
 def summary_record(text: str, covers: int) -> ActionRecord:
