@@ -1,5 +1,6 @@
 """Blobs and their addresses."""
 
+import struct
 from collections.abc import Hashable
 from typing import NewType, Self
 
@@ -8,6 +9,7 @@ from msgspec import Struct
 
 Digest = NewType("Digest", bytes)
 DIGEST_SIZE = 32
+_first_eight = struct.Struct(">q").unpack_from
 
 
 def digest_of(data: bytes | bytearray | memoryview) -> Digest:
@@ -17,7 +19,7 @@ def digest_of(data: bytes | bytearray | memoryview) -> Digest:
 
 def index_key(digest: bytes) -> int:
     """Shorten a hash to a signed 64-bit key. Keys can collide, so a hit must be confirmed."""
-    return int.from_bytes(digest[:8], signed=True)
+    return _first_eight(digest)[0]  # type: ignore[no-any-return]
 
 
 class Blob(Struct, gc=False):

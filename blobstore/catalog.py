@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from blobstore.backends.database import PACKS
 from blobstore.blob import Blob, Digest, index_key
-from blobstore.compression import BALANCED, FAST
+from blobstore.compression import BALANCED, FAST, PROVISIONAL
 from blobstore.errors import FormatVersionError, IntegrityError
 from blobstore.frames import FRAME_SIZE, Frame, Record, build_frame, group_records, read_frame, read_header
 from blobstore.sharing import RecentBlobs
@@ -136,7 +136,12 @@ class Catalog:
             # A chunk wins over a recipe for the same bytes, which could lead back to the blob it is part of.
             records |= {digest: chunk for digest, chunk in chunks.items() if digest in new_chunks}
         for group in group_records(records.values()):
-            self._insert(session, build_frame(group, FAST), [record.digest for record in group])
+            level = (
+                PROVISIONAL
+                if len(group) <= 8 and sum([len(record.data) for record in group]) < _SMALL_FRAME // 2
+                else FAST
+            )
+            self._insert(session, build_frame(group, level), [record.digest for record in group])
         self._settle_if_long(session)
 
     def add_pack(self, session: Session, name: str, frames: Sequence[Frame], offsets: Sequence[int]) -> None:
@@ -174,8 +179,7 @@ class Catalog:
 
     def rebuild(self, session: Session) -> None:
         """Make the index again from the frames' headers."""
-        session.execute("DROP TABLE IF EXISTS blob_index")
-        session.create(BLOB_INDEX)
+        session.empty(BLOB_INDEX)
         last = 0
         while rows := session.execute("SELECT id, header FROM frames WHERE id > ? ORDER BY id LIMIT 256", (last,)):
             keys = {(index_key(digest), frame) for frame, header in rows for digest in _digests_or_none(header)}

@@ -6,7 +6,8 @@ import zstandard
 
 from blobstore.errors import IntegrityError
 
-FAST, BALANCED, DENSE = 1, 3, 15
+PROVISIONAL, FAST, BALANCED, DENSE = -3, 1, 3, 15
+"""Levels. The first is for a few bytes that will soon be compressed again, with their neighbours."""
 _MAX_EXPANDED = 64 * 2**20
 
 

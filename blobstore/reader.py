@@ -53,6 +53,7 @@ class Reader:
         self.forget()
 
     def forget(self) -> None:
+        self._packs.forget()
         self._records: _Cache[Record] = _Cache()
         self._assembled: _Cache[bytes] = _Cache()
 

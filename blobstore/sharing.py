@@ -29,7 +29,7 @@ class Source(NamedTuple):
     depth: int
 
 
-def _agreement(target: bytes, at: int, source: bytes, source_at: int, limit: int, *, forwards: bool) -> int:
+def agreement(target: bytes, at: int, source: bytes, source_at: int, limit: int, *, forwards: bool) -> int:
     """Count the equal bytes after (or before) two positions, up to `limit`, at the speed of memcmp."""
     view, agreed, step, growing = memoryview(target), 0, 64, True
     while step:
@@ -54,8 +54,8 @@ def _copies(target: bytes, start: int, stop: int, source: Source) -> Iterator[tu
         if found < 0 and start == 0 < expected:
             found = data.find(probe, 0, expected)
         if found >= 0:
-            before = _agreement(target, at, data, found, min(at - start, found), forwards=False)
-            after = _agreement(target, at, data, found, min(stop - at, len(data) - found), forwards=True)
+            before = agreement(target, at, data, found, min(at - start, found), forwards=False)
+            after = agreement(target, at, data, found, min(stop - at, len(data) - found), forwards=True)
             if before + after >= _MIN_COPY:
                 yield at - before, Copy(source.digest, found - before, before + after)
                 start = at = at + after

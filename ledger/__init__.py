@@ -11,9 +11,19 @@ if TYPE_CHECKING:
     from ledger.api.ledger import Ledger
     from ledger.api.log import LogEvent
     from ledger.api.opening import open
+    from ledger.audit.access.tokens import IssuedToken, Token
     from ledger.audit.report import Problem, VerifyReport
-    from ledger.compression import ActionCompressor
-    from ledger.display import format_node_detail_rich, trace_command, visualize_rich, visualize_text
+    from ledger.display import (
+        format_node_detail_rich,
+        format_node_detail_rich_async,
+        trace_command,
+        trace_command_async,
+        visualize_rich,
+        visualize_rich_async,
+        visualize_text,
+        visualize_text_async,
+    )
+    from ledger.display.completion import TraceCompleter
     from ledger.errors import (
         AdoptionRequiredError,
         FileSystemStateError,
@@ -48,6 +58,9 @@ if TYPE_CHECKING:
         skill,
         wrap,
     )
+    from ledger.trace.compression import ActionCompressor, estimate_tokens
+    from ledger.trace.files.blame import BlameLine, FileVersion
+    from ledger.trace.files.directories import RestoreReport
     from ledger.trace.models import (
         ActionHistoryCompressed,
         ActionHistoryFact,
@@ -74,9 +87,19 @@ _EXPORTS = {
     "ledger.api.ledger": ("Ledger",),
     "ledger.api.log": ("LogEvent",),
     "ledger.api.opening": ("open",),
+    "ledger.audit.access.tokens": ("IssuedToken", "Token"),
     "ledger.audit.report": ("Problem", "VerifyReport"),
-    "ledger.compression": ("ActionCompressor",),
-    "ledger.display": ("format_node_detail_rich", "trace_command", "visualize_rich", "visualize_text"),
+    "ledger.display": (
+        "format_node_detail_rich",
+        "format_node_detail_rich_async",
+        "trace_command",
+        "trace_command_async",
+        "visualize_rich",
+        "visualize_rich_async",
+        "visualize_text",
+        "visualize_text_async",
+    ),
+    "ledger.display.completion": ("TraceCompleter",),
     "ledger.errors": (
         "AdoptionRequiredError",
         "FileSystemStateError",
@@ -111,6 +134,9 @@ _EXPORTS = {
         "skill",
         "wrap",
     ),
+    "ledger.trace.compression": ("ActionCompressor", "estimate_tokens"),
+    "ledger.trace.files.blame": ("BlameLine", "FileVersion"),
+    "ledger.trace.files.directories": ("RestoreReport",),
     "ledger.trace.models": (
         "ActionHistoryCompressed",
         "ActionHistoryFact",
@@ -139,16 +165,19 @@ __all__ = [
     "ActionRecord",
     "AdoptionRequiredError",
     "AgentInfo",
+    "BlameLine",
     "BlockingLedger",
     "DecisionRecord",
     "EventContext",
     "ExecutionInfo",
     "FileInfo",
     "FileSystemStateError",
+    "FileVersion",
     "FormatVersionError",
     "IntegrityError",
     "InvalidInputError",
     "InvalidNodeStateError",
+    "IssuedToken",
     "Ledger",
     "LedgerError",
     "LedgerNotFoundError",
@@ -166,12 +195,15 @@ __all__ = [
     "PlanState",
     "Problem",
     "ReplayError",
+    "RestoreReport",
     "StoredObject",
     "TaskInfo",
     "TaskSummary",
     "ThinkingState",
+    "Token",
     "Trace",
     "TraceAlreadyExistsError",
+    "TraceCompleter",
     "TraceNode",
     "TraceNotInitializedError",
     "TraceSystem",
@@ -181,10 +213,12 @@ __all__ = [
     "annotate",
     "configure",
     "current",
+    "estimate_tokens",
     "extract",
     "fingerprint",
     "flush",
     "format_node_detail_rich",
+    "format_node_detail_rich_async",
     "hook",
     "inject",
     "open",
@@ -193,8 +227,11 @@ __all__ = [
     "run",
     "skill",
     "trace_command",
+    "trace_command_async",
     "visualize_rich",
+    "visualize_rich_async",
     "visualize_text",
+    "visualize_text_async",
     "wrap",
 ]
 

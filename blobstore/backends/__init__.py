@@ -17,4 +17,7 @@ class PackBackend(Protocol):
     def names(self) -> AsyncIterator[str]:
         """List every pack, in any order."""
 
+    def forget(self) -> None:
+        """Drop any cached bytes: packs may have been deleted or damaged."""
+
     async def aclose(self) -> None: ...

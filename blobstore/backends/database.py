@@ -34,5 +34,8 @@ class DatabasePacks:
         for (name,) in await self._database.read(lambda session: session.execute("SELECT name FROM packs")):
             yield name
 
+    def forget(self) -> None:
+        """Nothing is cached."""
+
     async def aclose(self) -> None:
         """The database belongs to whoever opened it."""

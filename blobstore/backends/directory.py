@@ -47,6 +47,9 @@ class DirectoryPacks:
         for name in await self._in_thread(lambda: os.listdir(self.path) if self.path.is_dir() else []):
             yield name
 
+    def forget(self) -> None:
+        """Nothing is cached."""
+
     async def aclose(self) -> None:
         """Nothing stays open between calls."""
 

@@ -59,6 +59,9 @@ class Session(Protocol):
     def create(self, table: Table) -> None:
         """Create a table and its indexes, unless they exist."""
 
+    def empty(self, table: Table) -> None:
+        """Leave a table with no rows, creating it if it is missing. Other snapshots still see its rows."""
+
     def has_table(self, name: str) -> bool: ...
 
     def overlay(self, table: Table, rows: Sequence[Row]) -> None:
@@ -122,6 +125,7 @@ class Database(ABC):
         return await future
 
     async def read(self, work: Callable[[Session], T]) -> T:
+        """Here and in `write`, `work` may be run again if a server's connection is lost with nothing committed."""
         return await self.run(lambda: self._transact(work, write=False))
 
     async def write(self, work: Callable[[Session], T]) -> T:

@@ -37,14 +37,23 @@ def _batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
         start += length
 
 
+def _translate(path: Path, error: Exception) -> Exception:
+    if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE or str(error).startswith("no such table"):
+        return IntegrityError(f"{path} is damaged: {error}")
+    return FileSystemStateError(f"{path}: {error}")
+
+
 class _Session:
-    def __init__(self, connection: sqlite3.Connection, rollbacks: int, revision: int) -> None:
-        self._connection = connection
+    def __init__(self, path: Path, connection: sqlite3.Connection, rollbacks: int, revision: int) -> None:
+        self._path, self._connection = path, connection
         self.rollbacks = rollbacks
         self.revision = revision
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        return self._connection.execute(sql, parameters).fetchall()
+        try:
+            return self._connection.execute(sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise _translate(self._path, error) from error
 
     def execute_in(self, sql: str, values: Collection[Any], parameters: Sequence[Any] = ()) -> list[Row]:
         rows: list[Row] = []
@@ -56,7 +65,7 @@ class _Session:
         # Not `executemany`: it gives up the GIL at every row, and a busy thread then keeps it for 5 ms.
         marks = f"(?{',?' * (len(table.columns) - 1)})"
         for batch in _batches(rows):
-            self._connection.execute(
+            self.execute(
                 f"INSERT OR REPLACE INTO {table.name} VALUES {marks}{f',{marks}' * (len(batch) - 1)}",
                 list(chain.from_iterable(batch)),
             )
@@ -70,6 +79,10 @@ class _Session:
         )
         for statement in table.index_statements():
             self.execute(statement)
+
+    def empty(self, table: Table) -> None:
+        self.execute(f"DROP TABLE IF EXISTS {table.name}")
+        self.create(table)
 
     def has_table(self, name: str) -> bool:
         return bool(self.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
@@ -160,7 +173,7 @@ class SqliteDatabase(Database):
                     (data_version,) = connection.execute("PRAGMA data_version").fetchone()
                     self._revision += data_version != self._data_version
                     self._data_version = data_version
-                    yield _Session(connection, self._rollbacks, self._revision)
+                    yield _Session(self.path, connection, self._rollbacks, self._revision)
                     if not self._frozen:
                         connection.execute("COMMIT" if write else "ROLLBACK")
                 except BaseException:
@@ -175,7 +188,7 @@ class SqliteDatabase(Database):
                     elif self.read_only and not self._frozen and not self._wal.exists():
                         self._disconnect()  # An immutable connection would miss a later writer.
             except (sqlite3.Error, OSError) as error:
-                raise self._translate(error) from error
+                raise _translate(self.path, error) from error
 
     def is_in_place(self) -> bool:
         try:
@@ -198,7 +211,7 @@ class SqliteDatabase(Database):
                     connection.execute("VACUUM")
                     (busy, _, _) = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
             except (sqlite3.Error, OSError) as error:
-                raise self._translate(error) from error
+                raise _translate(self.path, error) from error
         if busy:
             raise FileSystemStateError(f"{self.path}: another program keeps a read open, so its WAL was not emptied")
 
@@ -269,11 +282,6 @@ class SqliteDatabase(Database):
         if self._lock_file is not None:
             os.close(self._lock_file)
             self._lock_file = None
-
-    def _translate(self, error: Exception) -> Exception:
-        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
-            return IntegrityError(f"{self.path} is damaged: {error}")
-        return FileSystemStateError(f"{self.path}: {error}")
 
 
 # A child inherits SQLite's record of which file locks are held, but not the locks. It could then

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
+from ledger.api.access import BlockingAccessMethods
 from ledger.api.formats import BlockingFormatMethods
 from ledger.api.investigation import BlockingInvestigationMethods
 from ledger.api.ledger import Ledger
@@ -102,6 +103,7 @@ class BlockingLedger(
     BlockingUpkeepMethods,
     BlockingFormatMethods,
     BlockingTransferMethods,
+    BlockingAccessMethods,
 ):
     """A `Ledger` for blocking code."""
 

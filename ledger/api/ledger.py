@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from ledger.api.access import AccessMethods
 from ledger.api.formats import FormatMethods
 from ledger.api.investigation import InvestigationMethods
 from ledger.api.log import LogMethods
@@ -17,7 +18,14 @@ from ledger.values import MaskingRules
 
 
 class Ledger(
-    TaskMethods, LogMethods, VerificationMethods, InvestigationMethods, UpkeepMethods, FormatMethods, TransferMethods
+    TaskMethods,
+    LogMethods,
+    VerificationMethods,
+    InvestigationMethods,
+    UpkeepMethods,
+    FormatMethods,
+    TransferMethods,
+    AccessMethods,
 ):
     """An open ledger. It can be shared between tasks, threads and event loops, and survives `fork()`."""
 

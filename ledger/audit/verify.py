@@ -75,7 +75,7 @@ class _Pass:
                     self._comparing = not self._tables.gave_up
                     if report.events == self._watermark and self._comparing:
                         self._tables.finish(session)
-            except (FileSystemStateError, TypeError) as error:  # A table is gone, or holds values of other types.
+            except (IntegrityError, TypeError) as error:  # A table is gone, or holds values of other types.
                 self._stop_comparing(f"the tables cannot be read: {error}")
         return events
 
@@ -177,7 +177,7 @@ class _Pass:
             index.apply(session, seq, event)
 
     def _tables_are_empty(self, session: Session) -> None:
-        with suppress(FileSystemStateError):
+        with suppress(IntegrityError):
             return TableCheck(self._table_fault).finish(session)
         return self._stop_comparing("the tables cannot be read")
 

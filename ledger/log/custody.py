@@ -10,6 +10,7 @@ from ledger.log.events import Event, KeyDeclared, new_event
 from ledger.log.ids import KEYS
 from ledger.log.keys import DeclaredKey, Keyring, Secret, endorsement_text, first_unendorsed, new_origin
 from ledger.log.notes import Checkpoint, Signer
+from ledger.log.standing import predecessors
 from ledger.log.state import LogState
 from ledger.log.witness import Sighting, Witness
 
@@ -74,12 +75,13 @@ class Custody:
         self.signer()
         if self._cleared_at == state.reloads:
             return
+        handed_on = predecessors(session, state.key.name, self.witness.location)
         earlier = [self._signed] if self._signed else []
         if self._signed is None:
             self.check_trust()
-            if self.witness.is_copy(state.key.name):
-                original = self.witness.last_written(state.key.name)
-                raise AdoptionRequiredError(f"this ledger is a copy of {original and original.location}. {_ADOPT}")
+            original = self.witness.last_written(state.key.name)
+            if original and original.location not in handed_on and self.witness.is_copy(state.key.name):
+                raise AdoptionRequiredError(f"this ledger is a copy of {original.location}. {_ADOPT}")
             earlier += [
                 seen.checkpoint for seen in (self.expected(), self.witness.last_written(state.key.name)) if seen
             ]

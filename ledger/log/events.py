@@ -1,6 +1,5 @@
 """The events, exactly as they are stored and hashed. Fields are positional: add new ones last, with defaults."""
 
-import os
 from typing import Any, Literal, get_args
 
 from blake3 import blake3
@@ -9,7 +8,7 @@ from msgspec import DecodeError, Raw, Struct, msgpack
 from blobstore import Digest
 from blobstore.blob import index_key
 from ledger.errors import FormatVersionError, IntegrityError
-from ledger.log.ids import NodeId, TaskId, now
+from ledger.log.ids import NodeId, TaskId, new_salt, now
 
 FORMAT = 1
 MAX_EVENT_SIZE = 65535
@@ -156,7 +155,7 @@ class Event(Struct, array_like=True, gc=False):
 
 def new_event(task: TaskId, body: Body, blobs: dict[str, Digest] | None = None, time: int | None = None) -> Event:
     """Make an event. The log gives it its position when it is appended."""
-    return Event(FORMAT, os.urandom(16), task, 0, time or now(), blobs or {}, body)
+    return Event(FORMAT, new_salt(), task, 0, time or now(), blobs or {}, body)
 
 
 encode_event = msgpack.Encoder().encode

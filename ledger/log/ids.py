@@ -1,6 +1,7 @@
 """Identifiers of tasks and nodes: UUIDs, held as their 16 bytes."""
 
 import os
+import struct
 import time
 from typing import NewType
 from uuid import UUID
@@ -10,8 +11,15 @@ from blake3 import blake3
 TaskId = NewType("TaskId", bytes)
 NodeId = NewType("NodeId", bytes)
 
-_VERSION_MASK = ~(0xF << 76 | 0x3 << 62)
-_VERSION_7 = 0x7 << 76 | 0x2 << 62
+_POOL = 256
+_AS_VERSION_7 = bytes(0x70 | byte & 0x0F for byte in range(256))
+_AS_VARIANT = bytes(0x80 | byte & 0x3F for byte in range(256))
+
+# A system call for each event would give up the GIL each time. A forked child must not reuse its parent's bytes.
+_salts: list[bytes] = []
+_tails: list[bytes] = []
+os.register_at_fork(after_in_child=_salts.clear)
+os.register_at_fork(after_in_child=_tails.clear)
 
 
 def now() -> int:
@@ -19,22 +27,40 @@ def now() -> int:
     return time.time_ns() // 1000
 
 
-def _uuid7(microseconds: int, entropy: bytes) -> bytes:
-    milliseconds = max(microseconds, 0) // 1000 % 2**48
-    return ((milliseconds << 80 | int.from_bytes(entropy)) & _VERSION_MASK | _VERSION_7).to_bytes(16)
+def new_salt() -> bytes:
+    while True:
+        try:
+            return _salts.pop()
+        except IndexError:
+            _salts.extend(struct.unpack("16s" * _POOL, os.urandom(16 * _POOL)))
 
 
-def new_task_id() -> TaskId:
-    return TaskId(_uuid7(now(), os.urandom(10)))
+def _as_tails(entropy: bytes) -> tuple[bytes, ...]:
+    """Turn each 10 bytes into the part of a version 7 UUID that follows its time."""
+    tails = bytearray(entropy)
+    tails[0::10], tails[2::10] = tails[0::10].translate(_AS_VERSION_7), tails[2::10].translate(_AS_VARIANT)
+    return struct.unpack("10s" * (len(tails) // 10), tails)
+
+
+def _uuid_time(microseconds: int) -> bytes:
+    return (microseconds // 1000 % 2**48).to_bytes(6)
 
 
 def new_node_id(microseconds: int | None = None) -> NodeId:
-    return NodeId(_uuid7(now() if microseconds is None else microseconds, os.urandom(10)))
+    while True:
+        try:
+            return _uuid_time(microseconds or now()) + _tails.pop()  # type: ignore[return-value]
+        except IndexError:
+            _tails.extend(_as_tails(os.urandom(10 * _POOL)))
+
+
+def new_task_id() -> TaskId:
+    return TaskId(new_node_id())
 
 
 def derived_node_id(task: TaskId, key: bytes, microseconds: int = 0) -> NodeId:
     """Give the same UUID to the same source record every time, so that adding it again can be a no-op."""
-    return NodeId(_uuid7(microseconds, blake3(task + key).digest(10)))
+    return NodeId(_uuid_time(max(microseconds, 0)) + _as_tails(blake3(task + key).digest(10))[0])
 
 
 def format_id(identifier: bytes) -> str:

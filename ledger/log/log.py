@@ -16,7 +16,7 @@ from ledger.log.events import Event, decode_event
 from ledger.log.ids import TaskId, format_id
 from ledger.log.index import TABLES
 from ledger.log.keys import Keyring
-from ledger.log.locations import Url, normalise_packs_url, open_database, open_packs, still_holds
+from ledger.log.locations import Url, normalise_packs_url, open_database, open_packs, require_given_key, still_holds
 from ledger.log.notes import format_proof
 from ledger.log.state import LogState
 from ledger.log.witness import Witness
@@ -60,6 +60,7 @@ class Log:
             if not exists and not create:
                 raise LedgerNotFoundError(f"there is no ledger at {database.location}")
             if not exists:
+                require_given_key(database, keyring.given is not None)
                 cls(database, packs_url, keyring).writer.change_key("created", packs=packs_url)
             return cls(database, _agree_on_packs(database, packs_url), keyring)
 
@@ -175,8 +176,9 @@ class Log:
 
     async def aclose(self) -> None:
         if not self.closed:
-            with anyio.CancelScope(shield=True):
-                await self.database.run(self.close)
+            try:
+                await self.database.run(self.close)  # It goes ahead even if this task is cancelled.
+            finally:
                 await self.blobs.packs.aclose()
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import DecodeError, msgpack
 
-from blobstore.compression import BALANCED, FAST, compress, decompress
+from blobstore.compression import BALANCED, PROVISIONAL, compress, decompress
 from blobstore.sql import Session, Table
 from ledger.errors import IntegrityError
 from ledger.log.merkle import HASH_SIZE, leaf_hash
@@ -55,7 +55,12 @@ class Segment(NamedTuple):
 
 
 def write(
-    session: Session, start: int, entries: Sequence[bytes], checks: bytes, signature: bytes | None, level: int = FAST
+    session: Session,
+    start: int,
+    entries: Sequence[bytes],
+    checks: bytes,
+    signature: bytes | None,
+    level: int = PROVISIONAL,
 ) -> None:
     """Store a run of entries, replacing any rows that end where its rows do."""
     rows = []

@@ -23,7 +23,7 @@ from ledger.log.ids import NodeId, TaskId, format_id, is_stream
 from ledger.log.index import Index
 
 
-class Draft(Struct, eq=False):
+class Draft(Struct, eq=False, gc=False):
     """Events and their blobs, which are committed together or not at all."""
 
     events: list[Event]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from blobstore.catalog import create_tables as create_blob_tables
 from blobstore.sql import Session, Table, read_settings, write_settings
-from ledger.errors import FormatVersionError, IntegrityError
+from ledger.errors import FileSystemStateError, FormatVersionError, IntegrityError
 from ledger.log import merkle, segments
 from ledger.log.events import FORMAT, Event, KeyDeclared, decode_event
 from ledger.log.ids import KEYS
@@ -43,6 +43,8 @@ def create_tables(session: Session) -> None:
 def read_watermark(session: Session) -> tuple[int, int]:
     """Return how many events the tables reflect, and a number that changes when stored rows are rewritten."""
     settings = read_settings(session)
+    if settings.get("copying"):
+        raise FileSystemStateError("this is an unfinished copy of a ledger: run the same `nodeledger copy` again")
     if settings.get("log_format") != FORMAT:
         raise FormatVersionError(f"the ledger is in format {settings.get('log_format')}; upgrade nodeledger")
     indexed, generation = settings.get("indexed"), settings.get("log_generation")
@@ -126,11 +128,10 @@ class LogState:
     def rebuild(self, session: Session) -> None:
         """Make every table again from the log alone."""
         settings = read_settings(session)
-        if settings.get("log_format") != FORMAT:
+        if settings.get("log_format") != FORMAT or settings.get("copying"):
             read_watermark(session)
         for table in PROJECTIONS:
-            session.execute(f"DROP TABLE IF EXISTS {table.name}")
-            session.create(table)
+            session.empty(table)
         self.invalidate()
         self.frontier, self.keys = Frontier(), []
         self._start_tail(0, [], [])
@@ -146,7 +147,7 @@ class LogState:
 
     def entries(self, session: Session, indexes: Collection[int]) -> dict[int, bytes]:
         """Return entries that have been checked against the signed tree. An erased one is its leaf hash."""
-        if indexes and not 0 <= min(indexes) <= max(indexes) < self.size:
+        if indexes and not 0 <= min(indexes) <= max(indexes) < self._base + len(self._entries):
             raise IntegrityError(f"the index names an event that is not in the log; {_ADVICE}")
         blocks = segments.read_ranges(session, {index & -BLOCK for index in indexes if index < self._base}, BLOCK)
         self._check_blocks(session, blocks)

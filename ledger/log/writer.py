@@ -10,11 +10,12 @@ from contextlib import suppress
 from typing import Literal
 
 from blobstore import Blob, BlobStore
-from blobstore.errors import UnavailableError
+from blobstore.errors import CollectedError, UnavailableError
 from blobstore.sql import Session, write_settings
 from ledger.errors import FileSystemStateError
 from ledger.log import segments
 from ledger.log.custody import Custody
+from ledger.log.keys import file_name
 from ledger.log.notes import Checkpoint, Signer
 from ledger.log.sequencing import Draft, sequence
 from ledger.log.state import LogState, create_tables
@@ -32,6 +33,8 @@ class Writer:
     def _reset(self) -> None:
         self._waiting: deque[Draft] = deque()
         self._committing = threading.Lock()
+        self._alone = False
+        """The last commit had one draft, so there is probably nobody to wait for."""
         self._scheduled_on: asyncio.AbstractEventLoop | None = None
 
     def append(self, draft: Draft) -> "asyncio.Future[None]":
@@ -42,7 +45,9 @@ class Writer:
         loop = asyncio.get_running_loop()
         waiter = draft.waiter = loop.create_future()
         self._waiting.append(draft)
-        if self._scheduled_on is not loop:
+        if self._alone and len(self._waiting) == 1:
+            self._submit()
+        elif self._scheduled_on is not loop:
             # Not at once: the other tasks that are ready to run should get into the same commit.
             self._scheduled_on = loop
             loop.call_soon(self._submit)
@@ -71,6 +76,7 @@ class Writer:
                     if not isinstance(error, Exception):
                         raise
                 finally:
+                    self._alone = len(batch) == 1
                     _wake(batch)
 
     def change_key(self, reason: Literal["created", "rotated", "adopted"], **settings: object) -> None:
@@ -87,7 +93,8 @@ class Writer:
                 if reason == "rotated":
                     self._custody.clear_to_sign(session)
                 event, signer = self._custody.declare(reason)
-                write_settings(session, origin=signer.key.name, **settings)
+                write_settings(session, origin=signer.key.name, blob_owner=file_name(signer.key.name), **settings)
+                self._blobs.catalog.invalidate()
                 ((_, entry),) = sequence(session, state.index, Draft([event]))
                 state.apply(session, event, entry)
                 checkpoint, sighting = self._store(session, signer), self._custody.sighting()
@@ -156,9 +163,10 @@ class Writer:
             if draft.decide and not draft.decide(session):
                 return 0
             sequenced = sequence(session, self._state.index, draft)
-        except UnavailableError:
-            raise
         except Exception as error:
+            # After a failure of storage the transaction may be gone, so nothing more can go into it.
+            if isinstance(error, FileSystemStateError) and not isinstance(error, CollectedError):
+                raise
             draft.error = error
             return 0
         for event, entry in sequenced:

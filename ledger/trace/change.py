@@ -38,7 +38,7 @@ _LATEST_TIME = 253_402_300_799_999_999  # The end of the year 9999.
 _OPTIONAL_ROLES = ("error", "metrics", "context", "baggage", "state")
 
 
-class NodeSpec(Struct, kw_only=True):
+class NodeSpec(Struct, kw_only=True, gc=False):
     """A node to record. Texts are unmasked, times are microseconds, and a value may already be `Encoded`."""
 
     name: str
@@ -79,6 +79,7 @@ class Change:
     __slots__ = ("_first_masked", "blobs", "events", "generation", "head", "originals", "task")
 
     def __init__(self, task: Task) -> None:
+        task.storage.require_secret()
         self.task = task
         self.events: list[Event] = []
         self.blobs: list[Blob] = []
@@ -262,27 +263,28 @@ Decision = Callable[[Session], bool]
 
 
 def _draft(changes: Sequence[Change], once: bool, decide: Decision | None) -> Draft:
-    draft = Draft([], [], None, once, decide)
+    events: list[Event] = []
     blobs: list[Blob] = []
+    generation = None
     for change in changes:
         if change.originals:
             change._seal()
-        draft.events += change.events
+        events += change.events
         blobs += change.blobs
-        if change.generation is not None:
-            draft.generation = min(
-                change.generation, change.generation if draft.generation is None else draft.generation
-            )
-    draft.blobs = blobs
-    return draft
+        if change.generation is not None and (generation is None or change.generation < generation):
+            generation = change.generation
+    return Draft(events, blobs, generation, once, decide)
+
+
+def _is_small(draft: Draft) -> bool:
+    size = 0
+    for blob in draft.blobs:
+        size += len(blob.data)
+    return size < 2 * MIN_SPLICED
 
 
 def _unprimed(changes: Sequence[Change]) -> list[Task]:
-    return [
-        change.task
-        for change in changes
-        if not change.task.primed and any(len(blob.data) >= 2 * MIN_SPLICED for blob in change.blobs)
-    ]
+    return [change.task for change in changes if not change.task.primed]
 
 
 async def commit(*changes: Change, once: bool = False, decide: Decision | None = None) -> Draft:
@@ -290,39 +292,47 @@ async def commit(*changes: Change, once: bool = False, decide: Decision | None =
 
     If the caller is cancelled while it waits, the commit still happens.
     """
-    storage = changes[0].task.storage
     draft = _draft(changes, once, decide)
+    return await (_append if _is_small(draft) else _commit_sizeable)(changes, draft)
+
+
+async def _append(changes: Sequence[Change], draft: Draft) -> Draft:
+    for change in changes:
+        change._queue()
+    try:
+        await changes[0].task.storage.log.writer.append(draft)
+    except Exception:
+        for change in changes:
+            change._settle(committed=False)
+        raise
+    for change in changes:
+        change._settle(committed=True)
+    return draft
+
+
+async def _commit_sizeable(changes: Sequence[Change], draft: Draft) -> Draft:
+    blobs = changes[0].task.storage.blobs
     for task in _unprimed(changes):
         await task.prime()
-    written_ahead: Sequence[Blob] = () if storage.blobs.fits_inline(draft.blobs) else draft.blobs
-    relied_on = draft.generation
+    if blobs.fits_inline(draft.blobs):
+        return await _append(changes, draft)
     while True:
-        if written_ahead:
-            # Blobs first: a crash here strands bytes, never a reference.
-            generation = await storage.blobs.current_generation()
-            await storage.blobs.put_many(written_ahead)
-            draft = Draft(draft.events, (), generation if relied_on is None else relied_on, once, decide)
-        for change in changes:
-            change._queue()
+        # Blobs first: a crash here strands bytes, never a reference.
+        generation = await blobs.current_generation() if draft.generation is None else draft.generation
+        await blobs.put_many(draft.blobs)
         try:
-            await storage.log.writer.append(draft)
-        except Exception as error:
-            for change in changes:
-                change._settle(committed=False)
-            if isinstance(error, CollectedError) and relied_on is None:
-                continue
-            raise
-        for change in changes:
-            change._settle(committed=True)
-        return draft
+            return await _append(changes, Draft(draft.events, (), generation, draft.once, draft.decide))
+        except CollectedError:
+            if draft.generation is not None:  # What the caller relied on is not ours to write again.
+                raise
 
 
 def commit_blocking(*changes: Change, once: bool = False, decide: Decision | None = None) -> Draft:
     """Like `commit`. It runs on the calling thread, with no loop, unless large blobs need one."""
     storage = changes[0].task.storage
-    if _unprimed(changes) or not storage.blobs.fits_inline([blob for change in changes for blob in change.blobs]):
-        return run_blocking(commit(*changes, once=once, decide=decide))
     draft = _draft(changes, once, decide)
+    if not _is_small(draft) and (_unprimed(changes) or not storage.blobs.fits_inline(draft.blobs)):
+        return run_blocking(_commit_sizeable(changes, draft))
     for change in changes:
         change._queue()
     try:

@@ -56,7 +56,7 @@ class NodeMethods(TraceBase):
         It is durable on return. A cancelled call may still have committed: to retry safely, give an `id`
         of your own, and a second call with that id adds nothing and returns the same label.
         """
-        if not isinstance(action, Mapping):
+        if type(action) is not dict and not isinstance(action, Mapping):
             raise InvalidInputError(f'an action is a mapping such as {{"type": "search"}}, not {type(action).__name__}')
         task, name = self.task, name_of(action)
         spec = NodeSpec(

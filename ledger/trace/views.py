@@ -11,8 +11,8 @@ from ledger.trace.models import ActionRecord, TraceNode
 from ledger.trace.task import Task, Values
 
 
-def name_of(action: object) -> str:
-    name = action.get("type") if isinstance(action, Mapping) else None
+def name_of(action: Mapping[str, Any]) -> str:
+    name = action.get("type")
     return name if isinstance(name, str) and name else "action"
 
 

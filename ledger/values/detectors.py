@@ -48,7 +48,7 @@ _PREFIXED_KEYS = (
 _SHORT_PREFIXED_KEYS = (
     r"sk-[A-Za-z0-9_-]{20,}",
     r"(?:AKIA|ASIA)[A-Z0-9]{16}",
-    r"(?:hf|gsk|npm|r8|nlt)_[A-Za-z0-9]{30,}",
+    r"(?:hf|gsk|npm|r8|nlt|nls)_[A-Za-z0-9]{30,}",
     r"(?:xai|pplx|tvly(?:-dev)?|nvapi)-[A-Za-z0-9]{24,}",
 )
 _FILE_SUFFIXES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp", b".js", b".css", b".service")

@@ -17,6 +17,7 @@ from ledger.values.scalars import standard_for
 TAG = "$type"
 MAX_VALUE_SIZE = 512 * 2**20
 MAX_NESTING = 200
+_UNWATCHED = 4  # Levels that are not checked for cycles. A cycle always goes deeper.
 _ITEM_COST = 16
 _REPR_LENGTH = 500
 
@@ -60,30 +61,39 @@ class _Walk:
             return value if -(2**63) <= value < 2**63 else {TAG: "int", "value": hex(value)}
         if kind is float:
             return value if isfinite(value) else {TAG: "float", "value": repr(value)}
+        if depth < _UNWATCHED and not self.cyclic:
+            return self.container(value, depth + 1)
         identity = id(value)
         if identity in self.active or depth > MAX_NESTING:
             self.cyclic = self.cyclic or identity in self.active
             return self.opaque(value, "<already shown>" if identity in self.active else "<nested too deeply>")
         self.active.add(identity)
-        try:
-            if kind is not dict and kind is not list:
-                return self.tagged(value, depth + 1)
-            self.size += _ITEM_COST * len(value)
-            if self.size > MAX_VALUE_SIZE:
-                raise _too_large()
-            if kind is list:
-                return [self.plain(item, depth + 1) for item in value]
-            result: dict[str, Any] = {}
-            plain_keys = self.masker.plain_keys
-            for key, item in list(value.items()):  # A copy, in case another thread changes it.
-                if type(key) is not str or (key not in plain_keys and not self.is_plain_key(key)):
-                    return self.mapping(value, result, depth + 1)
-                result[key] = self.plain(item, depth + 1)
-            return result
-        finally:
-            # After a cycle nothing is entered twice: the paths through a graph can be exponentially many.
-            if not self.cyclic:
-                self.active.discard(identity)
+        plain = self.container(value, depth + 1)
+        # After a cycle nothing is entered twice: the paths through a graph can be exponentially many.
+        if not self.cyclic:
+            self.active.discard(identity)
+        return plain
+
+    def container(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is not dict and kind is not list:
+            return self.tagged(value, depth)
+        self.size += _ITEM_COST * len(value)
+        if self.size > MAX_VALUE_SIZE:
+            raise _too_large()
+        if kind is list:
+            return [self.plain(item, depth) for item in value]
+        result = value.copy()  # Another thread may change the original.
+        plain_keys, clean = self.masker.plain_keys, self.masker.clean
+        for key in result:
+            if type(key) is not str or (key not in plain_keys and not self.is_plain_key(key)):
+                return self.mapping(result, depth)
+        for key, item in result.items():
+            if type(item) is str and item in clean:
+                self.size += len(item)
+            else:
+                result[key] = self.plain(item, depth)
+        return result
 
     def is_plain_key(self, key: str) -> bool:
         plain = key != TAG and self.masker.text(key, self.originals) == key and not self.masker.field_kind(key)
@@ -91,10 +101,10 @@ class _Walk:
             self.masker.plain_keys.add(key)
         return plain
 
-    def mapping(self, value: dict[Any, Any], done: dict[str, Any], depth: int) -> Any:
-        """Finish a dict that has a sensitive, reserved or non-text key."""
-        pairs: list[tuple[Any, Any]] = list(done.items())
-        for key, item in list(value.items())[len(done) :]:
+    def mapping(self, value: dict[Any, Any], depth: int) -> Any:
+        """Encode a dict that has a sensitive, reserved or non-text key."""
+        pairs = []
+        for key, item in value.items():
             kind = self.masker.field_kind(key) if isinstance(key, str) else None
             pairs.append((self.plain(key, depth), self.field(kind, item, depth) if kind else self.plain(item, depth)))
         if all(type(key) is str and key != TAG for key, _ in pairs):

@@ -113,9 +113,7 @@ class Masker:
 
     def token(self, kind: str, original: bytes, originals: Originals) -> str:
         if self._key is None:
-            raise MissingKeyError(
-                f"this text holds a {kind}, and masking it needs the ledger's key: set NODELEDGER_KEY"
-            )
+            raise MissingKeyError(f"masking this text ({kind}) needs the ledger's key: set NODELEDGER_KEY")
         token_id = blake3(original, key=self._key).hexdigest(10)
         originals[token_id] = original
         return f"[masked:{kind}:{token_id}]"
