@@ -13,7 +13,7 @@ _CHANGED = "changed during the restore"
 
 
 class Application:
-    """The blocking half of a restore. Its methods run on worker threads, one at a time."""
+    """The blocking half of a restore. Its methods must not run at the same time."""
 
     def __init__(self, cursor: Cursor, steps: Steps, folder_modes: Mapping[bytes, int]) -> None:
         self._cursor, self._steps, self._folder_modes = cursor, steps, folder_modes
@@ -55,9 +55,9 @@ class Application:
         for path, found in sorted(steps.displace.items()):
             if path not in self._staged or found.entry.is_folder:
                 _, folder, stamp = self._cursor.nearest(path)
-                if stamp == found.stamp and found.entry.is_folder:
+                if found.is_still(stamp) and found.entry.is_folder:
                     emptied.add(path)
-                elif stamp == found.stamp:
+                elif found.is_still(stamp):
                     os.unlink(_name(path), dir_fd=folder)
                 elif stamp:
                     self.blocked[path] = _CHANGED
@@ -77,11 +77,11 @@ class Application:
         try:
             place, folder, stamp = self._cursor.nearest(path)
             while stamp is None and (place != path or is_folder):
-                os.mkdir(_name(place), self._folder_modes[place] & 0o777 | stat.S_IRWXU, dir_fd=folder)
+                os.mkdir(_name(place), self._folder_modes.get(place, 0) & 0o777 | stat.S_IRWXU, dir_fd=folder)
                 place, folder, stamp = self._cursor.nearest(path)
             if place != path or is_folder:
                 return stamp is not None and stat.S_ISDIR(stamp[0])
-            if stamp and not (path in self._steps.displace and stamp == self._steps.displace[path].stamp):
+            if stamp and not (path in self._steps.displace and self._steps.displace[path].is_still(stamp)):
                 return False
             os.rename(_name(self._staged[path]), _name(path), src_dir_fd=source, dst_dir_fd=folder)
             del self._staged[path]

@@ -1,8 +1,10 @@
 """Which revision introduced each line of a file."""
 
+import struct
 from collections import Counter
 from collections.abc import Collection
 from heapq import heappop, heappush
+from itertools import accumulate
 from typing import NamedTuple
 
 import msgspec
@@ -10,7 +12,7 @@ import msgspec
 from blobstore import Digest
 from ledger.workspace.cache import TaskCache
 from ledger.workspace.history import History
-from ledger.workspace.lines import MAX_TEXT_BYTES, diff_lines, split_lines
+from ledger.workspace.lines import MAX_TEXT_BYTES, diff_bytes, is_binary, split_lines
 from ledger.workspace.renames import Rename, find_renames
 from ledger.workspace.tree import Entry, Trees
 
@@ -36,8 +38,13 @@ class _Cached(msgspec.Struct, array_like=True):
 
 
 class _Blamed(NamedTuple):
-    lines: list[bytes]
-    origins: list[int]
+    content: bytes
+    marks: bytes
+    """The revision of each byte. Splicing these is a few copies, where a list by line would need the text split."""
+
+
+_mark = struct.Struct("I").pack
+_WIDTH = len(_mark(0))
 
 
 class Blamer:
@@ -48,8 +55,8 @@ class Blamer:
         self._renames: dict[tuple[Digest | None, Digest | None], dict[bytes, Rename]] = {}
         self._earliest: dict[int, int] = {}
 
-    async def blame(self, revision: int, path: bytes) -> list[tuple[bytes, int]]:
-        """Each line of a file that exists, with the revision that introduced it.
+    async def blame(self, revision: int, path: bytes) -> list[tuple[bytes, int]] | None:
+        """Each line of a file that exists, with the revision that introduced it; or None if it is binary.
 
         A line comes from the first parent that has it, as in git.
         """
@@ -60,16 +67,21 @@ class Blamer:
         blamed: dict[_Place, _Blamed] = {}
         contents = self._trees.contents([step.entry for step in steps])
         for step in steps:
-            lines = split_lines(await anext(contents))
+            content = await anext(contents)
+            # The newest version is the dearest to read out of turn, so only an older one raises the question.
+            if is_binary(content) and is_binary(await self._trees.store.get(steps[-1].entry.digest)):
+                return None
             if step.path == path and step.revision in cached:
-                origins = cached[step.revision].origins
+                marks = _spread(cached[step.revision].origins, content)
             else:
-                origins = _inherit(lines, step.revision, [blamed[source] for source in step.sources])
-            blamed[step.revision, step.path] = _Blamed(lines, origins)
+                marks = _inherit(content, step.revision, [blamed[source] for source in step.sources])
+            blamed[step.revision, step.path] = _Blamed(content, marks)
             for source in step.sources:
                 readers[source] -= 1
                 if not readers[source]:
                     del blamed[source]
+        lines, by_byte = split_lines(content), memoryview(marks).cast("I")
+        origins = [by_byte[end - 1] for end in accumulate(map(len, lines))]
         if self._cache and len(versions) >= _WORTH_CACHING:
             newest = versions[-1].revision
             cached[newest] = _Cached(self._history[newest].root, origins)
@@ -185,12 +197,18 @@ def _content_changes(versions: list[Version]) -> list[Version]:
     return steps[::-1]
 
 
-def _inherit(lines: list[bytes], revision: int, sources: list[_Blamed]) -> list[int]:
-    origins = [revision] * len(lines)
-    for old_lines, old_origins in reversed(sources):
-        old_at = new_at = 0
-        for hunk in diff_lines(old_lines, lines):
-            origins[new_at : hunk.new_start] = old_origins[old_at : hunk.old_start]
-            old_at, new_at = hunk.old_end, hunk.new_end
-        origins[new_at:] = old_origins[old_at:]
-    return origins
+def _spread(origins: list[int], content: bytes) -> bytes:
+    return b"".join([_mark(origin) * len(line) for origin, line in zip(origins, split_lines(content), strict=True)])
+
+
+def _inherit(content: bytes, revision: int, sources: list[_Blamed]) -> bytes:
+    marks = None
+    for source in reversed(sources):
+        parts: list[bytes | memoryview] = []
+        inherited, done = memoryview(source.marks), 0
+        for old_start, old_end, new_start, new_end in diff_bytes(source.content, content):
+            own = marks[new_start * _WIDTH : new_end * _WIDTH] if marks else _mark(revision) * (new_end - new_start)
+            parts += (inherited[done * _WIDTH : old_start * _WIDTH], own)
+            done = old_end
+        marks = b"".join([*parts, inherited[done * _WIDTH :]])
+    return _mark(revision) * len(content) if marks is None else marks

@@ -1,13 +1,14 @@
 """One directory, as one task sees it: snapshots of it, and restores into it."""
 
 import os
+from asyncio import wrap_future
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
-from anyio import CancelScope
 from anyio.to_thread import run_sync
 
 from blobstore import Blob, BlobStore, Digest
@@ -191,14 +192,14 @@ class Workspace:
         """
         with self._explained():
             os.makedirs(self._path, exist_ok=True)
-        with self._cursor() as cursor:
+        # One thread, which is waited for: on cancellation the step under way ends before the clean-up begins.
+        with self._cursor() as cursor, ThreadPoolExecutor(1) as thread:
             application = Application(cursor, plan.steps, plan.folder_modes)
             try:
-                await self._stage(application, plan.steps, reveal)
-                await run_sync(application.commit)
+                await self._stage(application, plan.steps, reveal, thread)
+                await wrap_future(thread.submit(application.commit))
             finally:
-                with CancelScope(shield=True):
-                    await run_sync(application.discard_staged)
+                thread.submit(application.discard_staged)
         (await self._known()).update(
             {short_hash(path): Seen(None, entry) for path, entry in plan.steps.write.items() if not entry.is_folder}
         )
@@ -206,17 +207,20 @@ class Workspace:
         self._mark_synced(Synced(plan.root, node, frozenset(map(short_hash, blocked))))
         return blocked
 
-    async def _stage(self, application: Application, steps: Steps, reveal: Reveal) -> None:
+    async def _stage(self, application: Application, steps: Steps, reveal: Reveal, thread: Executor) -> None:
         small = {path: entry for path, entry in steps.write.items() if not entry.is_folder and entry.size <= WINDOW}
-        paths = iter(small)
+        paths, writing = iter(small), thread.submit(application.stage, [])
         for batch in in_batches(list(small.values())):
             found = await self._trees.read(entry.digest for entry in batch)
-            await run_sync(application.stage, [(next(paths), await reveal(found[entry.digest])) for entry in batch])
+            contents = [(next(paths), await reveal(found[entry.digest])) for entry in batch]
+            await wrap_future(writing)
+            writing = thread.submit(application.stage, contents)
+        await wrap_future(writing)
         for path, entry in steps.write.items():
             if entry.size > WINDOW:
-                with await run_sync(application.create, path) as file:
+                with await wrap_future(thread.submit(application.create, path)) as file:
                     async for part in reveal_stream(self._store.stream(entry.digest), reveal):
-                        await run_sync(file.write, part)
+                        await wrap_future(thread.submit(file.write, part))
 
     async def _folder_modes(self, root: Digest | None, steps: Steps, intake: Intake) -> dict[bytes, int]:
         """Those folders of the snapshot that the steps may create or empty."""

@@ -3,6 +3,7 @@
 Everything is opened by name within an open folder, so no path can lead out of the directory.
 """
 
+import codecs
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -76,7 +77,7 @@ def open_file(folder: int, name: bytes) -> FileIO:
 
 def rules_within(folder: int, prefix: bytes, outer: Rules) -> Rules:
     """Add a folder's own rule files to the rules that reach it."""
-    rules = outer if prefix else Rules(config=_read_rules(folder, prefix, TRACECONFIG))
+    rules = outer if prefix else Rules.from_config(_read_rules(folder, prefix, TRACECONFIG))
     text = _read_rules(folder, prefix, GITIGNORE)
     return rules.with_gitignore(prefix, text) if text else rules
 
@@ -88,4 +89,8 @@ def _read_rules(folder: int, prefix: bytes, name: bytes) -> bytes:
     if stamp[1] > MAX_RULES_BYTES:
         raise LimitError(f"{os.fsdecode(prefix + name)!r} is larger than {MAX_RULES_BYTES >> 20} MiB")
     with open_file(folder, name) as file:
-        return file.readall()
+        text = file.readall()
+    # PowerShell's `>` writes UTF-16. Read as bytes it would match nothing, and let in what it should keep out.
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return text.decode("utf-16", "replace").encode()
+    return text.removeprefix(codecs.BOM_UTF8)

@@ -1,6 +1,5 @@
 """What a snapshot takes: the rules of `.gitignore` files and of the root's `.traceconfig`."""
 
-import codecs
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -67,7 +66,7 @@ _compile = lru_cache(maxsize=256)(_Patterns)
 
 
 def _parse(text: bytes) -> Iterator[_Pattern]:
-    for line in text.removeprefix(codecs.BOM_UTF8).splitlines():
+    for line in text.splitlines():
         line = _TRAILING_SPACES.sub(rb"\1", line)
         if not line.startswith(b"#") and (glob := line.removeprefix(b"!").removesuffix(b"/")):
             yield _Pattern(glob, line.startswith(b"!"), line.endswith(b"/"))
@@ -117,6 +116,11 @@ class Rules:
     """It does so by its exact name."""
     only_named: Verdict | None = None
     """Why this folder is left out, when it is entered only for what `.traceconfig` names inside."""
+
+    @classmethod
+    def from_config(cls, text: bytes) -> "Rules":
+        """Unlike git, take indentation and `./` as meant: a selecting line that matched nothing would hide all."""
+        return cls(b"\n".join(re.sub(rb"^(!?)\./", rb"\1/", line.strip()) for line in text.splitlines()))
 
     def with_gitignore(self, prefix: bytes, text: bytes) -> "Rules":
         return replace(self, gitignores=((len(prefix), text), *self.gitignores))

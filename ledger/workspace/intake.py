@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -35,6 +36,12 @@ StatCache = dict[bytes, Seen]
 """By the short hash of a path. Every blob that it names is stored."""
 
 
+@dataclass
+class _Batch:
+    blobs: list[Blob] = field(default_factory=list)
+    size: int = 0
+
+
 class Intake:
     """Reads files on a worker thread, once each, while the event loop stores those already read.
 
@@ -49,8 +56,8 @@ class Intake:
         self._cache = cache
         self._loop = asyncio.get_running_loop()
         self.started_ns = time.time_ns()
-        self._waiting: list[Blob] = []
-        self._waiting_bytes = 0
+        # Apart, so that folders share frames and a walk of the tree decompresses no file.
+        self._files, self._folders = _Batch(), _Batch()
         self._replaced: dict[Digest, Digest] = {}
         self._writing: Future[None] | None = None
 
@@ -67,7 +74,7 @@ class Intake:
 
     def folder(self, prefix: bytes, blob: Blob, mode: int) -> Entry:
         key = short_hash(prefix)
-        self._keep(blob, self._cache.get(key))
+        self._keep(self._folders, blob, self._cache.get(key))
         self.seen[key] = Seen(None, entry := Entry(mode, blob.digest, 0))
         return entry
 
@@ -77,13 +84,14 @@ class Intake:
             await asyncio.wrap_future(self._writing)
         if self._store is None:
             return []
-        if not self._store.fits_inline(self._waiting):
-            await self._store.put_many(self._waiting)
+        waiting = self._folders.blobs + self._files.blobs
+        if not self._store.fits_inline(waiting):
+            await self._store.put_many(waiting)
             return []
-        for blob in self._waiting[:_PRIMED_BLOBS]:
+        for blob in [*self._files.blobs, *self._folders.blobs][:_PRIMED_BLOBS]:
             if previous := self._replaced.get(blob.digest):
                 await offer_previous(self._store, previous, blob)
-        return self._waiting
+        return waiting
 
     def _read(self, folder: int, path: bytes, mode: int, size: int, known: Seen | None) -> Entry:
         name = path.rpartition(b"/")[2]
@@ -95,22 +103,22 @@ class Intake:
                 if size > WINDOW:
                     return Entry(mode, *self._stream(self.masker.windows(file)))
                 content = file.readall()
-        self._keep(blob := Blob.of(self.masker.mask(content), group=path), known)
+        self._keep(self._files, blob := Blob.of(self.masker.mask(content), group=path), known)
         return Entry(mode, blob.digest, len(blob.data))
 
-    def _keep(self, blob: Blob, previous: Seen | None) -> None:
+    def _keep(self, batch: _Batch, blob: Blob, previous: Seen | None) -> None:
         if self._store is None or (previous and previous.entry.digest == blob.digest):
             return
         if previous:
             self._replaced[blob.digest] = previous.entry.digest
-        self._waiting.append(blob)
-        self._waiting_bytes += len(blob.data)
-        if self._waiting_bytes >= _WRITE_AHEAD_BYTES:
-            batch, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        batch.blobs.append(blob)
+        batch.size += len(blob.data)
+        if batch.size >= _WRITE_AHEAD_BYTES:
+            blobs, batch.blobs, batch.size = batch.blobs, [], 0
             if self._writing:
                 self._writing.result()
             anyio.from_thread.check_cancelled()
-            self._writing = self._on_loop(self._store.put_many(batch))
+            self._writing = self._on_loop(self._store.put_many(blobs))
 
     def _stream(self, windows: Iterator[bytes]) -> tuple[Digest, int]:
         size = 0

@@ -4,15 +4,16 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from io import BytesIO
-from itertools import compress
-from operator import ne
+from itertools import accumulate, compress, islice
+from operator import getitem, ne
 from typing import NamedTuple
+
+from blobstore.sharing import _agreement as agreement
 
 MAX_TEXT_BYTES = 64 << 20
 """Larger files are not compared by line."""
 
-_STRIDE = 512
-_SHORT_EDIT = 32
+_WINDOWS = (4, 64)  # How many lines ahead a short edit must end; most end at once.
 _EXACT_CELLS = 1 << 29  # The exact search keeps one bit for each pair of lines: 64 MiB.
 _BANDED_CELLS = 1 << 36  # The banded search is small, but its worst case takes time for each pair: seconds.
 
@@ -42,43 +43,66 @@ def diff_lines(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
 
     They are as few lines as possible unless tens of thousands of lines lie between the first and last change.
     """
-    hunks = _sparse_hunks(old, new)
-    return _slide(_searched_hunks(old, new) if hunks is None else hunks, old, new)
+    texts = b"".join(old), b"".join(new)
+    if (spans := _sparse_spans(*texts)) is None:
+        return _slide(_searched_hunks(old, new), old, new)
+    old_starts, new_starts = _line_starts(old), _line_starts(new)
+    starts = old_starts, old_starts, new_starts, new_starts
+    return _slide([Hunk(*map(bisect_left, starts, span)) for span in spans], old, new)
 
 
-def _agreement(old: Iterable[bytes], new: Iterable[bytes], limit: int) -> int:
+def diff_bytes(old: bytes, new: bytes) -> list[Hunk]:
+    """As few lines as `diff_lines` finds, as offsets in bytes. Small edits cost no pass over the lines."""
+    if (spans := _sparse_spans(old, new)) is not None:
+        return spans
+    sides = split_lines(old), split_lines(new)
+    old_starts, new_starts = map(_line_starts, sides)
+    starts = old_starts, old_starts, new_starts, new_starts
+    return [Hunk(*map(getitem, starts, hunk)) for hunk in _slide(_searched_hunks(*sides), *sides)]
+
+
+def _line_starts(lines: Sequence[bytes]) -> list[int]:
+    return list(accumulate(map(len, lines), initial=0))
+
+
+def _equal_lines(old: Iterable[bytes], new: Iterable[bytes], limit: int) -> int:
     """Count the equal lines at the start, up to `limit`."""
     return next(compress(range(limit), map(ne, old, new)), limit)
 
 
-def _sparse_hunks(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk] | None:
+def _sparse_spans(old: bytes, new: bytes) -> list[Hunk] | None:
     """The usual case, in one pass: short edits, after each of which the texts agree again.
 
     If no line is both removed and added, no shorter answer exists. Otherwise give up.
     """
-    hunks: list[Hunk] = []
+    spans: list[Hunk] = []
     removed: set[bytes] = set()
     added: set[bytes] = set()
+    old_lines, new_lines = BytesIO(old), BytesIO(new)
     old_at = new_at = 0
     while True:
-        limit = min(len(old) - old_at, len(new) - new_at, _STRIDE)
-        equal = _agreement(old[old_at : old_at + limit], new[new_at : new_at + limit], limit)
+        equal = agreement(new, new_at, old, old_at, min(len(old) - old_at, len(new) - new_at), forwards=True)
+        if old_at + equal == len(old) and new_at + equal == len(new):
+            return spans
+        equal = max(0, old.rfind(b"\n", old_at, old_at + equal) + 1 - old_at)
         old_at, new_at = old_at + equal, new_at + equal
-        if equal == _STRIDE:
-            continue
-        if old_at == len(old) and new_at == len(new):
-            return hunks
-        skip = _next_match(old[old_at : old_at + _SHORT_EDIT], new[new_at : new_at + _SHORT_EDIT])
-        if skip is None and limit - equal > _SHORT_EDIT:
-            return None
-        old_end, new_end = (old_at + skip[0], new_at + skip[1]) if skip else (len(old), len(new))
-        gone, come = old[old_at:old_end], new[new_at:new_end]
+        for window in _WINDOWS:
+            old_lines.seek(old_at)
+            new_lines.seek(new_at)
+            gone, come = list(islice(old_lines, window)), list(islice(new_lines, window))
+            if skip := _next_match(gone, come):
+                gone, come = gone[: skip[0]], come[: skip[1]]
+                break
+        else:
+            if min(len(gone), len(come)) == window:
+                return None
+            gone, come = gone + old_lines.readlines(), come + new_lines.readlines()
         removed.update(gone)
         added.update(come)
         if not (removed.isdisjoint(come) and added.isdisjoint(gone)):
             return None
-        hunks.append(Hunk(old_at, old_end, new_at, new_end))
-        old_at, new_at = old_end, new_end
+        spans.append(Hunk(old_at, old_at + sum(map(len, gone)), new_at, new_at + sum(map(len, come))))
+        _, old_at, _, new_at = spans[-1]
 
 
 def _next_match(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, int] | None:
@@ -104,8 +128,8 @@ def _searched_hunks(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
 
 def _equal_runs(old: Sequence[bytes], new: Sequence[bytes], *, anchor: bool) -> Iterator[_Run]:
     shorter = min(len(old), len(new))
-    head = _agreement(old, new, shorter)
-    tail = _agreement(reversed(old), reversed(new), shorter - head)
+    head = _equal_lines(old, new, shorter)
+    tail = _equal_lines(reversed(old), reversed(new), shorter - head)
     yield 0, 0, head
     if head + tail < shorter:
         middle = _search(old[head : len(old) - tail], new[head : len(new) - tail], anchor=anchor)

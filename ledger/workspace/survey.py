@@ -52,6 +52,10 @@ class Found(NamedTuple):
     stamp: Stamp
     entry: Entry
 
+    def is_still(self, stamp: Stamp | None) -> bool:
+        """The change time is left out: the restore itself moves it, when it replaces a hard link to this file."""
+        return stamp is not None and stamp[:-1] == self.stamp[:-1]
+
 
 @dataclass
 class Steps:

@@ -118,8 +118,8 @@ async def test_history_and_all_files(trace):
 
 
 async def test_the_cache_is_extended_and_can_be_dropped(url, home, monkeypatch):
-    diffs, diff_lines = [], blame.diff_lines
-    monkeypatch.setattr(blame, "diff_lines", lambda old, new: diffs.append(1) or diff_lines(old, new))
+    diffs, diff_bytes = [], blame.diff_bytes
+    monkeypatch.setattr(blame, "diff_bytes", lambda old, new: diffs.append(1) or diff_bytes(old, new))
     nodes = []
     for steps, drop, expected in [(10, False, 9), (0, False, 0), (1, False, 1), (0, True, 10)]:
         if drop:

@@ -69,6 +69,7 @@ EVERYTHING = {"main.py", "notes.txt", "code/kernel.py", "code/kernel.pyc"}
         ("!*.pyc\n!notes.txt", {"main.py", "code/kernel.py"}),
         ("# only code\ncode/\n\n!*.pyc\n", {"code/kernel.py"}),
         ("\ufeffcode/\r\n\r\n!*.pyc \r\n", {"code/kernel.py"}),
+        ("  ./code/\t\n!./code/*.pyc", {"code/kernel.py"}),
         ("*.py", {"main.py", "code/kernel.py"}),
         ("*.py\nnotes.txt\n!code/", {"main.py", "notes.txt"}),
         ("*", EVERYTHING),
@@ -87,3 +88,9 @@ async def test_traceconfig(store, tmp_path, config, expected):
 async def test_a_pattern_cannot_stall_a_snapshot(store, tmp_path):
     write_files(tmp_path, {".gitignore": "*a" * 40 + "b", "a" * 200: ""})
     assert "a" * 200 in await taken(store, tmp_path)
+
+
+async def test_a_gitignore_written_by_powershell(store, tmp_path):
+    write_files(tmp_path, {".env": ""})
+    (tmp_path / ".gitignore").write_text(".env\r\n", "utf-16")
+    assert await taken(store, tmp_path) == {".gitignore"}

@@ -25,8 +25,9 @@ def changed_lines(old, new):
     return sum(hunk.old_end - hunk.old_start + hunk.new_end - hunk.new_start for hunk in hunks)
 
 
-@given(texts, texts)
-def test_a_diff_is_right_and_shortest(old, new):
+@given(texts, texts, st.sampled_from([[], [b"a"]]), st.sampled_from([[], [b"a"], [b"ab"]]))
+def test_a_diff_is_right_and_shortest(old, new, old_end, new_end):
+    old, new = old + old_end, new + new_end
     assert changed_lines(old, new) == Indel.distance(old, new)
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import shutil
 import stat
@@ -7,7 +8,7 @@ import pytest
 
 import ledger
 from ledger.workspace.apply import Application
-from tests.workspace.support import mutate, read_files, read_folder, write_files, write_folder
+from tests.workspace.support import KEY, mutate, read_files, read_folder, settle, write_files, write_folder
 
 
 async def snapshot_of(trace, work, files):
@@ -198,3 +199,45 @@ async def test_a_full_disk_changes_nothing(trace, work, monkeypatch):
     with pytest.raises(ledger.FileSystemStateError, match="No space"):
         await trace.restore(old, work)
     assert read_files(work) == {"a": "2", "b": "2", "c": "2"}
+
+
+async def test_two_names_of_one_file_are_both_restored(trace, work):
+    old = await snapshot_of(trace, work, {"a": "1", "b": "2"})
+    await snapshot_of(trace, work, {"a": "3"})
+    os.link(work / "a", work / "b")
+    settle()
+    assert not (await trace.restore(old, work)).blocked
+    assert read_files(work) == {"a": "1", "b": "2"}
+
+
+async def test_a_cancelled_restore_leaves_no_litter_and_can_be_repeated(trace, work, monkeypatch):
+    old, _ = [await snapshot_of(trace, work, {"a": text, "b": text}) for text in "12"]
+    create, loop = Application.create, asyncio.get_running_loop()
+
+    def cancel_midway(self, path):
+        loop.call_soon_threadsafe(restoring.cancel)
+        settle()
+        return create(self, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Application, "create", cancel_midway)
+        with pytest.raises(asyncio.CancelledError):
+            await (restoring := asyncio.create_task(trace.restore(old, work)))
+    assert read_files(work) == {"a": "2", "b": "2"}
+    await trace.restore(old, work)
+    assert read_files(work) == {"a": "1", "b": "1"}
+
+
+async def test_without_the_key_only_files_with_credentials_are_refused(url, work, tmp_path, monkeypatch):
+    async with ledger.open(url) as led:
+        trace = await led.trace("task")
+        plain, secret = [await snapshot_of(trace, work, {"a": text, "z": last}) for text, last in ["12", ("3", KEY)]]
+    monkeypatch.setenv("NODELEDGER_HOME", str(tmp_path / "another machine"))
+    monkeypatch.delenv("NODELEDGER_KEY", raising=False)
+    async with ledger.open(url) as led:
+        trace = await led.find_trace("task")
+        await trace.restore(plain, copy := tmp_path / "copy")
+        with pytest.raises(ledger.MissingKeyError):
+            await trace.restore(secret, copy)
+        assert "[masked:" in await trace.load_code_file(secret, "z")
+    assert read_files(copy) == {"a": "1", "z": "2"}

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import compress
 from typing import Literal, NamedTuple
 
 from ledger.errors import InvalidInputError, LimitError
@@ -15,7 +14,7 @@ from ledger.trace.files.revisions import Revisions, cache_of, revealer
 from ledger.trace.task import Task
 from ledger.values import token_ids, unmask_bytes
 from ledger.workspace.blame import Blamer
-from ledger.workspace.lines import MAX_TEXT_BYTES, is_binary, split_lines
+from ledger.workspace.lines import MAX_TEXT_BYTES, split_lines
 from ledger.workspace.tree import Trees
 
 
@@ -75,18 +74,20 @@ class Origins:
             raise InvalidInputError(f"{self._label} has no file {name!r}")
         if entry.size > MAX_TEXT_BYTES:
             raise LimitError(f"{name!r} is too large to blame: the limit is {MAX_TEXT_BYTES >> 20} MiB")
-        if is_binary(await self._trees.store.get(entry.digest)):
+        if (lines := await self._lines(path)) is None:
             raise InvalidInputError(f"{name!r} is binary and has no lines; file_history lists its changes")
-        return await self._lines(path)
+        return lines
 
     async def blame_all(self) -> dict[str, list[BlameLine]]:
-        files = await self._trees.files(self._root)
-        files = {path: entry for path, entry in files.items() if entry.size <= MAX_TEXT_BYTES}
-        are_text = [not is_binary(content) async for content in self._trees.contents(list(files.values()))]
-        return {os.fsdecode(await self._reveal(path)): await self._lines(path) for path in compress(files, are_text)}
+        return {
+            os.fsdecode(await self._reveal(path)): lines
+            for path, entry in (await self._trees.files(self._root)).items()
+            if entry.size <= MAX_TEXT_BYTES and (lines := await self._lines(path)) is not None
+        }
 
-    async def _lines(self, path: bytes) -> list[BlameLine]:
-        blamed = await self._blamer.blame(self._revision, path)
+    async def _lines(self, path: bytes) -> list[BlameLine] | None:
+        if (blamed := await self._blamer.blame(self._revision, path)) is None:
+            return None
         await self._learn_authors(revision for _, revision in blamed)
         lines: list[BlameLine] = []
         for stored, revision in blamed:

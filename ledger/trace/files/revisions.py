@@ -12,7 +12,7 @@ from ledger.log.ids import NodeId
 from ledger.projections.tree import Node, TaskTree
 from ledger.trace.change import Change, commit
 from ledger.trace.task import Task
-from ledger.values import token_ids, unmask_bytes
+from ledger.values import unmask_bytes
 from ledger.workspace.cache import TaskCache
 from ledger.workspace.history import Revision
 from ledger.workspace.secrets import Reveal
@@ -49,8 +49,10 @@ def revealer(task: Task, *, exact: bool = False) -> Reveal:
     """Tokens stay in a masked view and without the secret. If `exact`, they are replaced or it raises."""
 
     async def reveal(stored: bytes) -> bytes:
+        if b"[masked:" not in stored:
+            return stored
         unmasks = exact or (task.reveal and task.storage.secret is not None)
-        return unmask_bytes(stored, await task.originals() if unmasks and token_ids(stored) else None)
+        return unmask_bytes(stored, await task.originals() if unmasks else None)
 
     return reveal
 
