@@ -8,7 +8,7 @@ from itertools import accumulate, compress, islice
 from operator import getitem, ne
 from typing import NamedTuple
 
-from blobstore.sharing import _agreement as agreement
+from blobstore.sharing import agreement
 
 MAX_TEXT_BYTES = 64 << 20
 """Larger files are not compared by line."""

@@ -65,8 +65,6 @@ async def commit_unless_outdated(change: Change, seen: Logged, nodes: Collection
         row = log.state.index.task(session, change.task.id)
         has_news = row and row.events > seen.event.position + 1
         later = log.state.index.events_of(session, row.id, seen.seq) if row and has_news else []
-        if later and later[-1] >= log.state.size:
-            raise _OutdatedError  # Events of this same commit cannot be read yet.
         # A node that was added meanwhile with the same files is as good a parent.
         same_files: set[NodeId | None] = {node.id for node in nodes}
         for _, event in log.events_at(session, later) if later else ():
