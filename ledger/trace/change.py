@@ -34,6 +34,7 @@ from ledger.trace.task import Task
 from ledger.values import Encoded, Originals, encode, seal
 
 MAX_NAME = 512
+_MAX_STORED_NAME = 2600  # PostgreSQL cannot index much more.
 _LATEST_TIME = 253_402_300_799_999_999  # The end of the year 9999.
 _OPTIONAL_ROLES = ("error", "metrics", "context", "baggage", "state")
 
@@ -102,7 +103,10 @@ class Change:
             raise InvalidInputError(f"{what} must be text that is not empty, not {text!r}")
         if len(text) > MAX_NAME:
             raise LimitError(f"{what} has {len(text)} characters and the limit is {MAX_NAME}")
-        return self.task.storage.masker.label(str.__str__(text), self.originals)
+        stored = self.task.storage.masker.label(str.__str__(text), self.originals)
+        if len(stored) > MAX_NAME and len(stored.encode()) > _MAX_STORED_NAME:
+            raise LimitError(f"{what} takes more than {_MAX_STORED_NAME} bytes once it is masked")
+        return stored
 
     def start_task(
         self,

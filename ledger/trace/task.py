@@ -8,7 +8,7 @@ import anyio
 
 from blobstore import Digest
 from blobstore.sql import Session
-from ledger.errors import TraceNotInitializedError
+from ledger.errors import MissingKeyError, TraceNotInitializedError
 from ledger.log import Draft
 from ledger.log.ids import NodeId, TaskId, new_node_id, new_task_id
 from ledger.log.index import TaskRow
@@ -22,18 +22,29 @@ _PRIMING_NODES = 4
 class Values:
     """Blobs that were read together. Each `get` decodes afresh, so callers never share a mutable value."""
 
-    def __init__(self, stored: dict[Digest, bytes], originals: Originals | None) -> None:
-        self.stored, self.originals = stored, originals
+    def __init__(self, stored: dict[Digest, bytes], originals: Originals | None, *, exact: bool = True) -> None:
+        """Unless `exact`, a value whose originals were sealed with a lost key is given masked."""
+        self.stored, self.originals, self._exact = stored, originals, exact
 
     def get(
         self, digest: Digest | None, default: Any = None, *, classes: ClassRegistry = registered, strict: bool = False
     ) -> Any:
-        return (
-            default if digest is None else decode(self.stored[digest], self.originals, classes=classes, strict=strict)
-        )
+        if digest is None:
+            return default
+        try:
+            return decode(self.stored[digest], self.originals, classes=classes, strict=strict)
+        except MissingKeyError:
+            if self._exact or strict:
+                raise
+            return decode(self.stored[digest], None, classes=classes)
 
     def text(self, label: str) -> str:
-        return unmask_text(label, self.originals)
+        try:
+            return unmask_text(label, self.originals)
+        except MissingKeyError:
+            if self._exact:
+                raise
+            return unmask_text(label, None)
 
 
 class Task:
@@ -115,7 +126,7 @@ class Task:
         masked = any(map(needs_originals, stored.values())) or any(label and "[masked:" in label for label in labels)
         if not self.reveal or (self.storage.secret is None and not exact):
             return Values(stored, None)
-        return Values(stored, await self.originals() if masked else {})
+        return Values(stored, await self.originals() if masked else {}, exact=exact)
 
     async def value(self, digest: Digest | None, default: Any = None) -> Any:
         return (await self.values([digest])).get(digest, default)

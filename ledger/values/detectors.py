@@ -129,7 +129,7 @@ def normalise_field(name: str) -> str:
 
 def field_kind(normalised: str) -> str | None:
     if _SECRET_FIELD.fullmatch(normalised):
-        return "secret"
+        return "key"
     return "phone" if _PHONE_FIELD.fullmatch(normalised) else None
 
 

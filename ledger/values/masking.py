@@ -109,7 +109,7 @@ class Masker:
         if normalised in self._fields:
             return "field"
         kind = field_kind(normalised)
-        return kind if (self.rules.credentials if kind == "secret" else self.rules.personal) else None
+        return kind if (self.rules.credentials if kind == "key" else self.rules.personal) else None
 
     def token(self, kind: str, original: bytes, originals: Originals) -> str:
         if self._key is None:

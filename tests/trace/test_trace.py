@@ -54,6 +54,7 @@ async def test_bad_input_names_its_cause_and_adds_nothing(led, trace):
         (ledger.InvalidInputError, "metrics", lambda: trace.add_node(step("a"), metrics=[1])),
         (ledger.InvalidInputError, "kind", lambda: trace.add_node(step("a"), kind="other")),
         (ledger.LimitError, "512", lambda: trace.add_node(step("a" * 600))),
+        (ledger.LimitError, "once it is masked", lambda: trace.add_node(step("\0" * 500))),
         (ledger.NodeNotFoundError, "node_009", lambda: trace.add_node(step("a"), parent="node_009")),
         (ledger.NodeNotFoundError, "nope", lambda: trace.switch_node("nope")),
         (ledger.InvalidInputError, "task id", lambda: led.trace("")),
