@@ -1,0 +1,204 @@
+"""A masked ledger as one token may use it. The server and its site reach the ledger in no other way."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from blobstore import BlobNotFoundError, Digest
+from ledger.api.ledger import Ledger
+from ledger.api.tasks import check_limit, parse_digest
+from ledger.audit.access.appending import Appender, NewNode, Receipt
+from ledger.audit.access.errors import ForbiddenError, NotFoundError
+from ledger.audit.access.lookup import SEARCHED_TASKS, Handles, ScopedLookup
+from ledger.audit.access.reveals import reveal
+from ledger.audit.access.tokens import IssuedToken, Token, TokenBook
+from ledger.audit.access.verification import Verification, Verifier, narrowed
+from ledger.audit.investigation.results import Explanation, Lineage, NodeComparison
+from ledger.audit.report import VerifyReport
+from ledger.errors import AdoptionRequiredError, MissingKeyError
+from ledger.formats.spans import Span, draft_spans
+from ledger.formats.storing import DraftStore, Stored
+from ledger.log.ids import format_id, parse_id
+from ledger.projections.search import (
+    Condition,
+    NodeSummary,
+    TaskSummary,
+    all_of,
+    find_nodes,
+    find_tasks,
+    name_starts_with,
+)
+from ledger.projections.tree import Node
+from ledger.trace.models import TraceNode
+from ledger.trace.task import Task
+from ledger.trace.trace import Trace
+from ledger.trace.views import trace_nodes
+
+
+@dataclass(frozen=True)
+class Counts:
+    tasks: int
+    nodes: int
+    tokens: int
+    faults: int
+
+
+class Gate:
+    """What all tokens share. It hands out the ledger only to one that has the role."""
+
+    def __init__(self, led: Ledger) -> None:
+        self._led = led.masked()
+        self.tokens = TokenBook(led.storage)
+        self._handles, self._appender, self._verifier = Handles(led.storage), Appender(led.storage), Verifier(led.log)
+
+    def view(self, token: Token) -> "ScopedView":
+        token.require("reader")
+        return ScopedView(self._led, token, self._handles, self._verifier)
+
+    def writer(self, token: Token) -> "ScopedWriter":
+        token.require("writer")
+        return ScopedWriter(self._led, token, self._appender)
+
+    async def ping(self) -> None:
+        await self._led.checkpoint()
+
+    async def first_token(self) -> IssuedToken | None:
+        """Make an admin token if there has never been a token. A ledger that takes no writes lends a reader's."""
+        if not self._led.log.database.read_only:
+            try:
+                await self._led.log.read(self._led.log.custody.clear_to_sign)
+            except (MissingKeyError, AdoptionRequiredError):
+                pass
+            else:
+                return None if await self.tokens.all() else await self.tokens.create("first", "admin")
+        return self.tokens.lend("this-run", "reader")
+
+
+class ScopedView:
+    """Every method keeps to the token's scope. A task outside it is answered for as if it did not exist."""
+
+    def __init__(self, led: Ledger, token: Token, handles: Handles, verifier: Verifier) -> None:
+        self.token = token
+        self._led, self._verifier = led, verifier
+        self._lookup, self._within = ScopedLookup(handles, token.scope), token.scope.conditions()
+
+    async def tasks(
+        self, prefix: str = "", *, agent: str | None = None, limit: int = 50, before: int | None = None
+    ) -> list[TaskSummary]:
+        """List the last `limit` tasks, oldest first."""
+        stored, wanted = self._led.storage.as_stored, list(self._within)
+        wanted += [name_starts_with(stored(prefix))] if prefix else []
+        wanted += [Condition("t.agent = ?", [stored(agent)])] if agent else []
+        check_limit(limit)
+        rows = await self._led.log.query(lambda session: find_tasks(session, wanted, limit=limit, before=before))
+        return [TaskSummary.of(row) for row in rows]
+
+    async def counts(self) -> Counts:
+        where = all_of([Condition("t.name IS NOT NULL AND t.replaced = 0"), *self._within])
+        sql = f"SELECT COUNT(*), SUM(t.nodes), SUM(t.tokens), SUM(t.faults) FROM tasks t WHERE {where.sql}"
+        (totals,) = await self._led.log.query(lambda session: session.execute(sql, where.parameters))
+        return Counts(*(int(total or 0) for total in totals))
+
+    async def task(self, reference: str) -> TaskSummary:
+        """Describe a task, given its whole id or its UUID."""
+        return TaskSummary.of(await self._lookup.row(reference))
+
+    async def trace(self, reference: str) -> Trace:
+        """Open a task for reading. The handle is masked, is shared with other requests, and reaches no other task."""
+        return Trace(await self._lookup.task(reference))
+
+    async def find_node(self, reference: str) -> tuple[Task, Node]:
+        """Find a node by its UUID or as `TASK:ID`. The handle is that of `trace`."""
+        return await self._lookup.node(reference)
+
+    async def get_node(self, reference: str) -> TraceNode:
+        task, node = await self._lookup.node(reference)
+        return (await trace_nodes(task, await task.tree(), [node]))[0]
+
+    async def search(
+        self, *, task: str | None = None, limit: int = 50, before: int | None = None, **filters: Any
+    ) -> list[NodeSummary]:
+        """See `Ledger.search`."""
+        query = await self._led.node_query(**filters)
+        query = replace(query, task=(await self._lookup.row(task)).id if task else None, conditions=self._within)
+        return await self._led.log.query(lambda session: find_nodes(session, query, limit=limit, before=before))
+
+    async def lineage(self, node: str, *, down: bool = False, depth: int | None = None, limit: int = 200) -> Lineage:
+        """See `Ledger.lineage`. A node outside the scope is at most a UUID under `unavailable`."""
+        return await self._led.lineage(await self._uuid(node), down=down, depth=depth, limit=limit, scope=self._within)
+
+    async def why(self, node: str, *, against: str | None = None) -> Explanation:
+        good = await self._uuid(against) if against else None
+        return await self._led.why(await self._uuid(node), against=good, scope=self._within)
+
+    async def compare(self, left: str, right: str) -> NodeComparison:
+        return await self._led.compare(await self._uuid(left), await self._uuid(right), scope=self._within)
+
+    async def blob(self, digest: str, task: str | None = None) -> tuple[int, AsyncIterator[bytes]]:
+        """Return the size and the stored, masked bytes of a blob that `task`, or a task of the scope, refers to."""
+        wanted, blobs = Digest(parse_digest(digest)), self._led.storage.blobs
+        try:
+            if await self._lookup.reaches(wanted, task):
+                return await blobs.size(wanted), blobs.stream(wanted)
+        except BlobNotFoundError:
+            if self._within or task is not None:
+                raise  # An event refers to it, so this is damage.
+        hint = f" in the newest {SEARCHED_TASKS} tasks of the scope; name its task" * bool(self._within and not task)
+        raise NotFoundError(f"there is no blob {digest}{hint}")
+
+    async def prove(self, node: str) -> str:
+        return await self._led.log.prove((await self._lookup.node(node))[1].added.seq)
+
+    async def checkpoint(self) -> str:
+        return await self._led.checkpoint()
+
+    async def verifier_key(self) -> str:
+        return await self._led.verifier_key()
+
+    async def verify(self) -> VerifyReport:
+        return await narrowed(self._led.log, (await self._verifier.run()).report, self.token.scope)
+
+    async def last_verification(self) -> Verification | None:
+        """Return the last one that this server ran."""
+        last = self._verifier.last
+        return last and replace(last, report=await narrowed(self._led.log, last.report, self.token.scope))
+
+    async def log_size(self) -> int:
+        if self._within:
+            raise ForbiddenError("this counts every task, so it needs a token with no scope")
+        return await self._led.log.read(lambda _: self._led.log.state.size)
+
+    async def reveal(self, task: str, masked: str) -> str:
+        """For an admin, return the original of one masked value of a task, once that has been logged."""
+        return await reveal(self.token, await self._lookup.task(task), masked)
+
+    async def fork_question(self, node: str) -> str:
+        """For an admin, ask a question again. Return the new node's label."""
+        self.token.require("admin")
+        task, question = await self._lookup.node(node)
+        own_handle = Task(task.storage, task.id, task.name, question.id, reveal=False)
+        return await Trace(own_handle).fork_ask_user(format_id(question.id))
+
+    async def _uuid(self, node: str) -> str:
+        """Resolve a name here, where a prefix is never taken for a task."""
+        return node if parse_id(node) else format_id((await self._lookup.node(node))[1].id)
+
+
+class ScopedWriter:
+    """What it writes is inside the token's scope, and carries the token's agent."""
+
+    def __init__(self, led: Ledger, token: Token, appender: Appender) -> None:
+        self.token, self._led, self._appender = token, led, appender
+
+    async def append(self, new: NewNode, key: str | None = None) -> Receipt:
+        return await self._appender.append(self.token, new, key)
+
+    async def store_spans(self, spans: Sequence[Span]) -> Stored:
+        """Store the spans whose tasks are in the scope, and count the others as `refused`. If that is all, raise."""
+        token, stored, nodes = self.token, Stored(), draft_spans(spans)
+        for node in nodes:
+            node.agent, node.task.agent = token.stamp(node.agent), token.stamp(node.task.agent)
+        await DraftStore(self._led.storage, {"format": "otlp"}, stored, admit=token.scope.covers).store(nodes)
+        if stored.refused and not stored.tasks:
+            raise ForbiddenError(f"these spans are for tasks outside the token's scope, which is {token.scope}")
+        return stored

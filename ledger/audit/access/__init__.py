@@ -1,0 +1,1 @@
+"""Who may read and write through the server: tokens, their scopes, and the record of what was revealed."""

@@ -1,0 +1,106 @@
+"""What happens to every request before its route: admission, the token check, and reading the body."""
+
+import codecs
+import time
+from contextlib import ExitStack
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from litestar import Litestar
+from litestar.datastructures import Headers, MutableScopeHeaders
+from litestar.enums import ScopeType
+from litestar.exceptions import HTTPException
+from litestar.types import ASGIApp, HTTPRequestEvent, Message, Receive, Scope, Send
+
+from ledger.audit.access.errors import UnauthenticatedError
+from ledger.audit.access.tokens import ROLES
+from ledger.server.limits import Upload
+from ledger.server.service import Service
+
+LIVENESS = "/healthz"
+_SMALL_BODY = 2**16
+_DEFAULT_HEADERS = {
+    "cache-control": "no-store",
+    "x-content-type-options": "nosniff",
+    "content-security-policy": "default-src 'none'; frame-ancestors 'none'; sandbox",
+}
+
+
+class Front:
+    """The ASGI app. It comes before routing, so that it sees every request."""
+
+    def __init__(self, router: Litestar, service: Service) -> None:
+        self.router, self.service = router, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != ScopeType.HTTP:
+            await self.router(scope, receive, send)
+            return
+        started, metrics = time.perf_counter(), self.service.metrics
+        # Routed as it was sent, so that a task id can hold a %2F. `Guard` decodes the parameters.
+        scope["path"] = scope["raw_path"].decode("latin-1")
+
+        async def finish(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableScopeHeaders.from_message(message)
+                for name, value in _DEFAULT_HEADERS.items():
+                    headers.setdefault(name, value)
+                route = f"{scope.get('method')} {scope['path_template']}" if "path_template" in scope else "other"
+                metrics.requests.labels(route, message["status"]).inc()
+                metrics.seconds.labels(route).observe(time.perf_counter() - started)
+            await send(message)
+
+        await self.router(scope, receive, finish)
+
+
+class Guard:
+    """Runs once the route is known. Nothing of a body is read until its sender has shown the right role."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == LIVENESS:
+            await self._app(scope, receive, send)
+            return
+        load, need, headers = self._service.load, scope["route_handler"].opt.get("needs"), Headers.from_scope(scope)
+        with ExitStack() as held:
+            held.enter_context(load.request())
+            if need in ROLES:
+                token = scope["auth"] = await self._service.gate.tokens.authenticate(_bearer(headers))
+                token.require(need)
+                held.enter_context(load.share(token.id))
+                _refuse_unknown_parameters(scope)
+            _decode_parameters(scope)
+            upload = held.enter_context(Upload(load, load.limits.body if need == "writer" else _SMALL_BODY))
+            bodies = [(await upload.read(headers, receive)).removeprefix(codecs.BOM_UTF8)]
+            MutableScopeHeaders(scope)["content-length"] = str(len(bodies[0]))
+
+            async def replay() -> Any:
+                if bodies:
+                    return HTTPRequestEvent(type="http.request", body=bodies.pop(), more_body=False)
+                return await receive()
+
+            await self._app(scope, replay, send)
+
+
+def _bearer(headers: Headers) -> str:
+    scheme, _, secret = headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        raise UnauthenticatedError("send a token in the header `Authorization: Bearer TOKEN`")
+    return secret.strip()
+
+
+def _refuse_unknown_parameters(scope: Scope) -> None:
+    """A misspelt filter that was ignored would give a wrong answer."""
+    known = scope["route_handler"].parsed_fn_signature.parameters
+    for name, _ in parse_qsl(scope["query_string"].decode("latin-1")):
+        if name not in known:
+            raise HTTPException(f"this route has no parameter {name[:80]!r}; see /openapi.json", status_code=400)
+
+
+def _decode_parameters(scope: Scope) -> None:
+    if b"%00" in scope["query_string"]:
+        raise HTTPException("a parameter cannot hold a NUL character", status_code=400)
+    given = scope["path_params"]
+    scope["path_params"] = {name: unquote(value) if isinstance(value, str) else value for name, value in given.items()}

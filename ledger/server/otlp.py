@@ -1,0 +1,144 @@
+"""OTLP/HTTP ingest of traces, in protobuf and JSON."""
+
+import base64
+from collections.abc import Iterable
+from typing import Any
+
+import anyio.to_thread
+import msgspec
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import DecodeError
+from litestar import Response, post
+from litestar.exceptions import HTTPException
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.trace.v1 import trace_pb2
+
+from ledger.errors import InvalidInputError, LimitError
+from ledger.formats.readers.otlp import SPAN_KINDS, otlp_spans
+from ledger.formats.spans import Span
+from ledger.server.responses import PROTOBUF, as_json
+from ledger.server.service import AnyRequest, needs, service_of, writer
+
+MAX_SPANS = 100_000
+REQUEST_BODY = {
+    "required": True,
+    "description": "An OTLP `ExportTraceServiceRequest`.",
+    "content": {
+        "application/json": {
+            "schema": {
+                "type": "object",
+                "properties": {"resourceSpans": {"type": "array", "items": {"type": "object"}}},
+            }
+        },
+        PROTOBUF: {"schema": {"type": "string", "format": "binary"}},
+    },
+}
+
+
+@post("/v1/traces", opt=needs("writer"), status_code=200)
+async def export_traces(request: AnyRequest) -> Response[dict[str, Any]]:
+    """Record OpenTelemetry spans, and answer once they are durable. Spans on record are passed over."""
+    media_type = request.content_type[0]
+    read = {PROTOBUF: _from_protobuf, "application/json": _from_json}.get(media_type)
+    if read is None:
+        raise HTTPException(f"the Content-Type must be {PROTOBUF} or application/json", status_code=415)
+    spans, nameless = await anyio.to_thread.run_sync(read, await request.body())
+    stored = await writer(request).store_spans(spans)
+    rejected = nameless + stored.refused
+    outcomes = {"added": stored.added, "repeated": len(spans) - stored.added - stored.refused, "rejected": rejected}
+    for outcome, count in outcomes.items():
+        service_of(request).metrics.spans.labels(outcome).inc(count)
+    answer = messages.ExportTraceServiceResponse()
+    if rejected:
+        causes = ((nameless, "lack a valid trace or span id"), (stored.refused, "are for tasks outside the scope"))
+        answer.partial_success.rejected_spans = rejected
+        answer.partial_success.error_message = "; ".join(f"{count} spans {cause}" for count, cause in causes if count)
+    if media_type != PROTOBUF:
+        return as_json(MessageToDict(answer))
+    content: Any = answer.SerializeToString()
+    return Response(content, media_type=PROTOBUF)
+
+
+ROUTES = [export_traces]
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_SPANS:
+        raise LimitError(f"a request has {count:,} spans and the limit is {MAX_SPANS:,}: send smaller batches")
+
+
+def _from_json(body: bytes) -> tuple[list[Span], int]:
+    try:
+        request = msgspec.json.decode(body, type=dict)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidInputError(f"the body is not an OTLP JSON request: {error}") from error
+    spans = otlp_spans(request)
+    _check_count(len(spans))
+    return spans, 0
+
+
+def _from_protobuf(body: bytes) -> tuple[list[Span], int]:
+    """Return the spans, and how many were left out for their ids. Protobuf itself bounds the nesting."""
+    try:
+        groups = messages.ExportTraceServiceRequest.FromString(body).resource_spans
+    except DecodeError as error:
+        raise InvalidInputError(f"the body is not an OTLP protobuf request: {error}") from error
+    _check_count(count := sum(len(scoped.spans) for group in groups for scoped in group.scope_spans))
+    spans = []
+    for group in groups:
+        resource = _attributes(group.resource.attributes)
+        for scoped in group.scope_spans:
+            scope = scoped.scope.name or None
+            spans += [span for message in scoped.spans if (span := _span(message, resource, scope))]
+    return spans, count - len(spans)
+
+
+def _span(span: trace_pb2.Span, resource: dict[str, Any], scope: str | None) -> Span | None:
+    trace_id, span_id = _id(span.trace_id, 16), _id(span.span_id, 8)
+    if trace_id is None or span_id is None:
+        return None
+    return Span(
+        trace_id=trace_id,
+        span_id=span_id,
+        parent_span_id=_id(span.parent_span_id, 8),
+        name=span.name,
+        start_ns=span.start_time_unix_nano,
+        end_ns=span.end_time_unix_nano,
+        failed=span.status.code == trace_pb2.Status.STATUS_CODE_ERROR,
+        status_message=span.status.message or None,
+        kind=SPAN_KINDS[span.kind] if 0 <= span.kind < len(SPAN_KINDS) else None,
+        attributes=_attributes(span.attributes),
+        resource=resource,
+        scope=scope,
+        events=[
+            {"name": event.name, "time_ns": event.time_unix_nano, "attributes": _attributes(event.attributes)}
+            for event in span.events
+        ],
+        links=[
+            {"trace_id": _id(to.trace_id, 16), "span_id": _id(to.span_id, 8), "attributes": _attributes(to.attributes)}
+            for to in span.links
+        ],
+    )
+
+
+def _id(identifier: bytes, size: int) -> str | None:
+    return identifier.hex() if len(identifier) == size and any(identifier) else None
+
+
+def _attributes(pairs: Iterable[KeyValue]) -> dict[str, Any]:
+    return {pair.key: (value := pair.value).string_value or _value(value) for pair in pairs}
+
+
+def _value(value: AnyValue) -> Any:
+    """Give what the JSON form gives, so that a span has one fingerprint however it came."""
+    match field := value.WhichOneof("value"):
+        case None:
+            return None
+        case "array_value":
+            return [_value(item) for item in value.array_value.values]
+        case "kvlist_value":
+            return _attributes(value.kvlist_value.values)
+        case "bytes_value":
+            return base64.b64encode(value.bytes_value).decode()
+    return getattr(value, field)

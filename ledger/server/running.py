@@ -1,0 +1,113 @@
+"""Listening on a socket."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+import uvicorn
+
+from ledger.api.ledger import Ledger
+from ledger.audit.access.tokens import IssuedToken
+from ledger.errors import InvalidInputError
+from ledger.server.app import create_app
+from ledger.server.limits import Limits
+
+_BACKLOG = 2048
+_GRACE_SECONDS = 10
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leave signals to the program. Uvicorn would raise them again, before the ledger is closed."""
+        yield
+
+
+class Server:
+    """Serves an open ledger during an `async with` block. Leaving it lets the requests in progress finish."""
+
+    url: str
+    first_token: IssuedToken | None
+    """Made on entry if the ledger has never had a token."""
+    is_exposed: bool
+    """Whether it speaks plain HTTP to other machines."""
+
+    def __init__(
+        self,
+        led: Ledger,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 4318,
+        tls_cert: str | None = None,
+        tls_key: str | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        if tls_key and not tls_cert:
+            raise InvalidInputError("a TLS key needs its certificate: give --tls-cert too")
+        self.app, self._address = create_app(led, limits), (host, port)
+        self._config = uvicorn.Config(
+            self.app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,  # A query can hold what the ledger masks.
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=75,  # Longer than exporters pause, or one would send as its connection is closed.
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+            ssl_certfile=tls_cert,
+            ssl_keyfile=tls_key,
+        )
+
+    async def __aenter__(self) -> Self:
+        try:
+            self._config.load()
+        except OSError as error:
+            raise InvalidInputError(f"cannot use the TLS certificate and key: {error}") from error
+        listener = _listen(*self._address)
+        try:
+            # After all that can fail, or the only copy of the token would be lost with the error.
+            self.first_token = await self.app.service.gate.first_token()
+        except BaseException:
+            listener.close()
+            raise
+        host, port = listener.getsockname()[:2]
+        self.url = f"{'https' if self._config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        self.is_exposed = not self._config.is_ssl and not ipaddress.ip_address(host).is_loopback
+        self._uvicorn = _Uvicorn(self._config)
+        self._serving = asyncio.create_task(self._uvicorn.serve([listener]))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._stop()
+        await self._serving
+
+    async def until_signalled(self) -> None:
+        """Wait for SIGINT or SIGTERM. Only the main thread can."""
+        loop, signals = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+        for number in signals:
+            loop.add_signal_handler(number, self._stop)
+        try:
+            await asyncio.shield(self._serving)
+        finally:
+            for number in signals:
+                loop.remove_signal_handler(number)
+
+    def _stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise InvalidInputError(f"cannot listen on {host}:{port}: {error.strerror}. See --host and --port") from error
+    # Connections inherit it. asyncio sets it only on sockets that it made, and without it each answer waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

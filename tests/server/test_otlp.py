@@ -1,0 +1,98 @@
+import asyncio
+import gzip
+import json
+
+import pytest
+from google.rpc.status_pb2 import Status
+from opentelemetry.exporter.otlp.proto.http import Compression
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+from tests.server.spans import PROTOBUF, export, otlp_json, send, span
+
+
+@pytest.mark.parametrize("compression", [Compression.NoCompression, Compression.Gzip])
+async def test_the_stock_exporter_sends_to_it(api, compression, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    exporter = OTLPSpanExporter(
+        f"{api.server.url}/v1/traces", headers=await api.bearer("writer", "support-bot"), compression=compression
+    )
+    provider = TracerProvider(resource=Resource({"service.name": "someone-else"}), shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    tracer = provider.get_tracer("test")
+    chat = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 7, "input.value": "mail ann@example.com"}
+    with tracer.start_as_current_span("run"), tracer.start_as_current_span("chat", attributes=chat):
+        pass
+    await asyncio.to_thread(provider.shutdown)
+
+    inner, outer = await api.read("/v1/search")
+    assert (inner["name"], inner["kind"], inner["tokens"], inner["caller"]) == ("chat", "model", 7, outer["id"])
+    assert inner["agent"] == outer["agent"] == "support-bot"
+    assert "mail [masked:email:" in (await api.get(f"/v1/nodes/{inner['id']}")).text
+    assert (await api.led.verify()).ok
+
+
+async def test_retried_and_concurrent_exports_add_nothing_twice(api):
+    batches = [export(*(span(number) for number in range(first, first + 10))) for first in (1, 6, 1, 11, 6)]
+    responses = await asyncio.gather(*(send(api, batch) for batch in batches))
+    assert [(each.status_code, each.content) for each in responses] == [(200, b"")] * 5
+    assert (await api.post("/v1/traces", json=otlp_json(batches[0]))).json() == {}
+    assert await api.read("/v1/counts") == {"tasks": 1, "nodes": 20, "tokens": 0, "faults": 0}
+
+
+async def test_json_and_protobuf_give_the_same_node(http):
+    attributes = {"s": "", "n": 2**62, "f": 1.5, "no": False, "l": [1, 2], "m": {"a": "b"}, "b": b"\xff\x00"}
+    fields = {
+        "kind": 3,
+        "parent_span_id": (9).to_bytes(8),
+        "status": {"code": 2, "message": "boom"},
+        "events": [{"name": "retry", "time_unix_nano": 5}],
+        "links": [{"trace_id": (7).to_bytes(16), "span_id": (8).to_bytes(8)}],
+    }
+    await send(http, export(span(1, 1, attributes=attributes, **fields)))
+    body = gzip.compress(json.dumps(otlp_json(export(span(1, 2, attributes=attributes, **fields)))).encode())
+    headers = {"content-type": "application/json; charset=utf-8", "content-encoding": "gzip"}
+    assert (await http.post("/v1/traces", content=body, headers=headers)).status_code == 200
+
+    first, second = [await http.read(f"/v1/nodes/{found['id']}") for found in await http.read("/v1/search")]
+    assert first["digests"] == second["digests"]
+    assert (first["status"], first["error"], first["agent"]) == ("failed", "boom", "service")
+    assert first["context"]["attributes"] == attributes | {"b": "/wA="}
+
+
+async def test_a_span_that_cannot_be_taken_does_not_cost_its_neighbours(http):
+    await http.led.trace("team-theirs", agent="other")
+    headers = await http.bearer("writer", agents=["bot"], tasks=["team-*"])
+    batch = export(span(1, 1, "team-a"), span(0, 1, "team-a"), span(2, 2, "elsewhere"), span(3, 3, "team-theirs"))
+    partial = ExportTraceServiceResponse.FromString((await send(http, batch, headers)).content).partial_success
+    assert partial.rejected_spans == 3
+    assert "1 spans lack a valid" in partial.error_message and "2 spans are for tasks outside" in partial.error_message
+    assert [(node.task_id, node.agent) for node in await http.led.search()] == [("team-a", "bot")]
+
+
+async def test_a_writer_cannot_join_another_agents_trace(http):
+    await send(http, export(span(1)), await http.bearer("writer", agents=["one"]))
+    refused = await send(http, export(span(2), service="one"), await http.bearer("writer", agents=["two"]))
+    assert refused.status_code == 403
+    assert "outside the token's scope" in Status.FromString(refused.content).message
+    assert len(await http.led.search()) == 1
+
+
+async def test_bad_requests_name_their_cause(http):
+    as_json = {"content-type": "application/json"}
+    no_id = b'{"resourceSpans": [{"scopeSpans": [{"spans": [{}]}]}]}'
+    for content, headers, status, cause in [
+        (b"\xff\xff\xff", PROTOBUF, 400, "not an OTLP protobuf"),
+        (b"[1]", as_json, 400, "not an OTLP JSON"),
+        (b'{"a":' * 100_000, as_json, 400, "not an OTLP JSON"),
+        (no_id, as_json, 400, "traceId"),
+        (b"{}", {"content-type": "text/plain"}, 415, "Content-Type"),
+        (export(*[{}] * 100_001).SerializeToString(), PROTOBUF, 413, "100,001 spans"),
+    ]:
+        response = await http.post("/v1/traces", content=content, headers=headers)
+        assert response.status_code == status and cause in response.text
+    assert (await http.post("/v1/traces", content=b"", headers=PROTOBUF)).status_code == 200
+    assert await http.led.tasks() == []
