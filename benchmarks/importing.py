@@ -1,7 +1,6 @@
 """How fast `nodeledger import` reads a Claude Code transcript, and in how much memory."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -16,6 +15,12 @@ from benchmarks.harness import Row, scratch, text
 # Most tool results are short, and a few are whole files.
 RESULT_SIZES = (100, 300, 200, 1500, 150, 4000, 600, 120, 12000, 900)
 SETTINGS = {"isSidechain": False, "userType": "external", "cwd": "/work/app", "version": "2.1.0", "gitBranch": "main"}
+MEASURED = """
+from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
+from ledger.cli import cli
+assert not cli(standalone_mode=False)
+print(getrusage(RUSAGE_SELF).ru_maxrss + getrusage(RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def turn(number: int) -> Iterator[dict[str, object]]:
@@ -47,14 +52,11 @@ def write_transcript(path: Path, size: int) -> None:
 
 
 def timed_import(path: Path, ledger: Path) -> tuple[float, float]:
-    """Return the seconds and the peak resident megabytes of the command."""
+    """Return the command's seconds, and the peak resident megabytes of its two processes added together."""
     began = time.perf_counter()
-    command = [sys.executable, "-m", "ledger", "--ledger", str(ledger), "import", str(path)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise RuntimeError(process.communicate()[1].decode())
-    return time.perf_counter() - began, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    command = [sys.executable, "-c", MEASURED, "--ledger", str(ledger), "import", str(path)]
+    peak = subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]
+    return time.perf_counter() - began, int(peak) / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def run(quick: bool) -> Iterator[Row]:

@@ -1,10 +1,12 @@
 """The one model that every reader produces: tasks and nodes that are not stored yet."""
 
+from itertools import count
 from typing import Any, NewType
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ledger.log.events import Kind, Status
+from ledger.values import Encoded, Masker, Originals, encode
 
 Key = NewType("Key", int)
 """Identifies a node within its task. The same record always gives the same key."""
@@ -26,9 +28,19 @@ class TaskDraft(Struct, kw_only=True, eq=False):
     """The format gives no id, so `identity` is only how the run opens, and other runs may share it."""
     joins: bool = False
     """The nodes belong in the task of this name, whoever made it."""
+    serial: int = field(default_factory=count().__next__)
 
 
-class NodeDraft(Struct, kw_only=True, eq=False):
+class Captured(Struct, gc=False):
+    """A node's larger values, masked and encoded."""
+
+    action: Encoded
+    result: Encoded | None
+    context: Encoded | None
+    originals: Originals
+
+
+class NodeDraft(Struct, eq=False):
     """One action. Times are microseconds since the epoch."""
 
     task: TaskDraft
@@ -53,8 +65,21 @@ class NodeDraft(Struct, kw_only=True, eq=False):
     baggage: Json = {}
     trace_id: str | None = None
     span_id: str | None = None
+    captured: Captured | None = None
+    """If set, it stands for `arguments`, `result` and `context`."""
     sent: bool = False
-    written: bool = False
+    revised: bool = False
+    """It has changed since it was first sent."""
+
+
+def capture(node: NodeDraft, masker: Masker) -> Captured:
+    originals: Originals = {}
+    return node.captured or Captured(
+        encode({"type": node.name, "arguments": node.arguments or {}}, masker, originals),
+        None if node.result is None else encode(node.result, masker, originals),
+        encode(node.context, masker, originals) if node.context else None,
+        originals,
+    )
 
 
 class Outbox:
@@ -68,7 +93,7 @@ class Outbox:
     def revise(self, node: NodeDraft) -> None:
         """Note a change to a node. One that has left is sent again."""
         if node.sent:
-            node.sent = False
+            node.sent, node.revised = False, True
             self.nodes.append(node)
 
     def take(self) -> list[NodeDraft]:

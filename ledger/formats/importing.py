@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -12,6 +12,7 @@ from ledger.errors import InvalidInputError
 from ledger.formats.reading import Reading, UnknownFormatError
 from ledger.formats.sources import Source, find_sources
 from ledger.formats.storing import DraftStore, Stored
+from ledger.formats.worker import WorkerReading, is_worthwhile
 from ledger.trace.storage import Storage
 
 Importable = str | os.PathLike[str] | IO[bytes]
@@ -78,12 +79,18 @@ async def _import_one(
         report.format = "akg"
         report.warnings = await import_folder(storage, source.akg_folder, report)
         return
-    with closing(source.records()) as records:
-        reading = await anyio.to_thread.run_sync(Reading, records, source.stem, shared)
-        report.format = reading.format
-        store = DraftStore(storage, {"format": reading.format, "source": source.name}, report)
-        batches = iter(reading)
-        while nodes := await anyio.to_thread.run_sync(next, batches, None):
+    with ExitStack() as stack:
+        reading: Reading | WorkerReading
+        if is_worthwhile(source, storage.masker.rules):
+            reading = WorkerReading(source, shared, storage.require_secret().masking_key, storage.masker.rules)
+            stack.callback(reading.close)
+        else:
+            records = stack.enter_context(closing(source.records()))
+            reading = await anyio.to_thread.run_sync(Reading, records, source.stem, shared)
+        batches, store = iter(reading), None
+        while (nodes := await anyio.to_thread.run_sync(next, batches, None)) is not None:
+            report.format, report.warnings = reading.format, reading.warnings
+            store = store or DraftStore(storage, {"format": reading.format, "source": source.name}, report)
             await store.store(nodes)
             advance(reading.bytes_read)
         report.warnings = reading.warnings

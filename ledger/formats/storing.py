@@ -10,7 +10,7 @@ from msgspec import UNSET
 
 from blobstore.blob import index_key
 from blobstore.sql import Session
-from ledger.formats.drafts import Json, NodeDraft, TaskDraft
+from ledger.formats.drafts import Captured, Json, NodeDraft, TaskDraft, capture
 from ledger.formats.fields import key_of
 from ledger.formats.targets import Target, short, still_absent
 from ledger.log.events import NodeAdded
@@ -18,7 +18,6 @@ from ledger.log.ids import NodeId
 from ledger.log.index import NodeRow
 from ledger.trace.change import Change, NodeSpec, commit
 from ledger.trace.storage import Storage
-from ledger.values import encode
 
 
 @dataclass
@@ -52,7 +51,7 @@ class _Work:
         self.changes: list[Change] = []
         self.head_followers: list[NodeAdded] = []
         self.added: list[NodeDraft] = []
-        self.updated: list[NodeDraft] = []
+        self.updated = 0
 
 
 class DraftStore:
@@ -61,24 +60,30 @@ class DraftStore:
     def __init__(self, storage: Storage, origin: Json, stored: Stored, admit: Admit | None = None) -> None:
         self._storage, self._origin, self._stored, self._admit = storage, origin, stored, admit
         self._listed: set[str] = set()
+        self._first_event = 0
+        """Nodes from this index of the log on were added since the store began."""
 
     async def store(self, nodes: list[NodeDraft]) -> None:
         runs: dict[TaskDraft, list[NodeDraft]] = defaultdict(list)
         for node in nodes:
             runs[node.task].append(node)
+        contested = False
         while runs:
             plans = await self._storage.log.read(lambda session: self._plan(session, runs))
             for plan in [plan for plan in plans if self._admit and not self._admit(*plan.target.stored_labels())]:
                 plans.remove(plan)
                 self._stored.refused += len(runs.pop(plan.target.draft))
             work = await anyio.to_thread.run_sync(self._encode, plans)
-            if await self._commit(plans, work):
-                self._count(plans, work)
-                for plan in plans:
-                    del runs[plan.target.draft]
+            if not await self._commit(plans, work, once=contested or bool(work.head_followers)):
+                contested = True
+                continue
+            self._count(plans, work)
+            for plan in plans:
+                del runs[plan.target.draft]
 
     def _plan(self, session: Session, runs: dict[TaskDraft, list[NodeDraft]]) -> list[_Plan]:
         """Of runs that lead to the same task, only the first is planned: the others must be compared with it."""
+        self._first_event = self._first_event or self._storage.log.state.size
         plans: dict[str, _Plan] = {}
         names: set[str] = set()
         for draft, nodes in runs.items():
@@ -103,77 +108,87 @@ class DraftStore:
         shared = [(node, plan.known[each]) for each, node in plan.nodes.items() if each in plan.known]
         # A key covers all that came before its node, so only the last turn's results can differ unseen.
         for node, row in reversed(shared):
-            if "pending" not in (node.status, row.status) and self._result_differs(node, row):
-                return key_of([str(node.key), node.result])
+            if "pending" not in (node.status, row.status) and (result := self._result_key(node)) != row.output_key:
+                return key_of([str(node.key), result])
             if node.kind in ("model", "message") and not node.aside:
                 break
         if len(shared) == plan.target.nodes:
             return None
         return next((node.key for each, node in plan.nodes.items() if each not in plan.known), None)
 
-    def _result_differs(self, node: NodeDraft, row: NodeRow) -> bool:
-        if node.result is None:
-            return row.output_key is not None
-        return row.output_key != index_key(encode(node.result, self._storage.masker, {}).fingerprint)
+    def _result_key(self, node: NodeDraft) -> int | None:
+        result = capture(node, self._storage.masker).result
+        return index_key(result.fingerprint) if result else None
 
     def _has_grown(self, node: NodeDraft, row: NodeRow, target: Target) -> bool:
         """Only ever forwards, so that importing an older copy of a file takes nothing away."""
-        if node.written or row.status == "pending":
+        if row.status == "pending" or (node.revised and row.seq >= self._first_event):
             return node.status != "pending"
         if node.kind != "model" or node.span_id:
             return False
-        later = node.end is not None and node.end > row.started + (row.duration or 0)
-        if later or node.metrics.get("total_tokens", 0) > row.tokens:
+        ended = row.started + (row.duration or 0)
+        if (node.end or 0) > ended or node.metrics.get("total_tokens", 0) > row.tokens:
             return True
-        return (
-            row.number == target.nodes
-            and node.end in (None, row.started + (row.duration or 0))
-            and self._result_differs(node, row)
-        )
+        # The last reply on record may have gained a part within the same instant.
+        return row.number == target.nodes and node.end in (None, ended) and self._result_key(node) != row.output_key
 
     def _encode(self, plans: list[_Plan]) -> _Work:
         work = _Work()
-        for target, nodes, known in plans:
-            started = min((node.start for node in nodes.values() if node.start), default=None)
-            change, before = target.begin(self._origin, started), len(work.added)
-            ids = {node.key: identifier for identifier, node in nodes.items()}
-            head = target.task.head
-            for identifier, node in nodes.items():
-                row = known.get(identifier)
-                if row is None:
-                    parent = target.root if node.parent is None else ids.get(node.parent) or target.id_of(node.parent)
-                    caller = None if node.caller is None else ids.get(node.caller) or target.id_of(node.caller)
-                    # A sub-agent's file may be all that there is of its task.
-                    moves_head = not node.aside or (caller is None and parent == head)
-                    body = change.add_node(_spec(node, identifier, parent, caller, moves_head))
-                    head = identifier if moves_head else head
-                    work.added.append(node)
-                    if node.follows_head:
-                        work.head_followers.append(body)
-                elif self._has_grown(node, row, target):
-                    parts = {"error": node.error, "metrics": node.metrics or None, "context": node.context or None}
-                    result = UNSET if node.result is None else node.result
-                    change.update(identifier, status=node.status, result=result, ended=_end(node), **parts)  # type: ignore[arg-type]
-                    work.updated.append(node)
+        for plan in plans:
+            target, before = plan.target, len(work.added)
+            started = min((node.start for node in plan.nodes.values() if node.start), default=None)
+            change = target.begin(self._origin, started)
+            self._encode_nodes(plan, change, work)
             if target.row and target.draft.anonymous and len(work.added) > before:
                 change.update(target.root, context=target.context(self._origin))  # Its summary has grown with it.
+            for blob in change.blobs:
+                blob.group = target.task.id
             if change.events:
                 work.changes.append(change)
         return work
 
-    async def _commit(self, plans: list[_Plan], work: _Work) -> bool:
-        """False means that another writer got in first, and that nothing was written."""
+    def _encode_nodes(self, plan: _Plan, change: Change, work: _Work) -> None:
+        target, head = plan.target, plan.target.task.head
+        ids = {node.key: identifier for identifier, node in plan.nodes.items()}
+        for identifier, node in plan.nodes.items():
+            row = plan.known.get(identifier)
+            if row and not self._has_grown(node, row, target):
+                continue
+            values = capture(node, self._storage.masker)
+            change.originals.update(values.originals)
+            if row:
+                _update(change, identifier, node, values)
+                work.updated += row.seq < self._first_event
+                continue
+            spec = _spec(node, identifier, values)
+            spec.parent = target.root if node.parent is None else ids.get(node.parent) or target.id_of(node.parent)
+            if node.caller is not None:
+                spec.caller = ids.get(node.caller) or target.id_of(node.caller)
+            # A sub-agent's file may be all that there is of its task.
+            spec.moves_head = not node.aside or (node.caller is None and spec.parent == head)
+            head = identifier if spec.moves_head else head
+            body = change.add_node(spec)
+            work.added.append(node)
+            if node.follows_head:
+                work.head_followers.append(body)
+
+    async def _commit(self, plans: list[_Plan], work: _Work, *, once: bool) -> bool:
+        """False means that another writer got in first, and that nothing was written.
+
+        `once` has the log check each node for a repeat. Without it, one check that no task has changed does.
+        """
         outdated = False
 
         def decide(session: Session) -> bool:
             nonlocal outdated
-            outdated = not still_absent(session, (plan.target for plan in plans))
+            targets = [plan.target for plan in plans]
+            outdated = not still_absent(session, targets) or not (once or all(t.is_unchanged(session) for t in targets))
             for body in work.head_followers:
                 body.parent = None  # The task's current node, as it is under the lock.
             return not outdated
 
         if work.changes:
-            await commit(*work.changes, once=True, decide=decide)
+            await commit(*work.changes, once=once, decide=decide)
         return not outdated
 
     def _count(self, plans: list[_Plan], work: _Work) -> None:
@@ -186,33 +201,33 @@ class DraftStore:
                 stored.tasks.append(target.task.name)
         stored.added += len(work.added)
         stored.tool_calls += sum(node.kind == "tool" for node in work.added)
-        stored.updated += sum(not node.written for node in work.updated)
-        for node in (*work.added, *work.updated):
-            node.written = True
+        stored.updated += work.updated
 
 
 def _end(node: NodeDraft) -> int | None:
     return max(node.end or 0, node.start or 0) or None
 
 
-def _spec(node: NodeDraft, identifier: NodeId, parent: NodeId, caller: NodeId | None, moves_head: bool) -> NodeSpec:
+def _update(change: Change, identifier: NodeId, node: NodeDraft, values: Captured) -> None:
+    parts: Json = {"error": node.error, "metrics": node.metrics or None, "context": values.context}
+    change.update(identifier, status=node.status, result=values.result or UNSET, ended=_end(node), **parts)
+
+
+def _spec(node: NodeDraft, identifier: NodeId, values: Captured) -> NodeSpec:
     return NodeSpec(
         name=short(node.name) or node.kind,
-        action={"type": node.name, "arguments": node.arguments or {}},
-        result=UNSET if node.result is None else node.result,
+        action=values.action,
+        result=values.result or UNSET,
         kind=node.kind,
         status=node.status,
         id=identifier,
-        parent=parent,
         error=node.error,
         metrics=node.metrics or None,
-        context=node.context or None,
+        context=values.context,
         baggage=node.baggage or None,
         agent=short(node.agent),
         started=node.start,
         ended=_end(node),
-        caller=caller,
         trace_id=bytes.fromhex(node.trace_id) if node.trace_id else None,
         span_id=bytes.fromhex(node.span_id) if node.span_id else None,
-        moves_head=moves_head,
     )

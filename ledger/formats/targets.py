@@ -31,15 +31,17 @@ class Target:
             self.row = index.task_numbered(session, root.task)
         self.task = Task.of(storage, self.row) if self.row else Task.new(storage)
         self.nodes = self.row.nodes if self.row else 0
+        self._events = self.row.events if self.row else 0
         self.name = draft.name
         if draft.joins:
             self.root = self.task.head
         elif not self.row:
             self.task.head = self.task.durable_head = self.root
         self._salt = TaskId(keyed(b"import " + self.task.id))
+        self._created = int.from_bytes(self.task.id[:6]) * 1000
 
     def id_of(self, key: Key) -> NodeId:
-        return derived_node_id(self._salt, key.to_bytes(24), key >> KEY_BITS)
+        return derived_node_id(self._salt, key.to_bytes(24), key >> KEY_BITS or self._created)
 
     def choose_name(self, session: Session, taken: set[str]) -> None:
         """Name a new task as the file does, with a suffix if another run has that name."""
@@ -48,6 +50,10 @@ class Target:
         while not self.draft.joins and (self.name in taken or task_named(self.task.storage, session, self.name)):
             self.name, size = f"{stem}-{self._digest[:size].hex()}", size + 1
         taken.add(self.name)
+
+    def is_unchanged(self, session: Session) -> bool:
+        row = self.row and self.task.storage.log.state.index.task(session, self.task.id)
+        return (row.events if row else 0) == self._events
 
     def stored_labels(self) -> tuple[str, str | None]:
         """The task's id and agent, masked."""

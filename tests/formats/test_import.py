@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import ledger
-from ledger.formats import reading
+from ledger.formats import reading, worker
 from ledger.formats.importing import ImportFailedError
 from ledger.formats.readers.otlp import otlp_spans
 from ledger.formats.spans import store_spans
@@ -84,6 +84,24 @@ async def test_a_transcript_imported_as_it_grows_equals_one_imported_whole(
     assert await events(led) == before
 
 
+async def test_a_second_process_reads_a_large_file_to_the_same_effect(led, sqlite_url, saved, monkeypatch):
+    secret = claude("u2", "a4", "user", f"{KEY} PIN-1234", second=9)
+    path = saved(lines(*claude_session(), secret) + b"{cut")
+    async with ledger.open(f"{sqlite_url}-alone") as other:
+        await other.import_files(path)
+        expected = await contents(other, "s1")
+    monkeypatch.setattr(worker, "WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(worker.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr("ledger.formats.importing.Reading", None)  # Only the other process has one.
+    async with ledger.open(led.url, masking=ledger.MaskingRules({"pin": r"PIN-\d+"})) as masking:
+        [report] = await masking.import_files(path)
+        with pytest.raises(ImportFailedError, match="known format"):
+            await masking.import_files(saved({"theme": "dark"}, "other.json"))
+    assert (report.format, len(report.warnings)) == ("claude-code", 1)
+    assert await contents(led, "s1") == expected
+    assert (await led.masked().get_node("s1:006")).action["arguments"]["content"].count("[masked:") == 2
+
+
 async def test_a_conversation_that_grew_continues_its_task_under_any_name(led, saved):
     await led.import_files(saved(chat()[:3]))
     [report] = await led.import_files(saved(chat(), "renamed.json"))
@@ -113,9 +131,10 @@ async def test_an_import_never_joins_a_task_that_only_shares_its_name(led, saved
 
 
 async def test_two_imports_at_once_add_the_file_once(led, saved):
-    path = saved(chat())
-    await asyncio.gather(*(led.import_files(path) for _ in range(4)))
-    assert (len(await led.tasks()), len(await led.search(kind="tool"))) == (1, 1)
+    for length in (2, 5):
+        path = saved(chat()[:length])
+        await asyncio.gather(*(led.import_files(path) for _ in range(4)))
+    assert (len(await led.tasks()), len(await led.search())) == (1, 5)
 
 
 async def test_a_bad_file_adds_nothing_and_does_not_stop_the_others(led, saved):
