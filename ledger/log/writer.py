@@ -33,6 +33,8 @@ class Writer:
     def _reset(self) -> None:
         self._waiting: deque[Draft] = deque()
         self._committing = threading.Lock()
+        self.queueing = threading.RLock()
+        """Hold it while choosing a draft's parents and queueing it, so that no thread's child gets in first."""
         self._alone = False
         """The last commit had one draft, so there is probably nobody to wait for."""
         self._scheduled_on: asyncio.AbstractEventLoop | None = None
@@ -53,9 +55,13 @@ class Writer:
             loop.call_soon(self._submit)
         return waiter
 
+    def enqueue(self, *drafts: Draft) -> None:
+        """Queue drafts for a `drain` that the caller will make."""
+        self._waiting.extend(drafts)
+
     def append_blocking(self, *drafts: Draft) -> None:
         """Commit on the calling thread. Each draft stands or falls alone; the first failure is raised."""
-        self._waiting.extend(drafts)
+        self.enqueue(*drafts)
         self.drain()
         for draft in drafts:
             if draft.error:
@@ -64,7 +70,7 @@ class Writer:
     def drain(self) -> None:
         """Block until every draft that was waiting has been committed or has failed."""
         with self._committing:
-            last = self._waiting[-1] if self._waiting else None
+            last = self._waiting[-1] if self._waiting else None  # Only the holder of the lock takes drafts out.
             while last is not None and not last.done:
                 batch: list[Draft] = []
                 try:

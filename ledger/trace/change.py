@@ -301,10 +301,13 @@ async def commit(*changes: Change, once: bool = False, decide: Decision | None =
 
 
 async def _append(changes: Sequence[Change], draft: Draft) -> Draft:
-    for change in changes:
-        change._queue()
+    writer = changes[0].task.storage.log.writer
+    with writer.queueing:
+        for change in changes:
+            change._queue()
+        durable = writer.append(draft)
     try:
-        await changes[0].task.storage.log.writer.append(draft)
+        await durable
     except Exception:
         for change in changes:
             change._settle(committed=False)
@@ -337,11 +340,16 @@ def commit_blocking(*changes: Change, once: bool = False, decide: Decision | Non
     draft = _draft(changes, once, decide)
     if not _is_small(draft) and (_unprimed(changes) or not storage.blobs.fits_inline(draft.blobs)):
         return run_blocking(_commit_sizeable(changes, draft))
-    for change in changes:
-        change._queue()
-    try:
-        storage.log.writer.append_blocking(draft)
-    finally:
+    writer = storage.log.writer
+    with writer.queueing:
         for change in changes:
-            change._settle(committed=draft.done and draft.error is None)
+            change._queue()
+        writer.enqueue(draft)
+    try:
+        writer.drain()
+    finally:
+        for change in changes if draft.done else ():
+            change._settle(committed=draft.error is None)
+    if draft.error:
+        raise draft.error
     return draft

@@ -1,90 +1,24 @@
 """Adding nodes, moving among them, changing their status, and forking."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-from uuid import UUID
-
-from msgspec import UNSET
 
 from ledger.bridge import blocking
 from ledger.errors import InvalidInputError, InvalidNodeStateError, LimitError
-from ledger.log.events import Kind, Status
-from ledger.log.ids import NodeId, label_of, parse_id
+from ledger.log.ids import label_of
 from ledger.projections.tree import NodeRef
+from ledger.trace import adding
+from ledger.trace.adding import MetricsLike, flat_metrics
 from ledger.trace.base import BlockingTraceBase, TraceBase
-from ledger.trace.change import Change, NodeSpec, commit
-from ledger.trace.files import add_node_with_files
-from ledger.trace.models import Metrics, TraceNode, TraceTree
+from ledger.trace.change import Change, NodeSpec
+from ledger.trace.models import TraceNode, TraceTree
 from ledger.trace.views import name_of, trace_nodes
 
 MAX_PARALLEL_FORKS = 10_000
-MetricsLike = Mapping[str, Any] | Metrics | None
-
-
-def _flat(metrics: MetricsLike) -> Mapping[str, Any] | None:
-    return metrics.to_dict() if isinstance(metrics, Metrics) else metrics
-
-
-def _node_id(text: str | UUID) -> NodeId:
-    if (identifier := parse_id(text)) is None:
-        raise InvalidInputError(f"{text!r} is not a UUID")
-    return NodeId(identifier)
 
 
 class NodeMethods(TraceBase):
-    async def add_node(
-        self,
-        action: Mapping[str, Any],
-        result: Any = None,
-        metrics: MetricsLike = None,
-        state_snapshot: Any = None,
-        *,
-        files: Mapping[str, str | bytes | None] | None = None,
-        parent: NodeRef | None = None,
-        kind: Kind = "step",
-        status: Status | None = None,
-        error: Any = None,
-        agent: str | None = None,
-        version: str | None = None,
-        context: Mapping[str, Any] | None = None,
-        baggage: Mapping[str, Any] | None = None,
-        uses: Sequence[str | UUID] = (),
-        id: str | UUID | None = None,
-    ) -> str:
-        """Add a node under `parent`, by default the current node, and move there. Return its label.
-
-        It is durable on return. A cancelled call may still have committed: to retry safely, give an `id`
-        of your own, and a second call with that id adds nothing and returns the same label.
-        """
-        if type(action) is not dict and not isinstance(action, Mapping):
-            raise InvalidInputError(f'an action is a mapping such as {{"type": "search"}}, not {type(action).__name__}')
-        task, name = self.task, name_of(action)
-        spec = NodeSpec(
-            name=name,
-            action=action,
-            result=UNSET if result is None else result,
-            kind=kind,
-            status=status
-            or ("failed" if error else "waiting" if result is None and name == "ask_user" else "completed"),
-            id=None if id is None else _node_id(id),
-            error=error,
-            metrics=_flat(metrics),
-            context=context,
-            baggage=baggage,
-            state=state_snapshot,
-            agent=agent,
-            version=version,
-            uses=[_node_id(used) for used in uses] if uses else (),
-        )
-        change = Change(task)
-        added = change.add_node(spec)  # Before any await, so that later changes to the values are not recorded.
-        if files:
-            await add_node_with_files(change, dict(files), parent, once=id is not None)
-        else:
-            if parent is not None:
-                added.parent = (await task.node(parent)).id
-            await commit(change, once=id is not None)
-        return label_of(added.number)
+    add_node = adding.add_node
 
     async def get_node(self, node_id: NodeRef) -> TraceNode:
         tree = await self.task.tree()
@@ -164,13 +98,13 @@ class NodeMethods(TraceBase):
             if metrics:
                 digest = node.blobs.get("metrics")
                 earlier = (await self.task.revealing().values([digest], exact=True)).get(digest, {})
-                parts["metrics"] = {**earlier, **(_flat(metrics) or {})}
+                parts["metrics"] = {**earlier, **(flat_metrics(metrics) or {})}
             change.update(node.id, **parts)
             await change.commit()
 
 
 class BlockingNodeMethods(BlockingTraceBase):
-    add_node = blocking(NodeMethods.add_node)
+    add_node = adding.add_node_blocking
     get_node = blocking(NodeMethods.get_node)
     get_tree = blocking(NodeMethods.get_tree)
     get_current_node = blocking(NodeMethods.get_current_node)

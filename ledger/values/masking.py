@@ -24,7 +24,7 @@ _ENTRY_COST = 100
 class MaskingRules:
     """What to mask beside the built-in rules.
 
-    `patterns` maps a name to a regular expression (its first group, if it has one, is what is masked),
+    `patterns` maps a name to a regular expression (if it has a group named `secret`, only that is masked),
     or to a function that returns the spans to mask. `fields` are keys whose whole value is masked.
     """
 
@@ -49,7 +49,8 @@ def _finder(pattern: str | re.Pattern[str] | Finder) -> Finder:
     if callable(pattern):
         return pattern
     compiled = re.compile(pattern)
-    return lambda text: (match.span(match.lastindex or 0) for match in compiled.finditer(text))
+    group = compiled.groupindex.get("secret", 0)
+    return lambda text: (match.span(group) for match in compiled.finditer(text))
 
 
 class Masker:

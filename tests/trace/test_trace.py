@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import random
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -140,6 +141,15 @@ async def test_concurrent_appends_chain_on_one_handle_and_fork_on_two(url, trace
         mine, theirs = await trace.add_node(step("mine")), await second.add_node(step("theirs"))
         assert (await trace.get_node(labels[-1])).children == [mine, theirs]
         assert [await handle.get_current_node() for handle in (trace, second, viewer)] == [mine, theirs, theirs]
+
+
+def test_threads_that_share_a_blocking_trace_form_one_chain(url):
+    trace = ledger.TraceSystem("task", url)
+    trace.initialize()
+    with ThreadPoolExecutor(8) as threads:
+        labels = list(threads.map(lambda n: trace.add_node(step("a"), n), range(300)))
+    assert [trace.get_node(label).result for label in labels] == list(range(300))
+    assert trace.get_node_depth(trace.get_current_node()) == 300
 
 
 async def test_racing_creators_get_one_task(led):

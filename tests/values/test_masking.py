@@ -97,7 +97,9 @@ def test_field_names_mask_whole_values_but_not_schemas():
 
 
 def test_users_can_add_patterns_and_fields():
-    mine = masker(patterns={"ssn": r"\b\d{3}-\d\d-\d{4}\b", "badge": r"badge (\w+)"}, fields=["home address"])
+    mine = masker(
+        patterns={"ssn": r"\b(\d{3})-(\d\d)-(\d{4})\b", "badge": r"badge (?P<secret>\w+)"}, fields=["home address"]
+    )
     value, originals = {"note": "é 078-05-1120, badge Q77", "homeAddress": {"street": "1 Elm"}}, {}
     data = encode(value, mine, originals).blob.data
     assert re.fullmatch(r"é \[masked:ssn:\w+\], badge \[masked:badge:\w+\]", decode(data, None)["note"])
