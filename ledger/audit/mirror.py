@@ -1,0 +1,97 @@
+"""Making one table, or one set of packs, equal to another. What is already equal is not sent again."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+import anyio
+
+from blobstore import PackBackend
+from blobstore.catalog import FRAMES
+from blobstore.sql import Database, Session, Table
+from ledger.log.segments import SEGMENTS
+
+_PAGE = 256
+_BYTES_AT_ONCE = 16 * 2**20
+_PACKS_AT_ONCE = 4
+_END = 2**62
+
+
+class Mirrored(NamedTuple):
+    table: Table
+    summary: str
+    """Columns that differ whenever the rows do: the key, the size of what is left out, and then others."""
+
+
+BLOBS = Mirrored(FRAMES, "id, coalesce(length(body), 0), pack, at, length, header")
+EVENTS = Mirrored(SEGMENTS, "stop, coalesce(length(entries), 0), signature, checks")
+
+
+class Page(NamedTuple):
+    last: int | None
+    """The key to go on after, or None at the end of the table."""
+    written: list[int]
+
+
+def mirror_page(snapshot: Database, destination: Session, mirrored: Mirrored, after: int) -> Page:
+    """Block while the rows that follow the key `after` are made those of the frozen `snapshot`."""
+    table, (key,) = mirrored.table, mirrored.table.key
+    head = f"SELECT {mirrored.summary} FROM {table.name} WHERE {key} > ?"
+    with snapshot.transaction(write=False) as source:
+        wanted = source.execute(f"{head} ORDER BY {key} LIMIT {_PAGE}", (after,))
+    last = wanted[-1][0] if len(wanted) == _PAGE else None
+    present = {row[0]: row for row in destination.execute(f"{head} AND {key} <= ?", (after, last or _END))}
+    sizes = {row[0]: row[1] for row in wanted if present.pop(row[0], None) != row}
+    destination.execute_in(f"DELETE FROM {table.name} WHERE {key} IN (?)", present)
+    for keys in _bounded(sizes):
+        with snapshot.transaction(write=False) as source:
+            rows = source.execute_in(f"SELECT * FROM {table.name} WHERE {key} IN (?)", keys)
+        destination.put(table, rows)
+    return Page(last, list(sizes))
+
+
+def mirror_table(snapshot: Database, destination: Session, mirrored: Mirrored) -> list[int]:
+    """Mirror a whole table in one transaction. Return the keys of the rows that were written."""
+    written, page = [], Page(-1, [])
+    while page.last is not None:
+        page = mirror_page(snapshot, destination, mirrored, page.last)
+        written += page.written
+    return written
+
+
+def _bounded(sizes: dict[int, int]) -> Iterator[list[int]]:
+    keys, total = [], 0
+    for key, size in sizes.items():
+        keys.append(key)
+        total += size
+        if total >= _BYTES_AT_ONCE:
+            yield keys
+            keys, total = [], 0
+    if keys:
+        yield keys
+
+
+def packs_in_use(session: Session) -> set[str]:
+    return {name for (name,) in session.execute("SELECT DISTINCT pack FROM frames WHERE pack IS NOT NULL")}
+
+
+async def copy_packs(
+    source: PackBackend, destination: PackBackend, names: Collection[str], copied: Callable[[str], None]
+) -> None:
+    """A pack never changes and is never visible in part, so one that has arrived needs no second look."""
+    waiting = sorted(names)
+    failures: list[Exception] = []
+
+    async def work() -> None:
+        while waiting and not failures:
+            name = waiting.pop()
+            try:
+                await destination.write(name, await source.read(name))
+                copied(name)
+            except Exception as error:  # Raised below as itself, and not in a group.
+                failures.append(error)
+
+    async with anyio.create_task_group() as group:
+        for _ in range(_PACKS_AT_ONCE):
+            group.start_soon(work)
+    if failures:
+        raise failures[0]
