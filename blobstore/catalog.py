@@ -4,6 +4,7 @@ Fresh frames form a tail that each process keeps in memory. Indexing them one by
 page for every blob, so the tail is settled in bulk: small frames are merged, then all are indexed.
 """
 
+import os
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -47,12 +48,15 @@ def create_tables(session: Session) -> None:
         session.create(table)
     if "blob_format" not in read_settings(session):
         write_settings(session, blob_format=FORMAT, blob_generation=0, frames_indexed=0)
+        write_settings(session, blob_owner=os.urandom(12).hex())
 
 
 class Catalog:
     def __init__(self) -> None:
         self.generation = -1
         """Counts collections. While it is unchanged, a blob that was once present still is."""
+        self.owner = ""
+        """Begins the name of each pack that this store writes. Stores that share a backend delete only their own."""
         self.recent = RecentBlobs()
         self._rollbacks = self._revision = -1
         self._indexed = self._last_frame = -1
@@ -70,6 +74,7 @@ class Catalog:
         generation, indexed = settings.get("blob_generation"), settings.get("frames_indexed")
         if not isinstance(generation, int) or not isinstance(indexed, int):
             raise IntegrityError("the blob store's settings are damaged")
+        self.owner = str(settings.get("blob_owner", ""))
         if generation != self.generation or session.rollbacks != self._rollbacks:
             self.recent, self._present, self._indexed = RecentBlobs(), set(), -1
         if indexed != self._indexed:
@@ -185,7 +190,9 @@ class Catalog:
             keys = {(index_key(digest), frame) for frame, header in rows for digest in _digests_or_none(header)}
             session.put(BLOB_INDEX, sorted(keys))
             last = rows[-1][0]
-        write_settings(session, frames_indexed=last)
+        # An id is never used again, even if a collection has removed the newest frames.
+        before = read_settings(session).get("frames_indexed")
+        write_settings(session, frames_indexed=max(last, before) if isinstance(before, int) else last)
         self.invalidate()
 
     def _insert(self, session: Session, frame: Frame, digests: list[Digest]) -> None:

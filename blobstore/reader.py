@@ -63,7 +63,7 @@ class Reader:
         """Fetch stored records. This always asks the database, so a collected blob is never served from memory."""
         results: dict[Digest, Record | BlobError] = {}
 
-        def fetch(session: Session) -> tuple[dict[Digest, int], list[StoredFrame]]:
+        def fetch(session: Session) -> tuple[dict[Digest, int], list[StoredFrame], _Cache[Record]]:
             self._catalog.refresh(session)
             if self._catalog.generation != self._generation:
                 self._generation = self._catalog.generation
@@ -74,14 +74,18 @@ class Reader:
             if via_index:
                 results.update({digest: BlobNotFoundError(digest) for digest in digests if digest not in located})
             located = {digest: frame for digest, frame in located.items() if digest not in results}
-            return located, self._catalog.frames(session, set(located.values()))
+            return located, self._catalog.frames(session, set(located.values())), self._records
 
-        located, frames = await self._database.read(fetch)
-        loaded = await self._load(frames)
-        if any(isinstance(outcome, PackNotFoundError) for outcome in loaded.values()):
+        tried: set[str | None] = set()
+        while True:
+            # Into the cache of that moment: what was read before a collection must not be served after it.
+            located, frames, cache = await self._database.read(fetch)
+            loaded = await self._load(frames, located, cache)
             # Compaction deletes a pack only after it has recorded the new place.
-            located, frames = await self._database.read(fetch)
-            loaded = await self._load(frames)
+            gone = {frame.pack for frame in frames if isinstance(loaded[frame.id], PackNotFoundError)}
+            if gone <= tried:
+                break
+            tried |= gone
         for digest, frame in located.items():
             outcome = loaded[frame]
             if isinstance(outcome, dict):
@@ -118,7 +122,8 @@ class Reader:
         # Shallow ones first: each is then one step from a blob that was just assembled.
         for digest, recipe in sorted(recipes, key=lambda pair: pair[1].depth):
             try:
-                data = self._assembled.get(digest) or b"".join([part async for part in self.stream(digest, recipe)])
+                data = self._assembled.get(digest) or self._from_memory(digest, recipe)
+                data = data or b"".join([part async for part in self.stream(digest, recipe)])
                 if len(data) <= MAX_SPLICED:
                     self._assembled.add({digest: data}, len(data))
                 results[digest] = data
@@ -138,6 +143,37 @@ class Reader:
 
     async def assemble(self, digest: Digest, recipe: Recipe, start: int, stop: int, *, check: bool = False) -> bytes:
         """Follow copies down, one layer at a time. With `check`, hash each stored part that is used."""
+        tried_at = None
+        while True:
+            try:
+                return await self._assemble(digest, recipe, start, stop, check)
+            except BlobCorruptError:
+                # A collection may have stored this blob, or one under it, again without a source that has gone.
+                if tried_at == self._generation:
+                    raise
+                tried_at, record = self._generation, await self.record(digest)
+                recipe = recipe_of(record) if record.is_recipe else Recipe(0, [record.data])
+
+    def _from_memory(self, digest: Digest, recipe: Recipe) -> bytes | None:
+        """Join a blob whose sources are all at hand as bytes, which saves copying it layer by layer."""
+        if recipe.size > WINDOW:
+            return None
+        parts: list[bytes | memoryview] = []
+        for piece in recipe.pieces:
+            if not isinstance(piece, Copy):
+                parts.append(piece)
+                continue
+            source = self._assembled.get(piece.source)
+            if source is None:
+                record = self._records.get(piece.source)
+                if record is None or record.is_recipe:
+                    return None
+                source = record.data
+            parts.append(memoryview(source)[piece.offset : piece.offset + piece.length])
+        data = b"".join(parts)
+        return data if digest_of(data) == digest else None
+
+    async def _assemble(self, digest: Digest, recipe: Recipe, start: int, stop: int, check: bool) -> bytes:
         output = bytearray(stop - start)
         wanted = _place(recipe, start, stop, 0, output)
         for _ in range(MAX_DEPTH + 2):
@@ -174,7 +210,9 @@ class Reader:
             found.update(await self.records(digests.difference(found)))
         return found
 
-    async def _load(self, frames: list[StoredFrame]) -> dict[int, dict[Digest, Record] | IntegrityError]:
+    async def _load(
+        self, frames: list[StoredFrame], wanted: Collection[Digest], cache: _Cache[Record]
+    ) -> dict[int, dict[Digest, Record] | IntegrityError]:
         loaded: dict[int, dict[Digest, Record] | IntegrityError] = {}
         failures: list[LedgerError] = []
 
@@ -183,8 +221,9 @@ class Reader:
                 frame = pending.pop()
                 try:
                     records = read_frame(await self.frame(frame))
-                    loaded[frame.id] = by_digest = {record.digest: record for record in records}
-                    self._records.add(by_digest, sum([len(record.data) for record in records]))
+                    by_digest = {record.digest: record for record in records}
+                    loaded[frame.id] = {digest: record for digest, record in by_digest.items() if digest in wanted}
+                    cache.add(by_digest, sum([len(record.data) for record in records]))
                 except IntegrityError as error:
                     loaded[frame.id] = error
                 except LedgerError as error:

@@ -14,7 +14,7 @@ from blobstore.backends.directory import DirectoryPacks
 from blobstore.blob import Blob, Digest
 from blobstore.catalog import Catalog, create_tables
 from blobstore.compression import FAST
-from blobstore.errors import BlobCorruptError, BlobError, CollectedError, IntegrityError
+from blobstore.errors import BlobCorruptError, BlobError, CollectedError, FileSystemStateError, IntegrityError
 from blobstore.files import make_directory
 from blobstore.frames import (
     FRAME_SIZE,
@@ -228,7 +228,7 @@ class BlobStore:
     async def _write_pack(self, records: list[Record], generation: int) -> None:
         new = await self.missing([record.digest for record in records])
         frames = await build_frames({r.digest: r for r in records if r.digest in new}.values(), FAST)
-        name = new_pack_name()
+        name = new_pack_name(self.catalog.owner)
         data, offsets = build_pack(frames)
 
         def record(session: Session) -> None:
@@ -236,8 +236,12 @@ class BlobStore:
             self.catalog.add_pack(session, name, frames, offsets)
 
         # Pack first: a crash here strands a file, never a reference.
-        if frames:
-            await self.packs.write(name, data)
+        try:
+            if frames:
+                await self.packs.write(name, data)
+        except FileSystemStateError:  # A collection may have taken the unfinished pack for a stranded one.
+            await self.database.read(lambda session: self.check_generation(session, generation))
+            raise
         try:
             await self.database.write(record)
         except CollectedError:
@@ -245,9 +249,9 @@ class BlobStore:
             raise
 
 
-def new_pack_name() -> str:
+def new_pack_name(owner: str) -> str:
     """Names are never reused, so a late delete cannot remove a later write."""
-    return f"{os.urandom(16).hex()}.pack"
+    return f"{owner}-{os.urandom(16).hex()}.pack"
 
 
 async def build_frames(records: Iterable[Record], level: int, size: int = FRAME_SIZE) -> list[Frame]:

@@ -4,6 +4,7 @@ import fcntl
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from blobstore.sql.database import Database, Row, Session, Table
 
 _TYPES = {"integer": "INTEGER", "text": "TEXT", "bytes": "BLOB"}
 _BATCH = 512
+_PATIENCE = 60.0
 _PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",
@@ -204,16 +206,30 @@ class SqliteDatabase(Database):
             return [fault for (fault,) in session.execute("PRAGMA integrity_check(10)") if fault != "ok"]
 
     def scrub(self) -> None:
+        self._maintain("VACUUM")
+        deadline = time.monotonic() + _PATIENCE
+        # The WAL cannot be emptied under a reader. Wait for it with the lock released, so that writers carry on.
+        while self._maintain("PRAGMA wal_checkpoint(TRUNCATE)", wait=0.05)[0][0]:
+            if time.monotonic() > deadline:
+                raise FileSystemStateError(
+                    f"{self.path}: another program keeps a read open, so its WAL was not emptied; "
+                    "run `nodeledger compact` when it has finished"
+                )
+            time.sleep(0.2)
+
+    def _maintain(self, statement: str, wait: float = _PATIENCE) -> list[Row]:
+        """Run a statement outside any transaction, with the write lock held."""
         with self._turn:
             try:
                 connection = self._link.connection()
                 with self._exclusively():
-                    connection.execute("VACUUM")
-                    (busy, _, _) = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+                    connection.execute(f"PRAGMA busy_timeout = {wait * 1000:.0f}")
+                    try:
+                        return connection.execute(statement).fetchall()
+                    finally:
+                        connection.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000:.0f}")
             except (sqlite3.Error, OSError) as error:
                 raise _translate(self.path, error) from error
-        if busy:
-            raise FileSystemStateError(f"{self.path}: another program keeps a read open, so its WAL was not emptied")
 
     def close(self) -> None:
         with self._turn:
@@ -233,7 +249,7 @@ class SqliteDatabase(Database):
         connection = sqlite3.connect(
             f"{self.path.as_uri()}?{options}",
             uri=True,
-            timeout=60,
+            timeout=_PATIENCE,
             isolation_level=None,
             check_same_thread=False,
             cached_statements=512,
