@@ -1,11 +1,163 @@
-"""Erasure, holds, compaction and backup."""
+"""Erasure, holds, retention, compaction and backup."""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 from ledger.api.base import BlockingLedgerBase, LedgerBase
+from ledger.api.tasks import When, check_limit, parse_when
+from ledger.bridge import blocking
+from ledger.errors import InvalidInputError, TraceNotInitializedError
+from ledger.log.ids import now
+from ledger.trace.lookup import find_task_row
+
+if TYPE_CHECKING:
+    from ledger.audit.upkeep import Compaction, Erasure, ErasureRecord, Hold
+
+
+def _past(age: When) -> int:
+    """Read a time before which things are destroyed, and so refuse what may be a slip."""
+    if not isinstance(age, When):
+        raise InvalidInputError(f"an age is text such as '30d', a timedelta or a datetime, not {age!r}")
+    if isinstance(age, str) and age.strip().endswith("m"):
+        raise InvalidInputError(f"{age!r} could mean minutes or months: write it in s, h, d or w, such as 180d")
+    moment = parse_when(age)
+    if moment > now():
+        raise InvalidInputError(f"{age} is in the future, so every task would be older")
+    return moment
 
 
 class UpkeepMethods(LedgerBase):
-    pass
+    async def erase(
+        self,
+        task: str | None = None,
+        *,
+        baggage: Mapping[str, Any] | None = None,
+        older_than: When | None = None,
+        dry_run: bool = False,
+        missing_ok: bool = False,
+        defer: bool = False,
+    ) -> "Erasure":
+        """Erase, for good, the tasks that pass every test given. On return their bytes have left the ledger.
+
+        `task` is a whole id or a UUID, and a hold on it raises `LegalHoldError`. Held tasks that `baggage` or
+        `older_than` select are kept and listed. A task's age is that of its last event.
+
+        Finding the blobs that nothing else needs takes a pass over the ledger. With `defer`, the tasks and their
+        events go now, and the next `compact` or `erase` removes the blobs. So it does if this call is cut short.
+        """
+        from ledger.audit.upkeep.erasure import erase
+        from ledger.audit.upkeep.policies import baggage_terms
+        from ledger.audit.upkeep.selection import Selection, task_to_erase
+
+        if task is None and baggage is None and older_than is None:
+            raise InvalidInputError("say what to erase: a task, a baggage value or an age")
+        terms = [] if baggage is None else baggage_terms(self.storage, baggage)
+        idle_since = None if older_than is None else _past(older_than)
+        try:
+            row = None if task is None else await task_to_erase(self.storage, task, exact=missing_ok or not dry_run)
+        except TraceNotInitializedError:
+            # It may be gone because an erasure of it was cut short, which this finishes.
+            result = await erase(self.storage, None, dry_run=dry_run, defer=defer)
+            if missing_ok:
+                return result
+            raise
+        selection = Selection(task=row, terms=terms, idle_since=idle_since)
+        return await erase(self.storage, selection, dry_run=dry_run, defer=defer)
+
+    async def erasures(self, *, limit: int = 0, before: int | None = None) -> "list[ErasureRecord]":
+        """List the last `limit` erased tasks, oldest first. 0 means all, and `before` takes an `index`."""
+        from ledger.audit.upkeep.erasure import list_erasures
+
+        return await list_erasures(self.log, limit=check_limit(limit), before=before)
+
+    async def check_receipt(self, receipt: str) -> dict[str, Any]:
+        """Return what an erasure's receipt states, or raise unless a key of this ledger signed it."""
+        from ledger.audit.upkeep import open_receipt
+
+        return open_receipt(receipt, *await self.log.read(lambda _: [str(d.key) for d in self.log.state.keys]))
+
+    async def hold(
+        self, task: str | None = None, *, baggage: Mapping[str, Any] | None = None, reason: str = ""
+    ) -> "Hold":
+        """Keep a task, or every present and future task with this baggage, from erasure and from retention.
+
+        The reason is masked, but stays in the log for good: name a case, not a person.
+        """
+        from ledger.audit.upkeep.policies import place_hold
+
+        if (task is None) == (baggage is None):
+            raise InvalidInputError("a hold is on either a task or a baggage value")
+        row = None if task is None else await find_task_row(self.storage, task)
+        return await place_hold(self.storage, row, baggage, reason)
+
+    async def release_hold(self, hold_id: str) -> "Hold":
+        from ledger.audit.upkeep.policies import release_hold
+
+        return await release_hold(self.log, hold_id)
+
+    async def holds(self, *, released: bool = False) -> "list[Hold]":
+        """List the holds in force, oldest first, and with `released` also those that have ended."""
+        from ledger.audit.upkeep.policies import list_holds
+
+        return await list_holds(self.log, released=released)
+
+    async def retention(self) -> timedelta | None:
+        """Return how long after its last event `compact` erases a task. None means never."""
+        from ledger.audit.upkeep.policies import read_policies
+
+        seconds = (await read_policies(self.log)).retention
+        return None if seconds is None else timedelta(seconds=seconds)
+
+    async def set_retention(self, period: timedelta | str | None) -> timedelta | None:
+        """Record the standing policy, such as `90d`, or with None end it. Nothing is erased until `compact`."""
+        from ledger.audit.upkeep.policies import set_retention
+
+        seconds = None
+        if period is not None:
+            since = _past(period)
+            seconds = round((now() - since) / 1e6)
+            if seconds < 1 or not (isinstance(period, timedelta) or str(period).strip()[-1] in "shdw"):
+                raise InvalidInputError(f"a retention period is a second or more, such as 90d, not {period!r}")
+        await set_retention(self.log, seconds)
+        return await self.retention()
+
+    async def compact(
+        self,
+        *,
+        dry_run: bool = False,
+        move_after: When | None = "30d",
+        move_over: int | None = 256 * 1024,
+        own_packs: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> "Compaction":
+        """Apply the retention policy, finish erasures, remove unused blobs, and store the rest densely.
+
+        It is safe beside writers, and if it is killed. Blobs move from the database to the pack backend if they
+        take `move_over` bytes, or nothing in their frame was referred to for `move_after`; None turns either off.
+        After an adoption, `own_packs` vouches that no other ledger needs the earlier packs in the backend.
+        """
+        from blobstore.backends.database import DatabasePacks
+        from blobstore.repacking import Policy
+        from ledger.audit.upkeep.compaction import compact
+
+        if move_over is not None and move_over < 0:
+            raise InvalidInputError(f"a size is 0 or more bytes, not {move_over}")
+        recent_since = 0 if move_after is None else parse_when(move_after)
+        tiered = not isinstance(self.log.blobs.packs, DatabasePacks)
+        policy = Policy(move_old=move_after is not None, move_over=move_over) if tiered else Policy()
+        return await compact(
+            self.storage, policy, recent_since, dry_run=dry_run, own_packs=own_packs, progress=progress
+        )
 
 
 class BlockingUpkeepMethods(BlockingLedgerBase):
-    pass
+    erase = blocking(UpkeepMethods.erase)
+    erasures = blocking(UpkeepMethods.erasures)
+    check_receipt = blocking(UpkeepMethods.check_receipt)
+    hold = blocking(UpkeepMethods.hold)
+    release_hold = blocking(UpkeepMethods.release_hold)
+    holds = blocking(UpkeepMethods.holds)
+    retention = blocking(UpkeepMethods.retention)
+    set_retention = blocking(UpkeepMethods.set_retention)
+    compact = blocking(UpkeepMethods.compact)

@@ -1,0 +1,348 @@
+"""Removing dead blobs and repacking the rest, beside live writers.
+
+The work is a series of swaps. Each is built outside the write lock and committed whole, and leaves every blob in
+the store readable, so a kill loses only work. Under the lock, a swap that removes blobs first asks what has become
+needed since the last look, and changes the store's generation, which refuses writers that relied on an older one.
+"""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar, cast
+
+import anyio
+
+from blobstore.backends.database import DatabasePacks
+from blobstore.blob import Digest
+from blobstore.catalog import StoredFrame
+from blobstore.census import TABLES, Census, FrameFacts, copies_in
+from blobstore.errors import BlobNotFoundError, CollectedError, FileSystemStateError, IntegrityError
+from blobstore.frames import Record, read_frame, read_header
+from blobstore.repacking import DENSE_FRAMES, Policy, Swap, detach, plan, prepare
+from blobstore.scratch import scratch_tables
+from blobstore.sql import Database, Session, read_settings, write_settings
+from blobstore.store import PACK_SIZE, BlobStore
+
+T = TypeVar("T")
+_ROUNDS = 5
+_FRAMES_PER_READ = 32
+
+
+class Roots(NamedTuple):
+    digests: Collection[Digest]
+    recent: bool = False
+    """Keeps them in the database under `Policy.move_old`."""
+
+
+RootFinder = Callable[[BlobStore], AsyncIterator[Roots]]
+"""Yields the blobs to keep: all at its first call, and at least the new ones at each later call.
+
+It may be called under the write lock, on another thread, so it must read only through the store that it is given.
+"""
+
+
+@dataclass
+class Compacted:
+    """What a compaction did or, in a dry run, would do."""
+
+    blobs_removed: int = 0
+    bytes_removed: int = 0
+    """Before compression."""
+    frames_rewritten: int = 0
+    frames_moved: int = 0
+    """From the database to packs."""
+    packs_removed: int = 0
+    packs_left: int = 0
+    """Packs that this store has stopped using, but which another store owns."""
+    bytes_before: int = 0
+    bytes_after: int | None = None
+    """The size of all frames. A dry run compresses nothing, so it does not know."""
+    database_bytes_freed: int = 0
+    complete: bool = True
+    """False if writers kept building on dead blobs, so that some are still there."""
+
+
+async def compact(
+    store: BlobStore,
+    new_finder: Callable[[], RootFinder] | None = None,
+    policy: Policy | None = None,
+    *,
+    former_owners: Collection[str] = (),
+    dry_run: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Compacted:
+    """Remove each blob that is not a root or part of one, and repack. With no finder, every blob is kept.
+
+    Raises `IntegrityError` before removing anything if a root is missing or what it needs cannot be read.
+    Packs are deleted only if their names have this store's owner, or one of `former_owners`.
+    """
+    report, rounds, pause = Compacted(), 0, 0.02
+    while rounds < _ROUNDS:
+        with scratch_tables(*TABLES) as scratch:
+            run = _Round(store, Census(scratch), new_finder and new_finder(), policy or Policy(), report)
+            run.former_owners = former_owners
+            await run.begin(settle=not dry_run)
+            try:
+                await run.survey()
+                await (run.estimate() if dry_run else run.sweep(progress))
+            except (IntegrityError, FileSystemStateError):
+                if await store.database.read(run.is_current):
+                    raise
+                # Another compaction got in first. Each swap is progress, so one of the two will finish.
+                await anyio.sleep(pause * (1 + random.random()))
+                pause = min(pause * 2, 5.0)
+                continue
+        rounds += 1
+        report.complete = dry_run or not run.revived
+        if report.complete:
+            break
+    return report
+
+
+class _Inside:
+    """Stands in for the database within one of its own transactions."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    async def read(self, work: Callable[[Session], T]) -> T:
+        return work(self._session)
+
+
+def _version(session: Session) -> tuple[int, int]:
+    settings = read_settings(session)
+    return settings["blob_generation"], settings.get("blob_repacks", 0)
+
+
+class _Round:
+    """One look at the store, and the swaps that follow from it. Frames written after it began are left alone."""
+
+    def __init__(
+        self, store: BlobStore, census: Census, finder: RootFinder | None, policy: Policy, report: Compacted
+    ) -> None:
+        self._store, self._census, self._finder, self._policy, self._report = store, census, finder, policy, report
+        self.former_owners: Collection[str] = ()
+        self.revived = False
+        """A newer frame copies from a dead blob, which therefore stays until another round."""
+        self._version = (-1, -1)
+        self._horizon = self._followed = 0
+
+    def is_current(self, session: Session) -> bool:
+        return _version(session) == self._version
+
+    async def begin(self, *, settle: bool) -> None:
+        def work(session: Session) -> None:
+            self._store.catalog.refresh(session)
+            if settle:
+                self._store.catalog.settle(session)
+            self._version = _version(session)
+            ((self._horizon,),) = session.execute("SELECT coalesce(max(id), 0) FROM frames")
+            self._followed = self._horizon
+
+        await (self._store.database.write(work) if settle else self._store.database.read(work))
+
+    async def survey(self) -> None:
+        store, census = self._store, self._census
+        await self._mark(store)
+        last = 0
+        while rows := await store.database.read(lambda session, last=last: self._headers(session, last)):  # type: ignore[misc]
+            for last, pack, length, stored_header, dense in rows:
+                header = read_header(stored_header)
+                if self._finder is None:
+                    census.mark(header.digests, recent=True)
+                census.add_frame(last, pack, length + len(stored_header), header, dense=dense)
+        frames = census.frames()
+        self._report.bytes_before = self._report.bytes_before or sum(frame.stored for frame in frames)
+        unreadable: dict[int, IntegrityError] = {}
+        with_recipes = [frame.id for frame in frames if frame.recipes] if census.garbage()[0] else []
+        for start in range(0, len(with_recipes), _FRAMES_PER_READ):
+            for row in (await self._rows(with_recipes[start : start + _FRAMES_PER_READ])).values():
+                try:
+                    census.add_recipes(row.id, read_frame(await store.reader.frame(row)))
+                except IntegrityError as error:
+                    unreadable[row.id] = error
+        await anyio.to_thread.run_sync(census.spread)
+        dead = census.dead_in(unreadable)
+        for frame in frames:
+            if frame.id in unreadable and len(dead[frame.id]) < frame.blobs:
+                raise unreadable[frame.id]
+        for digests in census.unaccounted():
+            if missing := await store.missing(digests):
+                raise BlobNotFoundError(min(missing), "is needed but is not in the store, so nothing was removed")
+
+    async def estimate(self) -> None:
+        report, packs = self._report, set(await self._unlisted_packs())
+        report.blobs_removed, report.bytes_removed = self._census.garbage()
+        for batch in plan(self._census, self._policy):
+            report.frames_rewritten += len(batch)
+            report.frames_moved += sum(map(self._policy.moves, batch))
+            packs.update(frame.pack for frame in batch if frame.pack)
+        report.packs_removed = sum(map(self._owns, packs))
+        report.packs_left = len(packs) - report.packs_removed
+
+    async def sweep(self, progress: Callable[[int, int], None] | None) -> None:
+        batches = list(plan(self._census, self._policy))
+        done, first = 0, True
+        while batches:
+            total, changed = done + len(batches), False
+            for batch in batches:
+                changed |= await self._rewrite(batch, only_garbage=not first)
+                done += 1
+                if progress:
+                    progress(done, total)
+            # What a recipe in a later batch held back can go now.
+            await anyio.to_thread.run_sync(self._census.spread)
+            batches, first = list(plan(self._census, self._policy, only_garbage=True)), False
+            if batches and not changed:
+                raise IntegrityError("dead blobs copy from each other in a circle")
+        await self._remove_unlisted_packs()
+        self._report.bytes_after = sum(frame.stored for frame in self._census.frames())
+
+    async def _rewrite(self, batch: list[FrameFacts], *, only_garbage: bool) -> bool:
+        """Replace a batch of frames. Return False if there was nothing to do."""
+        store, census, report = self._store, self._census, self._report
+        ids = {frame.id for frame in batch}
+        while True:
+            await anyio.to_thread.run_sync(census.spread)
+            replaced: dict[Digest, list[Record]] = {}
+            size = 0
+            for digest in census.leaning_in(ids):
+                if size < PACK_SIZE:  # The rest wait for another pass, which bounds memory.
+                    replaced[digest] = await detach(store, census, digest)
+                    size += sum(len(record.data) for record in replaced[digest])
+            dead = {digest: length for found in census.dead_in(ids).values() for digest, length in found.items()}
+            dropped = census.removable(ids, set(dead), replaced)
+            if only_garbage and not dropped and not replaced:
+                return not dead and not census.dirty_frames() & ids
+            swap = await prepare(store, self._policy, batch, await self._rows(ids), dropped, replaced)
+            if await self._commit(swap, dropped):
+                break
+        swap.note_in(census)
+        report.blobs_removed += len(dropped)
+        report.bytes_removed += sum(dead[digest] for digest in dropped)
+        report.frames_rewritten += len(swap.removed)
+        report.frames_moved += sum(map(self._policy.moves, batch))
+        before = sum(frame.stored for frame in batch if not frame.pack)
+        after = sum(len(frame.header) + len(frame.body or b"") for frame in swap.added)
+        report.database_bytes_freed += max(before - after, 0)
+        # Only now: a crash before this strands a pack, which the next compaction finds unlisted.
+        await self._delete({frame.pack for frame in batch if frame.pack})
+        return True
+
+    async def _commit(self, swap: Swap, dropped: set[Digest]) -> bool:
+        """Apply a swap, unless a blob that it drops has become needed."""
+        store = self._store
+
+        def work(session: Session) -> tuple[int, int] | None:
+            self._check_turn(session)
+            if dropped:
+                inside = cast(Database, _Inside(session))
+                packs = DatabasePacks(inside) if isinstance(store.packs, DatabasePacks) else store.packs
+                asyncio.run(self._catch_up(BlobStore(inside, packs)))
+                if self._census.live(dropped):
+                    return None
+            swap.apply(store, session)
+            return self._advance(session, collected=bool(dropped))
+
+        if swap.pack:
+            await store.packs.write(swap.pack, swap.pack_data)
+        if dropped:
+            await self._catch_up(store)  # So that little is left to do under the lock.
+        try:
+            version = await store.database.write(work)
+        except CollectedError:
+            await self._discard(swap)
+            raise
+        if version is None:
+            await self._discard(swap)
+        self._version = version or self._version
+        return version is not None
+
+    async def _discard(self, swap: Swap) -> None:
+        if swap.pack:
+            await self._store.packs.delete(swap.pack)
+
+    def _check_turn(self, session: Session) -> None:
+        if not self.is_current(session):
+            raise CollectedError("another compaction has changed the store")
+
+    def _advance(self, session: Session, *, collected: bool) -> tuple[int, int]:
+        generation, repacks = self._version[0] + collected, self._version[1] + 1
+        write_settings(session, blob_generation=generation, blob_repacks=repacks)
+        self._store.catalog.invalidate()
+        return generation, repacks
+
+    async def _mark(self, store: BlobStore) -> None:
+        if self._finder:
+            async for digests, recent in self._finder(store):
+                self._census.mark(digests, recent=recent)
+
+    async def _catch_up(self, store: BlobStore) -> None:
+        """Mark the new roots, and whatever new frames copy from: a writer may be about to refer to those."""
+        census = self._census
+
+        def page(session: Session) -> list[StoredFrame]:
+            query = "SELECT * FROM frames WHERE id > ? ORDER BY id LIMIT ?"
+            return [StoredFrame(*row) for row in session.execute(query, (self._followed, _FRAMES_PER_READ))]
+
+        await self._mark(store)
+        while rows := await store.database.read(page):
+            own = census.known([row.id for row in rows])
+            for row in rows:
+                if row.id not in own and read_header(row.header).recipes:
+                    records = read_frame(await store.reader.frame(row))
+                    sources = {copy.source for record in records for copy in copies_in(record)}
+                    self.revived |= census.any_dead(sources)
+                    census.mark(sources)
+            self._followed = rows[-1].id
+            if len(rows) < _FRAMES_PER_READ:
+                return
+
+    async def _remove_unlisted_packs(self) -> None:
+        """List, refuse the writers that have yet to record a pack, and only then delete."""
+        names = await self._unlisted_packs()
+
+        def fence(session: Session) -> tuple[tuple[int, int], set[str]]:
+            self._check_turn(session)
+            return self._advance(session, collected=True), _unlisted(session, names)
+
+        if names:
+            self._version, names = await self._store.database.write(fence)
+            await self._delete(names)
+        # Another compaction may have moved what this one meant to remove.
+        await self._store.database.read(self._check_turn)
+
+    async def _unlisted_packs(self) -> set[str]:
+        names = {name async for name in self._store.packs.names() if self._owns(name)}
+        return await self._store.database.read(lambda session: _unlisted(session, names))
+
+    async def _delete(self, packs: Collection[str]) -> None:
+        for name in packs:
+            if self._owns(name):
+                await self._store.packs.delete(name)
+                self._report.packs_removed += 1
+            else:
+                self._report.packs_left += 1
+
+    def _owns(self, pack: str) -> bool:
+        return pack.partition("-")[0] in (self._store.catalog.owner, *self.former_owners)
+
+    def _headers(self, session: Session, after: int) -> list[tuple[int, str | None, int, bytes, bool]]:
+        query = "SELECT id, pack, length, header FROM frames WHERE id > ? AND id <= ? ORDER BY id LIMIT ?"
+        rows = session.execute(query, (after, self._horizon, _FRAMES_PER_READ))
+        ids = [row[0] for row in rows] if session.has_table(DENSE_FRAMES.name) else []
+        dense = {frame for (frame,) in session.execute_in("SELECT id FROM dense_frames WHERE id IN (?)", ids)}
+        return [(frame, pack, length, header, frame in dense) for frame, pack, length, header in rows]
+
+    async def _rows(self, ids: Collection[int]) -> dict[int, StoredFrame]:
+        def work(session: Session) -> list[StoredFrame]:
+            self._check_turn(session)
+            return self._store.catalog.frames(session, ids)
+
+        return {row.id: row for row in await self._store.database.read(work)}
+
+
+def _unlisted(session: Session, names: set[str]) -> set[str]:
+    listed = session.execute_in("SELECT DISTINCT pack FROM frames WHERE pack IS NOT NULL AND pack IN (?)", names)
+    return names - {name for (name,) in listed}

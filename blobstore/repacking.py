@@ -1,0 +1,205 @@
+"""Choosing frames to rewrite, building what replaces them, and swapping the two in one transaction."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import anyio
+
+from blobstore.blob import Blob, Digest, index_key
+from blobstore.catalog import BLOB_INDEX, FRAMES, StoredFrame
+from blobstore.census import Census, FrameFacts, copies_in, units_of
+from blobstore.compression import BALANCED, DENSE
+from blobstore.frames import (
+    FRAME_SIZE,
+    Copy,
+    Frame,
+    Recipe,
+    Record,
+    build_pack,
+    group_records,
+    read_frame,
+    read_header,
+    recipe_record,
+)
+from blobstore.sharing import standalone_records
+from blobstore.sql import Session, Table, read_settings, write_settings
+from blobstore.store import PACK_SIZE, BlobStore, build_frames, new_pack_name
+
+DENSE_FRAMES = Table("dense_frames", {"id": "integer"})
+DENSE_FRAME_SIZE = 2 * FRAME_SIZE
+_BLOBS_PER_SWAP = 16384
+_LONGEST_LITERALS = 4 * FRAME_SIZE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """What a compaction does besides removing dead blobs."""
+
+    recompress: bool = True
+    """Merge small frames and packs, and compress hard whatever was written fast."""
+    move_old: bool = False
+    """Move the frames that hold no recent root from the database to packs."""
+    move_over: int | None = None
+    """Move stored blobs of at least this many bytes from the database to packs."""
+
+    def is_large(self, length: int) -> bool:
+        return self.move_over is not None and length >= self.move_over
+
+    def goes_to_pack(self, frame: FrameFacts) -> bool:
+        return frame.pack is not None or (self.move_old and not frame.recent)
+
+    def moves(self, frame: FrameFacts) -> bool:
+        return frame.pack is None and (self.goes_to_pack(frame) or self.is_large(frame.largest))
+
+    def rebuilds(self, frame: FrameFacts) -> bool:
+        splits = not self.goes_to_pack(frame) and self.is_large(frame.largest)
+        return splits or (self.recompress and (not frame.dense or frame.size < DENSE_FRAME_SIZE // 4))
+
+
+def plan(census: Census, policy: Policy, *, only_garbage: bool = False) -> Iterator[list[FrameFacts]]:
+    """Yield batches of frames, newest first, since a recipe is usually newer than its sources."""
+    dirty = census.dirty_frames()
+    chosen: list[list[FrameFacts]] = []
+    small: dict[bool, list[list[FrameFacts]]] = {False: [], True: []}
+    for unit in units_of(census.frames()):
+        if any(frame.id in dirty for frame in unit):
+            chosen.append(unit)
+        elif only_garbage:
+            continue
+        elif any(policy.moves(frame) or (policy.recompress and not frame.dense) for frame in unit):
+            chosen.append(unit)
+        elif policy.recompress and sum(f.size for f in unit) < (PACK_SIZE if unit[0].pack else DENSE_FRAME_SIZE) // 4:
+            small[unit[0].pack is not None].append(unit)
+    for packed, units in small.items():
+        # One small unit is left alone until there is something to merge it with.
+        if len(units) > 1 or any(policy.goes_to_pack(unit[0]) == packed for unit in chosen):
+            chosen += units
+    batch: list[FrameFacts] = []
+    size = blobs = 0
+    for unit in sorted(chosen, key=lambda unit: -unit[-1].id):
+        batch += unit
+        size, blobs = size + sum(frame.size for frame in unit), blobs + sum(frame.blobs for frame in unit)
+        if size >= PACK_SIZE or blobs >= _BLOBS_PER_SWAP:
+            yield sorted(batch)
+            batch, size, blobs = [], 0, 0
+    if batch:
+        yield sorted(batch)
+
+
+async def detach(store: BlobStore, census: Census, digest: Digest) -> list[Record]:
+    """Return records for a live recipe that copy from no dead blob. Its own is last, and is no deeper than before."""
+    record, data = await store.reader.record(digest), await store.get(digest)
+    if record.is_recipe:
+        live = census.live({copy.source for copy in copies_in(record)})
+        recipe, position, copied = record.recipe(), 0, 0
+        for place, piece in enumerate(recipe.pieces):
+            length = piece.length if isinstance(piece, Copy) else len(piece)
+            if isinstance(piece, Copy) and piece.source in live:
+                copied += length
+            else:
+                recipe.pieces[place] = data[position : position + length]
+            position += length
+        if copied and len(data) - copied <= _LONGEST_LITERALS:
+            return [recipe_record(digest, recipe)]
+    *chunks, own = await anyio.to_thread.run_sync(standalone_records, Blob(digest, data))
+    if not chunks:
+        return [own]
+    new: list[Record] = []
+    pieces = own.recipe().pieces
+    stored = await store.reader.records({chunk.digest for chunk in chunks})
+    for place, chunk in enumerate(chunks):
+        found = stored[chunk.digest]
+        if isinstance(found, Record) and found.is_recipe:  # It could lead back to this blob.
+            pieces[place] = chunk.data
+            continue
+        census.mark([chunk.digest])
+        if not isinstance(found, Record):
+            new.append(chunk)
+    return [*new, recipe_record(digest, Recipe(1, pieces))]
+
+
+@dataclass
+class Swap:
+    """Frames that are ready to replace others. Until `apply` commits, the store does not know of them."""
+
+    dense: bool
+    removed: list[StoredFrame] = field(default_factory=list)
+    moved: list[StoredFrame] = field(default_factory=list)
+    """Unchanged but for their place."""
+    added: list[StoredFrame] = field(default_factory=list)
+    """Their ids are given by `apply`."""
+    records: list[list[Record]] = field(default_factory=list)
+    """Of each frame in `added`."""
+    pack: str = ""
+    pack_data: bytes = b""
+
+    def apply(self, store: BlobStore, session: Session) -> None:
+        # Every frame is then indexed, and the new ids come after any that a process may remember.
+        store.catalog.settle(session)
+        last: int = read_settings(session)["frames_indexed"]
+        self.added = [frame._replace(id=last + place) for place, frame in enumerate(self.added, 1)]
+        for frame in self.removed:
+            session.execute_in("DELETE FROM blob_index WHERE frame = ? AND key IN (?)", _keys(frame), (frame.id,))
+        session.create(DENSE_FRAMES)
+        for table in (FRAMES, DENSE_FRAMES):
+            session.execute_in(f"DELETE FROM {table.name} WHERE id IN (?)", [frame.id for frame in self.removed])
+        session.put(FRAMES, self.moved + self.added)
+        session.put(BLOB_INDEX, sorted((key, frame.id) for frame in self.added for key in _keys(frame)))
+        if self.dense:
+            session.put(DENSE_FRAMES, [(frame.id,) for frame in self.added])
+        write_settings(session, frames_indexed=last + len(self.added))
+
+    def note_in(self, census: Census) -> None:
+        census.remove_frames([frame.id for frame in self.removed])
+        census.move_frames([frame.id for frame in self.moved], self.pack)
+        for frame, records in zip(self.added, self.records, strict=True):
+            stored = frame.length + len(frame.header)
+            census.add_frame(frame.id, frame.pack, stored, read_header(frame.header), dense=self.dense)
+            census.add_recipes(frame.id, records)
+
+
+def _keys(frame: StoredFrame) -> set[int]:
+    return {index_key(digest) for digest in read_header(frame.header).digests}
+
+
+async def prepare(
+    store: BlobStore,
+    policy: Policy,
+    batch: Sequence[FrameFacts],
+    rows: Mapping[int, StoredFrame],
+    dropped: Collection[Digest],
+    replaced: Mapping[Digest, list[Record]],
+) -> Swap:
+    """Build the frames of `batch` again, without the `dropped` blobs and with the `replaced` ones."""
+    swap = Swap(policy.recompress)
+    kept: dict[bool, list[Record]] = {False: [], True: []}
+    seen: set[Digest] = set(dropped)
+    unchanged: list[Frame] = []
+    for facts in batch:
+        row = rows[facts.id]
+        digests = read_header(row.header).digests
+        if not policy.rebuilds(facts) and not any(digest in dropped or digest in replaced for digest in digests):
+            if policy.goes_to_pack(facts):
+                unchanged.append(await store.reader.frame(row))
+                swap.moved.append(row)
+            continue
+        swap.removed.append(row)
+        if all(digest in dropped for digest in digests):  # Unread, so that a damaged frame can be got rid of.
+            continue
+        for stored in read_frame(await store.reader.frame(row)):
+            for record in replaced.get(stored.digest, [stored]):
+                if record.digest not in seen:
+                    seen.add(record.digest)
+                    kept[policy.goes_to_pack(facts) or policy.is_large(len(record.data))].append(record)
+    level, size = (DENSE, DENSE_FRAME_SIZE) if policy.recompress else (BALANCED, FRAME_SIZE)
+    inline, packed = await build_frames(kept[False], level, size), await build_frames(kept[True], level, size)
+    swap.records = [*group_records(kept[False], size), *group_records(kept[True], size)]
+    swap.added = [StoredFrame(0, None, None, len(frame.body), frame.header, frame.body) for frame in inline]
+    if packed or unchanged:
+        swap.pack = new_pack_name(store.catalog.owner)
+        swap.pack_data, offsets = build_pack(packed + unchanged)
+        for frame, at in zip(packed, offsets, strict=False):
+            swap.added.append(StoredFrame(0, swap.pack, at, len(frame.body), frame.header, None))
+        places = zip(swap.moved, offsets[len(packed) :], strict=True)
+        swap.moved = [row._replace(pack=swap.pack, at=at, body=None) for row, at in places]
+    return swap

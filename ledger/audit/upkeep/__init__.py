@@ -1,0 +1,8 @@
+"""Erasure, legal holds, retention, compaction and backup."""
+
+from ledger.audit.upkeep.compaction import Compaction
+from ledger.audit.upkeep.erasure import Erasure, ErasureRecord
+from ledger.audit.upkeep.policies import Hold, LegalHoldError
+from ledger.audit.upkeep.receipts import open_receipt
+
+__all__ = ["Compaction", "Erasure", "ErasureRecord", "Hold", "LegalHoldError", "open_receipt"]

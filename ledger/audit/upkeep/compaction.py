@@ -1,0 +1,110 @@
+"""`compact`: retention, unfinished erasures, collection, repacking, and the log's own short rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from blobstore.compaction import Compacted
+from blobstore.repacking import Policy
+from blobstore.sql import Session
+from ledger.audit.upkeep.erasure import left_packs_notice, record_erasures
+from ledger.audit.upkeep.policies import read_policies
+from ledger.audit.upkeep.purge import claim_packs, collect, finish, purge_events, scrub, taking_turns
+from ledger.audit.upkeep.references import LogRoots
+from ledger.audit.upkeep.selection import Chosen, SelectedTask, Selection, select
+from ledger.log import Log, segments
+from ledger.log.ids import now
+from ledger.trace.storage import Storage
+
+_ROWS_PER_COMMIT = 256
+_WORTH_SHRINKING = 0.1
+
+
+@dataclass
+class Compaction(Compacted):
+    """What a compaction did or, in a dry run, would do."""
+
+    dry_run: bool = False
+    expired: list[SelectedTask] = field(default_factory=list)
+    """Erased by the retention policy."""
+    held: list[SelectedTask] = field(default_factory=list)
+    """Past the retention period, but kept by a legal hold."""
+    notes: list[str] = field(default_factory=list)
+
+
+async def compact(
+    storage: Storage,
+    policy: Policy,
+    recent_since: int,
+    *,
+    dry_run: bool,
+    own_packs: bool,
+    progress: Callable[[int, int], None] | None,
+) -> Compaction:
+    log = storage.log
+    async with taking_turns(log):
+        if not dry_run:
+            await log.read(log.custody.clear_to_sign)
+            await log.settle()
+            if own_packs:
+                await claim_packs(log)
+        chosen = await _apply_retention(log, dry_run=dry_run)
+        expired = [tree for tree in chosen if not tree.holds]
+        reached = None if dry_run else await purge_events(storage)
+        roots = partial(LogRoots, log, recent_since, {tree.row.uuid for tree in expired})
+        collected = await collect(log, policy, roots, dry_run=dry_run, progress=progress)
+        if not dry_run:
+            await _merge_short_rows(log)
+            if reached:
+                await finish(log, reached, collected)
+            elif collected.database_bytes_freed > await log.database.read(_stored_bytes) * _WORTH_SHRINKING:
+                # Later writes use freed pages again, so a small gain is not worth rewriting the database for.
+                await scrub(log)
+    return Compaction(
+        **vars(collected),
+        dry_run=dry_run,
+        expired=[tree.described() for tree in expired],
+        held=[tree.described() for tree in chosen if tree.holds],
+        notes=[left_packs_notice(log, collected.packs_left)] if collected.packs_left else [],
+    )
+
+
+async def _apply_retention(log: Log, *, dry_run: bool) -> list[Chosen]:
+    policies = await read_policies(log)
+    if policies.retention is None:
+        return []
+    selection = Selection(idle_since=now() - policies.retention * 1_000_000, retention=policies.retention)
+    families = await select(log, selection, policies)
+    if dry_run:
+        return [tree for family in families for tree in family]
+    return await record_erasures(log, selection, policies, families)
+
+
+def _stored_bytes(session: Session) -> int:
+    ((frames,),) = session.execute("SELECT coalesce(sum(length), 0) FROM frames WHERE pack IS NULL")
+    ((events,),) = session.execute("SELECT coalesce(sum(length(entries)), 0) FROM segments")
+    return int(frames + events)
+
+
+async def _merge_short_rows(log: Log) -> None:
+    """Join neighbouring rows of the log that fit in one."""
+
+    def find(after: int, session: Session) -> list[int]:
+        query = "SELECT stop FROM segments WHERE stop > ? AND stop <= ? ORDER BY stop LIMIT ?"
+        return [stop for (stop,) in session.execute(query, (after, end, _ROWS_PER_COMMIT))]
+
+    def merge(runs: list[tuple[int, int]], session: Session) -> None:
+        for start, stop in runs:
+            rows = session.execute("SELECT * FROM segments WHERE stop > ? AND stop <= ? ORDER BY stop", (start, stop))
+            if len(rows) > 1:
+                segments.merge(session, [segments.Segment(*row) for row in rows])
+
+    start, end = 0, await log.read(lambda _: log.state.indexed)
+    while stops := await log.database.read(partial(find, start)):
+        runs: list[list[int]] = []
+        for stop in stops:
+            if not runs or stop - runs[-1][0] > segments.SEGMENT_LENGTH:
+                runs.append([start])
+            runs[-1].append(start := stop)
+        if worthwhile := [(run[0], run[-1]) for run in runs if len(run) > 2]:
+            await log.database.write(partial(merge, worthwhile))

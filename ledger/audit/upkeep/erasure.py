@@ -1,0 +1,204 @@
+"""Erasing whole tasks: signed events that list their leaves, then the purge, then a receipt."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+from blobstore.sql import Session
+from ledger.audit.upkeep.paging import pages_of
+from ledger.audit.upkeep.policies import LegalHoldError, Policies, read_policies
+from ledger.audit.upkeep.purge import blank_leaves, purge, purge_events
+from ledger.audit.upkeep.receipts import sign_receipt
+from ledger.audit.upkeep.references import Holder, find_holders
+from ledger.audit.upkeep.selection import Chosen, Family, SelectedTask, Selection, select, with_holds
+from ledger.errors import IntegrityError
+from ledger.log import Draft, Log
+from ledger.log.events import Erased, Noted, new_event
+from ledger.log.ids import ERASURES, TaskId, format_id
+from ledger.projections.search import moment
+from ledger.trace.storage import Storage
+
+_LEAVES_PER_EVENT = 7000  # At nine bytes each, they fit in the largest event.
+_EVENTS_PER_COMMIT = 8192
+_TASKS_PER_COMMIT = 256
+
+OUT_OF_REACH = (
+    "Backups, copies, replicas and database archives made before this erasure.",
+    "Bundles, exports, proofs and restored files that were made from these tasks.",
+    "Text of theirs that another task quotes inside a value or file of its own.",
+    "The memory of running programs, and the caches of other machines and users.",
+    "Old blocks that the disk, file system, database server or a versioned bucket keeps after a delete.",
+)
+
+
+@dataclass
+class Erasure:
+    """What an erasure did or, in a dry run, would do."""
+
+    dry_run: bool
+    tasks: list[SelectedTask] = field(default_factory=list)
+    events: int = 0
+    held: list[SelectedTask] = field(default_factory=list)
+    """Selected, but kept by a legal hold."""
+    still_held_by: list[Holder] | None = None
+    """Other tasks that have values or files of these. None if the erasure was deferred, and nobody looked."""
+    out_of_reach: list[str] = field(default_factory=lambda: list(OUT_OF_REACH))
+    purged: bool = False
+    """Whether the bytes have gone. After a deferred erasure, the next `compact` removes them."""
+    receipt: str | None = None
+    """A signed note that names tasks by UUID alone. See `open_receipt`."""
+
+
+@dataclass(frozen=True)
+class ErasureRecord:
+    """What the log still says of an erased task."""
+
+    task: str
+    """Its UUID."""
+    events: int
+    erased_at: datetime
+    cause: str
+    """One or more of task, baggage and age; or retention."""
+    index: int
+    """Of the event that erased it."""
+
+
+async def erase(storage: Storage, selection: Selection | None, *, dry_run: bool, defer: bool) -> Erasure:
+    """With no selection, only finish what earlier erasures left undone."""
+    log, result = storage.log, Erasure(dry_run)
+    if not dry_run:
+        await log.read(log.custody.clear_to_sign)
+    policies = await read_policies(log)
+    families = await select(log, selection, policies) if selection else []
+    chosen = [tree for family in families for tree in family]
+    named = selection is not None and selection.task is not None and not dry_run
+    if named:
+        _refuse_if_held(chosen)
+    if not defer:
+        going = {tree.row.uuid: None for tree in chosen if not tree.holds}
+        result.still_held_by = await find_holders(log, going) if going else []
+    if selection and not dry_run:
+        chosen = await record_erasures(log, selection, policies, families)
+    result.tasks = [tree.described() for tree in chosen if not tree.holds]
+    result.held = [tree.described() for tree in chosen if tree.holds]
+    result.events = sum(task.events for task in result.tasks)
+    if dry_run:
+        return result
+    if defer:
+        await purge_events(storage)
+    else:
+        result.purged = True
+        if left := (await purge(storage)).packs_left:
+            result.purged = False
+            result.out_of_reach.insert(0, left_packs_notice(log, left))
+    if named:
+        _refuse_if_held(chosen)
+    result.receipt = await sign_receipt(log, _statement(result, selection.cause if selection else "task"))
+    return result
+
+
+def left_packs_notice(log: Log, count: int) -> str:
+    return (
+        f"{count} replaced pack{'s' * (count != 1)} in {log.packs_url}, which the ledger that this one was copied from "
+        "may still need. If it does not, run `nodeledger compact --own-packs`."
+    )
+
+
+def _refuse_if_held(chosen: Sequence[Chosen]) -> None:
+    if held := [tree for tree in chosen if tree.holds]:
+        raise LegalHoldError(
+            f"task {held[-1].row.name} is under legal hold {', '.join(held[-1].holds)}; see `nodeledger hold`"
+        )
+
+
+def _statement(result: Erasure, cause: str) -> dict[str, object]:
+    holders = result.still_held_by
+    return {
+        "time": datetime.now(UTC),
+        "cause": cause,
+        "erased": [{"task": task.id, "events": task.events} for task in result.tasks],
+        "purged": result.purged,
+        "held": [{"task": task.id, "holds": task.holds} for task in result.held],
+        "still_held_by": holders and [{"task": h.id, "shared": h.shared, "uses": h.uses} for h in holders],
+        "out_of_reach": result.out_of_reach,
+    }
+
+
+async def record_erasures(log: Log, selection: Selection, policies: Policies, families: list[Family]) -> list[Chosen]:
+    """Append the events that erase these tasks. Return each task as it was then, or with the holds that kept it."""
+    outcome: list[Chosen] = []
+    waiting = deque(families)
+    while waiting:
+        batch: list[Family] = []
+        leaves: dict[TaskId, list[int]] = {}
+        events = 0
+        while waiting and events < _EVENTS_PER_COMMIT and len(batch) < _TASKS_PER_COMMIT:
+            batch.append(family := waiting.popleft())
+            for row, _ in family:
+                leaves[row.uuid] = [seq async for page in pages_of(log, row.uuid) for seq, _ in page]
+                events += row.events
+        while (decided := await _commit(log, selection, policies, batch, leaves)) is None:
+            policies = await read_policies(log)
+            if selection.retention not in (None, policies.retention):
+                return outcome
+        outcome += decided
+    return outcome
+
+
+async def _commit(
+    log: Log, selection: Selection, policies: Policies, batch: list[Family], checked: dict[TaskId, list[int]]
+) -> list[Chosen] | None:
+    """Decide again under the write lock. Return None if the policies have changed, and nothing was written."""
+    decided: list[list[Chosen]] = []
+    doomed: list[int] = []
+
+    def decide(session: Session) -> bool:
+        index = log.state.index
+        del decided[:], doomed[:], draft.events[1:]
+        if not policies.is_current(session, index):
+            return False
+        decided.append([])
+        for family in batch:
+            rows = [row for tree in family if (row := index.task(session, tree.row.uuid))]
+            if not rows or not selection.is_old_enough(rows[-1]):
+                continue
+            for tree in with_holds(session, log, policies, rows):
+                decided[0].append(tree)
+                if not tree.holds:
+                    row, known = tree.row, checked[tree.row.uuid]
+                    leaves = known + index.events_of(session, row.id, known[-1])
+                    doomed.extend(leaves)
+                    for start in range(0, len(leaves), _LEAVES_PER_EVENT):
+                        body = Erased(row.uuid, tuple(leaves[start : start + _LEAVES_PER_EVENT]))
+                        draft.events.append(new_event(ERASURES, body))
+        return bool(doomed)
+
+    def blank(session: Session) -> None:
+        # Most erasures fit in this commit, and then no reader ever sees one half done.
+        with suppress(IntegrityError):  # The purge raises it, and fails no other writer's commit.
+            blank_leaves(log, sorted(doomed), session)
+
+    draft = Draft([new_event(ERASURES, Noted("erasure", {"cause": selection.cause}))], decide=decide, after=blank)
+    await log.writer.append(draft)
+    return decided[0] if decided else None
+
+
+async def list_erasures(log: Log, *, limit: int = 0, before: int | None = None) -> list[ErasureRecord]:
+    records: deque[ErasureRecord] = deque(maxlen=limit or None)
+    cause = ""
+    async for page in pages_of(log, ERASURES, length=256):
+        for seq, event in page:
+            body = event.body
+            if isinstance(body, Noted):
+                cause = body.facts.get("cause", "")
+            elif isinstance(body, Erased):
+                task, events = format_id(body.task), len(body.leaves)
+                if records and records[-1].task == task:
+                    records[-1] = replace(records[-1], events=records[-1].events + events)
+                elif before is None or seq < before:
+                    records.append(ErasureRecord(task, events, moment(event.time), cause, seq))
+                else:
+                    return list(records)
+    return list(records)

@@ -1,0 +1,150 @@
+"""Making good the erasures in the log. Each step can be repeated, so whoever comes after a crash finishes the job.
+
+Events go before blobs, so that no stored event ever refers to a blob that has gone.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from uuid import UUID
+
+import anyio
+
+from blobstore.compaction import Compacted, compact
+from blobstore.compression import BALANCED
+from blobstore.repacking import Policy
+from blobstore.sql import Session, read_settings, write_settings
+from ledger.audit.upkeep.paging import pages_of
+from ledger.audit.upkeep.references import LogRoots
+from ledger.errors import FileSystemStateError, IntegrityError
+from ledger.log import Log, segments
+from ledger.log.events import Erased
+from ledger.log.ids import ERASURES
+from ledger.log.keys import file_name
+from ledger.projections.baggage import baggage_entries
+from ledger.trace.storage import Storage
+from ledger.workspace.cache import TaskCache
+
+_ROWS_PER_COMMIT = 64
+_turns: weakref.WeakKeyDictionary[Log, threading.Lock] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_turns.clear)
+
+
+def blank_leaves(log: Log, leaves: Sequence[int], session: Session) -> int:
+    """Replace the first of these ascending leaves by their hashes, as many as suit one commit. Return how many."""
+    done, changed = 0, False
+    for _ in range(_ROWS_PER_COMMIT):
+        if done == len(leaves):
+            break
+        rows = segments.after(session, leaves[done], 1)
+        if not rows or rows[0].start > leaves[done]:
+            raise IntegrityError(f"event {leaves[done]} is missing from the log; run `nodeledger verify`")
+        segment, entries = rows[0], rows[0].entries()
+        stored = list(entries)
+        while done < len(leaves) and leaves[done] < segment.stop:
+            place = leaves[done] - segment.start
+            (entries[place],) = segments.leaves_of([entries[place]])
+            done += 1
+        if entries != stored:
+            segments.write(session, segment.start, entries, segment.checks, segment.signature, BALANCED)
+            changed = True
+    if changed:
+        log.state.rewritten(session)
+    return done
+
+
+async def purge_events(storage: Storage) -> int | None:
+    """Remove erased events and what is cached of them.
+
+    Return the log index to pass to `finish` once the blobs are collected, or None if no erasure is unfinished.
+    """
+    log = storage.log
+    settings = await log.database.read(read_settings)
+    reached = None
+    async for page in pages_of(log, ERASURES, start=settings.get("erasures_finished", 0), length=256):
+        erased = [event.body for _, event in page if isinstance(event.body, Erased)]
+        leaves = sorted({leaf for body in erased for leaf in body.leaves})
+        while leaves:
+            del leaves[: await log.database.write(partial(blank_leaves, log, leaves))]
+        for task in {body.task for body in erased}:
+            TaskCache(log.custody.keyring.home, UUID(bytes=task)).drop()
+        reached = page[-1].seq + 1
+    if reached:
+        storage.masker.forget()
+        baggage_entries.cache_clear()
+    return reached
+
+
+async def collect(
+    log: Log,
+    policy: Policy,
+    new_roots: Callable[[], LogRoots],
+    *,
+    dry_run: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Compacted:
+    def former_owners(session: Session) -> list[str]:
+        if not dry_run:
+            # A copy, or an older state put back, would take the real ledger's newer packs for garbage.
+            log.custody.clear_to_sign(session)
+        claimed = read_settings(session).get("packs_claimed", [])
+        origins = {declared.key.name for declared in log.state.keys}
+        witness = log.custody.witness
+        # An earlier origin's packs are ours if they are in our own storage, or were written from this very place.
+        here = {
+            origin for origin in origins if (seen := witness.last_written(origin)) and seen.location == witness.location
+        }
+        return [file_name(origin) for origin in origins if log.packs_url is None or origin in {*here, *claimed}]
+
+    owners = await log.read(former_owners)
+    return await compact(log.blobs, new_roots, policy, former_owners=owners, dry_run=dry_run, progress=progress)
+
+
+async def claim_packs(log: Log) -> None:
+    """Take over the packs written before an adoption. The user vouches that no other ledger needs them."""
+    origins = await log.read(lambda _: sorted({declared.key.name for declared in log.state.keys}))
+    await log.database.write(lambda session: write_settings(session, packs_claimed=origins))
+
+
+async def finish(log: Log, reached: int, collected: Compacted) -> None:
+    """Wipe what deleted rows leave behind, and record that the erasures before log index `reached` are done."""
+    if not collected.complete:
+        raise FileSystemStateError("writers keep building on erased blobs; run `nodeledger compact` to finish erasing")
+    log.blobs.reader.forget()
+    await scrub(log)
+
+    def record(session: Session) -> None:
+        write_settings(session, erasures_finished=max(reached, read_settings(session).get("erasures_finished", 0)))
+
+    await log.database.write(record)
+
+
+async def scrub(log: Log) -> None:
+    # Not on the database's thread, where waiting for a reader would hold up this process's writers.
+    await anyio.to_thread.run_sync(log.database.scrub)
+
+
+@asynccontextmanager
+async def taking_turns(log: Log) -> AsyncIterator[None]:
+    """Two collections at once are safe, but undo each other's planning. One ledger serves any number of loops."""
+    turn = _turns.setdefault(log, threading.Lock())
+    while not turn.acquire(blocking=False):
+        await anyio.sleep(0.01)
+    try:
+        yield
+    finally:
+        turn.release()
+
+
+async def purge(storage: Storage) -> Compacted:
+    """Finish every erasure in the log, rewriting no more than that takes."""
+    log = storage.log
+    async with taking_turns(log):
+        if (reached := await purge_events(storage)) is None:
+            return Compacted()
+        collected = await collect(log, Policy(recompress=False), partial(LogRoots, log))
+        await finish(log, reached, collected)
+        return collected

@@ -1,0 +1,118 @@
+"""Which tasks an erasure takes, and which of them a hold keeps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import NamedTuple
+
+from blobstore.sql import Session
+from ledger.audit.upkeep.policies import Policies
+from ledger.errors import TraceNotInitializedError
+from ledger.log import Log
+from ledger.log.ids import TaskId, format_id, is_stream, parse_id
+from ledger.log.index import TaskRow
+from ledger.projections.search import Condition, moment
+from ledger.trace.lookup import find_task_row, task_named
+from ledger.trace.storage import Storage
+
+_PAGE = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """A task is selected if it passes every test that is given."""
+
+    task: TaskRow | None = None
+    terms: Sequence[int] = ()
+    idle_since: int | None = None
+    retention: int | None = None
+    """The standing policy that this applies, if any."""
+
+    @property
+    def cause(self) -> str:
+        given = {"task": self.task, "baggage": self.terms, "age": self.idle_since is not None}
+        return "retention" if self.retention else ", ".join(name for name, value in given.items() if value)
+
+    def is_old_enough(self, task: TaskRow) -> bool:
+        return self.idle_since is None or task.updated < self.idle_since
+
+
+@dataclass(frozen=True)
+class SelectedTask:
+    task_id: str
+    """Masked."""
+    id: str
+    events: int
+    updated_at: datetime
+    holds: list[str]
+
+
+class Chosen(NamedTuple):
+    row: TaskRow
+    holds: list[str]
+
+    def described(self) -> SelectedTask:
+        row = self.row
+        return SelectedTask(row.name or "", format_id(row.uuid), row.events, moment(row.updated), self.holds)
+
+
+Family = list[Chosen]
+"""A task, after the earlier trees of its name that forced restarts replaced. They go in that order, or not at all."""
+
+
+async def task_to_erase(storage: Storage, reference: str, *, exact: bool) -> TaskRow:
+    """With `exact`, a prefix is not enough: erasing `run-1` a second time must not take `run-10`."""
+
+    def named(session: Session) -> TaskRow | None:
+        row, uuid = task_named(storage, session, reference), parse_id(reference)
+        return row or (storage.log.state.index.task(session, TaskId(uuid)) if uuid and not is_stream(uuid) else None)
+
+    if row := await storage.log.read(named):
+        return row
+    if exact:
+        raise TraceNotInitializedError(f"there is no task {reference!r}; erasing takes a task's whole id or its UUID")
+    return await find_task_row(storage, reference)
+
+
+def with_holds(session: Session, log: Log, policies: Policies, rows: Sequence[TaskRow]) -> Family:
+    """A hold on one tree also keeps the later ones: without them, the name would lead to the replaced tree again."""
+    holds: dict[str, None] = {}
+    family = []
+    for row in rows:
+        holds |= dict.fromkeys(policies.holds_on(session, log.state.index, row))
+        family.append(Chosen(row, list(holds)))
+    return family
+
+
+async def select(log: Log, selection: Selection, policies: Policies) -> list[Family]:
+    """Return the selected tasks, oldest first."""
+    numbers = await log.query(partial(_matches, selection))
+    taken: set[int] = set()
+    families: list[Family] = []
+
+    def page(wanted: list[int], session: Session) -> None:
+        rows = [TaskRow(*row) for row in session.execute_in("SELECT * FROM tasks WHERE id IN (?)", wanted)]
+        for row in sorted(rows, key=lambda row: -row.id):
+            if row.id not in taken:
+                query = "SELECT * FROM tasks WHERE (alias = ? OR name = ?) AND replaced = 1 AND id < ? ORDER BY id"
+                earlier = [TaskRow(*found) for found in session.execute(query, (row.alias, row.name, row.id))]
+                taken.update(tree.id for tree in earlier)
+                families.append(with_holds(session, log, policies, [*earlier, row]))
+
+    for start in range(0, len(numbers), _PAGE):
+        await log.read(partial(page, numbers[start : start + _PAGE]))
+    return families[::-1]
+
+
+def _matches(selection: Selection, session: Session) -> list[int]:
+    conditions = [Condition("name IS NOT NULL")]
+    if selection.task:
+        conditions.append(Condition("id = ?", [selection.task.id]))
+    if selection.idle_since is not None:
+        conditions.append(Condition("updated < ?", [selection.idle_since]))
+    carriers = "id IN (SELECT n.task FROM terms x CROSS JOIN nodes n WHERE x.term = ? AND n.seq = x.seq)"
+    conditions += [Condition(carriers, [term]) for term in selection.terms]
+    where = " AND ".join(condition.sql for condition in conditions)
+    parameters = [parameter for condition in conditions for parameter in condition.parameters]
+    return [number for (number,) in session.execute(f"SELECT id FROM tasks WHERE {where} ORDER BY id DESC", parameters)]

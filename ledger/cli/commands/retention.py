@@ -1,0 +1,23 @@
+import click
+
+from ledger.api.ledger import Ledger
+from ledger.cli.output import say, say_json
+from ledger.cli.support import json_option, with_ledger
+
+
+@click.command("retention")
+@click.argument("period", required=False)
+@json_option
+@with_ledger()
+async def command(led: Ledger, period: str | None, as_json: bool) -> None:
+    """Show or set how long tasks are kept after their last event: such as 90d, or `off`.
+
+    The policy is recorded in the log. `compact` applies it.
+    """
+    kept = await (led.retention() if period is None else led.set_retention(None if period == "off" else period))
+    if as_json:
+        say_json({"seconds": kept and int(kept.total_seconds())})
+    elif kept is None:
+        say("Tasks are kept for good.")
+    else:
+        say(f"`compact` erases each task that has had no event for {str(kept).removesuffix(', 0:00:00')}.")
