@@ -1,0 +1,193 @@
+"""One call while it runs, and the context variable that says which call that is."""
+
+import asyncio
+import threading
+import traceback
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ledger.errors import InvalidInputError
+from ledger.log.events import Status
+from ledger.log.ids import NodeId, format_id, new_node_id
+from ledger.recording.capture import Copier
+from ledger.recording.definition import Definition
+from ledger.values import Encoded, Originals
+from ledger.values.classes import class_name
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+    from ledger.recording.durable import DurableTask
+    from ledger.recording.queue import QueuedTask
+    from ledger.recording.records import Record
+
+_PAUSES = frozenset({"Pause", "GraphInterrupt"})
+_TIMEOUTS = frozenset({"TimeoutError", "TimeoutExpired", "TimeoutException", "Timeout", "APITimeoutError"})
+
+
+class Pause(Exception):
+    """Raise it from a skill that needs a person's answer. The call is recorded as `waiting`, not as failed."""
+
+
+@dataclass
+class Replayed:
+    """What the record gives in place of running a call."""
+
+    record: "Record"
+    output: Any
+    error: BaseException | None
+    context: Mapping[str, Any]
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.output
+
+
+class Scope:
+    """What calls begin inside: a run, another call, or a link to a call in another process."""
+
+    caller: "Scope | None" = None
+    agent: str | None = None
+    slot = bytes(8)
+    """Its place in a run, which is the same at every attempt."""
+    is_new = False
+    """It has no record, and so neither has any call inside it."""
+
+    def __init__(self, destination: "QueuedTask | DurableTask", node: NodeId | None = None) -> None:
+        self.destination, self._node = destination, node
+
+    @property
+    def node(self) -> NodeId | None:
+        return self._node
+
+
+class Call(Scope, Copier):
+    """A call of a skill. Attributes have defaults on the class, because making one must cost next to nothing."""
+
+    status: Status = "running"
+    started = 0
+    ended = 0
+    baggage: Mapping[str, Any] | None = None
+    span: "Span | None" = None
+    trace_id: bytes | None = None
+    span_id: bytes | None = None
+    annotations: dict[str, Any] | None = None
+    metrics: dict[str, Any] | None = None
+    uses: tuple[NodeId, ...] = ()
+    chunks: list[Any] | None = None
+    """What it has yielded, if it is a stream."""
+    output: Any = None
+    error: dict[str, Any] | None = None
+    input: tuple[Encoded, Originals] | None = None
+    match: tuple[object] | None = None
+    """What the skill's `key` function gave."""
+    key: bytes | None = None
+    occurrence = 0
+    replayed: Replayed | None = None
+    is_async = False
+    suspended = False
+    announced = False
+    """Its start is in the log."""
+    continues = False
+    """It carries on a call that an earlier attempt began."""
+    silent = False
+    """It runs, but is on record already."""
+    queued_size = 0
+    _node = None
+
+    def __init__(
+        self, definition: Definition, arguments: Any, destination: "QueuedTask | DurableTask", caller: Scope | None
+    ) -> None:
+        self.definition, self.arguments, self.destination, self.caller = definition, arguments, destination, caller
+        self.agent = definition.agent or (caller.agent if caller else None)
+
+    @property
+    def node(self) -> NodeId:
+        # `setdefault` is atomic: the writer's thread may ask at the same moment.
+        node: NodeId = self._node or vars(self).setdefault("_node", new_node_id(self.started or None))
+        return node
+
+    @node.setter
+    def node(self, node: NodeId) -> None:
+        self._node = node
+
+    @property
+    def id(self) -> str:
+        """The call's UUID."""
+        return format_id(self.node)
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def task_id(self) -> str:
+        return self.destination.name
+
+    def annotate(self, *, metrics: Mapping[str, Any] | None = None, **context: Any) -> None:
+        """Add to the call's context and metrics. A name that is given again takes the later value."""
+        if metrics is not None:
+            if not isinstance(metrics, Mapping):
+                raise InvalidInputError(f"metrics must be a mapping, not {type(metrics).__name__}")
+            self.metrics = {**(self.metrics or {}), **self.capture_each(metrics)}
+        if context:
+            self.annotations = {**(self.annotations or {}), **self.capture_each(context)}
+
+    def capture_each(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.capture(value) for name, value in values.items()}
+
+    def fail(self, error: BaseException) -> None:
+        self.status = status_of(error)
+        if isinstance(error, GeneratorExit):
+            return
+        self.error = {"type": class_name(type(error)).removeprefix("builtins.")}
+        if not self.definition.fingerprints_only:
+            try:
+                message = str(error)
+            except Exception:
+                message = "<no message>"
+            self.error |= {"message": message, "traceback": "".join(traceback.format_exception(error))}
+            if self.definition.revive is None:
+                self.error["exception"] = error
+            self.error = self.capture_each(self.error)
+
+    def __repr__(self) -> str:
+        return f"<Call {self.name} {self.id}>"
+
+
+def status_of(error: BaseException) -> Status:
+    """Other libraries' classes are known by name, so that none has to be imported."""
+    if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt):
+        return "cancelled"
+    names = [kind.__name__ for kind in type(error).__mro__]
+    return "waiting" if _PAUSES.intersection(names) else "timeout" if _TIMEOUTS.intersection(names) else "failed"
+
+
+active: ContextVar[Scope | None] = ContextVar("ledger.active", default=None)
+
+
+class _Collector(threading.local):
+    """A garbage collection can close a generator anywhere, even inside a commit, where waiting would deadlock."""
+
+    running = False
+
+    def note(self, phase: str, _: object) -> None:
+        self.running = phase == "start"
+
+
+collector = _Collector()
+
+
+def current() -> Call | None:
+    """Return the innermost call that is running, or None outside any."""
+    scope = active.get()
+    return scope if isinstance(scope, Call) else None
+
+
+def annotate(*, metrics: Mapping[str, Any] | None = None, **context: Any) -> None:
+    """Add context, such as `model`, `parameters`, `prompt` or `tools`, and metrics to the current call, if any."""
+    if call := current():
+        call.annotate(metrics=metrics, **context)

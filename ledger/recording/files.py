@@ -1,0 +1,96 @@
+"""A run's directory: claimed for as long as the run lasts, and kept in step with the record during a replay."""
+
+import fcntl
+import logging
+import os
+import threading
+
+from ledger.bridge import run_blocking
+from ledger.errors import InvalidInputError
+from ledger.projections.tree import Node
+from ledger.trace.files.directories import restore_node, workspace_of
+from ledger.trace.task import Task
+from ledger.workspace.directory import Scan
+
+logger = logging.getLogger("ledger")
+_claims: set[int] = set()
+
+
+def _drop_inherited_claims() -> None:
+    """Or a worker that outlives a crashed run would keep the directory from being resumed."""
+    while _claims:
+        os.close(_claims.pop())
+
+
+os.register_at_fork(after_in_child=_drop_inherited_claims)
+
+
+class RunFiles:
+    """Every method blocks."""
+
+    def __init__(self, task: Task, directory: str | os.PathLike[str]) -> None:
+        self._task, self.workspace = task, workspace_of(task, directory)
+        self.directory = self.workspace.directory
+        self.lock = threading.RLock()
+        self._at: Node | None = None
+        try:
+            os.makedirs(self.directory, exist_ok=True)
+            self._claim = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise InvalidInputError(f"{self.directory!r} cannot be a workspace: {error.strerror}") from error
+        try:
+            fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._claim)
+            raise InvalidInputError(f"another run is using {self.directory!r}; give each its own workspace") from None
+        except OSError as error:  # Some network file systems have no locks.
+            logger.warning("other runs cannot be kept out of %r: %s", self.directory, error.strerror)
+        _claims.add(self._claim)
+
+    def release(self) -> None:
+        if self._claim in _claims:
+            _claims.discard(self._claim)
+            os.close(self._claim)
+
+    def is_unused(self) -> bool:
+        return not os.listdir(self.directory) and run_blocking(self.workspace.synced()).root is None
+
+    def scan(self) -> Scan:
+        return run_blocking(self.workspace.scan(self._task.storage.masker))
+
+    def restore(self, node: Node) -> None:
+        """Give the directory the node's files. Unsaved edits are kept in a node of their own first."""
+        with self.lock:
+            if node.snapshot is not None:
+                report = run_blocking(restore_node(self._task, node, self.directory))
+                if report.unsaved:
+                    logger.warning("unsaved edits to %d files are kept in %s", len(report.unsaved), report.undo)
+            self._at = node
+
+    def advance(self, node: Node) -> None:
+        """Apply what changed on the way to a later node of the same path."""
+        with self.lock:
+            if self._at is None or node.depth <= self._at.depth:
+                return
+            # The program has just made the edits between calls again. Passing through them shows they are saved.
+            parent = node.parent
+            via = [parent] if parent and parent.call.kind == "external" and parent.depth > self._at.depth else []
+            for step in (*via, node):
+                if step.snapshot not in (None, self._at.snapshot):
+                    run_blocking(restore_node(self._task, step, self.directory, changes_only=True))
+                self._at = step
+
+    def catch_up(self, path: list[Node]) -> None:
+        """Apply what follows the last replayed call and was not a call's doing, such as a merge or a person's edit."""
+        with self.lock:
+            if self._at is None:
+                return
+            rest = path[self._at.depth + 1 :]
+            if any(node.call.key is None and node.snapshot != path[node.depth - 1].snapshot for node in rest):
+                self.advance(path[-1])
+            elif rest and rest[0].call.kind == "external" and self.scan().root == self._at.snapshot:
+                self.advance(rest[0])
+            self._at = None
+
+    def stop_following(self) -> None:
+        self._at = None

@@ -1,0 +1,198 @@
+"""Carrying the current call and baggage into threads and worker processes, which Python does not do itself."""
+
+import functools
+import pickle
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.pool import Pool, ThreadPool
+from typing import Any
+
+from opentelemetry import context
+
+from ledger.bridge import run_blocking
+from ledger.errors import InvalidInputError
+from ledger.log.ids import NodeId, TaskId
+from ledger.recording.call import Scope, active
+from ledger.recording.durable import DurableTask
+from ledger.recording.journal import Journal
+from ledger.recording.propagation import extract, inject
+from ledger.recording.queue import queue
+from ledger.recording.records import Records
+from ledger.recording.replay import Policy
+from ledger.recording.settings import Sampling, Settings, settings, use_settings
+from ledger.trace.storage import Storage
+from ledger.trace.task import Task
+
+Function = Callable[..., Any]
+_POOL_MODULES = ("concurrent.futures.thread", "multiprocessing.pool")
+
+
+def _for_thread(function: Function) -> Function:
+    """Only the call and the OpenTelemetry context go along. The program's other variables behave as before."""
+    scope, telemetry = active.get(), context.get_current()
+    if scope is None and not telemetry:
+        return function
+    if scope and isinstance(scope.destination, DurableTask):
+        scope.destination.uses_threads = True
+
+    def carried(*args: Any, **kwargs: Any) -> Any:
+        token, attached = active.set(scope), context.attach(telemetry)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            context.detach(attached)
+            active.reset(token)
+
+    return carried
+
+
+@dataclass(frozen=True)
+class _PlaceInRun:
+    session: bytes
+    slot: bytes
+    job: int
+    policy: Policy
+    resumed_to: NodeId | None
+
+
+class _Job:
+    """A function, and all that a worker process needs to record its calls as the sender would."""
+
+    def __init__(self, function: Function) -> None:
+        scope = active.get()
+        scope = None if scope is None or scope.destination.closed else scope
+        chosen = scope.destination.settings if scope else settings()
+        self.function, self.headers, self.agent = function, inject(), scope.agent if scope else None
+        self.url, self.is_configured = chosen.url, chosen.environment is None
+        self.sampling: Sampling = chosen.sampling
+        self.masking: bytes | None = None
+        with suppress(pickle.PickleError, AttributeError, TypeError):
+            self.masking = pickle.dumps(chosen.masking)
+        self.place: _PlaceInRun | None = None
+        if scope and isinstance(run := scope.destination, DurableTask):
+            resumed = run.replay if run.replay and not run.replay.has_forked and not scope.is_new else None
+            target = resumed.records.target.id if resumed else None
+            self.place = _PlaceInRun(run.session, scope.slot, run.count(b"job" + scope.slot), run.policy, target)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(0, args, kwargs)
+
+    def run(self, item: int, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
+        self._configure()
+        extracted, run, error = extract(self.headers), None, None
+        if scope := extracted.scope:
+            scope.agent = self.agent
+            if self.place:
+                run = scope.destination = _join(scope, self.place, item)
+        try:
+            with extracted:
+                return self.function(*args, **kwargs)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            if run:
+                run.close(error)
+            queue.flush_at_exit()  # A pool may kill its workers as soon as it has their results.
+
+    def _configure(self) -> None:
+        here = settings()
+        # A worker that has the same ledger, and masking rules of its own, inherited them or ran the same `configure`.
+        if here.url == self.url and (here.masking or not self.is_configured) and here.sampling == self.sampling:
+            return
+        if self.masking is None:
+            raise InvalidInputError(
+                "the masking rules cannot be sent to a worker process, because one is a lambda or a local function. "
+                "Define it at the top of a module, or call ledger.configure() in the pool's initializer"
+            )
+        masking = pickle.loads(self.masking)  # From the parent, like the job itself. Nothing stored is unpickled.
+        if (here.url, here.masking, here.sampling) != (self.url, masking, self.sampling):
+            use_settings(Settings(self.url, masking, self.sampling))
+
+
+@functools.lru_cache(maxsize=1)
+def _reader(storage: Storage, task: TaskId) -> Task:
+    """Kept from job to job, so that each reads only the events that are new."""
+    return Task(storage, task, "", NodeId(bytes(16)))
+
+
+def _join(scope: Scope, place: _PlaceInRun, item: int) -> DurableTask:
+    link = scope.destination
+    storage = link.settings.ledger().storage
+    task = Task(storage, link.id, link.name, link.head)
+    task.primed = True
+    run = DurableTask(link.settings, task, link.name, Journal(task, None), None)
+    run.session, run.job, scope.slot = place.session, b"%d.%d" % (place.job, item), place.slot
+    if place.resumed_to:
+        reader = _reader(storage, link.id)
+        tree = run_blocking(reader.tree())
+        records = Records(tree, tree.by_id[place.resumed_to], place.session)
+        for record in records.by_slot.values():
+            record.required = False  # The other jobs' calls are not this one's to make.
+        run.resume(records, place.policy, reader)
+    return run
+
+
+@dataclass(frozen=True)
+class _NumberedJob:
+    """For a pool's `map` methods, which send one function with many items."""
+
+    job: _Job
+    starred: bool
+
+    def __call__(self, *given: Any) -> Any:
+        number, item = given if self.starred else given[0]
+        return self.job.run(number, item if self.starred else (item,), {})
+
+
+def _replace(owner: type, name: str, replacement: Function) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return replacement(original, self, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def _start(original: Function, thread: threading.Thread) -> None:
+    # A pool's workers serve many callers, so they take the context of each job and none of their own.
+    is_pooled = getattr(getattr(thread, "_target", None), "__module__", None) in _POOL_MODULES
+    if thread.ident is None and not is_pooled and (carried := _for_thread(run := thread.run)) is not run:
+
+        def once() -> None:
+            vars(thread).pop("run", None)  # Or the thread would keep itself and the call alive.
+            carried()
+
+        vars(thread)["run"] = once
+    original(thread)
+
+
+def _submit(original: Function, pool: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    job = _Job(function) if isinstance(pool, ProcessPoolExecutor) else _for_thread(function)
+    return original(pool, job, *args, **kwargs)
+
+
+def _apply(original: Function, pool: Any, func: Function, *args: Any, **kwargs: Any) -> Any:
+    return original(pool, _for_thread(func) if isinstance(pool, ThreadPool) else _Job(func), *args, **kwargs)
+
+
+def _map(original: Function, pool: Any, func: Function, iterable: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+    if isinstance(pool, ThreadPool):
+        return original(pool, _for_thread(func), iterable, *args, **kwargs)
+    job = _NumberedJob(_Job(func), original.__name__.startswith("starmap"))
+    return original(pool, job, enumerate(iterable), *args, **kwargs)
+
+
+@functools.cache
+def carry_context() -> None:
+    """Extend the standard library's threads and pools, once."""
+    _replace(threading.Thread, "start", _start)
+    _replace(ThreadPoolExecutor, "submit", _submit)
+    _replace(ProcessPoolExecutor, "submit", _submit)
+    _replace(Pool, "apply_async", _apply)
+    for name in ("map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"):
+        _replace(Pool, name, _map)

@@ -1,0 +1,312 @@
+"""Recording outside a run: callers only queue their calls, and a background thread writes them."""
+
+import atexit
+import logging
+import multiprocessing.util
+import os
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from contextvars import Context
+
+from ledger.errors import FileSystemStateError, InvalidInputError, TraceSystemError
+from ledger.log.ids import NodeId, TaskId, derived_node_id, new_task_id, now
+from ledger.recording.call import Call, collector
+from ledger.recording.nodes import add_call, describe
+from ledger.recording.settings import Settings
+from ledger.recording.steps import Steps, in_thread
+from ledger.trace.change import MAX_NAME, Change, commit_blocking
+from ledger.trace.storage import Storage
+from ledger.trace.task import Task
+
+MAX_QUEUED = 64 * 2**20
+"""Bytes. Past it, callers wait for the disk."""
+_CALL_COST = 1024
+_BATCH_SIZE = 8 * 2**20
+_LINGER = 0.002
+_RETRY_PAUSES = (0.05, 0.2, 0.5)
+_PAUSE_WHILE_FAILING = 2.0
+_CREATION_WINDOW = 60_000_000
+_SUFFIX_LENGTH = 12
+
+logger = logging.getLogger("ledger")
+
+
+class QueuedTask:
+    """The task of one outermost call and of the calls inside it or, for a guest, a task of another process."""
+
+    closed = False
+    is_guest = False
+    in_run = False
+    """It belongs to a run, so it is never sampled, and is not ours to create."""
+    synchronous = False
+    """Each call waits until it is durable."""
+    is_shared = False
+    """Another process may create the task first."""
+    exists = False
+    task: Task | None = None
+    _head: NodeId | None = None
+    _name: str | None = None
+
+    def __init__(self, settings: Settings, stem: str) -> None:
+        self.settings, self._stem, self.pid = settings, stem, queue.pid
+
+    @classmethod
+    def guest(cls, settings: Settings, identifier: TaskId, name: str, head: NodeId | None) -> "QueuedTask":
+        """`head` is where a run was when it handed the work over."""
+        guest = cls(settings, name.removesuffix(f"-{identifier.hex()[-_SUFFIX_LENGTH:]}"))
+        vars(guest)["_id"] = identifier
+        guest.is_guest = guest.is_shared = True
+        guest.in_run, guest._head, guest._name = head is not None, head, name
+        # An older task that is missing was erased, and must not come back.
+        guest.exists = guest.in_run or now() - guest._born > _CREATION_WINDOW
+        return guest
+
+    @property
+    def id(self) -> TaskId:
+        known = vars(self)
+        identifier: TaskId = known.get("_id") or known.setdefault("_id", new_task_id())  # Atomic between threads.
+        return identifier
+
+    @property
+    def name(self) -> str:
+        return self._name or self.own_name
+
+    @property
+    def own_name(self) -> str:
+        """It ends with part of the UUID, so that a name from a header cannot take the place of another task's."""
+        return f"{self._stem[: MAX_NAME - _SUFFIX_LENGTH - 1]}-{self.id.hex()[-_SUFFIX_LENGTH:]}"
+
+    @property
+    def head(self) -> NodeId:
+        return self._head or derived_node_id(self.id, b"root", self._born)
+
+    @property
+    def _born(self) -> int:
+        return int.from_bytes(self.id[:6]) * 1000
+
+    def keeps(self, call: Call) -> bool:
+        sampling = self.settings.sampling
+        if sampling == "all" or self.in_run or call.definition.critical:
+            return True
+        if isinstance(sampling, str):
+            return sampling == "errors" and call.status in ("failed", "timeout")
+        return int.from_bytes(self.id[-6:]) < sampling * 2**48  # Every process of a trace decides alike.
+
+    def start_afresh(self) -> None:
+        vars(self)["_id"] = new_task_id()
+        self.task = self._head = None
+        self.exists = self.is_guest = False
+
+
+_Event = tuple[Call, bool]
+"""A call, and whether this is its finish."""
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """What a forked child inherits is its parent's to write."""
+        self.pid = os.getpid()
+        self.idle = True
+        self._started: deque[Call] = deque()
+        self._finished: deque[Call] = deque()
+        self._unwritten: dict[QueuedTask, list[_Event]] = {}
+        self._size = self._lost = 0
+        self._failure: Exception | None = None
+        self._counting, self.writing, self._wake = threading.Lock(), threading.RLock(), threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, call: Call) -> None:
+        """The start is written only if the call is still running when the writer comes to it."""
+        if self._failure is None:
+            self._started.append(call)
+            if self.idle:
+                self._rouse()
+
+    def finish(self, call: Call) -> Steps | None:
+        """Return what the caller has to wait for, if anything."""
+        if self._failure is not None and self._size > MAX_QUEUED:
+            self._lose(1, f"the queue is full and the ledger cannot be written: {self._failure}")
+            return None
+        call.queued_size = size = call.size + _CALL_COST
+        with self._counting:
+            self._size += size
+        self._finished.append(call)
+        if self.idle:
+            self._rouse()
+        if (self._size > MAX_QUEUED or call.destination.synchronous) and not collector.running:
+            return self._make_room(0 if call.destination.synchronous else MAX_QUEUED)
+        return None
+
+    def flush(self) -> None:
+        with self.writing:
+            remaining = len(self._finished)
+            while True:
+                remaining -= self._write_batch()
+                if remaining <= 0 or self._failure or not self._finished:
+                    break
+            lost, self._lost = self._lost, 0
+            if self._failure:
+                waiting = len(self._finished) + sum(map(len, self._unwritten.values()))
+                raise FileSystemStateError(f"{waiting + lost} calls are not recorded: {self._failure}")
+            if lost:
+                raise FileSystemStateError(f"{lost} calls were not recorded; the log of `ledger` says why")
+
+    def flush_at_exit(self) -> None:
+        try:
+            self.flush()
+        except FileSystemStateError as error:
+            logger.error("at exit, %s", error)
+
+    def _make_room(self, size: int) -> Steps:
+        def work() -> None:
+            with self.writing:
+                while self._size > size and self._failure is None and self._write_batch():
+                    pass
+
+        yield work
+
+    def _rouse(self) -> None:
+        self.idle = False
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="nodeledger-queue", daemon=True)
+            # Children of `multiprocessing` leave without running `atexit`.
+            multiprocessing.util.Finalize(None, self.flush_at_exit, exitpriority=0)
+            with suppress(RuntimeError):  # The interpreter is shutting down, and will flush.
+                Context().run(self._thread.start)
+        self._wake.set()
+
+    def _serve(self) -> None:
+        while True:
+            time.sleep(_PAUSE_WHILE_FAILING if self._failure else _LINGER)
+            with self.writing:
+                self._write_batch()
+            self._wake.clear()
+            self.idle = True  # Before looking, so that a call that comes now rouses us.
+            if not (self._started or self._finished or self._unwritten):
+                self._wake.wait()
+            self.idle = False
+
+    def _take(self) -> int:
+        for _ in range(len(self._started)):
+            if not (call := self._started.popleft()).ended:
+                self._hold(call, finished=False)
+        size = count = 0
+        while self._finished and size < _BATCH_SIZE:
+            self._hold(call := self._finished.popleft(), finished=True)
+            size, count = size + call.queued_size, count + 1
+        return count
+
+    def _hold(self, call: Call, *, finished: bool) -> None:
+        destination = call.destination
+        assert isinstance(destination, QueuedTask)
+        self._unwritten.setdefault(destination, []).append((call, finished))
+
+    def _write_batch(self) -> int:
+        """Return how many finished calls were taken. If storage fails, they are kept for the next time."""
+        repeat, taken = bool(self._unwritten), self._take()
+        for pause in (*(() if self._failure else _RETRY_PAUSES), None):
+            failure = None
+            by_ledger: dict[Settings, list[QueuedTask]] = {}
+            for destination in self._unwritten:
+                by_ledger.setdefault(destination.settings, []).append(destination)
+            for settings, destinations in by_ledger.items():
+                try:
+                    self._write(settings.ledger().storage, destinations, repeat=repeat)
+                except Exception as error:
+                    failure = error
+            if failure is None or pause is None:
+                break
+            time.sleep(pause)
+            repeat = True
+        if failure and not self._failure:
+            logger.error("calls cannot be recorded, and are kept in memory until they can: %s", failure)
+        self._failure = failure
+        return taken
+
+    def _write(self, storage: Storage, destinations: list[QueuedTask], *, repeat: bool) -> None:
+        storage.require_secret()
+        try:
+            self._commit(storage, destinations, repeat=repeat)
+        except (TraceSystemError, InvalidInputError) as error:
+            if len(destinations) > 1:  # One bad task must not lose its neighbours.
+                self._write(storage, destinations[::2], repeat=repeat)
+                self._write(storage, destinations[1::2], repeat=repeat)
+                return
+            logger.warning("calls go to a new task, since theirs does not take them: %s", error)
+            destinations[0].start_afresh()
+            for call, _ in self._unwritten[destinations[0]]:
+                call.announced = False
+            try:
+                self._commit(storage, destinations, repeat=repeat)
+            except (TraceSystemError, InvalidInputError) as refusal:
+                self._lose(len(self._unwritten[destinations[0]]), str(refusal))
+                self._release(destinations)
+
+    def _commit(self, storage: Storage, destinations: list[QueuedTask], *, repeat: bool) -> None:
+        contested, changes = [], []
+        for destination in destinations:
+            events, task = self._unwritten[destination], destination.task
+            if task is None or task.storage is not storage:
+                task = destination.task = Task(storage, destination.id, "", destination.head)
+                task.primed = True
+            change, (last, finished) = Change(task), events[-1]
+            if not destination.exists:
+                change.start_task(destination.own_name, agent=last.agent, started=min(c.started for c, _ in events))
+                # While a call runs it may hand its task on. Checking costs a query, so only these pay for it.
+                if destination.is_shared or not finished or last.caller is not None:
+                    contested.append(change)
+                    change = Change(task)
+            for call, finished in events:
+                self._add(change, call, finished=finished)
+            changes.append(change)
+        if contested:
+            commit_blocking(*contested, once=True)
+        commit_blocking(*changes, once=repeat)
+        self._release(destinations)
+
+    def _add(self, change: Change, call: Call, *, finished: bool) -> None:
+        try:
+            add_call(change, call, describe(call, change.task, change.originals, finished=finished))
+        except Exception as error:
+            self._lose(finished, f"a call of {call.name} could not be encoded: {error!r}")
+        else:
+            call.announced = call.announced or not finished
+
+    def _release(self, destinations: list[QueuedTask]) -> None:
+        size = 0
+        for destination in destinations:
+            destination.exists = True
+            for call, finished in self._unwritten.pop(destination):
+                if finished:
+                    size += call.queued_size
+                    call.output = call.input = None
+        with self._counting:
+            self._size -= size
+
+    def _lose(self, count: int, reason: str) -> None:
+        if self._lost % 1000 == 0:
+            logger.error("a call was NOT recorded: %s", reason)
+        self._lost += count
+
+
+queue = Queue()
+# The storage layer's handlers were registered earlier, so it closes after this flush and pauses after this lock.
+atexit.register(queue.flush_at_exit)
+os.register_at_fork(
+    before=lambda: queue.writing.acquire(), after_in_parent=lambda: queue.writing.release(), after_in_child=queue.reset
+)
+
+
+def flush() -> None:
+    """Wait until every call that has finished is durable. Raises if any could not be recorded."""
+    Context().run(queue.flush)
+
+
+async def aflush() -> None:
+    """Like `flush`, without blocking the event loop."""
+    await in_thread(queue.flush)

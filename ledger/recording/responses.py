@@ -1,0 +1,136 @@
+"""Reading a model's HTTP response as it passes, and making one again from its record."""
+
+import json
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ledger.log.events import Status
+from ledger.recording.call import Call
+from ledger.recording.lifecycle import afinish_call, finish_call
+from ledger.values import StoredObject
+
+_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
+_FAILED_EVENTS = ("error", "response.failed")
+_TOKEN_NAMES = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
+
+
+def parse_body(content: bytes) -> Any:
+    try:
+        return json.loads(content)
+    except ValueError:
+        return StoredObject("response", content[:2000].decode(errors="replace"))
+
+
+def note_usage(call: Call, body: Any) -> None:
+    """A stream reports its use in one or more events, each with the counts so far."""
+    for holder in (body, body.get("message"), body.get("response")) if isinstance(body, dict) else ():
+        if isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict):
+            counts = {_TOKEN_NAMES.get(name) or name: count for name, count in usage.items() if type(count) is int}
+            call.annotate(metrics=counts, **({"response_model": holder["model"]} if "model" in holder else {}))
+
+
+def event_stream(events: list[Any], *, ended: bool) -> bytes:
+    """Write recorded events as server-sent events. Only a stream of unnamed events ends with a marker."""
+    names = [event.get("type") if isinstance(event, Mapping) else None for event in events]
+    parts = [
+        (f"event: {name}\n" if name else "") + f"data: {json.dumps(event)}\n\n"
+        for name, event in zip(names, events, strict=True)
+    ]
+    return "".join([*parts, "data: [DONE]\n\n" if ended and not any(names) else ""]).encode()
+
+
+class Tap:
+    """Records a response whose body the program reads, by whatever method. The call ends when the body does."""
+
+    def __init__(self, call: Call, response: Any) -> None:
+        self._call = call
+        self._unparsed = bytearray()
+        self._data: list[bytes] = []
+        self._status: Status | None = None
+        self._is_reading = self._has_ended = False
+        self._read, self._aread = response.iter_bytes, response.aiter_bytes
+        self._close, self._aclose = response.close, response.aclose
+        response.iter_bytes, response.aiter_bytes = self.iter_bytes, self.aiter_bytes
+        response.close, response.aclose = self.close, self.aclose
+
+    def iter_bytes(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
+        try:
+            self._is_reading = True
+            for data in self._read(*args, **kwargs):
+                self._feed(data)
+                self._is_reading = False
+                yield data
+                self._is_reading = True
+        except BaseException as error:
+            self._end(error)
+            raise
+        self._end(None)
+
+    async def aiter_bytes(self, *args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
+        try:
+            self._is_reading = True
+            async for data in self._aread(*args, **kwargs):
+                self._feed(data)
+                self._is_reading = False
+                yield data
+                self._is_reading = True
+        except BaseException as error:
+            await self._aend(error)
+            raise
+        await self._aend(None)
+
+    def close(self) -> None:
+        self._close()
+        if not self._is_reading:  # Reading closes the response too, just before it gives the last bytes.
+            self._end(GeneratorExit())
+
+    async def aclose(self) -> None:
+        try:
+            await self._aclose()
+        finally:
+            if not self._is_reading:
+                await self._aend(GeneratorExit())
+
+    def _feed(self, data: bytes) -> None:
+        self._unparsed += data
+        if self._call.chunks is None or b"\n" not in data:
+            return
+        *lines, rest = bytes(self._unparsed).split(b"\n")
+        self._unparsed = bytearray(rest)
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:].strip())
+            elif not line.strip() and self._data:
+                self._event(b"\n".join(self._data), self._call.chunks)
+                self._data.clear()
+
+    def _event(self, data: bytes, chunks: list[Any]) -> None:
+        if data == b"[DONE]":
+            self._status = self._status or "completed"
+            return
+        chunks.append(event := parse_body(data))
+        self._call.size += len(data)
+        note_usage(self._call, event)
+        with suppress(AttributeError):
+            if event.get("type") in _FAILED_EVENTS or event.get("error"):
+                self._status = "failed"
+            elif event.get("type") in _LAST_EVENTS:
+                self._status = "completed"
+
+    def _outcome(self, error: BaseException | None) -> dict[str, Any] | None:
+        if self._has_ended:
+            return None
+        self._has_ended = True
+        output = None
+        if self._call.chunks is None and error is None:
+            note_usage(self._call, output := parse_body(bytes(self._unparsed)))
+        return {"output": output, "error": None if self._status else error, "status": self._status}
+
+    def _end(self, error: BaseException | None) -> None:
+        if outcome := self._outcome(error):
+            finish_call(self._call, **outcome)
+
+    async def _aend(self, error: BaseException | None) -> None:
+        if outcome := self._outcome(error):
+            await afinish_call(self._call, **outcome)

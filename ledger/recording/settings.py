@@ -1,0 +1,122 @@
+"""Which ledger calls are recorded to, and which of them are kept."""
+
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ledger.api.blocking import shared_ledger
+from ledger.api.ledger import Ledger
+from ledger.bridge import run_blocking
+from ledger.errors import InvalidInputError
+from ledger.log import Draft
+from ledger.log.events import Noted, new_event
+from ledger.log.ids import POLICIES
+from ledger.log.locations import Url, resolve_url
+from ledger.values import MaskingRules, registered
+
+Sampling = Literal["all", "errors", "critical"] | float
+"""Every call, failed calls, critical skills, or each whole trace with this probability."""
+
+_ENVIRONMENT = ("NODELEDGER_URL", "NODELEDGER_HOME", "NODELEDGER_KEY")
+
+
+@dataclass(eq=False)
+class Settings:
+    url: str
+    masking: MaskingRules | None = None
+    sampling: Sampling = "all"
+    environment: tuple[str | None, ...] | None = None
+    """What these settings were read from, if the program never called `configure`."""
+    _ledger: Ledger | None = field(default=None, repr=False)
+
+    def ledger(self) -> Ledger:
+        """Blocks the first time, while the ledger is opened."""
+        led = self._ledger
+        if led is None or led.log.closed or not led.log.database.is_in_place():
+            with _process.opening:
+                led = shared_ledger(self.url, masking=self.masking)
+                _log_policy(led, self.sampling)
+                self._ledger = led
+        return led
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.settings: Settings | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self.opening = threading.Lock()
+
+
+_process = _Process()
+os.register_at_fork(after_in_child=_process.reset)
+
+
+def _log_policy(led: Ledger, sampling: Sampling) -> None:
+    """Tell auditors when the record becomes partial, and when it is whole again."""
+    facts = {"policy": sampling} if isinstance(sampling, str) else {"policy": "probability", "rate": sampling}
+    notes = [event.body for _, event in run_blocking(led.log.task_events(POLICIES)) or ()]
+    policies = [note.facts for note in notes if isinstance(note, Noted) and note.topic == "sampling"]
+    if facts != (policies[-1] if policies else {"policy": "all"}) and (led.storage.secret or sampling != "all"):
+        led.log.writer.append_blocking(Draft([new_event(POLICIES, Noted("sampling", dict(facts)))]))
+
+
+def _pinned(url: Url | None) -> str:
+    """An agent may change its working directory, and its record must not follow."""
+    resolved = resolve_url(url)
+    return resolved if "://" in resolved else os.path.abspath(os.path.expanduser(resolved))
+
+
+def _checked(sampling: Sampling) -> Sampling:
+    if sampling in ("all", "errors", "critical"):
+        return sampling
+    if isinstance(sampling, int | float) and not isinstance(sampling, bool) and 0 <= sampling <= 1:
+        return "all" if sampling == 1 else float(sampling)
+    raise InvalidInputError(f'sampling is "all", "errors", "critical" or a probability from 0 to 1, not {sampling!r}')
+
+
+def settings(*, recheck: bool = True) -> Settings:
+    """Return those in force. With `recheck`, ones that came from the environment follow a change in it."""
+    found = _process.settings
+    if found is None or (recheck and found.environment is not None):
+        environment = tuple(map(os.environ.get, _ENVIRONMENT))
+        if found is None or found.environment != environment:
+            found = _process.settings = Settings(_pinned(None), environment=environment)
+    return found
+
+
+def use_settings(chosen: Settings | None) -> None:
+    _process.settings = chosen
+
+
+def configure(
+    url: Url | None = None,
+    *,
+    masking: MaskingRules | None = None,
+    sampling: Sampling | None = None,
+    classes: Iterable[type] = (),
+) -> None:
+    """Choose the ledger that calls are recorded to, and open it. `classes` may then be rebuilt by a replay.
+
+    With a `url`, options that are left out take their defaults. Without one they stay as they were.
+    With no arguments at all, everything goes back to the defaults and NODELEDGER_URL.
+    """
+    if masking is not None and not isinstance(masking, MaskingRules):
+        raise InvalidInputError(f"masking takes a ledger.MaskingRules, not {type(masking).__name__}")
+    kinds = list(classes)
+    if url is None and masking is None and sampling is None and not kinds:
+        return use_settings(None)
+    base = settings() if url is None else Settings(_pinned(url))
+    chosen = Settings(base.url, masking or base.masking, base.sampling if sampling is None else _checked(sampling))
+    chosen.ledger()
+    for kind in kinds:
+        registered.add(kind)
+    return use_settings(chosen)
+
+
+def configured_ledger() -> Ledger:
+    """Return the open ledger that calls are recorded to. It is shared, so do not close it."""
+    return settings().ledger()

@@ -1,0 +1,203 @@
+import os
+import subprocess
+import threading
+import time
+from contextlib import nullcontext, suppress
+
+import pytest
+
+import ledger
+from ledger.recording import configured_ledger, queue
+from tests.support import everything_stored, python, run_python
+
+KEY = "sk-ant-api03-Zq8xW2mN5vB7kL9pR4tY6uH3"
+PRELUDE = """
+import os, sys, time, ledger
+ledger.configure(sys.argv[1])
+echo = ledger.skill("echo")(lambda value: value)
+"""
+
+
+@ledger.skill
+def echo(value):
+    return value
+
+
+def results(book):
+    return sorted(node.result for node in book.nodes(name="echo"))
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_calls_are_written_without_a_flush_and_never_wait_for_the_disk(book):
+    with configured_ledger().log.database.transaction(write=True):
+        caller = threading.Thread(target=echo, args=[1])
+        caller.start()
+        caller.join(10)
+        assert not caller.is_alive()
+    until(lambda: book.statuses() == [("echo", "completed")])
+
+
+def test_exits_and_forks_lose_nothing_and_repeat_nothing(book):
+    code = """
+import multiprocessing
+@ledger.skill
+def outer():
+    echo("before")
+    child = multiprocessing.get_context("fork").Process(target=echo, args=["process"])
+    child.start()
+    child.join()
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+    echo("parent" if pid else "child")
+outer()
+"""
+    run_python(PRELUDE + code, book.url)
+    assert results(book) == ["before", "child", "parent", "process"]
+    assert {(node.caller, node.task_id) for node in book.nodes(name="echo")} == {
+        (book.node("outer").id, book.node("outer").task_id)
+    }
+    assert book.verify().ok
+
+
+def test_a_run_needs_no_orderly_exit(book):
+    run_python(PRELUDE + "with ledger.run('task'):\n echo(1)\n os._exit(0)", book.url)
+    assert results(book) == [1]
+
+
+def test_a_killed_call_is_left_pending(book):
+    with subprocess.Popen(python(PRELUDE + "ledger.skill('slow')(time.sleep)(60)", book.url)) as child:
+        try:
+            until(book.statuses)
+        finally:
+            child.kill()
+    assert book.statuses() == [("slow", "running")]
+
+
+def test_the_default_ledger_does_not_follow_the_working_directory(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    code = "import os, ledger; f = ledger.skill('echo')(lambda: 1); f(); os.chdir('elsewhere'); ledger.flush(); f()"
+    run_python(code, cwd=tmp_path)
+    with ledger.open(tmp_path / ".ledger") as led:
+        assert len(led.search(name="echo")) == 2
+    assert not os.listdir(tmp_path / "elsewhere")
+
+
+def test_a_full_queue_holds_callers_back(book, monkeypatch):
+    monkeypatch.setattr(queue, "MAX_QUEUED", 50_000)
+    done = []
+    caller = threading.Thread(target=lambda: [done.append(echo(f"{n:03} " * 2000)) for n in range(30)])
+    with configured_ledger().log.database.transaction(write=True):
+        caller.start()
+        caller.join(0.3)
+        assert len(done) < 5
+    caller.join()
+    assert results(book) == done and len(done) == 30
+
+
+def test_a_full_disk_is_reported_and_nothing_is_lost(book, errors, monkeypatch):
+    monkeypatch.setattr(queue, "_RETRY_PAUSES", (0.01,))
+    monkeypatch.setattr(queue, "_PAUSE_WHILE_FAILING", 0.01)
+
+    def limit(pages):
+        with configured_ledger().log.database.transaction(write=False) as session:
+            session.execute(f"PRAGMA max_page_count = {pages}")
+
+    limit(1)
+    values = sorted(os.urandom(20_000).hex() for _ in range(5))
+    assert list(map(echo, values)) == values
+    with pytest.raises(ledger.FileSystemStateError, match=r"5 calls are not recorded.*full"):
+        ledger.flush()
+    assert "cannot be recorded" in errors()[0]
+    limit(2**30)
+    assert results(book) == values
+    assert book.verify().ok
+
+
+def test_threads_share_the_queue(book):
+    outer = ledger.skill("outer")(lambda first: [echo(number) for number in range(first, first + 50)])
+    threads = [threading.Thread(target=outer, args=[first]) for first in range(0, 400, 50)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    ledger.flush()
+    assert book.statuses(name="echo") == [("echo", "completed")] * 400
+    assert book.verify().ok
+
+
+@pytest.mark.parametrize(("sampling", "kept"), [("errors", ["fail", "pay"]), ("critical", ["pay"]), (0.0, ["pay"])])
+def test_sampling_is_logged_and_spares_runs_and_hooks(book, sampling, kept):
+    ledger.configure(book.url, sampling=sampling)
+    seen = []
+    ledger.hook("after_call")(lambda _, event: seen.append(event.name))
+    echo(1)
+    with suppress(ZeroDivisionError):
+        ledger.skill("fail")(lambda: 1 / 0)()
+    ledger.skill("pay", critical=True)(lambda: None)()
+    ledger.flush()
+    with ledger.run("task"):
+        echo(2)
+    assert [node.name for node in book.nodes()] == [*kept, "echo"]
+    assert seen == ["echo", "pay", "echo"]
+    for _ in range(2):
+        ledger.configure(book.url)
+    with ledger.open(book.url) as led:
+        policies = [event.data["facts"]["policy"] for event in led.events() if event.data.get("topic") == "sampling"]
+    assert policies == [sampling or "probability", "all"]
+
+
+def test_a_probability_keeps_whole_traces(book):
+    ledger.configure(book.url, sampling=0.5)
+    outer = ledger.skill("outer")(lambda number: echo(number))
+    for number in range(80):
+        outer(number)
+    assert results(book) == [node.result for node in book.nodes(name="outer")]
+    assert 10 < len(results(book)) < 70
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_a_key_is_stored_nowhere(book, tmp_path, durable):
+    @ledger.skill(context={"note": KEY})
+    def leak(values):
+        ledger.annotate(prompt=f"use {KEY}", metrics={KEY: 1})
+        (tmp_path / "config").write_text(f"key = {KEY}\n")
+        raise RuntimeError(f"refused:\\n{KEY}")
+
+    @ledger.skill
+    def stream(chunks):
+        yield from chunks()
+
+    pieces = ["the key is " + KEY[:9], KEY[9:20], "", KEY[20:] + " so ann@exam", "ple.com said"]
+    streams = [
+        pieces,
+        [piece.encode() for piece in pieces],
+        [{"delta": {"text": piece}} for piece in pieces],
+        list(KEY),
+    ]
+    with ledger.run("task", workspace=tmp_path, baggage={"token": KEY}) if durable else nullcontext():
+        with suppress(RuntimeError):
+            leak({KEY: ValueError(KEY)})
+        for chunks in streams:
+            assert list(stream(lambda: chunks)) == chunks  # noqa: B023
+    assert [node.result for node in book.nodes(name="stream")] == streams
+    stored = everything_stored(book.url)
+    assert not [part for part in (KEY[9:20], KEY[20:], "ann@exam") if part.encode() in stored]
+    with ledger.open(book.url, reveal=False) as led:
+        masked = [led.get_node(found.id).result for found in led.search(name="stream")]
+    assert masked[0][0].startswith("the key is [masked:") and KEY[20:].encode() not in b"".join(masked[1])
+    assert len(set(masked[3])) == len(KEY)
+    assert book.verify().ok
+
+
+def test_a_rule_that_raises_leaks_nothing(book):
+    ledger.configure(book.url, masking=ledger.MaskingRules({"broken": lambda text: 1 / 0}))
+    assert echo("private words") == "private words"
+    ledger.flush()
+    assert b"private words" not in everything_stored(book.url)
+    assert book.nodes()[0].result == "private words"
