@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ledger.api.opening import open
     from ledger.audit.access.tokens import IssuedToken, Token
     from ledger.audit.report import Problem, VerifyReport
+    from ledger.audit.upkeep import Compaction, Erasure, ErasureRecord, Hold, LegalHoldError, open_receipt
     from ledger.display import (
         format_node_detail_rich,
         format_node_detail_rich_async,
@@ -89,6 +90,7 @@ _EXPORTS = {
     "ledger.api.opening": ("open",),
     "ledger.audit.access.tokens": ("IssuedToken", "Token"),
     "ledger.audit.report": ("Problem", "VerifyReport"),
+    "ledger.audit.upkeep": ("Compaction", "Erasure", "ErasureRecord", "Hold", "LegalHoldError", "open_receipt"),
     "ledger.display": (
         "format_node_detail_rich",
         "format_node_detail_rich_async",
@@ -167,13 +169,17 @@ __all__ = [
     "AgentInfo",
     "BlameLine",
     "BlockingLedger",
+    "Compaction",
     "DecisionRecord",
+    "Erasure",
+    "ErasureRecord",
     "EventContext",
     "ExecutionInfo",
     "FileInfo",
     "FileSystemStateError",
     "FileVersion",
     "FormatVersionError",
+    "Hold",
     "IntegrityError",
     "InvalidInputError",
     "InvalidNodeStateError",
@@ -181,6 +187,7 @@ __all__ = [
     "Ledger",
     "LedgerError",
     "LedgerNotFoundError",
+    "LegalHoldError",
     "LimitError",
     "LogEvent",
     "MaskingRules",
@@ -222,6 +229,7 @@ __all__ = [
     "hook",
     "inject",
     "open",
+    "open_receipt",
     "register",
     "reuse",
     "run",

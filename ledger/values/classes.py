@@ -95,10 +95,16 @@ def _same_fields(stored: Any, now: Any) -> None:
 
 
 def _fields(kind: Any, stored: StoredObject) -> Any:
-    _same_fields(stored.value, _field_names(kind))
     if issubclass(kind, msgspec.Struct):
         return kind(**stored.value)
-    return _with(object.__new__(kind), stored.value | (stored.state or {}))
+    values = dict(stored.value)
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        if field.default is not dataclasses.MISSING:
+            values.setdefault(field.name, field.default)
+        elif field.default_factory is not dataclasses.MISSING and field.name not in values:
+            values[field.name] = field.default_factory()
+    _same_fields(values, _field_names(kind))
+    return _with(object.__new__(kind), values | (stored.state or {}))
 
 
 def _model(kind: Any, stored: StoredObject) -> Any:
@@ -147,6 +153,7 @@ def _exception(kind: Any, stored: StoredObject) -> Any:
 
 REBUILDERS: dict[str, Callable[[Any, StoredObject], Any]] = {
     "enum": lambda kind, stored: kind(stored.value),
+    "foreign": lambda kind, stored: kind(stored.value),  # An integration's registry supplies the reader.
     "exception": _exception,
     "model": _model,
     "fields": _fields,

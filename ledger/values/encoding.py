@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from math import isfinite
 from typing import Any
 
@@ -27,6 +27,10 @@ UNMASKED = Masker(None, MaskingRules(credentials=False, personal=False))
 """Escapes, and hides nothing: for bytes that are hashed with a key or sealed, and never stored as they are."""
 
 
+Fallback = Callable[[Any], StoredObject | None]
+"""Takes apart a value that has no exact form here, for an integration that can rebuild it. It must not raise."""
+
+
 class Encoded(Struct, gc=False):
     blob: Blob
     fingerprint: Digest
@@ -41,10 +45,10 @@ class Premasked(str):
 
 
 class _Walk:
-    __slots__ = ("active", "cyclic", "exact", "masker", "originals", "size")
+    __slots__ = ("active", "cyclic", "exact", "fallback", "masker", "originals", "size")
 
-    def __init__(self, masker: Masker, originals: Originals) -> None:
-        self.masker, self.originals = masker, originals
+    def __init__(self, masker: Masker, originals: Originals, fallback: Fallback | None) -> None:
+        self.masker, self.originals, self.fallback = masker, originals, fallback
         self.active: set[int] = set()
         self.size, self.exact, self.cyclic = 0, True, False
 
@@ -129,7 +133,7 @@ class _Walk:
         # Under a built-in name, a dict is more often a schema or settings than a secret.
         if value is None or type(value) in (bool, str) or (kind != "field" and isinstance(value, dict)):
             return self.plain(value, depth)
-        inner = _Walk(UNMASKED, {})
+        inner = _Walk(UNMASKED, {}, self.fallback)
         hidden = _encode(inner.plain(value, depth))
         self.exact &= inner.exact
         return {TAG: "masked", "value": self.masker.token(kind, hidden, self.originals)}
@@ -149,9 +153,11 @@ class _Walk:
             standard = standard_for(kind)
             flat = standard.flatten(value) if standard else value if kind is StoredObject else flatten(value)
         except Exception:  # The object's own code failed, or it has no exact form.
-            return self.opaque(value, _describe(value))
+            standard = flat = None
         if standard:
             return {TAG: standard.tag, "value": self.plain(flat, depth)}
+        if flat is None and self.fallback:
+            flat = self.fallback(value)
         if flat is None:
             return self.opaque(value, _describe(value))
         self.exact &= flat.form != "opaque"
@@ -176,9 +182,11 @@ def _too_large() -> LimitError:
     return LimitError(f"a value is larger than the limit of {MAX_VALUE_SIZE // 2**20} MiB; store it as a file instead")
 
 
-def encode(value: object, masker: Masker, originals: Originals, group: Hashable = None) -> Encoded:
+def encode(
+    value: object, masker: Masker, originals: Originals, group: Hashable = None, *, fallback: Fallback | None = None
+) -> Encoded:
     """Capture `value` as it is now. What masking removes is added to `originals`."""
-    walk = _Walk(masker, originals)
+    walk = _Walk(masker, originals, fallback)
     try:
         plain = walk.plain(value, 0)
         data = _encode(plain)

@@ -191,6 +191,11 @@ def test_a_class_whose_fields_changed_is_refused():
         decode(data, {}, classes=CLASSES, strict=True)
 
 
+def test_a_class_may_gain_a_field_that_has_a_default():
+    older = b'{"$type":"fields","class":"%s.Point","value":{"x":4}}' % __name__.encode()
+    assert decode(older, {}, classes=CLASSES, strict=True) == Point(4, Colour.RED)
+
+
 def test_a_stand_in_is_stored_as_what_it_stands_for():
     stand_in = round_trip(Point(1), classes=ClassRegistry(), strict=False)
     assert round_trip(stand_in) == Point(1)

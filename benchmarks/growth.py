@@ -1,0 +1,117 @@
+"""Reads on a small ledger and on one a hundred times its size. Each runs in a new process, with cold caches."""
+
+import asyncio
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import ledger
+from benchmarks.harness import Row, scratch, text
+from ledger.log.ids import new_node_id
+from ledger.trace.change import Change, NodeSpec, commit
+from ledger.trace.task import Task
+
+NODES_PER_TASK = 99
+SUBJECT = "task-50"
+
+
+async def build(url: Path, events: int) -> None:
+    """Make tasks of 100 events, written 20 at a time, in which each node uses the one before."""
+    async with ledger.open(url) as led:
+        for first in range(0, events // 100, 20):
+            changes = [Change(Task.new(led.storage)) for _ in range(20)]
+            for number, change in enumerate(changes, first):
+                change.start_task(f"task-{number}", task_input=f"job {number}")
+                previous = None
+                for step in range(NODES_PER_TASK):
+                    piece, rare = text(number * 100 + step, 200), number == 50 and step == 7
+                    spec = NodeSpec(
+                        id=new_node_id(),
+                        name="rare" if rare else f"tool_{step % 9}",
+                        kind="tool",
+                        status="failed" if rare else "completed",
+                        action={"type": "tool", "arguments": {"text": piece[:100], "step": step}},
+                        result=f"{piece[100:]} {'xylophone' if rare else number}",
+                        baggage={"user": str(number)},
+                        uses=[previous] if previous else [],
+                    )
+                    previous = change.add_node(spec).id
+            await commit(*changes)
+        start = time.perf_counter()
+        await led.search("xylophone")
+        print(time.perf_counter() - start)
+
+
+async def measure(url: Path) -> dict[str, float]:
+    async def resume(led: ledger.Ledger) -> object:
+        return await (await led.trace(SUBJECT)).get_resume_info()
+
+    async def append(led: ledger.Ledger) -> object:
+        return await (await led.trace("task-60")).add_node({"type": "more"})
+
+    reads = {
+        "Open": lambda led: led.checkpoint(),
+        "Open and resume": resume,
+        "Open and append": append,
+        "Open and lineage": lambda led: led.lineage(f"{SUBJECT}:050"),
+        "Open and list 50 tasks": lambda led: led.tasks(limit=50),
+        "Open and search by name": lambda led: led.search(name="rare"),
+        "Open and search by status": lambda led: led.search(kind="tool", status="failed"),
+        "Open and search by baggage": lambda led: led.search(baggage={"user": "50"}, name="tool_1"),
+        "Open and search by text": lambda led: led.search("xylophone"),
+    }
+    figures = {}
+    for name, read in reads.items():
+        times = []
+        for _ in range(9):
+            start = time.perf_counter()
+            async with ledger.open(url) as led:
+                assert await read(led)
+                times.append(1000 * (time.perf_counter() - start))
+        figures[name] = statistics.median(times)
+    return figures | {"memory": peak_megabytes()}
+
+
+async def verify(url: Path) -> dict[str, float]:
+    async with ledger.open(url) as led:
+        start = time.perf_counter()
+        report = await led.verify()
+        assert report.ok, report.problems
+    return {"rate": report.events / (time.perf_counter() - start), "memory": peak_megabytes()}
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def in_new_process(*arguments: object) -> str:
+    command = [sys.executable, "-m", "benchmarks.growth", *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def run(quick: bool) -> Iterator[Row]:
+    sizes = 10_000, 100_000 if quick else 1_000_000
+    with scratch() as folder:
+        indexing = [float(in_new_process("build", folder / str(size), size)) for size in sizes]
+        small, large = (json.loads(in_new_process("measure", folder / str(size))) for size in sizes)
+        checked = [json.loads(in_new_process("verify", folder / str(size))) for size in sizes]
+    at, beside = f"{sizes[1]:,} events", f"{sizes[0]:,} events"
+    for name in list(small)[:-1]:
+        yield Row(f"{name}, {at}", "ms", large[name], beside, small[name], 0.5)
+    yield Row(f"Peak memory of those reads, {at}", "MB", large["memory"], "the target", 300, 1)
+    yield Row(f"First text search, which indexes all {at}", "s", indexing[1], beside, indexing[0])
+    yield Row(f"Verification, {at}", "events/s", checked[1]["rate"], beside, checked[0]["rate"], higher_is_better=True)
+    yield Row(f"Peak memory of verification, {at}", "MB", checked[1]["memory"], "the target", 300, 1)
+
+
+if __name__ == "__main__":
+    job, place, *count = sys.argv[1:]
+    if job == "build":
+        asyncio.run(build(Path(place), int(count[0])))
+    else:
+        print(json.dumps(asyncio.run({"measure": measure, "verify": verify}[job](Path(place)))))
