@@ -14,6 +14,7 @@ from ledger.workspace.cache import TaskCache
 from ledger.workspace.history import History
 from ledger.workspace.lines import MAX_TEXT_BYTES, diff_bytes, is_binary, split_lines
 from ledger.workspace.renames import Rename, find_renames
+from ledger.workspace.touches import Touches
 from ledger.workspace.tree import Entry, Trees
 
 _LOOKAHEAD = 256
@@ -54,6 +55,11 @@ class Blamer:
         self._trees, self._history, self._cache = trees, history, cache
         self._renames: dict[tuple[Digest | None, Digest | None], dict[bytes, Rename]] = {}
         self._earliest: dict[int, int] = {}
+        self._touches: Touches | None = None
+
+    async def expect_many_files(self, revision: int) -> None:
+        """Compare each ancestor with its parent once, which pays when many files of `revision` will be blamed."""
+        self._touches = await Touches.up_to(self._trees, self._history, revision)
 
     async def blame(self, revision: int, path: bytes) -> list[tuple[bytes, int]] | None:
         """Each line of a file that exists, with the revision that introduced it; or None if it is binary.
@@ -101,14 +107,14 @@ class Blamer:
     async def last_seen(self, revision: int, path: bytes) -> tuple[int | None, int | None]:
         """The newest of `revision` and its first parents that has `path`, and the one after it if that lacks it."""
         lacking = None
-        chain = self._first_parents(self._first_with_same_files(revision), ())
+        chain = self._first_parents(self._skip(revision, path), path, ())
         while chain:
             found = await self._trees.find_in_each([self._history[link].root for link in chain], path)
             for link, entry in zip(chain, found, strict=True):
                 if entry and not entry.is_folder:
                     return link, lacking
                 lacking = link
-            chain = self._first_parents(chain[-1], ())[1:]
+            chain = self._first_parents(chain[-1], path, ())[1:]
         return None, None
 
     def _load(self, path: bytes) -> dict[int, _Cached]:
@@ -126,14 +132,14 @@ class Blamer:
 
         async def find(number: int, name: bytes) -> Entry | None:
             if (number, name) not in entries:
-                chain = self._first_parents(number, stop_at)
+                chain = self._first_parents(number, name, stop_at)
                 found = await self._trees.find_in_each([history[link].root for link in chain], name)
                 for link, entry in zip(chain, found, strict=True):
                     entries[link, name] = entry if entry and not entry.is_folder else None
             return entries[number, name]
 
         versions = []
-        waiting = [(-self._first_with_same_files(revision), path)]
+        waiting = [(-self._skip(revision, path), path)]
         queued = set()
         while waiting:
             negated, name = heappop(waiting)
@@ -141,19 +147,21 @@ class Blamer:
                 continue
             sources = []
             for parent in () if name == path and number in stop_at else history[number].parents:
-                parent, old_name = self._first_with_same_files(parent), name
-                if not (old := await find(parent, name)) and (rename := await self._rename(parent, number, name)):
-                    old = await find(parent, old_name := rename.old_path)
+                source = self._skip(parent, name), name
+                if not (old := await find(*source)) and (rename := await self._rename(parent, number, name)):
+                    old = await find(*(source := (self._skip(parent, rename.old_path), rename.old_path)))
                 if old:
-                    sources.append(source := (parent, old_name))
+                    sources.append(source)
                     if source not in queued:
                         queued.add(source)
-                        heappush(waiting, (-parent, old_name))
+                        heappush(waiting, (-source[0], source[1]))
             versions.append(Version(number, name, entry, sources))
         return versions[::-1]
 
-    def _first_with_same_files(self, number: int) -> int:
-        """Skip the revisions that changed no file, which in an agent's history are most of them."""
+    def _skip(self, number: int, path: bytes) -> int:
+        """Go back past revisions that left `path` alone: at least those that changed no file, as most do not."""
+        if self._touches:
+            return self._touches.last(number, path) or 0
         passed = []
         while number not in self._earliest:
             passed.append(number)
@@ -165,10 +173,10 @@ class Blamer:
         self._earliest.update(dict.fromkeys(passed, self._earliest[number]))
         return self._earliest[number]
 
-    def _first_parents(self, number: int, stop_at: Collection[int]) -> list[int]:
+    def _first_parents(self, number: int, path: bytes, stop_at: Collection[int]) -> list[int]:
         chain = [number]
         while len(chain) < _LOOKAHEAD and chain[-1] not in stop_at and (parents := self._history[chain[-1]].parents):
-            chain.append(self._first_with_same_files(parents[0]))
+            chain.append(self._skip(parents[0], path))
         return chain
 
     async def _rename(self, parent: int, child: int, path: bytes) -> Rename | None:

@@ -16,7 +16,7 @@ class Revision(NamedTuple):
 
 
 History = Mapping[int, Revision]
-"""Revisions by number. A revision's number is above those of its parents."""
+"""Revisions by number, from 0 with no gaps. Parents have lower numbers, and only the first has none."""
 
 _OURS, _THEIRS, _BELOW_A_BASE = 1, 2, 4
 

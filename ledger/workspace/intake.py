@@ -22,7 +22,6 @@ from ledger.workspace.tree import LINK_MODE, Entry, offer_previous
 T = TypeVar("T")
 
 _WRITE_AHEAD_BYTES = 4 << 20
-_PRIMED_BLOBS = 16
 
 
 class Seen(NamedTuple):
@@ -88,9 +87,7 @@ class Intake:
         if not self._store.fits_inline(waiting):
             await self._store.put_many(waiting)
             return []
-        for blob in [*self._files.blobs, *self._folders.blobs][:_PRIMED_BLOBS]:
-            if previous := self._replaced.get(blob.digest):
-                await offer_previous(self._store, previous, blob)
+        await offer_previous(self._store, waiting, self._replaced)
         return waiting
 
     def _read(self, folder: int, path: bytes, mode: int, size: int, known: Seen | None) -> Entry:

@@ -15,7 +15,7 @@ MAX_TEXT_BYTES = 64 << 20
 
 _WINDOWS = (4, 64)  # How many lines ahead a short edit must end; most end at once.
 _EXACT_CELLS = 1 << 29  # The exact search keeps one bit for each pair of lines: 64 MiB.
-_BANDED_CELLS = 1 << 36  # The banded search is small, but its worst case takes time for each pair: seconds.
+_BANDED_CELLS = 1 << 33  # The banded search is small, but its worst case takes time for each pair: a second.
 
 _Run = tuple[int, int, int]  # Equal lines: the start in each text, and how many.
 

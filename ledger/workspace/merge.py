@@ -1,9 +1,12 @@
 """Three-way merge of snapshots."""
 
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
+
+from anyio.to_thread import run_sync
 
 from blobstore import Digest
 from ledger.workspace.diff3 import Side, merge_text
@@ -117,8 +120,14 @@ class _Merge:
         return Merged(root, {} if self._prefer else dict(sorted(self._conflicts.items())))
 
     async def _follow(self, base: _Placed, ours: _Placed | None, theirs: _Placed | None) -> None:
-        fates: Mapping[Side, _Placed | None] = {"ours": ours, "theirs": theirs}
-        if ours and theirs:
+        fates: dict[Side, _Placed | None] = {"ours": ours, "theirs": theirs}
+        if ours and theirs and ours.path != theirs.path:
+            # A link that replaced a file, or the reverse, is a new thing: it does not follow the old one's rename.
+            for side, fate in fates.items():
+                if fate and fate.entry.is_link != base.entry.is_link:
+                    self._claim(side, fate, None)
+                    fates[side] = None
+        if ours and theirs and all(fates.values()):
             entry, conflict = await self._combine(base.path, base.entry, ours.entry, theirs.entry)
             moves = {side: fate.path for side, fate in fates.items() if fate and fate.path != base.path}
             if len(set(moves.values())) == 2:
@@ -194,7 +203,7 @@ class _Merge:
             found = await self._trees.read(entry.digest for entry in versions)
             if not any(map(is_binary, found.values())):
                 texts = found[base.digest] if base else b"", found[ours.digest], found[theirs.digest]
-                merged = merge_text(*texts, labels=self._labels, prefer=self._prefer)
+                merged = await run_sync(partial(merge_text, *texts, labels=self._labels, prefer=self._prefer))
                 return self._trees.add_file(path, merged.content, mode), "content" if merged.conflicted else None
         return Entry(mode, undecided.digest, undecided.size), "binary"
 

@@ -8,6 +8,8 @@ import zlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple
 
+from anyio.to_thread import run_sync
+
 from blobstore import Digest
 from ledger.workspace.lines import MAX_TEXT_BYTES, Hunk, diff_lines, is_binary, split_lines
 from ledger.workspace.paths import quote_path
@@ -75,7 +77,7 @@ async def patch(trees: Trees, changes: Sequence[FileChange], show: Reveal) -> As
         if _needs_content(change):
             old = await show(await anext(contents)) if change.old else b""
             new = await show(await anext(contents)) if change.new else b""
-            parts += _body(change, old, new)
+            parts.append(await run_sync(b"".join, _body(change, old, new)))
         elif not (change.old and change.new and change.old.digest == change.new.digest):
             parts.append(b"Binary files %s and %s differ\n" % _labels(change))
         yield b"".join(parts).decode()

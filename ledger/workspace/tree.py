@@ -27,6 +27,7 @@ BATCH_BYTES = 8 << 20
 """How much file content is read, or waits to be written, at one time."""
 
 _CACHED_ENTRIES = 200_000
+_OFFERED = 16
 
 
 class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -78,10 +79,12 @@ def decode_folder(digest: Digest, data: bytes) -> Folder:
         raise IntegrityError(f"blob {digest.hex()} is not a snapshot folder: {error}") from error
 
 
-async def offer_previous(store: BlobStore, previous: Digest, blob: Blob) -> None:
-    """Let `blob` be stored as a delta on the version it replaces, if the store does not have that in mind."""
-    if len(blob.data) >= MIN_SPLICED and not store.catalog.recent.largest(blob.group):
-        await store.prime([previous], blob.group)
+async def offer_previous(store: BlobStore, blobs: Sequence[Blob], replaced: Mapping[Digest, Digest]) -> None:
+    """Let a few edited blobs be stored as deltas on the versions they replace, which the store may have forgotten."""
+    edited = [blob for blob in blobs if blob.digest in replaced and len(blob.data) >= MIN_SPLICED]
+    for blob in edited[:_OFFERED]:
+        if not store.catalog.recent.largest(blob.group):
+            await store.prime([replaced[blob.digest]], blob.group)
 
 
 def in_batches(entries: Sequence[Entry]) -> Iterable[Sequence[Entry]]:
@@ -234,12 +237,14 @@ class Trees:
     async def write_files(self, root: Digest | None, contents: Mapping[bytes, bytes | None]) -> Digest:
         """Set or delete files by content. A file that is replaced keeps its permissions."""
         changes: dict[bytes, Entry | None] = dict.fromkeys(contents)
+        replaced = {}
         for path, content in contents.items():
             if content is not None:
                 old = await self.find(root, path)
                 changes[path] = new = self.add_file(path, content, old.mode if old and old.is_file else FILE_MODE)
                 if old:
-                    await offer_previous(self.store, old.digest, self._unstored[new.digest])
+                    replaced[new.digest] = old.digest
+        await offer_previous(self.store, self.new_blobs, replaced)
         return await self.edit(root, changes)
 
 

@@ -20,7 +20,7 @@ async def authors(trace, node, name):
 
 
 @pytest.mark.parametrize("seed", range(4))
-async def test_blame_and_merge_agree_with_git_on_random_histories(local_trace, git, seed):
+async def test_blame_and_merge_agree_with_git_on_random_histories(local_trace, git, home, seed):
     trace = local_trace
     random, commits, files = Random(seed), {}, {}
 
@@ -51,8 +51,12 @@ async def test_blame_and_merge_agree_with_git_on_random_histories(local_trace, g
     labels = {commit: node for node, commit in commits.items()}
     for node in random.sample(list(commits), len(commits)):
         name, content = files[node]
+        alone = await trace.blame_file(node, name)
+        if random.random() < 0.4:
+            shutil.rmtree(home / "cache", ignore_errors=True)
+        assert await trace.blame_all_files(node) == {name: alone}
         expected = re.findall(r"^\w{40}", git("blame", "-p", commits[node], "--", name).stdout.decode(), re.MULTILINE)
-        assert [(line.line, line.text, line.node_id) for line in await trace.blame_file(node, name)] == [
+        assert [(line.line, line.text, line.node_id) for line in alone] == [
             (index + 1, text, labels[commit])
             for index, (text, commit) in enumerate(zip(content.decode().splitlines(), expected, strict=True))
         ]
@@ -136,3 +140,20 @@ async def test_the_cache_is_extended_and_can_be_dropped(url, home, monkeypatch):
 async def test_a_line_names_its_action_agent_and_model(trace):
     node = await trace.add_node({"type": "write"}, files={"a": "1"}, agent="coder", context={"model": "small"})
     assert await trace.blame_file(node, "a") == [BlameLine(1, "1", node, "write", "coder", "small", "step", False)]
+
+
+async def test_blaming_all_files_equals_blaming_each(local_trace, home):
+    trace, random = local_trace, Random(9)
+    nodes = [await step(trace, {name: b"".join(fresh_lines(30)) for name in "abcde"})]
+    for _ in range(60):
+        parent, other = random.choices(nodes[-8:], k=2)
+        name = random.choice(await trace.list_code_files(parent))
+        lines = edit(random, (await trace.load_file_bytes(parent, name)).splitlines(keepends=True))
+        changes = {name: None, name + "x" * (random.random() < 0.1): b"".join(lines)}
+        nodes.append(
+            await (trace.merge_nodes(parent, other) if random.random() < 0.3 else step(trace, changes, parent))
+        )
+    for node in nodes[::-6]:
+        each = {name: await trace.blame_file(node, name) for name in await trace.list_code_files(node)}
+        shutil.rmtree(home / "cache", ignore_errors=True)
+        assert await trace.blame_all_files(node) == each

@@ -147,3 +147,11 @@ async def test_tree_merges_agree_with_git(local_trace, work, git, tmp_path):
             await trace.restore(node.node_id, work)
             assert read_folder(work) == read_folder(git.folder)
     assert 10 < clean < 45
+
+
+async def test_a_link_that_replaced_a_file_does_not_follow_its_rename(trace, work):
+    base = await step(trace, "root", {"a": TEXT})
+    write_folder(work, {b"a": ("link", b"elsewhere")})
+    merged = await trace.merge_nodes(await trace.snapshot(work), await step(trace, base, {"a": None, "b": TEXT}))
+    assert (await trace.get_node(merged)).result["conflicts"] == ["b"]
+    assert await files_of(trace, merged) == {"a": "elsewhere", "b": TEXT}

@@ -79,6 +79,7 @@ class Origins:
         return lines
 
     async def blame_all(self) -> dict[str, list[BlameLine]]:
+        await self._blamer.expect_many_files(self._revision)
         return {
             os.fsdecode(await self._reveal(path)): lines
             for path, entry in (await self._trees.files(self._root)).items()
