@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import anyio.to_thread
+
 from blobstore import BlobNotFoundError, Digest
 from ledger.api.ledger import Ledger
 from ledger.api.tasks import check_limit, parse_digest
@@ -195,7 +197,7 @@ class ScopedWriter:
 
     async def store_spans(self, spans: Sequence[Span]) -> Stored:
         """Store the spans whose tasks are in the scope, and count the others as `refused`. If that is all, raise."""
-        token, stored, nodes = self.token, Stored(), draft_spans(spans)
+        token, stored, nodes = self.token, Stored(), await anyio.to_thread.run_sync(draft_spans, spans)
         for node in nodes:
             node.agent, node.task.agent = token.stamp(node.agent), token.stamp(node.task.agent)
         await DraftStore(self._led.storage, {"format": "otlp"}, stored, admit=token.scope.covers).store(nodes)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 from litestar import MediaType, Response, get, post
+from litestar.openapi import ResponseSpec
 from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, PathParameter, QueryParameter
 from litestar.response import Stream
 
@@ -47,7 +48,11 @@ class Original:
     original: str
 
 
-@post("/v1/nodes", opt=needs("writer"))
+@post(
+    "/v1/nodes",
+    opt=needs("writer"),
+    responses={200: ResponseSpec(Receipt, description="It was added before.", generate_examples=False)},
+)
 async def append(
     request: AnyRequest,
     data: JSONBody[NewNode],

@@ -65,8 +65,8 @@ class Guard:
             return
         load, need, headers = self._service.load, scope["route_handler"].opt.get("needs"), Headers.from_scope(scope)
         with ExitStack() as held:
-            held.enter_context(load.request())
             if need in ROLES:
+                held.enter_context(load.request())
                 token = scope["auth"] = await self._service.gate.tokens.authenticate(_bearer(headers))
                 token.require(need)
                 held.enter_context(load.share(token.id))
@@ -75,6 +75,9 @@ class Guard:
             upload = held.enter_context(Upload(load, load.limits.body if need == "writer" else _SMALL_BODY))
             bodies = [(await upload.read(headers, receive)).removeprefix(codecs.BOM_UTF8)]
             MutableScopeHeaders(scope)["content-length"] = str(len(bodies[0]))
+            if need not in ROLES:
+                # Only now, or anyone could take every place by starting bodies and never ending them.
+                held.enter_context(load.request())
 
             async def replay() -> Any:
                 if bodies:

@@ -32,7 +32,11 @@ async def alive() -> Health:
     return Health()
 
 
-@get("/readyz", opt=needs("nothing"), responses={503: ResponseSpec(Failure, description="Not ready.")})
+@get(
+    "/readyz",
+    opt=needs("nothing"),
+    responses={503: ResponseSpec(Failure, description="Not ready.", generate_examples=False)},
+)
 async def ready(request: AnyRequest) -> Health:
     """Answers 200 if the ledger can be read and the server has room for a request."""
     with anyio.move_on_after(_READY_WITHIN):

@@ -54,6 +54,8 @@ class Server:
             interface="asgi3",
             lifespan="off",
             ws="none",
+            http="h11",  # httptools would hold headers of any length, from anyone.
+            h11_max_incomplete_event_size=2**16,
             log_config=None,
             access_log=False,  # A query can hold what the ledger masks.
             server_header=False,

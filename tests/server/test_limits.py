@@ -2,7 +2,7 @@ import asyncio
 import codecs
 import gzip
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 import pytest
@@ -15,11 +15,11 @@ NODE = json.dumps({"task": "task", "action": {"type": "x"}}).encode()
 
 
 @asynccontextmanager
-async def unfinished(client, headers, body=b"", path="/v1/traces"):
+async def unfinished(client, headers, body=b"", path="/v1/traces", method="POST"):
     """Send the start of a request and never its end. Yield a function that waits for the status."""
     reader, writer = await asyncio.open_connection(client.base_url.host, client.base_url.port)
     headers = {"host": "localhost", "authorization": client.headers["authorization"], **PROTOBUF, **headers}
-    lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+    lines = [f"{method} {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
     writer.write("\r\n".join(lines).encode() + body)
 
     async def status():
@@ -97,6 +97,25 @@ async def test_overload_is_told_to_come_back(local, serving):
                 assert (await client.get("/healthz")).status_code == 200
         await until(lambda: load.requests == load.held_bytes == 0)
         assert (await client.get("/v1/tasks")).status_code == 200
+
+
+async def test_stalled_requests_without_a_token_take_no_places(local, serving):
+    stalled = {"authorization": "", "content-length": 9}, b".", "/readyz", "GET"
+    async with (
+        serving(local, limits=Limits(requests=2)) as client,
+        unfinished(client, *stalled),
+        unfinished(client, *stalled),
+    ):
+        await until(lambda: client.server.app.service.load.held_bytes == 2)
+        assert (await client.get("/v1/tasks")).status_code == 200
+
+
+async def test_headers_without_end_are_refused(http):
+    reader, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
+    writer.write(b"GET /healthz HTTP/1.1\r\nhost: localhost\r\nx-long: " + b"a" * 2**20)
+    with anyio.fail_after(5), suppress(ConnectionError):  # It may close with the rest unread, which resets.
+        assert b" 400 " in await reader.readline()
+    writer.close()
 
 
 async def test_bodies_in_memory_are_bounded_together(local, serving):
