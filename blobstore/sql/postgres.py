@@ -29,7 +29,11 @@ _ATTEMPTS = 5
 _UNDEFINED_TABLE = "42P01"
 
 # Settings last one transaction, so that a pooler may hand the connection to another ledger in between.
-_READ_SETTINGS = "SELECT set_config('search_path', ?, true), set_config('jit', 'off', true)"
+# Plans are cached, and one made while a table was small must not go on scanning it whole.
+_READ_SETTINGS = (
+    "SELECT set_config('search_path', ?, true), set_config('enable_seqscan', 'off', true), "
+    "set_config('jit', 'off', true)"
+)
 # A writer that hangs while it holds the lock is cut off, or it would stop every other.
 _WRITE_SETTINGS = (
     f"{_READ_SETTINGS}, set_config('idle_in_transaction_session_timeout', '60s', true), "
