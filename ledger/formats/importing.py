@@ -64,7 +64,7 @@ async def import_all(storage: Storage, given: Iterable[Importable], progress: Pr
         done += source.size
         advance(0)
     if reports and all(report.skipped for report in reports):
-        raise UnknownFormatError(f"none of the {len(reports)} files found holds a run in a known format")
+        raise UnknownFormatError(f"found no run in a known format among {len(reports)} JSON file(s)")
     if any(report.error for report in reports):
         raise ImportFailedError(reports)
     return reports

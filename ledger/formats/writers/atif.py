@@ -78,6 +78,7 @@ class _Steps:
     def __init__(self) -> None:
         self.steps: list[Json] = []
         self._reply: Json | None = None
+        self._call_ids: set[str] = set()
 
     def add(self, row: Row, subagent: Json | None) -> None:
         if row.parent is None:
@@ -126,8 +127,9 @@ class _Steps:
             step |= present(metrics=metrics)
         calls = step.setdefault("tool_calls", [])
         call_id = text(row.context.get("call_id")) or row.node_id
-        if any(call["tool_call_id"] == call_id for call in calls):
+        if call_id in self._call_ids:
             call_id = row.node_id
+        self._call_ids.add(call_id)
         arguments = arguments_of(row.arguments)
         calls.append({"tool_call_id": call_id, "function_name": row.name, "arguments": arguments, "extra": _extra(row)})
         if row.status not in ("pending", "running") or row.result is not None or subagent:
