@@ -51,7 +51,7 @@ def read_blobs(url):
     records = {}
     for pack, at, length, header, body in sql(url, "SELECT pack, at, length, header, body FROM frames"):
         data = zstandard.decompress(body or Path(url, "packs", pack).read_bytes()[at : at + length])
-        digests, lengths, recipes = msgpack.decode(header)
+        digests, lengths, recipes, *_ = msgpack.decode(header)
         for position, size in enumerate(lengths):
             record, data = data[:size], data[size:]
             records[digests[32 * position :][:32]] = msgpack.decode(record)[1] if position in recipes else [record]

@@ -59,7 +59,7 @@ class Node(Struct, eq=False):
         return next(filter(None, ends), None) or self.call.ended or self.added.event.time
 
     def fingerprint(self, role: Literal["input", "output"]) -> Digest | None:
-        return next((event.fingerprint(role) for _, event in reversed(self.changes) if role in event.blobs), None)
+        return next(filter(None, (event.fingerprint(role) for _, event in reversed(self.changes))), None)
 
     def path(self) -> "list[Node]":
         """Return the nodes from the root to this one."""

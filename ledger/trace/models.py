@@ -214,6 +214,8 @@ class TraceNode(Model):
     id: str = ""
     task_id: str = ""
     name: str = ""
+    summary: str = ""
+    """The start of the first few arguments."""
     kind: Kind = "step"
     status: Status = "completed"
     agent: str | None = None

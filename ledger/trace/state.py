@@ -174,7 +174,7 @@ class StateMethods(TraceBase):
     async def _state(self, node: Node, *, exact: bool) -> Any:
         if saved := node.attachments.get(STATE):
             return (await self.task.values([saved], exact=exact)).get(saved)
-        root, blobs, agent = node.path()[0].blobs, node.blobs, node.call.agent
+        root, blobs, agent = (await self.task.tree()).root.blobs, node.blobs, node.call.agent
         digests = (
             root.get("input"),
             root.get("context"),

@@ -1,6 +1,8 @@
 """From tree nodes and their values to the records that users see."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from ledger.log.events import NON_VALUE_ROLES
@@ -9,6 +11,9 @@ from ledger.projections.search import moment
 from ledger.projections.tree import Node, TaskTree
 from ledger.trace.models import ActionRecord, TraceNode
 from ledger.trace.task import Task, Values
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxlist, _SHORT.maxdict, _SHORT.maxstring = 1, 3, 3, 40
 
 
 def name_of(action: Mapping[str, Any]) -> str:
@@ -23,6 +28,12 @@ def arguments_of(action: Any) -> Any:
     return (
         action["arguments"] if "arguments" in action else {key: item for key, item in action.items() if key != "type"}
     )
+
+
+def _summary(arguments: Any) -> str:
+    if not isinstance(arguments, Mapping):
+        return _SHORT.repr(arguments)
+    return ", ".join(f"{key}={_SHORT.repr(value)}" for key, value in islice(arguments.items(), 4))
 
 
 async def trace_nodes(task: Task, tree: TaskTree, nodes: Sequence[Node]) -> list[TraceNode]:
@@ -52,6 +63,7 @@ def _trace_node(task: Task, tree: TaskTree, node: Node, values: Values) -> Trace
         id=format_id(call.id),
         task_id=values.text(task.name),
         name=values.text(call.name),
+        summary=_summary(arguments_of(given)),
         kind=call.kind,
         status=node.status,
         agent=call.agent and values.text(call.agent),

@@ -159,7 +159,7 @@ class _Walk:
         if flat is None and self.fallback:
             flat = self.fallback(value)
         if flat is None:
-            return self.opaque(value, _describe(value))
+            return self.opaque(value, describe(value))
         self.exact &= flat.form != "opaque"
         result = {TAG: flat.form, "class": self.plain(flat.class_name, depth), "value": self.plain(flat.value, depth)}
         return result if flat.state is None else result | {"state": self.plain(flat.state, depth)}
@@ -171,7 +171,7 @@ class _Walk:
         return {TAG: "opaque", "class": self.plain(class_name(type(value)), 0), "value": text[:_REPR_LENGTH]}
 
 
-def _describe(value: object) -> str:
+def describe(value: object) -> str:
     try:
         return re.sub(r" at 0x[0-9a-f]+", "", repr(value)[: 20 * _REPR_LENGTH])
     except Exception:
@@ -201,3 +201,6 @@ def encode(
 def fingerprint_of_stored(data: bytes) -> Digest:
     """Compute the fingerprint of a stored value: the BLAKE3 of its JSON with keys sorted."""
     return digest_of(_encode_sorted(json.decode(data)))
+
+
+_describe = describe

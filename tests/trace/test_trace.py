@@ -32,6 +32,7 @@ async def test_a_node_comes_back_as_it_was_at_the_call(led, trace):
     )
     assert (node.action, node.result) == (step("verify", op="relu"), {"rows": [1]})
     assert (node.metrics, node.state_snapshot) == ({"performance": 1.5}, {"iteration": 3})
+    assert node.summary == "op='relu'"
     assert abs(node.started_at - datetime.now(UTC)) < timedelta(minutes=1)
     for reference in (node.id, "001", "1"):
         assert await trace.get_node(reference) == node
