@@ -51,6 +51,7 @@ class Original:
 @post(
     "/v1/nodes",
     opt=needs("writer"),
+    response_description="It was added.",
     responses={200: ResponseSpec(Receipt, description="It was added before.", generate_examples=False)},
 )
 async def append(

@@ -15,7 +15,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from ledger.errors import InvalidInputError, LimitError
-from ledger.formats.readers.otlp import SPAN_KINDS, otlp_spans
+from ledger.formats.readers.otlp import SPAN_KINDS, OtlpReader, otlp_spans
 from ledger.formats.spans import Span
 from ledger.server.responses import PROTOBUF, as_json
 from ledger.server.service import AnyRequest, needs, service_of, writer
@@ -73,6 +73,8 @@ def _from_json(body: bytes) -> tuple[list[Span], int]:
         request = msgspec.json.decode(body, type=dict)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidInputError(f"the body is not an OTLP JSON request: {error}") from error
+    if any(request.values()) and not OtlpReader.recognises(request):
+        raise InvalidInputError("the body is not an OTLP JSON request: it has no list `resourceSpans`")
     spans = otlp_spans(request)
     _check_count(len(spans))
     return spans, 0

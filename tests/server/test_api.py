@@ -5,6 +5,7 @@ from urllib.parse import quote
 from prometheus_client.parser import text_string_to_metric_families
 
 from blobstore.errors import UnavailableError
+from ledger.values.encoding import MAX_NESTING
 from tests.server.spans import export, send, span
 from tests.support import sql
 
@@ -86,6 +87,14 @@ async def test_values_that_json_lacks_are_still_valid_json(http):
     assert "NaN" not in response.text.replace('"NaN"', "")
     assert (response.json()["name"], response.json()["result"]["big"]) == ("a\0b\ud800", 2**70)
     assert (await http.get("/v1/search")).status_code == 200
+
+
+async def test_a_deep_value_is_kept_whole_or_refused(http):
+    value = "leaf"
+    for level in range(MAX_NESTING):
+        value = [value] if level % 2 else {"in": value}
+    assert (await append(http, result=[value])).status_code == 413
+    assert (await http.read(f"/v1/nodes/{(await append(http, result=value)).json()['id']}"))["result"] == value
 
 
 async def test_recorded_markup_is_never_a_page(http):

@@ -88,6 +88,7 @@ async def test_bad_requests_name_their_cause(http):
         (b"\xff\xff\xff", PROTOBUF, 400, "not an OTLP protobuf"),
         (b"[1]", as_json, 400, "not an OTLP JSON"),
         (b'{"a":' * 100_000, as_json, 400, "not an OTLP JSON"),
+        (b'{"spans": [{}]}', as_json, 400, "resourceSpans"),
         (no_id, as_json, 400, "traceId"),
         (b"{}", {"content-type": "text/plain"}, 415, "Content-Type"),
         (export(*[{}] * 100_001).SerializeToString(), PROTOBUF, 413, "100,001 spans"),

@@ -13,7 +13,7 @@ from blobstore.sql import Session
 from ledger.audit.access.errors import ForbiddenError, KeyReusedError
 from ledger.audit.access.lookup import Handles
 from ledger.audit.access.tokens import Token
-from ledger.errors import TraceNotInitializedError
+from ledger.errors import LimitError, TraceNotInitializedError
 from ledger.log.events import Event, Kind, NodeAdded, Status
 from ledger.log.ids import NodeId, derived_node_id, format_id, label_of, new_node_id
 from ledger.log.index import TaskRow
@@ -25,6 +25,7 @@ from ledger.trace.task import Task
 from ledger.trace.trace import Trace
 from ledger.trace.views import name_of
 from ledger.values import encode
+from ledger.values.encoding import MAX_NESTING
 
 
 class NewNode(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -65,6 +66,7 @@ class Appender:
     async def append(self, token: Token, new: NewNode, key: str | None) -> Receipt:
         """Return once the node is durable. Requests for one task take turns, so they chain and do not fork it."""
         token.require("writer")
+        _check_nesting(new)
         agent = token.stamp(new.agent)
         async with self._turns.setdefault(new.task, anyio.Lock(fast_acquire=True)):
             row, identifier, earlier = await self._storage.log.read(
@@ -118,6 +120,16 @@ class Appender:
         given = [None if value is None else encode(value, masker, {}).fingerprint for value in (new.action, new.result)]
         if given != [earlier.fingerprint("input"), earlier.fingerprint("output")]:
             raise KeyReusedError("this idempotency key already added a node with another action or result")
+
+
+def _check_nesting(new: NewNode) -> None:
+    """Encoding cuts a value off where it is too deep. A client can send it again, so here it is refused instead."""
+    level: list[Any] = [asdict(new)]
+    for _ in range(MAX_NESTING + 1):
+        inner = (item for each in level for item in (each.values() if type(each) is dict else each))
+        if not (level := [item for item in inner if type(item) in (dict, list)]):
+            return
+    raise LimitError(f"a value is nested over {MAX_NESTING} levels deep")
 
 
 def _outside(token: Token) -> ForbiddenError:
