@@ -21,6 +21,7 @@ _TYPES = {"integer": "INTEGER", "text": "TEXT", "bytes": "BLOB"}
 _BATCH = 512
 _PATIENCE = 60.0
 _PRAGMAS = (
+    "page_size = 2048",  # Each commit rewrites a few whole pages, and each table and index takes at least one.
     "journal_mode = WAL",
     "synchronous = FULL",
     "fullfsync = ON",  # macOS does not flush the drive's cache without it.
