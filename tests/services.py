@@ -89,12 +89,17 @@ class Postgres(Service):
             nobody = pwd.getpwnam("nobody")
             self.options = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
-        initdb = [programs / "initdb", data, "--username=ledger", "--pwfile=password", "--auth=password"]
-        initdb += ["--encoding=UTF8", "--locale=C", "--no-sync"]
-        subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, cwd=self.folder, **self.options)
+        subprocess.run(
+            self.making(programs, data), check=True, stdout=subprocess.DEVNULL, cwd=self.folder, **self.options
+        )
         self.command = [programs / "postgres", "-D", data, "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
         self.command += ["-c", "max_connections=300"]
         self.start()
+
+    def making(self, programs, data):
+        """Return the command that fills the data folder."""
+        account = ["--username=ledger", "--pwfile=password", "--auth=password"]
+        return [programs / "initdb", data, *account, "--encoding=UTF8", "--locale=C", "--no-sync"]
 
     def url(self, database="postgres"):
         return f"postgresql://ledger:{self.password}@127.0.0.1:{self.port}/{database}"

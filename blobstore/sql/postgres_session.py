@@ -89,7 +89,11 @@ class PostgresSession:
             )
 
     def create(self, table: Table) -> None:
-        statements = table.index_statements()
+        # SQLite's indexes end in the row's key, and queries rely on that for their order.
+        indexes = [
+            index._replace(columns=tuple(dict.fromkeys((*index.columns, *table.key)))) for index in table.indexes
+        ]
+        statements = table._replace(indexes=tuple(indexes)).index_statements()
         if not self.has_table(table.name):
             columns = ", ".join(f"{name} {_TYPES[kind]}" for name, kind in table.columns.items())
             self._queue(f"CREATE TABLE {table.name} ({columns}, PRIMARY KEY ({', '.join(table.key)}))")

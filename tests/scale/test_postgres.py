@@ -11,10 +11,20 @@ from blobstore.sql import Table
 from blobstore.sql.postgres import PostgresDatabase
 from ledger.errors import FileSystemStateError, InvalidInputError, MissingExtraError, MissingKeyError
 from ledger.log.locations import open_database
-from tests.services import free_port
+from tests.services import Postgres, free_port
 from tests.support import run_command
 
 NOTES = Table("notes", {"id": "integer", "body": "text"})
+
+
+class Standby(Postgres):
+    def __init__(self, primary):
+        super().__init__()
+        self._primary = primary
+
+    def making(self, programs, data):
+        options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        return [programs / "pg_basebackup", "--pgdata", data, "--dbname", self._primary.url(), *options]
 
 
 def schema_of(url):
@@ -170,6 +180,20 @@ async def test_a_role_that_may_only_read_sees_every_write(postgres, postgres_url
             assert (await auditor.verify()).problems == []
             with pytest.raises(FileSystemStateError, match="read-only"):
                 await auditor.trace("other")
+
+
+async def test_a_standby_is_the_same_ledger_and_can_be_searched(postgres, postgres_url):
+    async with ledger.open(postgres_url) as led:
+        await (await led.trace("task")).add_node({"type": "step"}, {})
+        with Standby(postgres) as standby:
+            url = f"{standby.url()}?schema={schema_of(postgres_url)}"
+            async with ledger.open(url) as reader:
+                assert [node.name for node in await reader.search()] == ["step"]
+                assert (await reader.verify()).problems == []
+                assert reader.log.database.location == led.log.database.location
+            standby.sql("SELECT pg_promote()")
+            async with ledger.open(url) as promoted:
+                assert await (await promoted.trace("task")).add_node({"type": "step"}, {}) == "node_002"
 
 
 async def test_a_ledger_that_is_replaced_while_open_is_not_written(postgres, postgres_url):
