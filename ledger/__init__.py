@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ledger.api.opening import open
     from ledger.audit.access.tokens import IssuedToken, Token
     from ledger.audit.report import Problem, VerifyReport
-    from ledger.audit.upkeep import Compaction, Erasure, ErasureRecord, Hold, LegalHoldError, open_receipt
+    from ledger.audit.upkeep import Backup, Compaction, Erasure, ErasureRecord, Hold, LegalHoldError, open_receipt
     from ledger.display import (
         format_node_detail_rich,
         format_node_detail_rich_async,
@@ -97,7 +97,15 @@ _EXPORTS = {
     "ledger.api.opening": ("open",),
     "ledger.audit.access.tokens": ("IssuedToken", "Token"),
     "ledger.audit.report": ("Problem", "VerifyReport"),
-    "ledger.audit.upkeep": ("Compaction", "Erasure", "ErasureRecord", "Hold", "LegalHoldError", "open_receipt"),
+    "ledger.audit.upkeep": (
+        "Backup",
+        "Compaction",
+        "Erasure",
+        "ErasureRecord",
+        "Hold",
+        "LegalHoldError",
+        "open_receipt",
+    ),
     "ledger.display": (
         "format_node_detail_rich",
         "format_node_detail_rich_async",
@@ -181,6 +189,7 @@ __all__ = [
     "ActionRecord",
     "AdoptionRequiredError",
     "AgentInfo",
+    "Backup",
     "BlameLine",
     "BlockingLedger",
     "Compaction",

@@ -11,7 +11,7 @@ from typing import Literal
 
 from blobstore import Blob, BlobStore
 from blobstore.errors import CollectedError, UnavailableError
-from blobstore.sql import Session, write_settings
+from blobstore.sql import Session, read_settings, write_settings
 from ledger.errors import FileSystemStateError
 from ledger.log import segments
 from ledger.log.custody import Custody
@@ -100,6 +100,9 @@ class Writer:
                     self._custody.clear_to_sign(session)
                 event, signer = self._custody.declare(reason)
                 write_settings(session, origin=signer.key.name, blob_owner=file_name(signer.key.name), **settings)
+                if reason != "rotated":  # Only the ledger at this place may delete this origin's packs.
+                    homes = read_settings(session).get("pack_homes", {})
+                    write_settings(session, pack_homes={**homes, signer.key.name: self._database.location})
                 self._blobs.catalog.invalidate()
                 ((_, entry),) = sequence(session, state.index, Draft([event]))
                 state.apply(session, event, entry)
