@@ -1,0 +1,121 @@
+"""Graph state in the ledger's own encoding, with classes admitted by LangGraph's allow-list."""
+
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptRef, _TranscriptWrite
+from msgspec import msgpack
+
+from ledger.errors import InvalidInputError, ReplayError
+from ledger.values import ClassRegistry, Masker, Originals, StoredObject, decode, encode, registered
+from ledger.values.classes import class_name
+
+_SERIALIZED = "langgraph.serialized"
+_SEND = "langgraph.types.Send"
+_SAFE = {".".join(path): path for path in SAFE_MSGPACK_TYPES}
+
+
+def serialized(data: bytes) -> StoredObject:
+    """Stand for a value in LangGraph's own MessagePack. Masking cannot see into that, so its key has it sealed."""
+    return StoredObject(_SERIALIZED, {"secret": data}, "foreign")
+
+
+def named_classes(data: bytes) -> set[tuple[str, str]]:
+    """Return the module and name of each class in LangGraph's MessagePack, without building any."""
+    found = set()
+
+    def note(_: int, payload: memoryview) -> None:
+        match msgpack.decode(payload, ext_hook=note):
+            case [str(module), str(name), *_]:
+                found.add((module, name))
+
+    msgpack.decode(data, ext_hook=note)
+    return found
+
+
+def _loaded_class(name: str) -> type | None:
+    """Find a class that the program has already defined. Where a name was used twice, the later one wins."""
+    module, _, attribute = name.rpartition(".")
+    if isinstance(found := getattr(sys.modules.get(module), "__dict__", {}).get(attribute), type):
+        return found
+    found, waiting, seen = None, [object], set()
+    for kind in waiting:  # Nested, local and generic classes cannot be reached from their module.
+        if id(kind) not in seen:
+            seen.add(id(kind))
+            waiting += type.__subclasses__(kind)
+            with suppress(AttributeError):
+                found = kind if class_name(kind) == name else found
+    return found
+
+
+class Codec(ClassRegistry):
+    def __init__(self, serde: JsonPlusSerializer) -> None:
+        super().__init__(_DeltaSnapshot, parent=registered)
+        self.serde = serde
+        self._allowed = serde._allowed_msgpack_modules
+        self._missing = ""
+
+    def get(self, name: str) -> Any:
+        if name == _SERIALIZED:
+            return self._deserialize
+        kind = super().get(name) or self._admit(name)
+        if kind is None:
+            self._missing = name
+        return kind
+
+    def encode(self, value: object, masker: Masker, originals: Originals, what: str) -> bytes:
+        encoded = encode(value, masker, originals, fallback=self._take_apart)
+        if not encoded.exact:
+            raise InvalidInputError(
+                f"{what} holds something that cannot be stored exactly, such as a client, a function or a cycle. "
+                "For a plain class of your own, call ledger.register(TheClass)"
+            )
+        return encoded.blob.data
+
+    def decode(self, data: bytes, originals: Originals) -> Any:
+        try:
+            return decode(data, originals, classes=self, strict=True)
+        except ReplayError as error:
+            name, self._missing = self._missing, ""
+            if not name:
+                raise
+            raise ReplayError(
+                f"a checkpoint holds a {name}, which is not known or not allowed here: import the class and pass "
+                "it to ledger.register(). If it was renamed or moved, bring the old name back"
+            ) from error
+
+    def _admit(self, name: str) -> type | None:
+        if name in _SAFE:  # The only imports are those on LangGraph's own fixed list.
+            import_module(_SAFE[name][0])
+        kind = _loaded_class(name)
+        allowed = self._allowed
+        if kind and (name in _SAFE or allowed is True or (kind.__module__, kind.__name__) in (allowed or ())):
+            self._classes[name] = kind
+            return kind
+        return None
+
+    def _take_apart(self, value: Any) -> StoredObject | None:
+        if class_name(type(value)) == _SEND:
+            return StoredObject(_SEND, {slot: getattr(value, slot) for slot in value.__slots__}, "attributes")
+        with suppress(Exception):
+            form, data = self.serde.dumps_typed(value)
+            if form == "msgpack":
+                return serialized(data)
+        return None
+
+    def _deserialize(self, value: dict[str, bytes]) -> Any:
+        for path in named_classes(value["secret"]).difference(SAFE_MSGPACK_TYPES):
+            if self.get(".".join(path)) is None:
+                raise ReplayError(f"{'.'.join(path)} is not known")
+        return self.serde.with_msgpack_allowlist(named_classes(value["secret"])).loads_typed(
+            ("msgpack", value["secret"])
+        )
+
+
+def refuse_transcripts(channel: str, value: object) -> None:
+    if isinstance(value, _TranscriptWrite | _TranscriptRef):
+        raise InvalidInputError(f"channel {channel!r} is a TranscriptChannel; use add_messages or DeltaChannel")

@@ -1,0 +1,40 @@
+"""Recognising a value that was encoded before, and copying it, some twenty times faster than encoding or decoding.
+
+A stamp is the value's whole content with its exact types, so a change made in place gives another stamp. Equal
+values may have different stamps. Stamps stay in memory: nothing that was stored is ever unmarshalled.
+"""
+
+import marshal
+from operator import attrgetter
+from typing import Any
+
+Stamp = tuple[Any, bytes, frozenset[str] | None]
+_PARTS = ("__dict__", "__pydantic_extra__", "__pydantic_private__")
+_parts_of = attrgetter(*_PARTS)
+
+
+def stamp_of(value: Any) -> Stamp | None:
+    """Return None for anything but built-in data, or a pydantic model of such data."""
+    given = getattr(value, "__pydantic_fields_set__", None)
+    try:
+        if given is None:
+            return None, marshal.dumps(value), None
+        return type(value), marshal.dumps(_parts_of(value)), frozenset(given)
+    except (ValueError, TypeError, AttributeError):
+        return None
+
+
+def can_be_stamped(encoded: bytes) -> bool:
+    """`marshal` writes any buffer, such as an array, as plain bytes. A masked field may hide one."""
+    return not any(tag in encoded for tag in (b'"bytes"', b'"masked"', b'"ndarray"', b'"numpy"', b'"subclass"'))
+
+
+def copy_from(stamp: Stamp) -> Any:
+    kind, content, given = stamp
+    if given is None:
+        return marshal.loads(content)
+    state = dict(zip(_PARTS, marshal.loads(content), strict=True))
+    state["__pydantic_fields_set__"] = set(given)
+    model = object.__new__(kind)
+    model.__setstate__(state)
+    return model
