@@ -58,7 +58,7 @@ class Compacted:
     bytes_before: int = 0
     bytes_after: int | None = None
     """The size of all frames. A dry run compresses nothing, so it does not know."""
-    database_bytes_freed: int = 0
+    database_bytes_rewritten: int = 0
     complete: bool = True
     """False if writers kept building on dead blobs, so that some are still there."""
 
@@ -68,20 +68,21 @@ async def compact(
     new_finder: Callable[[], RootFinder] | None = None,
     policy: Policy | None = None,
     *,
-    former_owners: Collection[str] = (),
+    owners: Collection[str] | None = None,
     dry_run: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Compacted:
     """Remove each blob that is not a root or part of one, and repack. With no finder, every blob is kept.
 
     Raises `IntegrityError` before removing anything if a root is missing or what it needs cannot be read.
-    Packs are deleted only if their names have this store's owner, or one of `former_owners`.
+    Packs are deleted only if their names begin with one of `owners`; by default, with this store's own.
     """
+    await store.current_generation()
+    owners = [store.catalog.owner] if owners is None else owners
     report, rounds, pause = Compacted(), 0, 0.02
     while rounds < _ROUNDS:
         with scratch_tables(*TABLES) as scratch:
-            run = _Round(store, Census(scratch), new_finder and new_finder(), policy or Policy(), report)
-            run.former_owners = former_owners
+            run = _Round(store, Census(scratch), new_finder and new_finder(), policy or Policy(), owners, report)
             await run.begin(settle=not dry_run)
             try:
                 await run.survey()
@@ -119,10 +120,16 @@ class _Round:
     """One look at the store, and the swaps that follow from it. Frames written after it began are left alone."""
 
     def __init__(
-        self, store: BlobStore, census: Census, finder: RootFinder | None, policy: Policy, report: Compacted
+        self,
+        store: BlobStore,
+        census: Census,
+        finder: RootFinder | None,
+        policy: Policy,
+        owners: Collection[str],
+        report: Compacted,
     ) -> None:
         self._store, self._census, self._finder, self._policy, self._report = store, census, finder, policy, report
-        self.former_owners: Collection[str] = ()
+        self._owners = owners
         self.revived = False
         """A newer frame copies from a dead blob, which therefore stays until another round."""
         self._version = (-1, -1)
@@ -223,9 +230,7 @@ class _Round:
         report.bytes_removed += sum(dead[digest] for digest in dropped)
         report.frames_rewritten += len(swap.removed)
         report.frames_moved += sum(map(self._policy.moves, batch))
-        before = sum(frame.stored for frame in batch if not frame.pack)
-        after = sum(len(frame.header) + len(frame.body or b"") for frame in swap.added)
-        report.database_bytes_freed += max(before - after, 0)
+        report.database_bytes_rewritten += sum(frame.stored for frame in batch if not frame.pack)
         # Only now: a crash before this strands a pack, which the next compaction finds unlisted.
         await self._delete({frame.pack for frame in batch if frame.pack})
         return True
@@ -326,7 +331,7 @@ class _Round:
                 self._report.packs_left += 1
 
     def _owns(self, pack: str) -> bool:
-        return pack.partition("-")[0] in (self._store.catalog.owner, *self.former_owners)
+        return pack.partition("-")[0] in self._owners
 
     def _headers(self, session: Session, after: int) -> list[tuple[int, str | None, int, bytes, bool]]:
         query = "SELECT id, pack, length, header FROM frames WHERE id > ? AND id <= ? ORDER BY id LIMIT ?"

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from msgspec import DecodeError, Struct, msgpack
 
 from blobstore.blob import DIGEST_SIZE, Digest
-from blobstore.compression import compress, decompress
+from blobstore.compression import DENSE, compress, decompress
 from blobstore.errors import IntegrityError
 
 FRAME_SIZE = 256 * 1024
@@ -52,6 +52,8 @@ class Header(Struct, array_like=True):
     joined_digests: bytes
     lengths: list[int]
     recipes: list[int]
+    linked: bool = False
+    """A copy from a record of this frame gives, in place of a digest, how many records before its own that one is."""
 
     @property
     def digests(self) -> list[Digest]:
@@ -65,6 +67,7 @@ class Frame(Struct, array_like=True):
 
 
 _decode_recipe = msgpack.Decoder(Recipe).decode
+_decode_linked = msgpack.Decoder(tuple[int, list[bytes | tuple[bytes | int, int, int]]]).decode
 _decode_header = msgpack.Decoder(Header).decode
 
 
@@ -82,13 +85,44 @@ def read_header(data: bytes) -> Header:
     return header
 
 
+def _link(records: Sequence[Record]) -> list[Record]:
+    """Digests do not compress, and a conversation's recipes are little else."""
+    places = {record.digest: place for place, record in enumerate(records)}
+    linked = list(records)
+    for place, record in enumerate(records):
+        if record.is_recipe:
+            recipe = record.recipe()
+            pieces = [
+                (place - places[piece.source], piece.offset, piece.length)
+                if isinstance(piece, Copy) and piece.source in places
+                else piece
+                for piece in recipe.pieces
+            ]
+            linked[place] = Record(record.digest, msgpack.encode((recipe.depth, pieces)), is_recipe=True)
+    return linked
+
+
+def _unlink(records: list[Record], place: int) -> None:
+    try:
+        depth, pieces = _decode_linked(records[place].data)
+        for at, piece in enumerate(pieces):
+            if type(piece) is tuple and type(distance := piece[0]) is int:
+                pieces[at] = (records[place - distance].digest, piece[1], piece[2])
+    except (DecodeError, IndexError) as error:
+        raise IntegrityError(f"a recipe is damaged ({error})") from error
+    records[place].data = msgpack.encode((depth, pieces))
+
+
 def build_frame(records: Sequence[Record], level: int) -> Frame:
-    header = Header(
+    linked = level >= DENSE and any(record.is_recipe for record in records)
+    records = _link(records) if linked else records
+    header = (
         b"".join([record.digest for record in records]),
         [len(record.data) for record in records],
         [position for position, record in enumerate(records) if record.is_recipe],
     )
-    return Frame(msgpack.encode(header), compress(b"".join([record.data for record in records]), level))
+    body = compress(b"".join([record.data for record in records]), level)
+    return Frame(msgpack.encode((*header, True) if linked else header), body)
 
 
 def read_frame(frame: Frame) -> list[Record]:
@@ -97,10 +131,13 @@ def read_frame(frame: Frame) -> list[Record]:
         raise IntegrityError("a frame's body does not match its header")
     recipes = set(header.recipes)
     spans = pairwise(accumulate(header.lengths, initial=0))
-    return [
+    records = [
         Record(digest, body[start:stop], position in recipes)
         for position, (digest, (start, stop)) in enumerate(zip(header.digests, spans, strict=True))
     ]
+    for place in recipes if header.linked else ():
+        _unlink(records, place)
+    return records
 
 
 def group_records(records: Iterable[Record], size: int = FRAME_SIZE) -> Iterator[list[Record]]:

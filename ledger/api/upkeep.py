@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.api.tasks import When, check_limit, parse_when
-from ledger.bridge import blocking
+from ledger.bridge import blocking, run_blocking
 from ledger.errors import InvalidInputError, TraceNotInitializedError
 from ledger.log.ids import now
+from ledger.log.locations import Url, resolve_url
 from ledger.trace.lookup import find_task_row
 
 if TYPE_CHECKING:
-    from ledger.audit.upkeep import Compaction, Erasure, ErasureRecord, Hold
+    from ledger.audit.upkeep import Backup, Compaction, Erasure, ErasureRecord, Hold
 
 
 def _past(age: When) -> int:
@@ -135,7 +136,7 @@ class UpkeepMethods(LedgerBase):
 
         It is safe beside writers, and if it is killed. Blobs move from the database to the pack backend if they
         take `move_over` bytes, or nothing in their frame was referred to for `move_after`; None turns either off.
-        After an adoption, `own_packs` vouches that no other ledger needs the earlier packs in the backend.
+        After a move or an adoption, `own_packs` vouches that no other ledger needs the earlier packs in the backend.
         """
         from blobstore.backends.database import DatabasePacks
         from blobstore.repacking import Policy
@@ -150,6 +151,35 @@ class UpkeepMethods(LedgerBase):
             self.storage, policy, recent_since, dry_run=dry_run, own_packs=own_packs, progress=progress
         )
 
+    async def backup(
+        self,
+        destination: Url,
+        *,
+        include_key: bool = False,
+        verify: bool = True,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> "Backup":
+        """Copy the ledger, packs included, to a directory while it is in use, and verify the copy.
+
+        Calling it again updates that backup. Masked values cannot be restored without the ledger's key,
+        which is left out unless you ask: whoever has a backup with the key can unmask it and sign as the ledger.
+        """
+        from ledger.audit.upkeep.backup import back_up
+
+        return await back_up(self.log, destination, include_key=include_key, check=verify, progress=progress)
+
+    @staticmethod
+    async def restore_backup(
+        backup: Url, url: Url | None = None, *, blobs: Url | None = None, key: str | None = None
+    ) -> "Backup":
+        """Verify a backup, make a ledger from it where there is none, and adopt that. The backup is left as it is.
+
+        The key is `key`, NODELEDGER_KEY, the one on this machine, or the one in the backup.
+        """
+        from ledger.audit.upkeep.backup import restore
+
+        return await restore(backup, resolve_url(url), blobs=blobs, key=key)
+
 
 class BlockingUpkeepMethods(BlockingLedgerBase):
     erase = blocking(UpkeepMethods.erase)
@@ -161,3 +191,11 @@ class BlockingUpkeepMethods(BlockingLedgerBase):
     retention = blocking(UpkeepMethods.retention)
     set_retention = blocking(UpkeepMethods.set_retention)
     compact = blocking(UpkeepMethods.compact)
+    backup = blocking(UpkeepMethods.backup)
+
+    @staticmethod
+    def restore_backup(
+        backup: Url, url: Url | None = None, *, blobs: Url | None = None, key: str | None = None
+    ) -> "Backup":
+        """See `Ledger.restore_backup`."""
+        return run_blocking(UpkeepMethods.restore_backup(backup, url, blobs=blobs, key=key))

@@ -57,8 +57,8 @@ async def compact(
             await _merge_short_rows(log)
             if reached:
                 await finish(log, reached, collected)
-            elif collected.database_bytes_freed > await log.database.read(_stored_bytes) * _WORTH_SHRINKING:
-                # Later writes use freed pages again, so a small gain is not worth rewriting the database for.
+            elif collected.database_bytes_rewritten > await log.database.read(_stored_bytes) * _WORTH_SHRINKING:
+                # Later writes use freed pages again, so a small change is not worth rewriting the database for.
                 await scrub(log)
     return Compaction(
         **vars(collected),

@@ -101,8 +101,8 @@ async def erase(storage: Storage, selection: Selection | None, *, dry_run: bool,
 
 def left_packs_notice(log: Log, count: int) -> str:
     return (
-        f"{count} replaced pack{'s' * (count != 1)} in {log.packs_url}, which the ledger that this one was copied from "
-        "may still need. If it does not, run `nodeledger compact --own-packs`."
+        f"{count} replaced pack{'s' * (count != 1)} in {log.packs_url}, written before this ledger was moved or "
+        "copied. If no other ledger needs them, run `nodeledger compact --own-packs`."
     )
 
 

@@ -86,27 +86,24 @@ async def collect(
     dry_run: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Compacted:
-    def former_owners(session: Session) -> list[str]:
+    def owned(session: Session) -> set[str]:
         if not dry_run:
             # A copy, or an older state put back, would take the real ledger's newer packs for garbage.
             log.custody.clear_to_sign(session)
-        claimed = read_settings(session).get("packs_claimed", [])
+        here = log.database.location
+        homes = {log.state.key.name: here, **read_settings(session).get("pack_homes", {})}
+        # Packs in an outside backend that were written from another place may still be in use there.
         origins = {declared.key.name for declared in log.state.keys}
-        witness = log.custody.witness
-        # An earlier origin's packs are ours if they are in our own storage, or were written from this very place.
-        here = {
-            origin for origin in origins if (seen := witness.last_written(origin)) and seen.location == witness.location
-        }
-        return [file_name(origin) for origin in origins if log.packs_url is None or origin in {*here, *claimed}]
+        return {file_name(origin) for origin in origins if log.packs_url is None or homes.get(origin) == here}
 
-    owners = await log.read(former_owners)
-    return await compact(log.blobs, new_roots, policy, former_owners=owners, dry_run=dry_run, progress=progress)
+    owners = await log.read(owned)
+    return await compact(log.blobs, new_roots, policy, owners=owners, dry_run=dry_run, progress=progress)
 
 
 async def claim_packs(log: Log) -> None:
-    """Take over the packs written before an adoption. The user vouches that no other ledger needs them."""
-    origins = await log.read(lambda _: sorted({declared.key.name for declared in log.state.keys}))
-    await log.database.write(lambda session: write_settings(session, packs_claimed=origins))
+    """Take over the packs written before a move or an adoption. The user vouches that no other ledger needs them."""
+    homes = await log.read(lambda _: {declared.key.name: log.database.location for declared in log.state.keys})
+    await log.database.write(lambda session: write_settings(session, pack_homes=homes))
 
 
 async def finish(log: Log, reached: int, collected: Compacted) -> None:

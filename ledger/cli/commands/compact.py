@@ -44,7 +44,7 @@ def _say_compaction(report: Compaction) -> None:
     metavar="KIB",
     help="Move blobs of this size to packs; 0 is off.",
 )
-@click.option("--own-packs", is_flag=True, help="After `adopt`: no other ledger needs the earlier packs.")
+@click.option("--own-packs", is_flag=True, help="After a move or `adopt`: no other ledger needs the earlier packs.")
 @json_option
 @with_ledger()
 async def command(led: Ledger, dry_run: bool, move_after: str, move_over: int, own_packs: bool, as_json: bool) -> None:
