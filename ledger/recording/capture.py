@@ -4,7 +4,7 @@ from typing import Any
 
 from ledger.values import StoredObject
 from ledger.values.classes import class_name, flatten
-from ledger.values.encoding import MAX_NESTING, MAX_VALUE_SIZE, _describe
+from ledger.values.encoding import MAX_NESTING, MAX_VALUE_SIZE, describe
 from ledger.values.scalars import standard_for
 
 _ITEM_COST = 64
@@ -82,7 +82,7 @@ class Copier:
         except Exception:  # The object's own code failed, or it has no exact form.
             flat = None
         if flat is None:
-            return _opaque(value, _describe(value))
+            return _opaque(value, describe(value))
         return StoredObject(flat.class_name, self._copy(flat.value, depth), flat.form, self._copy(flat.state, depth))
 
 

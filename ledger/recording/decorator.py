@@ -158,8 +158,10 @@ _WRAPPERS: tuple[tuple[Callable[[Any], bool], Callable[[Any, Prepare], Any]], ..
 def skill(function: F, /) -> F: ...
 @overload
 def skill(
-    name: str | None = None,
+    function: str | None = None,
+    /,
     *,
+    name: str | None = None,
     kind: Kind = "tool",
     version: str | int | None = None,
     context: Mapping[str, Any] | None = None,
@@ -170,7 +172,21 @@ def skill(
     exclude: Collection[str] = (),
     fingerprints_only: bool = False,
 ) -> Skill: ...
-def skill(function: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
+def skill(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    kind: Kind = "tool",
+    version: str | int | None = None,
+    context: Mapping[str, Any] | None = None,
+    idempotent: bool = False,
+    key: Callable[..., object] | None = None,
+    critical: bool = False,
+    agent: str | None = None,
+    exclude: Collection[str] = (),
+    fingerprints_only: bool = False,
+) -> Any:
     """Record each call of a function, coroutine, generator or method, or a `with` block, as a node.
 
     A replay matches a call by `name`, `version` and its arguments, or by what `key` returns when given them.
@@ -180,10 +196,17 @@ def skill(function: Any = None, /, *, name: str | None = None, **options: Any) -
     carry_context()
     if isinstance(function, str):
         function, name = None, function
-    if isinstance(options.get("exclude"), str):
-        options["exclude"] = (options["exclude"],)
-    if options.get("version") is not None:
-        options["version"] = str(options["version"])
-    options["context"] = options.get("context") or {}
-    made = Skill(Definition("skill" if name is None else name, **options), named=name is not None)
+    definition = Definition(
+        "skill" if name is None else name,
+        kind,
+        None if version is None else str(version),
+        context or {},
+        idempotent,
+        key,
+        critical,
+        (exclude,) if isinstance(exclude, str) else exclude,
+        fingerprints_only,
+        agent,
+    )
+    made = Skill(definition, named=name is not None)
     return made if function is None else made(function)

@@ -14,7 +14,7 @@ from ledger.recording.call import Call, Replayed, Scope, collector
 from ledger.recording.files import RunFiles
 from ledger.recording.journal import Entry, Journal
 from ledger.recording.nodes import describe, encode_input, shown_arguments
-from ledger.recording.records import PASSED_OVER, RUN_ENDED, Key, Records, new_session, slot_of
+from ledger.recording.records import DIGEST_SIZE, PASSED_OVER, RUN_ENDED, Key, Records, new_session, slot_of
 from ledger.recording.replay import Policy, Replay
 from ledger.recording.settings import Settings
 from ledger.recording.steps import Steps
@@ -73,7 +73,9 @@ class DurableTask:
         self.session, self.policy = records.session, policy
         replay = self.replay = Replay(reader or self.task, records, policy, self._is_concurrent)
         if files := self.files:
-            self.journal.before_scanning = lambda: files.catch_up(records.path)
+            self.journal.before_scanning = lambda: (
+                None if replay.has_forked else files.catch_up(replay.end, records.path)
+            )
         return replay
 
     def count(self, key: bytes) -> int:
@@ -89,7 +91,9 @@ class DurableTask:
         digest = self.task.storage.require_secret().keyed_hash(
             b"call %b %b %b" % (fingerprint, self.job, ascii((definition.name, definition.version)).encode())
         )
-        call.key = Key(self.session, caller.slot, definition.observed, digest).pack()
+        if self.replay and caller.slot == Scope.slot and not definition.observed and not self.is_guest:
+            yield from self._choose_session(self.replay, call, digest[:DIGEST_SIZE])
+        call.key = Key(self.session, caller.slot, definition.observed, digest[:DIGEST_SIZE]).pack()
         call.occurrence = self.count(call.key)
         slot = slot_of(call.key, call.occurrence)
         # A block may be added or removed without changing the place of the calls inside it.
@@ -139,6 +143,12 @@ class DurableTask:
             return  # The program did not fail. The call stays as the record has it.
         if error is not None:
             self._failures.append((error, call.node, self._begun))
+        elif self.replay and call.continues and not call.definition.observed and not self.replay.is_live:
+            try:
+                yield from self.replay.let_others_catch_up(call)
+            except GeneratorExit:  # The caller was cancelled, but the call has happened.
+                self.journal.post(self._finish_entry(call))
+                raise
         if call in self._cut_short:
             if self._cut_short.pop(call) < len(call.chunks or ()) or call.status != "cancelled":
                 yield from self._unless_collecting(self._amendment(call))
@@ -204,9 +214,20 @@ class DurableTask:
                 waiting += [(each.__context__, False), *((cause, is_direct) for cause in (each.__cause__, *members))]
         return [
             node
-            for raised, node, begun in self._failures
+            for raised, node, begun in list(self._failures)
             if id(raised) in reached and (reached[id(raised)] or begun == self._begun)
         ]
+
+    def _choose_session(self, replay: Replay, call: Call, digest: bytes) -> Steps:
+        key = Key(self.session, Scope.slot, False, digest).pack()
+        if slot_of(key, self._occurrences[key]) in replay.records.by_slot:
+            return
+        if self._begun:
+            yield from replay.move_on(call)
+        elif replay.look_back(digest) and (files := self.files):
+            self.session, self._begun = replay.records.session, 1
+            yield lambda: files.restore(replay.reached)
+        self.session = replay.records.session
 
     def _identity(self, call: Call) -> tuple[bytes, bool]:
         """A hash of the unmasked arguments, so that a change of masking rules never changes a match."""
@@ -243,8 +264,6 @@ class DurableTask:
             if replay and replay.has_forked and not self._is_writing:
                 self.journal.continue_from(replay.reached)
                 self.moves_current = True
-                if self.files:
-                    self.files.stop_following()
             if replay and replay.passed_over:
                 passed_over, replay.passed_over = replay.passed_over[:_MOST_LISTED], []
             moves, self.moves_current, self._is_writing = self.moves_current, False, True
@@ -260,7 +279,10 @@ class DurableTask:
             entry.prelude = prelude
 
     def _finish_entry(self, call: Call) -> Entry:
-        entry = Entry(call, wants_files=self.files is not None and not self.closed, adopted=call in self._adopted)
+        replay = self.replay
+        is_in_the_past = replay is not None and replay.outstanding > 0 and not replay.is_live
+        wants_files = self.files is not None and not self.closed and not (is_in_the_past and call.definition.observed)
+        entry = Entry(call, wants_files=wants_files, adopted=call in self._adopted)
         self._adopted.discard(call)
         entry.spec = describe(call, self.task, entry.originals, finished=True)
         if self._open:

@@ -80,9 +80,10 @@ class RunFiles:
                     run_blocking(restore_node(self._task, step, self.directory, changes_only=True))
                 self._at = step
 
-    def catch_up(self, path: list[Node]) -> None:
-        """Apply what follows the last replayed call and was not a call's doing, such as a merge or a person's edit."""
+    def catch_up(self, end: Node, path: list[Node]) -> None:
+        """Go to the record's end, and on through what no call did, such as a merge or a person's edit."""
         with self.lock:
+            self.advance(end)
             if self._at is None:
                 return
             rest = path[self._at.depth + 1 :]

@@ -160,7 +160,9 @@ class Inside:
             self._token = context.get_current()
             context.attach(self._telemetry)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        if kind is GeneratorExit and active.get() is not self._call:
+            return  # A dropped coroutine is closed in whatever context happens to be running.
         # Values are put back, not tokens: a generator may be closed from another context than it began in.
         self._inner, self._call.suspended = active.get(), True
         active.set(self._outer)

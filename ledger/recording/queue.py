@@ -11,7 +11,7 @@ from contextlib import suppress
 from contextvars import Context
 
 from ledger.errors import FileSystemStateError, InvalidInputError, TraceSystemError
-from ledger.log.ids import NodeId, TaskId, derived_node_id, new_task_id, now
+from ledger.log.ids import NodeId, TaskId, new_task_id, now
 from ledger.recording.call import Call, collector
 from ledger.recording.nodes import add_call, describe
 from ledger.recording.settings import Settings
@@ -24,11 +24,13 @@ MAX_QUEUED = 64 * 2**20
 """Bytes. Past it, callers wait for the disk."""
 _CALL_COST = 1024
 _BATCH_SIZE = 8 * 2**20
+_MOST_RETRIED = 1000
 _LINGER = 0.002
 _RETRY_PAUSES = (0.05, 0.2, 0.5)
 _PAUSE_WHILE_FAILING = 2.0
 _CREATION_WINDOW = 60_000_000
 _SUFFIX_LENGTH = 12
+_INVERTED = bytes(range(255, -1, -1))
 
 logger = logging.getLogger("ledger")
 
@@ -46,6 +48,7 @@ class QueuedTask:
     """Another process may create the task first."""
     exists = False
     task: Task | None = None
+    _id: TaskId | None = None
     _head: NodeId | None = None
     _name: str | None = None
 
@@ -56,17 +59,16 @@ class QueuedTask:
     def guest(cls, settings: Settings, identifier: TaskId, name: str, head: NodeId | None) -> "QueuedTask":
         """`head` is where a run was when it handed the work over."""
         guest = cls(settings, name.removesuffix(f"-{identifier.hex()[-_SUFFIX_LENGTH:]}"))
-        vars(guest)["_id"] = identifier
+        guest._id = identifier
         guest.is_guest = guest.is_shared = True
         guest.in_run, guest._head, guest._name = head is not None, head, name
         # An older task that is missing was erased, and must not come back.
-        guest.exists = guest.in_run or now() - guest._born > _CREATION_WINDOW
+        guest.exists = guest.in_run or now() - int.from_bytes(identifier[:6]) * 1000 > _CREATION_WINDOW
         return guest
 
     @property
     def id(self) -> TaskId:
-        known = vars(self)
-        identifier: TaskId = known.get("_id") or known.setdefault("_id", new_task_id())  # Atomic between threads.
+        identifier: TaskId = self._id or vars(self).setdefault("_id", new_task_id())  # Atomic between threads.
         return identifier
 
     @property
@@ -80,11 +82,8 @@ class QueuedTask:
 
     @property
     def head(self) -> NodeId:
-        return self._head or derived_node_id(self.id, b"root", self._born)
-
-    @property
-    def _born(self) -> int:
-        return int.from_bytes(self.id[:6]) * 1000
+        """The root's id follows from the task's, so that whichever process creates the task gives it the same."""
+        return self._head or NodeId(self.id[:10] + self.id[10:].translate(_INVERTED))
 
     def keeps(self, call: Call) -> bool:
         sampling = self.settings.sampling
@@ -95,8 +94,7 @@ class QueuedTask:
         return int.from_bytes(self.id[-6:]) < sampling * 2**48  # Every process of a trace decides alike.
 
     def start_afresh(self) -> None:
-        vars(self)["_id"] = new_task_id()
-        self.task = self._head = None
+        self._id, self.task, self._head = new_task_id(), None, None
         self.exists = self.is_guest = False
 
 
@@ -208,7 +206,8 @@ class Queue:
 
     def _write_batch(self) -> int:
         """Return how many finished calls were taken. If storage fails, they are kept for the next time."""
-        repeat, taken = bool(self._unwritten), self._take()
+        repeat = bool(self._unwritten)
+        taken = self._take() if sum(map(len, self._unwritten.values())) < _MOST_RETRIED else 0
         for pause in (*(() if self._failure else _RETRY_PAUSES), None):
             failure = None
             by_ledger: dict[Settings, list[QueuedTask]] = {}

@@ -13,7 +13,7 @@ from ledger.log.events import Call, Noted
 from ledger.projections.tree import Node, TaskTree
 from ledger.recording.steps import Steps, Wait
 
-SESSION_SIZE = 8
+SESSION_SIZE, DIGEST_SIZE = 8, 15
 PATIENCE = 2.0
 """Seconds for which a replay waits on another task or thread that makes no progress."""
 RUN_ENDED, PASSED_OVER = "run_ended", "passed_over"
@@ -33,7 +33,7 @@ class Key(NamedTuple):
     digest: bytes
 
     def pack(self) -> bytes:
-        return self.session + self.caller + bytes([self.observed]) + self.digest[:15]
+        return self.session + self.caller + bytes([self.observed]) + self.digest
 
     @classmethod
     def of(cls, call: Call) -> "Key | None":
@@ -102,13 +102,15 @@ def _finished(node: Node) -> Iterator[Record]:
 
 
 class Records:
-    """The calls of the last session on the path to `target`."""
+    """The calls of one session, by default the last, on the path to `target`."""
 
     def __init__(self, tree: TaskTree, target: Node, session: bytes | None = None) -> None:
-        self.target, self.path = target, target.path()
+        self.tree, self.target, self.path = tree, target, target.path()
         found = sorted(self._gather(tree), key=lambda record: record.began)
         own = [record.key.session for record in found if not record.key.observed] or [r.key.session for r in found]
         self.session = session or (own[-1] if own else new_session())
+        self.sessions = list(dict.fromkeys(own))
+        """Every session on the path, in order."""
         self.by_slot: dict[bytes, Record] = {}
         self._last_new = -1
         self._by_id: dict[bytes, Record] = {}
@@ -126,6 +128,11 @@ class Records:
 
     def has_begun_others(self, record: Record) -> bool:
         return any(not inner.key.observed for inner in self.inside.get(record.slot, ()))
+
+    def session_with(self, digest: bytes) -> bytes | None:
+        """Find the first session that made this call outside any other."""
+        keys = (Key.of(node.call) for node in self.path)
+        return next((key.session for key in keys if key and key == Key(key.session, bytes(8), False, digest)), None)
 
     def _gather(self, tree: TaskTree) -> Iterator[Record]:
         path = self.path

@@ -59,21 +59,54 @@ class Replay:
     """Safe to use from several threads. Nothing here writes to the ledger."""
 
     def __init__(self, task: Task, records: Records, policy: Policy, is_concurrent: Callable[[Call], bool]) -> None:
-        self._task, self.records, self._policy, self._is_concurrent = task, records, policy, is_concurrent
+        self._task, self._policy, self._is_concurrent = task, policy, is_concurrent
         self._lock = threading.RLock()
-        required = [record for record in records.by_slot.values() if record.required]
-        self._in_order = sorted((r for r in required if r.node and not r.retried), key=_finish_of)
-        for position, record in enumerate(self._in_order):
-            record.position = position
-        self._frontier, self.outstanding = 0, len(required)
-        self._caught_up: Future[None] = Future()
-        self.start = self._start_node()
-        self.reached = self.start
-        """The furthest node that has been replayed."""
+        self._later: list[bytes] = []
         self.count = 0
         self.is_live = self.has_forked = False
         self.divergences: list[Divergence] = []
         self.passed_over: list[Record] = []
+        self._follow(records)
+
+    def _follow(self, records: Records) -> None:
+        required = [record for record in records.by_slot.values() if record.required]
+        self.records, self._frontier, self.outstanding = records, 0, len(required)
+        self._in_order = sorted((r for r in required if r.node and not r.retried), key=_finish_of)
+        for position, record in enumerate(self._in_order):
+            record.position = position
+        self._caught_up: Future[None] = Future()
+        self.reached = self._start_node()
+        """The furthest node that has been replayed."""
+
+    @property
+    def end(self) -> Node:
+        """The last node that is expected to be replayed."""
+        return (self._in_order[-1].node if self._in_order else None) or self.reached
+
+    def look_back(self, digest: bytes) -> bool:
+        """A program whose first call is an earlier session's replays every session from that one on."""
+        records = self.records
+        session = records.session_with(digest)
+        if session is None or session == records.session:
+            return False
+        earlier = Records(records.tree, records.target, session)
+        if any(record.node is None for record in earlier.by_slot.values()):
+            return False  # It was left in mid-call, and entering that call would not lead to the later sessions.
+        self._later = records.sessions[records.sessions.index(session) + 1 :]
+        self._follow(earlier)
+        return True
+
+    def move_on(self, call: Call) -> Steps:
+        """Go to the next session, if there is one and the program has made every call of this one."""
+        if self._later:
+            records = self.records
+            yield from self.let_others_catch_up(call)
+            with self._lock:
+                if self.records is records and self._later and not self.outstanding:
+                    self._next_session()
+
+    def _next_session(self) -> None:
+        self._follow(Records(self.records.tree, self.records.target, self._later.pop(0)))
 
     def _start_node(self) -> Node:
         session, path = self.records.session, self.records.path
@@ -131,6 +164,8 @@ class Replay:
             self._settle(record, inside_too=True)
 
     def check_nothing_is_left(self) -> None:
+        if self._later and not self.outstanding:
+            self._next_session()
         left = [record for record in self._in_order if not record.claimed and not record.done]
         if left and not self.has_forked and not self.divergences:
             self.divergences.append(Divergence(self.reached.label, None, left[0].call.name, left[0].label))
@@ -168,7 +203,7 @@ class Replay:
             if not self.outstanding and not self._caught_up.done():
                 self._caught_up.set_result(None)
 
-    def _let_others_catch_up(self, call: Call) -> Steps:
+    def let_others_catch_up(self, call: Call) -> Steps:
         """One branch of a parallel program may come to the end of its record long before the others."""
         before = -1
         while self.outstanding not in (0, before) and self._is_concurrent(call):
@@ -192,28 +227,33 @@ class Replay:
         call.continues, call.silent = is_entered, self._policy.strict
         self._settle(record)
         if not is_entered and not self.is_live:
-            yield from self._let_others_catch_up(call)
+            yield from self.let_others_catch_up(call)
             self.is_live = True
 
-    def _rivals(self, call: Call) -> list[Record]:
+    def _expected(self, call: Call) -> list[Record]:
         """The recorded calls that this one's caller has yet to make."""
         assert call.caller is not None
-        retry = self._policy.on_pending == "retry"
-        return [
-            record
-            for record in (self.records.inside.get(call.caller.slot, ()) if self.outstanding else ())
-            if record.required and not record.claimed and not record.done
-            if record.node or self.records.has_begun_others(record) or not (retry or record.call.kind == "model")
-        ]
+        records = self.records.inside.get(call.caller.slot, ()) if self.outstanding else ()
+        return [record for record in records if record.required and not record.claimed and not record.done]
+
+    def _may_be_dropped(self, record: Record) -> bool:
+        """A call that may run again may also give way to another."""
+        is_unfinished = (record.node is None or record.retried) and not self.records.has_begun_others(record)
+        return is_unfinished and (self._policy.on_pending == "retry" or record.call.kind == "model")
 
     def _unrecorded(self, call: Call) -> Steps:
         strict = self._policy.strict
-        if not strict and (not self.is_live or self._rivals(call)):
-            yield from self._let_others_catch_up(call)
-        rivals = self._rivals(call)
+        if not strict and (not self.is_live or self._expected(call)):
+            yield from self.let_others_catch_up(call)
+        expected = self._expected(call)
+        rivals = [record for record in expected if not self._may_be_dropped(record)]
         if rivals or strict:
             rival = min(rivals, key=lambda r: (r.call.name != call.name, r.began), default=None)
             yield lambda: self._diverge(call, rival)
+        else:
+            self.passed_over += expected
+            for record in expected:
+                self._settle(record)
         self.is_live = True
 
     def _diverge(self, call: Call, rival: Record | None) -> None:
@@ -235,13 +275,12 @@ class Replay:
             self._fork()
 
     def _fork(self) -> None:
-        self.has_forked = True
+        self.has_forked, self._later = True, []
         for slot, record in list(self.records.by_slot.items()):
             if not record.claimed and not record.done:
                 self._settle(record)
-                if record.node is None or record.node.depth <= self.reached.depth:
-                    self.passed_over.append(record)
-                else:
+                self.passed_over.append(record)
+                if record.node and record.node.depth > self.reached.depth:
                     del self.records.by_slot[slot]
 
     def _compare(self, call: Call, rival: Record) -> str:

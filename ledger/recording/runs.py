@@ -127,7 +127,7 @@ class RunContext:
                 durable.moves_current = node is not tree.current
                 records = Records(tree, node) if policy else None
                 if policy and records and (records.by_slot or policy.strict):
-                    start = durable.resume(records, policy).start
+                    start = durable.resume(records, policy).reached
                     if files:
                         files.restore(start)
                 elif files:

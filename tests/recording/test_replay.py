@@ -359,3 +359,45 @@ def test_masking_changes_neither_a_match_nor_a_result(book):
     ledger.configure(book.url, masking=ledger.MaskingRules({"order": r"\d{4}"}, personal=False))
     with ledger.run("ann@example.com", strict=True):
         assert step("bob@example.com order 4711") == first
+
+
+def test_several_runs_can_be_replayed_as_one(book):
+    turns = [["a", "b"], ["c", "b"], ["d"]]
+    recorded = []
+    for turn in turns:
+        with ledger.run("task"):
+            recorded += map(step, turn)
+    with pytest.raises(ReplayError, match="ended"), ledger.run("task", strict=True):
+        list(map(step, "ab"))
+    with pytest.raises(ReplayError, match="node_003"), ledger.run("task", resume=True):
+        list(map(step, "abx"))
+    for _ in range(2):
+        with ledger.run("task", resume=True):
+            assert list(map(step, "abcbde"))[:5] == recorded
+    assert ran == list("abcbde")
+
+
+def test_an_interrupted_model_call_may_give_way_to_another(book):
+    @ledger.skill(kind="model")
+    def ask(prompt):
+        if prompt == "old":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), ledger.run("task"):
+        ask("old")
+    for _ in range(2):
+        with ledger.run("task", resume=True) as run:
+            ask("new")
+    assert (run.replayed, run.divergence) == (1, None)
+
+
+def test_two_attempts_at_one_pending_call_both_keep_their_results(book):
+    with ledger.run("task"):
+        ledger.recording.begin_call("upload")
+    with ledger.run("task", resume=True) as first:
+        call = ledger.recording.begin_call("upload")
+        with ledger.run("task", resume=True) as second:
+            ledger.recording.finish_call(ledger.recording.begin_call("upload"), "second")
+        ledger.recording.finish_call(call, "first")
+    assert [first.trace.get_node(run.head).result for run in (first, second)] == ["first", "second"]
+    assert book.verify().ok

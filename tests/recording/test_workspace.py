@@ -169,3 +169,31 @@ def test_two_runs_cannot_share_a_directory(book, tmp_path):
         ledger.run("two", workspace=tmp_path).__enter__()
     with ledger.run("two", workspace=tmp_path) as run:
         assert run.head == "root"
+
+
+def test_a_block_added_since_the_record_does_not_stop_files_from_advancing(book, tmp_path, write):
+    with ledger.run("task", workspace="a"):
+        write("a", "one", "1"), write("a", "two", "2")
+    with ledger.run("task", workspace="b", resume=True) as run:
+        with ledger.skill("new"):
+            write("b", "one", "1")
+        assert files(tmp_path / "b") == {"one": "1"}
+        write("b", "two", "2")
+    assert files(tmp_path / "b") == files(tmp_path / "a")
+    assert run.trace.list_code_files(run.head) == ["one", "two"]
+
+
+def test_a_failed_call_is_tried_again_on_the_files_that_it_first_saw(book, tmp_path):
+    @ledger.skill
+    def append():
+        with open(tmp_path / "log", "a") as file:
+            file.write("line\n")
+        assert mended
+
+    mended = False
+    with pytest.raises(AssertionError), ledger.run("task", workspace=tmp_path):
+        append()
+    mended = True
+    with ledger.run("task", workspace=tmp_path, resume=True):
+        append()
+    assert files(tmp_path) == {"log": "line\n"}
