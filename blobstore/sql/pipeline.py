@@ -10,6 +10,7 @@ import select
 import struct
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
@@ -92,7 +93,6 @@ class Pipeline:
         self._rows = Transformer(self._connection)
         self._wire = self._connection.pgconn
         self._wire.enter_pipeline_mode()
-        self._socket = self._wire.socket
         self._names = (b"nodeledger_%d" % number for number in count())
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
         # One item for each result that is owed: the statement that it prepares, if it does.
@@ -163,12 +163,12 @@ class Pipeline:
 
     def leave_to_parent(self) -> None:
         """In a forked child, let go of the socket without a word to the server. Held open, it could keep a lock."""
-        with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), self._socket, inheritable=False)
+        with suppress(psycopg.OperationalError), open(os.devnull) as nothing:  # It may be closed already.
+            os.dup2(nothing.fileno(), self._wire.socket, inheritable=False)
         self.close()
 
     def _wait(self, events: int) -> None:
         poller = select.poll()
-        poller.register(self._socket, events)
+        poller.register(self._wire.socket, events)
         poller.poll()
         self._wire.consume_input()
