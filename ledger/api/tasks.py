@@ -1,9 +1,9 @@
 """Opening tasks, and finding tasks and nodes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from blobstore.blob import DIGEST_SIZE
 from ledger.api.base import BlockingLedgerBase, LedgerBase
@@ -11,6 +11,7 @@ from ledger.bridge import blocking
 from ledger.errors import InvalidInputError
 from ledger.log.events import KINDS, STATUSES
 from ledger.projections.search import (
+    Condition,
     NodeQuery,
     NodeSummary,
     TaskSummary,
@@ -24,17 +25,23 @@ from ledger.trace.models import TraceNode
 from ledger.trace.trace import Trace
 from ledger.trace.views import trace_nodes
 
+if TYPE_CHECKING:
+    from ledger.audit.finding.locate import Location
+
 When = datetime | timedelta | str
 """A moment, or how long ago: `2026-03-01`, `2026-03-01T12:00Z`, `30d`, `2h`. A time with no zone is local."""
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
-def parse_when(when: When) -> int:
+def parse_when(when: When, *, ahead: bool = False) -> int:
+    """With `ahead`, a length of time counts forwards from now."""
     try:
         if isinstance(when, str):
             ago = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhdw])", when.strip())
             when = timedelta(**{_UNITS[ago[2]]: float(ago[1])}) if ago else datetime.fromisoformat(when.strip())
-        return microseconds_of(datetime.now(UTC) - when if isinstance(when, timedelta) else when)
+        if isinstance(when, timedelta):
+            when = datetime.now(UTC) + (when if ahead else -when)
+        return microseconds_of(when)
     except (ValueError, OverflowError):
         raise InvalidInputError(f"{when!r} is not a time: write 2026-03-01, 2026-03-01T12:00Z, 30d or 2h") from None
 
@@ -109,8 +116,9 @@ class TaskMethods(LedgerBase):
         since: When | None = None,
         until: When | None = None,
         baggage: Mapping[str, str] | None = None,
+        scope: Sequence[Condition] = (),
     ) -> NodeQuery:
-        """Check the filters of a search, and mask them as their subjects were masked."""
+        """Check the filters of a search, and mask them as their subjects were masked. `scope` is SQL over `t`."""
         for what, value, allowed in (("kind", kind, KINDS), ("status", status, STATUSES)):
             if value is not None and value not in allowed:
                 raise InvalidInputError(f"a {what} is one of {', '.join(allowed)}, not {value!r}")
@@ -126,17 +134,49 @@ class TaskMethods(LedgerBase):
             since=None if since is None else parse_when(since),
             until=None if until is None else parse_when(until),
             terms=[self.storage.baggage_term(path, str(value)) for path, value in (baggage or {}).items()],
+            conditions=scope,
             roots=fingerprint is not None,
         )
 
-    async def search(self, /, *, limit: int = 50, before: int | None = None, **filters: Any) -> list[NodeSummary]:
-        """Return the last `limit` nodes that pass the filters of `node_query`, oldest first. 0 means all."""
+    async def search(
+        self,
+        /,
+        text: str | None = None,
+        *,
+        limit: int = 50,
+        before: int | None = None,
+        scan: bool = False,
+        **filters: Any,
+    ) -> list[NodeSummary]:
+        """Return the last `limit` nodes that have `text` and pass the filters of `node_query`, oldest first.
+
+        A limit of 0 means all, and `before` takes the first node's `cursor`. Each word or "quoted phrase" of `text`
+        must start a word of the input or output, in any case. `scan` uses no index, and also looks inside words.
+        """
         query = await self.node_query(**filters)
         check_limit(limit)
-        return await self.log.query(lambda session: find_nodes(session, query, limit=limit, before=before))
+        if before is not None and not 0 <= before < 2**62:
+            raise InvalidInputError(f"{before} is not a cursor")
+        if text is None or text == "":
+            return await self.log.query(lambda session: find_nodes(session, query, limit=limit, before=before))
+        from ledger.audit.finding.search import search_text
+
+        return await search_text(self.storage, text, query, limit=limit, before=before, scan=scan)
+
+    async def locate(self, value: Any, /, *, loose: bool = False, limit: int = 50, **filters: Any) -> "list[Location]":
+        """Return the last `limit` places where a node produced or consumed a value, or wrote it to a file.
+
+        A `Path` stands for its file's content. The order and spacing of JSON never matter; with `loose`, nor do
+        case and white space.
+        """
+        from ledger.audit.finding.locate import locate
+
+        query = await self.node_query(**filters)
+        return await locate(self.storage, value, query, loose=loose, limit=check_limit(limit))
 
 
 class BlockingTaskMethods(BlockingLedgerBase):
     get_node = blocking(TaskMethods.get_node)
     tasks = blocking(TaskMethods.tasks)
     search = blocking(TaskMethods.search)
+    locate = blocking(TaskMethods.locate)

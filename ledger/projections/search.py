@@ -31,6 +31,11 @@ class Condition(NamedTuple):
     parameters: Sequence[Any] = ()
 
 
+def all_of(conditions: Sequence[Condition]) -> Condition:
+    where = " AND ".join(f"({condition.sql})" for condition in conditions)
+    return Condition(where, [parameter for condition in conditions for parameter in condition.parameters])
+
+
 @dataclass(frozen=True)
 class TaskSummary:
     task_id: str
@@ -70,6 +75,12 @@ class NodeSummary:
     duration_ms: float | None
     tokens: int
     cursor: int
+    excerpt: str | None = None
+    """In a search for text, the match and what surrounds it."""
+
+    @property
+    def reference(self) -> str:
+        return f"{self.task_id}:{self.node_id}" if self.node_id else self.id
 
     @classmethod
     def of(cls, row: NodeRow, task_name: str) -> "NodeSummary":
@@ -105,11 +116,12 @@ class NodeQuery:
     terms: Sequence[int] = ()
     conditions: Sequence[Condition] = ()
     roots: bool = False
+    among: Sequence[int] = ()
+    """A few hundred keys of nodes, to which the search is confined."""
 
 
 def _select(session: Session, head: str, conditions: list[Condition], order: str, limit: int) -> list[Any]:
-    where = " AND ".join(f"({condition.sql})" for condition in conditions)
-    parameters = [parameter for condition in conditions for parameter in condition.parameters]
+    where, parameters = all_of(conditions)
     return session.execute(f"{head} WHERE {where} ORDER BY {order} LIMIT ?", [*parameters, limit or _ALL])[::-1]
 
 
@@ -148,13 +160,15 @@ def find_nodes(session: Session, query: NodeQuery, *, limit: int = 0, before: in
         ("terms", "term", t) for t in query.terms
     ]
     source, order = "nodes n", ["n.seq"]
-    if lists:
-        table, column, key = lists[0]
+    if query.among:
+        conditions.append(Condition(f"n.seq IN ({', '.join('?' * len(query.among))})", query.among))
+    elif lists:
+        table, column, key = lists.pop(0)
         source, order = f"{table} lead CROSS JOIN nodes n", ["lead.seq"]
         conditions.append(Condition(f"lead.{column} = ? AND n.seq = lead.seq", [key]))
     elif query.since is not None or query.until is not None:
         order = ["n.started", "n.seq"]
-    for table, column, key in lists[1:]:
+    for table, column, key in lists:
         conditions.append(Condition(f"EXISTS (SELECT 1 FROM {table} x WHERE x.{column} = ? AND x.seq = n.seq)", [key]))
     if before is not None and len(order) == 1:
         conditions.append(Condition(f"{order[0]} < ?", [before]))

@@ -1,0 +1,148 @@
+"""Finding the nodes that produced or consumed a value or a file."""
+
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import anyio
+from msgspec import DecodeError, json
+
+from blobstore import Digest, digest_of
+from blobstore.sql import Session
+from ledger.audit.finding.candidates import Candidates, examine
+from ledger.audit.finding.indexing import file_term
+from ledger.audit.finding.likeness import Match, Sought, parsed
+from ledger.audit.finding.subjects import Subject
+from ledger.errors import LimitError
+from ledger.log.ids import NodeId, TaskId
+from ledger.projections.search import Condition, NodeQuery, NodeSummary, find_nodes
+from ledger.trace.storage import Storage
+from ledger.trace.task import Task
+from ledger.values import encode
+from ledger.values.encoding import MAX_VALUE_SIZE
+from ledger.workspace.secrets import FileMasker
+from ledger.workspace.tree import Trees
+
+
+@dataclass(frozen=True)
+class Location:
+    node: NodeSummary
+    role: Literal["produced", "consumed", "wrote"]
+    """It is in the node's output, in its input, or among the files that it added or changed."""
+    where: str
+    """A path such as `input.arguments.text`, or the name of the file."""
+    match: Match
+    """`within` means as part of a longer text."""
+
+
+def _forms(storage: Storage, value: Any) -> list[Any]:
+    """Return, masked, each form in which the value may have been recorded."""
+    forms = [value]
+    if isinstance(value, bytes):
+        with suppress(UnicodeDecodeError):
+            text = value.decode("utf-8-sig")
+            # An editor adds a final newline, and reading a file as text turns CRLF into LF.
+            texts = [form for each in (text, text.replace("\r\n", "\n")) for form in (each, each.rstrip("\r\n"))]
+            forms += dict.fromkeys(texts)
+            with suppress(DecodeError, RecursionError):
+                forms.append(json.decode(text))
+    elif isinstance(value, str):
+        forms.append(parsed(value))  # Masking treats the fields of a mapping differently from its text.
+    return [json.decode(data) for data in dict.fromkeys(encode(form, storage.masker, {}).blob.data for form in forms)]
+
+
+async def _in_values(
+    storage: Storage, forms: Sequence[Sought], query: NodeQuery, *, start: int = 0
+) -> AsyncIterator[tuple[Subject, list[Location]]]:
+    async def whole(digest: Digest) -> AsyncIterator[bytes]:
+        yield await storage.blobs.get(digest)
+
+    def places(stored: bytes) -> list[tuple[str, Match]]:
+        found = [place for form in forms for place in form.places(stored)]
+        return sorted(found, key=lambda place: place[1])[:1]  # The closest match.
+
+    terms = set.intersection(*(set(form.terms) for form in forms))
+    async for page in Candidates(storage.log, terms, query, start=start, before=None).nodes():
+        verdicts = await examine(storage.log, [subject for subject, _ in page], places, whole)
+        for subject, summary in page:
+            found = [
+                Location(summary, "consumed" if role == "input" else "produced", f"{role}{path}", match)
+                for role, digest in subject.values.items()
+                for verdict in verdicts[digest]
+                for path, match in verdict
+            ]
+            if found:
+                yield subject, found
+
+
+async def suggest_consumers(storage: Storage, plain: Any, query: NodeQuery, start: int, limit: int) -> list[NodeId]:
+    """Return up to `limit` nodes from log index `start` on whose input holds a stored value."""
+    found: list[NodeId] = []
+    async for subject, locations in _in_values(storage, [Sought(plain, loose=False)], query, start=start):
+        found += [subject.node] * any(location.role == "consumed" for location in locations)
+        if len(found) == limit:
+            break
+    return found
+
+
+async def _writers(storage: Storage, task: Task, digest: Digest) -> dict[NodeId, str]:
+    """Return the nodes of a task that gave a file this content, with the file's name."""
+    trees, writers = Trees(storage.blobs), {}
+    current: dict[NodeId, Digest | None] = {}
+    for node, snapshot, joined in (await task.tree()).snapshots:
+        before = current.get((node.parent or node).id if joined else node.id)
+        current[node.id] = snapshot
+        if snapshot != before:
+            for change in await trees.compare(before, snapshot):
+                if change.new and change.new.digest == digest and not (change.old and change.old.digest == digest):
+                    writers[node.id] = change.path.decode(errors="backslashreplace")
+    return writers
+
+
+async def _in_files(storage: Storage, content: bytes, query: NodeQuery, limit: int) -> list[Location]:
+    log, digest = storage.log, digest_of(FileMasker(storage.masker).mask(content))
+    if await storage.blobs.missing([digest]):
+        return []
+    visited: set[TaskId] = set()
+    found: list[Location] = []
+    async for page in Candidates(log, [file_term(digest)], query, before=None).events():
+
+        def tasks_of(session: Session, page: list[int] = page) -> list[Task]:
+            new = {
+                e.task: None for _, e in log.events_at(session, page) if "snapshot" in e.blobs and e.task not in visited
+            }
+            visited.update(new)
+            return [Task.of(storage, row) for uuid in new if (row := log.state.index.task(session, uuid))]
+
+        for task in await log.read(tasks_of):
+            for node, path in (await _writers(storage, task, digest)).items():
+                one = replace(query, roots=True, conditions=[*query.conditions, Condition("n.id = ?", [node])])
+                summaries = await log.query(lambda session, one=one: find_nodes(session, one))  # type: ignore[misc]
+                found += [Location(summary, "wrote", path, "exact") for summary in summaries]
+            if len(found) >= limit > 0:
+                return found
+    return found
+
+
+async def locate(storage: Storage, value: Any, query: NodeQuery, *, loose: bool, limit: int) -> list[Location]:
+    if isinstance(value, os.PathLike):
+        async with await anyio.open_file(value, "rb") as file:
+            value = await file.read(MAX_VALUE_SIZE + 1)
+        if len(value) > MAX_VALUE_SIZE:
+            raise LimitError(f"the file is larger than the limit of {MAX_VALUE_SIZE // 2**20} MiB")
+    forms = [Sought(form, loose=loose) for form in _forms(storage, value)]
+    # Bytes are stored as base64, which has no term in common with their text, so each has a pass of its own.
+    passes = [forms[:1], forms[1:]] if isinstance(value, bytes) else [forms]
+    found: list[Location] = []
+    for group in filter(None, passes):
+        count = len(found)
+        async for _, locations in _in_values(storage, group, query):
+            found += locations
+            if len(found) - count >= limit > 0:
+                break
+    if isinstance(value, bytes | str):
+        content = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
+        found += await _in_files(storage, content, query, limit)
+    return sorted(found, key=lambda location: (location.node.cursor, location.role))[-limit:]

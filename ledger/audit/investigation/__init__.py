@@ -1,0 +1,1 @@
+"""Following calls and data between nodes: lineage, root cause and comparison."""

@@ -1,0 +1,225 @@
+"""Nodes of any task, as far as one investigation may see them. The index only suggests: every node is from a tree
+whose events were checked against the signed log."""
+
+import weakref
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from blobstore import Digest
+from blobstore.sql import Session
+from ledger.audit.investigation.results import Step
+from ledger.errors import InvalidInputError, NodeNotFoundError, TraceSystemError
+from ledger.log.events import Call
+from ledger.log.ids import NodeId, TaskId, format_id, parse_id
+from ledger.log.index import TaskRow
+from ledger.projections.search import Condition, all_of, moment
+from ledger.projections.tree import Node, TaskTree
+from ledger.trace.lookup import find_task_row
+from ledger.trace.storage import Storage
+from ledger.trace.task import Task
+
+_IDENTIFYING = ("model", "prompt_hash", "source_hash", "git_commit")
+
+
+class LoadedTask:
+    """A task as it stood at one moment, though its handle's tree may grow. It lasts as long as the handle."""
+
+    def __init__(self, task: Task, tree: TaskTree) -> None:
+        self.task: Task = weakref.proxy(task)
+        self.last = tree.last
+        self.nodes, self.unfinished = tree.nodes[:], set(tree.pending)
+        self.consumers: dict[Node, list[Node]] | None = None
+        self.by_id = dict(tree.by_id)
+        """Unfinished calls too."""
+        for identifier, logged in tree.pending.items():
+            call = logged.event.body
+            assert isinstance(call, Call)
+            parent = tree.by_id.get(call.parent or tree.root.id, tree.root)
+            blobs = dict(logged.event.blobs)
+            self.by_id[identifier] = Node(call, parent, parent.depth + 1, call.status, 0, blobs, [logged], logged)
+
+    @cached_property
+    def by_output(self) -> dict[Digest, list[Node]]:
+        found: dict[Digest, list[Node]] = {}
+        for node in self.nodes:
+            if fingerprint := node.fingerprint("output"):
+                found.setdefault(fingerprint, []).append(node)
+        return found
+
+    @cached_property
+    def merges(self) -> dict[NodeId, list[Node]]:
+        """The merge nodes that took in each node."""
+        found: dict[NodeId, list[Node]] = {}
+        for node in self.nodes:
+            if node.call.merged:
+                found.setdefault(node.call.merged, []).append(node)
+        return found
+
+    def outputs_before(self, fingerprint: Digest, node: Node) -> Iterator[Node]:
+        """Yield the nodes with this output, latest first, that were logged before `node` ended."""
+        nodes = self.by_output[fingerprint]
+        stop = bisect_left(nodes, node.added.seq, key=lambda each: each.added.seq)
+        return (nodes[position] for position in reversed(range(stop)))
+
+    @cached_property
+    def _spans(self) -> dict[Node, tuple[int, int]]:
+        """Number the tree depth first, so that each subtree is a range."""
+        nodes = list(self.by_id.values())
+        sizes = dict.fromkeys(nodes, 1)
+        for node in reversed(nodes):
+            if node.parent:
+                sizes[node.parent] += sizes[node]
+        spans: dict[Node, tuple[int, int]] = {}
+        free: dict[Node | None, int] = {None: 0}
+        for node in nodes:
+            start = free[node.parent]
+            spans[node], free[node] = (start, start + sizes[node]), start + 1
+            free[node.parent] += sizes[node]
+        return spans
+
+    def is_ancestor(self, earlier: Node, node: Node) -> bool:
+        start, stop = self._spans[earlier]
+        return start < self._spans[node][0] < stop
+
+
+class Spot(NamedTuple):
+    """A node and its task."""
+
+    home: LoadedTask
+    node: Node
+
+    @property
+    def unfinished(self) -> bool:
+        return self.node.id in self.home.unfinished
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Sorts by start."""
+        return self.node.started, self.node.changes[0].seq
+
+
+_KEPT = weakref.WeakKeyDictionary[Task, LoadedTask]()
+
+
+class Graph:
+    def __init__(self, storage: Storage, handles: Callable[[TaskRow], Task], scope: Sequence[Condition]) -> None:
+        self.storage, self.scope, self._handles = storage, scope, handles
+        self.unavailable: dict[NodeId, None] = {}
+        self._tasks: dict[TaskId, tuple[Task, TaskTree, LoadedTask]] = {}
+
+    async def find(self, reference: str) -> Spot:
+        """Take a UUID, `TASK:ID`, or a task alone for its current node."""
+        try:
+            return await self._find(str(reference))
+        except (TraceSystemError, InvalidInputError):
+            if not self.scope:
+                raise
+            # The usual messages would tell a task that is out of scope from one that does not exist.
+            raise NodeNotFoundError(f"there is no node {reference}") from None
+
+    async def _find(self, reference: str) -> Spot:
+        if (uuid := parse_id(reference)) and (found := await self.select("n.id IN (?)", [uuid])):
+            return found[0]
+        name, _, label = reference.rpartition(":")
+        try:
+            row = await find_task_row(self.storage, name or reference)
+        except TraceSystemError:
+            if uuid:
+                raise NodeNotFoundError(f"there is no node {reference}") from None
+            raise
+        where = all_of([Condition("t.id = ?", [row.id]), *self.scope])
+        if not await self._ask(f"SELECT 1 FROM tasks t WHERE {where.sql}", where.parameters):
+            raise NodeNotFoundError(reference)
+        home = await self.load(row)
+        tree = self._tasks[row.uuid][1]
+        node = tree.find(label) if name else tree.current
+        if node.id not in home.by_id:
+            raise NodeNotFoundError(f"{reference} was added just now; try again")
+        return Spot(home, home.by_id[node.id])
+
+    async def load(self, row: TaskRow) -> LoadedTask:
+        if row.uuid not in self._tasks:
+            task = self._handles(row)
+            tree, loaded = await task.tree(), _KEPT.get(task)
+            if loaded is None or loaded.last is not tree.last:
+                loaded = _KEPT[task] = LoadedTask(task, tree)
+            self._tasks[row.uuid] = task, tree, loaded
+        return self._tasks[row.uuid][2]
+
+    async def select(self, condition: str, values: Collection[Any]) -> list[Spot]:
+        """Return the visible nodes that the index offers for a condition on `n` that ends with `IN (?)`."""
+        where = all_of([Condition("t.id = n.task"), *self.scope])
+        sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} AND {condition}"
+
+        def work(session: Session) -> list[Any]:
+            return session.execute_in(sql, values, where.parameters)
+
+        return await self._spots(await self.storage.log.query(work)) if values else []
+
+    async def newest(self, conditions: Sequence[Condition], limit: int) -> list[Spot]:
+        where = all_of([Condition("t.id = n.task"), *conditions, *self.scope])
+        sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} ORDER BY n.seq DESC LIMIT ?"
+        return await self._spots(await self._ask(sql, [*where.parameters, limit]))
+
+    async def named(self, near: Spot, identifiers: Iterable[NodeId | None]) -> list[Spot]:
+        """Return the nodes that `near` names, and note those that cannot be had."""
+        wanted = [identifier for identifier in identifiers if identifier]
+        found = [Spot(near.home, near.home.by_id[each]) for each in wanted if each in near.home.by_id]
+        found += await self.select("n.id IN (?)", [each for each in wanted if each not in near.home.by_id])
+        self.unavailable |= dict.fromkeys(set(wanted).difference(spot.node.id for spot in found))
+        return found
+
+    async def caller(self, spot: Spot) -> Spot | None:
+        return next(iter(await self.named(spot, [spot.node.call.caller])), None)
+
+    async def callers(self, spot: Spot) -> list[Spot]:
+        """Return the calls that enclose this one, innermost first."""
+        chain = {spot: None}
+        while (caller := await self.caller(spot)) and caller not in chain:  # Imported spans can form a loop.
+            chain[spot := caller] = None
+        return list(chain)[1:]
+
+    async def callees(self, spot: Spot) -> list[Spot]:
+        """In start order. They may be in other tasks, as when a call hands work to another process."""
+        found = await self.select("n.caller IN (?)", [spot.node.id])
+        return sorted((each for each in found if each.node.call.caller == spot.node.id), key=lambda each: each.order)
+
+    async def steps(self, spots: Iterable[Spot]) -> dict[Spot, Step]:
+        by_task: dict[LoadedTask, list[Node]] = {}
+        for home, node in spots:
+            by_task.setdefault(home, []).append(node)
+        steps = {}
+        for home, nodes in by_task.items():
+            values = await home.task.values(
+                (node.blobs.get(role) for node in nodes for role in ("context", "error")),
+                labels=[home.task.name, *(text for n in nodes for text in (n.call.name, n.call.agent, n.call.version))],
+            )
+            for node in nodes:
+                call, context, spot = node.call, values.get(node.blobs.get("context")), Spot(home, node)
+                steps[spot] = Step(
+                    format_id(call.id),
+                    values.text(home.task.name),
+                    None if spot.unfinished else node.label,
+                    values.text(call.name),
+                    call.kind,
+                    node.status,
+                    moment(node.started),
+                    call.agent and values.text(call.agent),
+                    call.version and values.text(call.version),
+                    **{name: context.get(name) for name in _IDENTIFYING if isinstance(context, Mapping)},
+                    error=values.get(node.blobs.get("error")),
+                )
+        return steps
+
+    async def _ask(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        return await self.storage.log.query(lambda session: session.execute(sql, parameters))
+
+    async def _spots(self, rows: Iterable[Any]) -> list[Spot]:
+        found = []
+        for identifier, *task in rows:
+            home = await self.load(TaskRow(*task))
+            if identifier in home.by_id:  # If not, it was added since the tree was read.
+                found.append(Spot(home, home.by_id[identifier]))
+        return found
