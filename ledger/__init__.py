@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from ledger.api.log import LogEvent
     from ledger.api.opening import open
     from ledger.audit.access.tokens import IssuedToken, Token
+    from ledger.audit.finding.locate import Location
+    from ledger.audit.investigation.results import Explanation, Lineage, NodeComparison
     from ledger.audit.report import Problem, VerifyReport
+    from ledger.audit.transfer import CopyReport
     from ledger.audit.upkeep import Backup, Compaction, Erasure, ErasureRecord, Hold, LegalHoldError, open_receipt
     from ledger.display import (
         format_node_detail_rich,
@@ -42,6 +45,7 @@ if TYPE_CHECKING:
         TraceAlreadyExistsError,
         TraceNotInitializedError,
         TraceSystemError,
+        UnavailableError,
     )
     from ledger.formats.importing import FileReport, ImportFailedError
     from ledger.projections.search import NodeSummary, TaskSummary
@@ -96,7 +100,10 @@ _EXPORTS = {
     "ledger.api.log": ("LogEvent",),
     "ledger.api.opening": ("open",),
     "ledger.audit.access.tokens": ("IssuedToken", "Token"),
+    "ledger.audit.finding.locate": ("Location",),
+    "ledger.audit.investigation.results": ("Explanation", "Lineage", "NodeComparison"),
     "ledger.audit.report": ("Problem", "VerifyReport"),
+    "ledger.audit.transfer": ("CopyReport",),
     "ledger.audit.upkeep": (
         "Backup",
         "Compaction",
@@ -134,6 +141,7 @@ _EXPORTS = {
         "TraceAlreadyExistsError",
         "TraceNotInitializedError",
         "TraceSystemError",
+        "UnavailableError",
     ),
     "ledger.formats.importing": ("FileReport", "ImportFailedError"),
     "ledger.projections.search": ("NodeSummary", "TaskSummary"),
@@ -193,12 +201,14 @@ __all__ = [
     "BlameLine",
     "BlockingLedger",
     "Compaction",
+    "CopyReport",
     "DecisionRecord",
     "Divergence",
     "Erasure",
     "ErasureRecord",
     "EventContext",
     "ExecutionInfo",
+    "Explanation",
     "FileInfo",
     "FileReport",
     "FileSystemStateError",
@@ -215,11 +225,14 @@ __all__ = [
     "LedgerNotFoundError",
     "LegalHoldError",
     "LimitError",
+    "Lineage",
+    "Location",
     "LogEvent",
     "MaskingRules",
     "Metrics",
     "MissingExtraError",
     "MissingKeyError",
+    "NodeComparison",
     "NodeNotFoundError",
     "NodeState",
     "NodeSummary",
@@ -244,6 +257,7 @@ __all__ = [
     "TraceSystem",
     "TraceSystemError",
     "TraceTree",
+    "UnavailableError",
     "VerifyReport",
     "aflush",
     "annotate",

@@ -4,6 +4,7 @@ from blobstore.errors import FileSystemStateError as FileSystemStateError
 from blobstore.errors import FormatVersionError as FormatVersionError
 from blobstore.errors import IntegrityError as IntegrityError
 from blobstore.errors import LedgerError as LedgerError
+from blobstore.errors import UnavailableError as UnavailableError
 
 
 class InvalidInputError(LedgerError, ValueError):

@@ -76,6 +76,9 @@ class Database(ABC):
 
     read_only: bool
 
+    patience = 60.0
+    """Seconds to wait for a server that was reached before."""
+
     @abstractmethod
     def transaction(self, *, write: bool) -> AbstractContextManager[Session]:
         """Block until it is this caller's turn. A write holds the one write lock, and is durable on exit."""

@@ -118,7 +118,10 @@ class LogMethods(LedgerBase):
 
     async def rebuild(self) -> int:
         """Recreate every projection from the log. Return the number of events."""
+        from ledger.projections.text import forget_text
+
         events = await self.log.rebuild()
+        await self.log.database.write(forget_text)
         shutil.rmtree(self.log.custody.keyring.home / "cache", ignore_errors=True)
         return events
 

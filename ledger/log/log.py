@@ -16,7 +16,15 @@ from ledger.log.events import Event, decode_event
 from ledger.log.ids import TaskId, format_id
 from ledger.log.index import TABLES
 from ledger.log.keys import Keyring
-from ledger.log.locations import Url, normalise_packs_url, open_database, open_packs, require_given_key, still_holds
+from ledger.log.locations import (
+    Url,
+    normalise_packs_url,
+    open_database,
+    open_packs,
+    require_given_key,
+    resolve_url,
+    still_holds,
+)
 from ledger.log.notes import format_proof
 from ledger.log.state import LogState
 from ledger.log.witness import Witness
@@ -62,7 +70,9 @@ class Log:
             if not exists:
                 require_given_key(database, keyring.given is not None)
                 cls(database, packs_url, keyring).writer.change_key("created", packs=packs_url)
-            return cls(database, _agree_on_packs(database, packs_url), keyring)
+            # NODELEDGER_BLOBS speaks of the default ledger, not of another one that is named outright.
+            meant_for_it = packs or not exists or url == resolve_url(None)
+            return cls(database, _agree_on_packs(database, packs_url if meant_for_it else None), keyring)
 
         try:
             return await database.run(prepare)
@@ -196,6 +206,7 @@ class Log:
 
     def _finish(self) -> None:
         self.writer.drain()
+        self.database.patience = 0
         state, custody = self.state, self.custody
         # Everything acknowledged is already durable. What follows only helps the next process.
         with suppress(LedgerError):

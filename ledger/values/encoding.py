@@ -201,6 +201,3 @@ def encode(
 def fingerprint_of_stored(data: bytes) -> Digest:
     """Compute the fingerprint of a stored value: the BLAKE3 of its JSON with keys sorted."""
     return digest_of(_encode_sorted(json.decode(data)))
-
-
-_describe = describe
