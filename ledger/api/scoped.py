@@ -26,7 +26,6 @@ from ledger.projections.search import (
     NodeSummary,
     TaskSummary,
     all_of,
-    find_nodes,
     find_tasks,
     name_starts_with,
 )
@@ -83,6 +82,7 @@ class ScopedView:
         self.token = token
         self._led, self._verifier = led, verifier
         self._lookup, self._within = ScopedLookup(handles, token.scope), token.scope.conditions()
+        self._walk: dict[str, Any] = {"scope": self._within, "handles": handles.of}
 
     async def tasks(
         self, prefix: str = "", *, agent: str | None = None, limit: int = 50, before: int | None = None
@@ -117,24 +117,23 @@ class ScopedView:
         task, node = await self._lookup.node(reference)
         return (await trace_nodes(task, await task.tree(), [node]))[0]
 
-    async def search(
-        self, *, task: str | None = None, limit: int = 50, before: int | None = None, **filters: Any
-    ) -> list[NodeSummary]:
+    async def search(self, text: str | None = None, *, task: str | None = None, **options: Any) -> list[NodeSummary]:
         """See `Ledger.search`."""
-        query = await self._led.node_query(**filters)
-        query = replace(query, task=(await self._lookup.row(task)).id if task else None, conditions=self._within)
-        return await self._led.log.query(lambda session: find_nodes(session, query, limit=limit, before=before))
+        if task:
+            await self._lookup.row(task)  # Or a prefix would be tried, whose error names other tasks.
+        scope = self._within if task or text else await self._lookup.node_conditions()
+        return await self._led.search(text, task=task or None, scope=scope, **options)
 
     async def lineage(self, node: str, *, down: bool = False, depth: int | None = None, limit: int = 200) -> Lineage:
         """See `Ledger.lineage`. A node outside the scope is at most a UUID under `unavailable`."""
-        return await self._led.lineage(await self._uuid(node), down=down, depth=depth, limit=limit, scope=self._within)
+        return await self._led.lineage(await self._uuid(node), down=down, depth=depth, limit=limit, **self._walk)
 
     async def why(self, node: str, *, against: str | None = None) -> Explanation:
         good = await self._uuid(against) if against else None
-        return await self._led.why(await self._uuid(node), against=good, scope=self._within)
+        return await self._led.why(await self._uuid(node), against=good, **self._walk)
 
     async def compare(self, left: str, right: str) -> NodeComparison:
-        return await self._led.compare(await self._uuid(left), await self._uuid(right), scope=self._within)
+        return await self._led.compare(await self._uuid(left), await self._uuid(right), **self._walk)
 
     async def blob(self, digest: str, task: str | None = None) -> tuple[int, AsyncIterator[bytes]]:
         """Return the size and the stored, masked bytes of a blob that `task`, or a task of the scope, refers to."""

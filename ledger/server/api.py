@@ -107,6 +107,7 @@ async def diff(request: AnyRequest, task: TaskPath, a: Label, b: Label) -> Respo
 @get("/v1/search", opt=_READ)
 async def search(
     request: AnyRequest,
+    text: Annotated[str | None, QueryParameter(description='Words or "phrases" of the input or output.')] = None,
     task: FromQuery[str | None] = None,
     name: FromQuery[str | None] = None,
     kind: FromQuery[Kind | None] = None,
@@ -124,6 +125,7 @@ async def search(
     if not all("=" in pair for pair in baggage or ()):
         raise InvalidInputError("baggage takes KEY=VALUE")
     found = await view(request).search(
+        text,
         task=task,
         name=name,
         kind=kind,

@@ -123,6 +123,9 @@ async def test_every_route_keeps_to_the_scope(api, teams, scope):
     assert await api.read("/v1/counts", headers) == {"tasks": 1, "nodes": 1, "tokens": 0, "faults": 1}
     assert [node["name"] for node in await api.read("/v1/search", headers)] == ["our_tool"]
     assert await api.read("/v1/search", headers, fingerprint=teams.theirs.output_fingerprint) == []
+    for text, tasks in [("result", {"our-task"}), ("their", set()), ("ann@example.com", set())]:
+        assert await api.read("/v1/search", text=text) != []
+        assert {node["task_id"] for node in await api.read("/v1/search", headers, text=text)} == tasks
     assert await api.read("/v1/tasks", headers, prefix="their") == []
     assert (await api.post("/v1/verify", headers=headers)).json()["events"] == 2
 

@@ -8,7 +8,7 @@ from ledger.audit.access.scope import Scope
 from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError
 from ledger.log.ids import NodeId, TaskId, parse_id
 from ledger.log.index import TaskRow
-from ledger.projections.search import find_tasks
+from ledger.projections.search import Condition, find_tasks
 from ledger.projections.tree import Node
 from ledger.trace.lookup import task_named
 from ledger.trace.storage import Storage
@@ -17,6 +17,7 @@ from ledger.workspace.reach import reachable
 
 SEARCHED_TASKS = 100
 """How many of a scope's newest tasks are searched for a blob whose task is not named."""
+_FEW_TASKS, _FEW_EVENTS = 250, 20_000
 _KEPT_TASKS = 1024
 _KEPT_EVENTS = 50_000
 
@@ -69,6 +70,17 @@ class ScopedLookup:
             raise InvalidInputError(f"a node is a UUID or TASK:ID, such as my_task:005, not {reference[:600]!r}")
         task = await self.task(name)
         return task, await task.node(label)
+
+    async def node_conditions(self) -> list[Condition]:
+        """Return the scope for a search of nodes. A small one lists its events, or the search would read them all."""
+        within = self._scope.conditions()
+        if within:
+            rows = await self._storage.log.query(lambda session: find_tasks(session, within, limit=_FEW_TASKS + 1))
+            if len(rows) <= _FEW_TASKS and sum(row.events for row in rows) <= _FEW_EVENTS:
+                tasks = [row.id for row in rows] or [-1]
+                listed = f"SELECT e.seq FROM task_events e WHERE e.task IN ({', '.join('?' * len(tasks))})"
+                within.append(Condition(f"n.seq IN ({listed})", tasks))
+        return within
 
     async def reaches(self, digest: Digest, task: str | None) -> bool:
         """Say whether a task of the scope refers to the blob. Blobs are shared, so a digest alone has no owner."""
