@@ -1,0 +1,79 @@
+"""The fault campaign. It prints its counts, and exits with 1 if a promise was broken. See docs/testing.md."""
+
+import argparse
+import logging
+import os
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from tests.faults.campaign import FAULTS, Campaign
+from tests.faults.child import SYNCS
+from tests.faults.damage import TARGETS, Damage
+from tests.faults.operations import OPERATIONS
+
+_SHOWN = 3
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--operations", nargs="*", choices=OPERATIONS, default=list(OPERATIONS))
+    parser.add_argument("--faults", nargs="*", choices=FAULTS, default=list(FAULTS))
+    parser.add_argument("--limit", type=int, help="trials of each fault in each operation (default: every one)")
+    parser.add_argument("--kills", type=int, default=170, help="kills in each operation")
+    parser.add_argument("--bytes", type=int, default=2000, help="bytes to change in each of database, WAL and packs")
+    parser.add_argument("--no-sync", action="store_true", help="make syncs do nothing, which power-cut must notice")
+    return parser.parse_args()
+
+
+def tally(title, trials):
+    """Judge each trial, print one line of counts and the first few failures, and return the counts."""
+    outcomes = Counter()
+    for what, judge in trials:
+        try:
+            outcomes[judge() or "passed"] += 1
+        except Exception:
+            outcomes["FAILED"] += 1
+            if outcomes["FAILED"] <= _SHOWN:
+                print(f"{title}: {what}\n{traceback.format_exc(-4)}", flush=True)
+    print(f"{title:22}{summary(outcomes)}", flush=True)
+    return outcomes
+
+
+def summary(outcomes):
+    return ", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
+
+
+def main():
+    options, totals = parse_arguments(), {}
+    logging.disable()
+    sys.dont_write_bytecode = True
+    for name in ("NODELEDGER_URL", "NODELEDGER_BLOBS", "NODELEDGER_KEY"):
+        os.environ.pop(name, None)
+    sabotage = [f"{name}:retval=0" for name in SYNCS if options.no_sync]
+    with tempfile.TemporaryDirectory(prefix="nodeledger-faults-") as scratch:
+        folder = Path(scratch).resolve()
+        for name in options.operations:
+            seed = f"{options.seed} {name}"
+            campaign = Campaign(
+                OPERATIONS[name], folder / name, seed, limit=options.limit, kills=options.kills, sabotage=sabotage
+            )
+            for fault in options.faults:
+                trials = ((what, partial(campaign.judge, reports)) for what, reports in FAULTS[fault](campaign))
+                totals.setdefault(fault, Counter()).update(tally(f"{name} {fault}", trials))
+        if options.bytes:
+            damage = Damage(folder / "damage", options.seed)
+            for target in TARGETS:
+                trials = ((what, damage.judge) for what in damage.change(target, options.bytes))
+                totals.setdefault("changed-byte", Counter()).update(tally(f"{target} changed-byte", trials))
+    for fault, outcomes in totals.items():
+        print(f"{f'all {fault}':22}{summary(outcomes)}")
+    return any(outcomes["FAILED"] for outcomes in totals.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
