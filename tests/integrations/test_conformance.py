@@ -3,8 +3,14 @@ from langgraph.checkpoint.conformance import checkpointer_test, validate
 from ledger.integrations.langgraph import LedgerSaver
 
 COUNTS = {
-    **{"put": 17, "put_writes": 10, "get_tuple": 10, "list": 16, "delete_thread": 5},
-    **{"delete_for_runs": 7, "copy_thread": 8, "prune": 8},
+    "put": 17,
+    "put_writes": 10,
+    "get_tuple": 10,
+    "list": 16,
+    "delete_thread": 5,
+    "delete_for_runs": 7,
+    "copy_thread": 8,
+    "prune": 8,
 }
 
 

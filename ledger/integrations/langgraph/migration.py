@@ -3,8 +3,8 @@
 import json
 import os
 import sqlite3
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -67,6 +67,14 @@ def migrate(
         raise InvalidInputError(f"{path} cannot be read as a SqliteSaver database: {error}") from error
 
 
+@contextmanager
+def _reading(key: tuple[str, str, str]) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError) as error:
+        raise InvalidInputError(f"checkpoint {key[2]} of thread {key[0]} is damaged: {error}") from error
+
+
 def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Callable[[int, int], None]) -> Migrated:
     forms = {form for (form,) in connection.execute("SELECT type FROM checkpoints UNION SELECT type FROM writes")}
     if unreadable := sorted(map(str, forms.difference(_READABLE))):
@@ -81,12 +89,6 @@ def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Callable
     ).fetchall()
     read, migrated = _reader(), Migrated()
 
-    def value(key: tuple[str, str, str], form: str, data: bytes) -> Any:
-        try:
-            return read((form, data))
-        except (ValueError, TypeError) as error:
-            raise InvalidInputError(f"checkpoint {key[2]} of thread {key[0]} is damaged: {error}") from error
-
     for name, own_keys in groupby(keys, lambda key: key[0]):
         before = migrated.checkpoints + migrated.writes
         with saver.thread(name) as thread:
@@ -97,12 +99,17 @@ def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Callable
                     migrated.present += 1
                 else:
                     parent, metadata, *stored = connection.execute(checkpoint_at, key).fetchone()
-                    thread.put(saver.codec, namespace, parent, value(key, *stored), json.loads(metadata or "{}"))
+                    with _reading(key):
+                        checkpoint, metadata = read(tuple(stored)), dict(json.loads(metadata or "{}"))
+                        if checkpoint["id"] != identifier:
+                            raise ValueError(f"it calls itself {checkpoint['id']}")
+                    thread.put(saver.codec, namespace, parent, checkpoint, metadata)
                     migrated.checkpoints += 1
                 known = standing_writes(thread, address)
                 rows = [row for row in connection.execute(writes_at, key) if (row[0], row[2]) not in known]
                 for (task, task_path), own_rows in groupby(rows, lambda row: row[:2]):
-                    writes = [(row[2], row[3], value(key, *row[4:])) for row in own_rows]
+                    with _reading(key):
+                        writes = [(row[2], row[3], read(row[4:])) for row in own_rows]
                     thread.put_writes(saver.codec, namespace, identifier, task, task_path, writes)
                 migrated.writes += len(rows)
                 progress(migrated.checkpoints + migrated.present, len(keys))

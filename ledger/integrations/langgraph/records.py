@@ -40,7 +40,7 @@ def name_of(digest: Digest) -> str:
 
 
 def channel_of(cell: Cell) -> str:
-    return next(iter(cell))
+    return str(next(iter(cell)))
 
 
 class Item(Struct, eq=False, gc=False):
@@ -152,7 +152,7 @@ class Records:
         self.recent[namespace, channel] = listing
 
     def value(self, record: Record, cell: Cell, codec: Codec, *, continued: bool = False) -> Any:
-        """Return a fresh copy of what a cell holds. `continued` says that the next checkpoint will probably follow it."""
+        """Return a fresh copy of what a cell holds. If `continued`, the next checkpoint will probably follow it."""
         if isinstance(cell, dict):
             return next(iter(cell.values()))
         channel, form = cell[0], cell[1]

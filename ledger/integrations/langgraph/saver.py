@@ -141,7 +141,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
     ) -> Iterator[CheckpointTuple]:
         given = (config or {}).get("configurable", {})
         namespace, identifier = given.get("checkpoint_ns"), given.get("checkpoint_id")
-        space, stop = namespace and space_of(namespace), before and get_checkpoint_id(before)
+        space, stop = namespace and space_of(namespace), get_checkpoint_id(before) if before else None
         found: list[tuple[Saved, Thread]] = []
         for name in [given["thread_id"]] if "thread_id" in given else self._names():
             with self.thread(name) as thread:

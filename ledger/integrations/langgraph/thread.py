@@ -13,7 +13,7 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 from msgspec import Struct, structs
 
-from blobstore import Blob
+from blobstore import Blob, Digest
 from ledger.bridge import run_blocking
 from ledger.errors import TraceNotInitializedError
 from ledger.integrations.langgraph.codec import Codec
@@ -83,11 +83,12 @@ class Thread:
         if task is None or self.task is None or task.id != self.task.id:
             self._use(task)
         if self.task is None or count == self._folded:
-            return
+            return None
         try:
             tree = await self.task.tree()
         except TraceNotInitializedError:
-            return self._use(None)
+            self._use(None)
+            return
         self.originals.update(await self.task.originals())
         logged = [node.added for node in tree.nodes[self._nodes_folded :]] + tree.notes[self._notes_folded :]
         for _, event in sorted(logged, key=lambda each: each.seq):
@@ -255,7 +256,7 @@ class Thread:
         for start in range(0, len(events), _BATCH):
             change, batch = Change(task), events[start : start + _BATCH]
             change.originals.update(originals if start == 0 else {})
-            digests = set()
+            digests: set[Digest] = set()
             for event in batch:
                 body, blobs = event.body, {role: digest for role, digest in event.blobs.items() if role != "sealed"}
                 if isinstance(body, NodeAdded):

@@ -1,0 +1,172 @@
+"""Claude Code's hook events as nodes. A session is a task, and each tool call is credited with its changes to files."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ledger.api.ledger import Ledger
+from ledger.errors import InvalidInputError
+from ledger.integrations.programs.turns import Turn, take_turn
+from ledger.log.events import Call, NodeAdded
+from ledger.log.ids import NodeId, derived_node_id, now
+from ledger.trace.change import Change, NodeSpec
+
+AGENT = "claude-code"
+EVENTS = (
+    *("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure"),
+    *("SubagentStart", "SubagentStop", "PreCompact", "Stop", "SessionEnd"),
+)
+"""The events worth a hook. Any other is recorded too, as a step."""
+
+_TOOL_ENDS = ("PostToolUse", "PostToolUseFailure", "PermissionDenied")
+_TURN_ENDS = ("Stop", "StopFailure", "SessionEnd")
+_NEVER_WRITE = frozenset({"Read", "Grep", "Glob", "WebFetch", "WebSearch", "TodoWrite", "AskUserQuestion"})
+_DELEGATE = frozenset({"Task", "Agent"})
+_ROUTING = ("session_id", "hook_event_name", "transcript_path")
+_CONTENT = ("tool_name", "tool_input", "tool_response", "error", "prompt", "last_assistant_message")
+
+Payload = Mapping[str, Any]
+
+
+def parse_hook(data: bytes) -> Payload:
+    try:
+        payload = json.loads(data)  # Not msgspec, which refuses the half surrogate pairs that JavaScript writes.
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"standard input is not a hook's JSON: {error}") from error
+    for field in ("session_id", "hook_event_name"):
+        if not isinstance(payload, dict) or not isinstance(payload.get(field), str) or not payload[field]:
+            raise InvalidInputError(f"standard input is not a hook's JSON: it has no {field}")
+    return dict(payload)
+
+
+def project_directory(payload: Payload) -> str:
+    """`cwd` follows the agent's `cd`, so it is only the second choice."""
+    return os.environ.get("CLAUDE_PROJECT_DIR") or str(payload.get("cwd") or os.getcwd())
+
+
+def hook_settings(command: str) -> dict[str, Any]:
+    return {"hooks": {event: [{"hooks": [{"type": "command", "command": command}]}] for event in EVENTS}}
+
+
+async def record_hook(
+    led: Ledger, payload: Payload, *, task_id: str | None = None, workspace: str | None = None, files: bool = True
+) -> None:
+    """Record one event, and return when it is durable. An event that is delivered twice adds one tool call."""
+    context = {"directory": project_directory(payload), "transcript_path": payload.get("transcript_path")}
+    async with take_turn(led.storage, task_id or payload["session_id"], None, agent=AGENT, context=context) as turn:
+        if files:
+            turn.directory = workspace or await _default_workspace(turn, payload)
+        await _Event(turn, payload).record()
+
+
+async def _default_workspace(turn: Turn, payload: Payload) -> str | None:
+    """A session that was started in the home or root folder has no project, and those are not ours to copy."""
+    directory = project_directory(payload)
+    if not os.environ.get("CLAUDE_PROJECT_DIR"):
+        first = await turn.task.value(turn.tree.root.blobs.get("context"))
+        directory = first.get("directory", directory) if isinstance(first, dict) else directory
+    path = Path(directory).resolve()
+    return directory if path.is_dir() and not Path.home().resolve().is_relative_to(path) else None
+
+
+class _Event:
+    def __init__(self, turn: Turn, payload: Payload) -> None:
+        self._turn, self._payload, self._event = turn, payload, payload["hook_event_name"]
+        self._subagent = self._id_of("agent_id")
+        self._session = turn.task.storage.alias(payload["session_id"])[:6]
+
+    async def record(self) -> None:
+        event, payload = self._event, self._payload
+        if event in _TURN_ENDS or event == "UserPromptSubmit":
+            await self._close_unfinished()
+        if event == "PreToolUse":
+            await self._start(self._tool())
+        elif event == "SubagentStart":
+            await self._start(self._agent())
+        elif event in _TOOL_ENDS:
+            await self._finish_tool(self._tool())
+        elif event == "SubagentStop":
+            spec = self._agent()
+            spec.id = None if spec.id in self._turn.tree.by_id else spec.id  # It was resumed.
+            spec.result = payload.get("last_assistant_message")
+            await self._add(spec)
+        elif event == "UserPromptSubmit":
+            await self._add(self._spec("user_message", {"content": payload.get("prompt")}, kind="message"))
+        elif event == "Stop":
+            reply = payload.get("last_assistant_message")
+            await self._add(self._spec("assistant_message", {}, kind="message", result=reply))
+        else:
+            arguments = {field: value for field, value in payload.items() if field not in _ROUTING}
+            await self._add(NodeSpec(name=event, action={"type": event, "arguments": arguments}))
+
+    def _id_of(self, field: str) -> NodeId | None:
+        if not self._payload.get(field):
+            return None
+        key = ascii((self._payload["session_id"], field, self._payload[field])).encode()
+        return derived_node_id(self._turn.task.id, key, self._turn.tree.root.started)
+
+    def _spec(self, name: str, arguments: Any, **fields: Any) -> NodeSpec:
+        context = {field: value for field, value in self._payload.items() if field not in (*_ROUTING, *_CONTENT)}
+        agent = self._payload.get("agent_type")
+        action = {"type": name, "arguments": arguments}
+        return NodeSpec(name=name, action=action, context=context, agent=str(agent) if agent else None, **fields)
+
+    def _tool(self) -> NodeSpec:
+        name, arguments = str(self._payload.get("tool_name") or "tool"), self._payload.get("tool_input", {})
+        return self._spec(name, arguments, kind="tool", id=self._id_of("tool_use_id"), caller=self._subagent)
+
+    def _agent(self) -> NodeSpec:
+        return self._spec(str(self._payload.get("agent_type") or "subagent"), {}, kind="agent", id=self._subagent)
+
+    def _unfinished(self) -> list[Call]:
+        """This session's calls. Its task may also hold those of other sessions and programs."""
+        calls = [event.body for _, event in self._turn.tree.pending.values()]
+        return [call for call in calls if isinstance(call, Call) and call.key == self._session]
+
+    def _writing(self, own: NodeId | None) -> list[NodeId]:
+        return [call.id for call in self._unfinished() if call.id != own and _may_write(call.kind, call.name)]
+
+    async def _start(self, spec: NodeSpec) -> None:
+        tree = self._turn.tree
+        await self._turn.note_edits(self._writing(None))
+        if spec.id is not None and spec.id not in tree.pending and spec.id not in tree.by_id:
+            spec.key = self._session
+            await self._turn.start(spec)
+
+    async def _add(self, spec: NodeSpec, *, writes: bool = False) -> None:
+        spec.ended = now()
+        await self._turn.add(spec, self._writing(spec.id), writes=writes)
+
+    async def _finish_tool(self, spec: NodeSpec) -> None:
+        payload, known = self._payload, self._turn.tree.by_id.get(spec.id or NodeId(b""))
+        if known is not None:
+            if known.status != "cancelled" or self._event != "PostToolUse":
+                return
+            spec.id = None  # It was taken for abandoned, and ran after all.
+        if self._event == "PostToolUse":
+            spec.result = payload.get("tool_response")
+        else:
+            spec.status = "cancelled" if payload.get("is_interrupt") or self._event == "PermissionDenied" else "failed"
+            spec.error = payload.get("error") or payload.get("reason") or self._event
+        await self._add(spec, writes=self._event != "PermissionDenied" and _may_write(spec.kind, spec.name))
+
+    async def _close_unfinished(self) -> None:
+        """A call that the user refuses or interrupts has no closing event. Sub-agents may outlast a turn."""
+        tree, change = self._turn.tree, Change(self._turn.task)
+        for call in self._unfinished():
+            if self._event == "SessionEnd" or (call.kind == "tool" and call.caller not in tree.pending):
+                _, start = tree.pending[call.id]
+                node = NodeAdded(call.id, call.name, call.kind, "cancelled", agent=call.agent, caller=call.caller)
+                node.input_fingerprint, node.announced = call.input_fingerprint, True
+                node.started, node.ended = start.time, now()
+                change.add(node, dict(start.blobs))
+        if change.events:
+            await change.commit()
+            await self._turn.task.tree()
+
+
+def _may_write(kind: str, name: str) -> bool:
+    """A sub-agent's own calls are reported one by one, so the call that delegates to it makes no changes."""
+    return kind == "tool" and name not in _NEVER_WRITE and name not in _DELEGATE

@@ -1,0 +1,225 @@
+import copy
+import ipaddress
+import random
+import re
+import threading
+from datetime import UTC, datetime
+from typing import TypedDict
+
+import numpy
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command
+from pydantic import BaseModel, SecretStr
+
+import ledger
+from benchmarks.harness import text
+from blobstore.compression import decompress
+from ledger.errors import InvalidInputError, ReplayError
+from ledger.integrations.langgraph import LedgerSaver, records
+from tests.integrations.graphs import Holder, chat, history, holder, order, reducers, review, thread
+from tests.integrations.support import KEY
+from tests.support import everything_stored, sql
+
+
+def ask(number):
+    return {"messages": [HumanMessage(f"question {number}", id=f"human-{number}")]}
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.parametrize("reducer", reducers())
+def test_history_and_time_travel_match_langgraphs_own_saver(sqlite_url, reducer, durability):
+    def story(open_saver):
+        app = chat(open_saver(), reducers()[reducer])
+        for number in range(4):
+            app.invoke(ask(number), thread(), durability=durability)
+        app = chat(open_saver(), reducers()[reducer])
+        past = next(state for state in app.get_state_history(thread()) if len(state.values["messages"]) == 4)
+        app.invoke(ask("again"), app.update_state(past.config, ask("edited")), durability=durability)
+        return history(chat(open_saver(), reducers()[reducer]), thread())
+
+    memory = InMemorySaver()
+    assert story(lambda: LedgerSaver(sqlite_url)) == story(lambda: memory)
+
+
+async def test_an_interrupt_in_a_subgraph_resumes_from_another_saver(led):
+    expected = review(InMemorySaver())
+    await expected.ainvoke({"order": order()}, thread())
+    paused = await review(LedgerSaver(led)).ainvoke({"order": order()}, thread())
+    assert paused["__interrupt__"][0].value == {"approve": order()}
+    app = review(LedgerSaver(led))
+    inner = (await app.aget_state(thread(), subgraphs=True)).tasks[0].state
+    assert inner.next == ("ask",) and inner.values["order"] == order()
+    assert {node.name for node in await led.search(task="chat", status="waiting")} == {"ask", "approval"}
+    resume = Command(resume="yes")
+    assert await app.ainvoke(resume, thread()) == await expected.ainvoke(resume, thread())
+    assert history(app, thread()) == history(expected, thread())
+    assert (await led.verify()).ok
+
+
+def test_a_failed_step_is_shown_and_only_it_is_run_again(url, cli):
+    calls = []
+
+    def flaky(state):
+        calls.append("flaky")
+        if calls.count("flaky") == 1:
+            raise RuntimeError("no network")
+        return {}
+
+    graph = StateGraph(Holder).add_node("steady", lambda state: calls.append("steady") or {"value": 1}).add_node(flaky)
+    graph.add_edge(START, "steady").add_edge("steady", "flaky")
+    with pytest.raises(RuntimeError):
+        graph.compile(checkpointer=LedgerSaver(url)).invoke({"value": 0}, thread())
+    app = graph.compile(checkpointer=LedgerSaver(url))
+    assert app.get_state(thread()).tasks[0].error == "RuntimeError('no network')"
+    assert app.invoke(None, thread()) == {"value": 1}
+    assert calls == ["steady", "flaky", "flaky"]
+    assert "flaky" in cli("search", "--status", "failed").stdout
+    assert "steady" in cli("trace", "chat").stdout
+
+
+@pytest.mark.parametrize("memory", [records._MEMORY, 0])
+def test_lists_stay_exact_however_they_are_changed(sqlite_url, monkeypatch, memory):
+    monkeypatch.setattr(records, "_MEMORY", memory)
+    chance, savers = random.Random(6), [LedgerSaver(sqlite_url), LedgerSaver(sqlite_url)]
+    messages, config, expected = [AIMessage("first", additional_kwargs={"n": 1})], thread(), []
+    changes = [
+        lambda at: messages.append(AIMessage(f"said {chance.randrange(20)}", additional_kwargs={"n": 1})),
+        lambda at: messages.insert(at, AIMessage("when", additional_kwargs={"n": datetime.now(UTC)})),
+        lambda at: setattr(messages[at], "content", messages[at].content + "!"),
+        lambda at: messages[at].additional_kwargs.update(n=chance.choice([1, True, 1.0, (1,), [1]])),
+        lambda at: messages[at].additional_kwargs.update(n=numpy.zeros(2, chance.choice(["int64", "float64"]))),
+        lambda at: messages[at].tool_calls.append({"name": "t", "args": {}, "id": "1", "type": "tool_call"}),
+        lambda at: len(messages) > 1 and messages.pop(at),
+        lambda at: messages.reverse(),
+        lambda at: None,
+    ]
+    for step in range(120):
+        chance.choice(changes)(chance.randrange(len(messages)))
+        checkpoint = empty_checkpoint() | {"channel_values": {"messages": messages, "large": text(step // 50, 40_000)}}
+        saver = savers[step // 45 % 2]
+        if step % 3 == 0 and step:
+            saver.put_writes(config, [("messages", messages[-2:])], "task")
+        config = saver.put(config, checkpoint, {}, {})
+        expected.append((config, repr(copy.deepcopy(checkpoint["channel_values"]))))
+    for saver in (*savers, LedgerSaver(sqlite_url)):
+        for config, values in chance.sample(expected, 25):
+            assert repr(saver.get_tuple(config).checkpoint["channel_values"]) == values
+
+
+def test_changing_what_was_read_does_not_change_the_thread(sqlite_url):
+    app = chat(LedgerSaver(sqlite_url))
+    app.invoke(ask(0), thread())
+    for _ in range(2):
+        messages = app.get_state(thread()).values["messages"]
+        assert [message.additional_kwargs for message in messages] == [{}, {}]
+        messages[0].additional_kwargs["changed"] = True
+        messages.pop()
+
+
+@pytest.mark.parametrize("reducer", ["add_messages", "delta"])
+def test_each_message_is_stored_once(sqlite_url, reducer):
+    with ledger.open(sqlite_url) as led:
+        chat(LedgerSaver(led), reducers()[reducer], lambda count: f"turn{count} {text(count)}", until=100).invoke(
+            {"messages": []}, thread(), durability="sync"
+        )
+        assert [node.name for node in led.search(text="turn50")] == ["talk"]
+    stored = b"".join(decompress(body) for (body,) in sql(sqlite_url, "SELECT body FROM frames"))
+    assert [stored.count(b'"content":"turn%d ' % number) for number in (0, 50, 99)] == [1, 1, 1]
+
+
+def test_state_is_masked_and_comes_back_exactly(sqlite_url, cli):
+    class Account(TypedDict):
+        value: object
+        password: object
+
+    state = {"value": [HumanMessage(f"use {KEY}"), {"vault": SecretStr("open sesame")}], "password": ["hunter2!"]}
+    config = thread("ann@example.com", user="bob@example.com")
+    holder(LedgerSaver(sqlite_url), Account).invoke(state, config)
+    saver = LedgerSaver(sqlite_url)
+    saver.copy_thread("ann@example.com", "copy")
+    stored = everything_stored(sqlite_url)
+    assert [secret for secret in (KEY, "open sesame", "hunter2!", "@example.com") if secret.encode() in stored] == []
+    assert holder(saver, Account).get_state(config).values == state
+    found = list(LedgerSaver(sqlite_url).list(None, filter={"user": "bob@example.com", "step": 1}))
+    assert {each.config["configurable"]["thread_id"] for each in found} == {"ann@example.com", "copy"}
+    saver.delete_thread("ann@example.com")
+    assert holder(LedgerSaver(sqlite_url), Account).get_state(thread("copy")).values == state
+
+
+def test_the_types_that_langgraph_supports_come_back(sqlite_url):
+    class Local(BaseModel):
+        count: int
+
+    value = [
+        order(),
+        Local(count=1),
+        re.compile("a+"),
+        ipaddress.ip_address("10.0.0.1"),
+        UTC,
+        {1: (2,)},
+        2**70,
+        b"\xff",
+    ]
+    holder(LedgerSaver(sqlite_url)).invoke({"value": value}, thread())
+    assert holder(LedgerSaver(sqlite_url)).get_state(thread()).values == {"value": value}
+
+
+def test_a_class_outside_the_allow_list_is_named_and_not_built(sqlite_url):
+    holder(LedgerSaver(sqlite_url)).invoke({"value": order()}, thread())
+    strict = LedgerSaver(sqlite_url, serde=JsonPlusSerializer(allowed_msgpack_modules=None))
+    with pytest.raises(ReplayError, match=r"graphs\.Address.*ledger\.register"):
+        strict.get_tuple(thread())
+    allowed = strict.with_allowlist([("tests.integrations.graphs", "Order")])
+    with pytest.raises(ReplayError):
+        allowed.get_tuple(thread())
+    allowed = allowed.with_allowlist([("tests.integrations.graphs", name) for name in ("Address", "Customer", "Mood")])
+    assert allowed.get_tuple(thread()).checkpoint["channel_values"]["value"] == order()
+
+
+def test_what_cannot_be_stored_is_refused_and_the_thread_goes_on(sqlite_url):
+    saver, loop = LedgerSaver(sqlite_url), []
+    loop += [loop, loop]
+    for value in (threading.Lock(), loop):
+        with pytest.raises(InvalidInputError, match="channel 'value'"):
+            saver.put(thread(), empty_checkpoint() | {"channel_values": {"kept": [{"a": 1}], "value": value}}, {}, {})
+    saver.put(thread(), empty_checkpoint() | {"channel_values": {"kept": [{"a": 1}]}}, {}, {})
+    assert LedgerSaver(sqlite_url).get(thread())["channel_values"] == {"kept": [{"a": 1}]}
+    with pytest.raises(InvalidInputError, match="EncryptedSerializer"):
+        LedgerSaver(sqlite_url, serde=EncryptedSerializer(None))
+
+
+def test_deleting_a_thread_erases_it_and_nothing_else(sqlite_url):
+    with ledger.open(sqlite_url) as led:
+        led.trace("notes", "not a thread")
+        writer, deleter = LedgerSaver(led), LedgerSaver(sqlite_url)
+        chat(writer, reply=lambda count: "zebra crossing").invoke(ask(0), thread())
+        last = writer.get_tuple(thread())
+        deleter.delete_thread("chat")
+        deleter.delete_thread("notes")
+        assert b"zebra crossing" not in everything_stored(sqlite_url)
+        assert [task.task_id for task in led.tasks()] == ["notes"]
+        writer.put(last.config, last.checkpoint, last.metadata, {})  # A graph that was still running.
+        assert deleter.get(thread()) == last.checkpoint
+        assert led.verify().ok
+
+
+@pytest.mark.parametrize("reducer", reducers())
+def test_pruning_and_copying_keep_the_state(sqlite_url, reducer):
+    saver = LedgerSaver(sqlite_url)
+    app = chat(saver, reducers()[reducer])
+    for number in range(3):
+        state = app.invoke(ask(number), {**thread(), "metadata": {"run_id": f"run-{number}"}})
+    saver.delete_for_runs(["run-0"])
+    assert {each.metadata["run_id"] for each in saver.list(thread())} == {"run-1", "run-2"}
+    saver.prune(["chat"])
+    saver.copy_thread("chat", "copy")
+    app = chat(LedgerSaver(sqlite_url), reducers()[reducer])
+    for name in ("chat", "copy"):
+        assert [values for values, _, _ in history(app, thread(name))] == [state]
+        assert len(app.invoke(ask(3), thread(name))["messages"]) == 8

@@ -1,0 +1,79 @@
+import json
+import time
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+
+import ledger
+from ledger.integrations import otel
+from ledger.integrations.otel import LedgerSpanProcessor
+from tests.support import run_python
+
+CHAT = {
+    "gen_ai.operation.name": "chat",
+    "gen_ai.request.model": "small",
+    "gen_ai.input.messages": json.dumps([{"role": "user", "content": "hello"}]),
+    "gen_ai.usage.input_tokens": 7,
+    "gen_ai.usage.output_tokens": 3,
+}
+
+
+@pytest.fixture
+def provider(recorded):
+    made = TracerProvider(shutdown_on_exit=False)
+    made.add_span_processor(LedgerSpanProcessor())
+    yield made
+    made.shutdown()
+
+
+def test_spans_become_one_task_even_across_batches(provider, recorded):
+    tracer, search = provider.get_tracer("app"), {"openinference.span.kind": "TOOL", "input.value": '{"q": "x"}'}
+    with tracer.start_as_current_span("plan", attributes={"nodeledger.task": "job", "team": ("a", "b")}):
+        with tracer.start_as_current_span("framework", attributes=CHAT), tracer.start_span("client", attributes=CHAT):
+            pass
+        assert provider.force_flush()
+        with pytest.raises(ValueError), tracer.start_as_current_span("search", attributes=search):
+            raise ValueError("no index")
+    provider.get_tracer("nodeledger").start_span("a skill").end()
+    assert provider.force_flush()
+    ((name, (client, framework, tool, plan)),) = recorded().items()
+    assert (name, client.kind, client.context["model"], client.caller) == ("job", "model", "small", framework.id)
+    assert client.metrics["total_tokens"] == 10 and not framework.metrics
+    assert (tool.kind, tool.status, tool.action["arguments"], tool.caller) == ("tool", "failed", {"q": "x"}, plan.id)
+    assert plan.context["attributes"]["team"] == ["a", "b"]
+
+
+def test_spans_are_written_without_a_flush_and_none_is_dropped_in_a_burst(provider, sqlite_url, monkeypatch):
+    monkeypatch.setattr(otel, "MAX_WAITING", 50)
+    tracer = provider.get_tracer("app")
+    with tracer.start_as_current_span("outer"):
+        for _ in range(300):
+            tracer.start_span("inner").end()
+    with ledger.open(sqlite_url) as led:
+        deadline = time.monotonic() + 30
+        while len(led.search(limit=0)) < 301 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert [task.nodes for task in led.tasks()] == [301]
+
+
+def test_a_program_that_just_exits_loses_nothing(sqlite_url, recorded):
+    program = """
+        import sys
+        from opentelemetry.sdk.trace import TracerProvider
+        provider = TracerProvider()
+        from ledger.integrations.otel import LedgerSpanProcessor
+        provider.add_span_processor(LedgerSpanProcessor(sys.argv[1], task="job"))
+        provider.get_tracer("app").start_span("only").end()
+    """
+    run_python(program, sqlite_url)
+    assert [node.name for node in recorded()["job"]] == ["only"]
+
+
+def test_a_ledger_that_cannot_be_written_is_reported_and_breaks_nothing(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NODELEDGER_URL", str(tmp_path / "file"))
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(LedgerSpanProcessor())
+    provider.get_tracer("app").start_span("lost").end()
+    assert not provider.force_flush()
+    assert "1 spans were NOT recorded" in caplog.text
