@@ -1,10 +1,17 @@
-"""Verifying the ledger."""
+"""Verifying the ledger, and giving others what they need to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.audit.report import VerifyReport
 from ledger.bridge import blocking
+from ledger.projections.search import Condition
+from ledger.trace.task import Task
+
+if TYPE_CHECKING:
+    from ledger.audit.bundle.writing import BundleSummary, Destination
 
 
 class VerificationMethods(LedgerBase):
@@ -13,16 +20,47 @@ class VerificationMethods(LedgerBase):
         *,
         key: str | None = None,
         checkpoint: str | None = None,
+        only_new: bool = False,
         progress: Callable[[int, int], None] | None = None,
     ) -> VerifyReport:
         """Check the signatures, the tree, every blob, and the projections against the log.
 
         `key` is a verifier key that you trust, and `checkpoint` a signed note that you kept elsewhere.
+        With `only_new`, prove that the log extends that checkpoint, and read only the events that follow it.
         """
         from ledger.audit.verify import verify
 
-        return await verify(self.log, key=key, checkpoint=checkpoint, progress=progress)
+        return await verify(self.log, key=key, checkpoint=checkpoint, only_new=only_new, progress=progress)
+
+    async def prove_consistency(self, checkpoint: str) -> str:
+        """Prove that the log extends an earlier checkpoint, in the form that a C2SP witness takes."""
+        from ledger.audit.consistency import consistency_proof
+
+        return await self.log.read(lambda session: consistency_proof(self.log, session, checkpoint))
+
+    async def bundle(
+        self,
+        task: str | Sequence[str],
+        destination: "Destination",
+        *,
+        lineage: bool = True,
+        checkpoint: str | None = None,
+        scope: Sequence[Condition] = (),
+    ) -> "BundleSummary":
+        """Write the evidence for one or more tasks to a path or a binary file. It needs the signing key.
+
+        With `lineage`, it includes the single nodes of other tasks that these name in `uses`. With `checkpoint`,
+        it also proves that the log extends that one.
+        """
+        from ledger.audit.bundle.writing import write_bundle
+        from ledger.audit.investigation.graph import Graph
+
+        graph = Graph(self.storage, partial(Task.of, self.storage, reveal=False), scope)
+        tasks = [task] if isinstance(task, str) else task
+        return await write_bundle(graph, tasks, destination, lineage=lineage, extends=checkpoint)
 
 
 class BlockingVerificationMethods(BlockingLedgerBase):
     verify = blocking(VerificationMethods.verify)
+    prove_consistency = blocking(VerificationMethods.prove_consistency)
+    bundle = blocking(VerificationMethods.bundle)

@@ -1,12 +1,19 @@
 """Judging a log's keys and signatures against what is known from outside it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from ledger.audit.report import VerifyReport
+from ledger.errors import IntegrityError
+from ledger.log import Logged
+from ledger.log.events import Erased, Event, KeyDeclared, Noted
+from ledger.log.ids import ERASURES, KEYS, POLICIES, TaskId, is_stream
 from ledger.log.keys import DeclaredKey, Keyring, first_unendorsed, handed_over
 from ledger.log.notes import Checkpoint, VerifierKey
+from ledger.projections.search import moment
+
+_SAMPLING_NOTES = 20
 
 
 class Anchor(NamedTuple):
@@ -20,6 +27,63 @@ class Trusted(NamedTuple):
     key: VerifierKey
     source: str
     advice: str = ""
+
+
+def declared_key(logged: Logged, body: KeyDeclared, due: int) -> DeclaredKey:
+    if logged.event.task != KEYS or logged.event.position != due:
+        raise IntegrityError("a key is declared out of turn")
+    return DeclaredKey.of(logged.seq, body)
+
+
+def is_sampling(event: Event) -> bool:
+    return event.task == POLICIES and isinstance(event.body, Noted) and event.body.topic == "sampling"
+
+
+def sampling_note(logged: Logged) -> str:
+    facts = getattr(logged.event.body, "facts", {})
+    policy = ", ".join(f"{name} {value}" for name, value in facts.items())
+    warning = "" if facts.get("policy") == "all" else " Calls may have gone unrecorded."
+    return (
+        f"At event {logged.seq}, {moment(logged.event.time):%Y-%m-%d %H:%M} UTC, sampling was set: {policy}.{warning}"
+    )
+
+
+class LedgerEvents:
+    """Collects the erasures and sampling policies that a pass comes across."""
+
+    def __init__(self) -> None:
+        self.stubs: set[int] = set()
+        """The events of which only the hash remains."""
+        self._permitted: set[int] = set()
+        self._erased: set[TaskId] = set()
+        self._sampling: list[str] = []
+
+    def take(self, logged: Logged) -> None:
+        event, body = logged.event, logged.event.body
+        if isinstance(body, Erased):
+            if event.task != ERASURES or is_stream(body.task) or not all(0 < leaf < logged.seq for leaf in body.leaves):
+                raise IntegrityError("it erases what cannot be erased")
+            self._permitted.update(body.leaves)
+            self._erased.add(body.task)
+        elif is_sampling(event):
+            self._sampling.append(sampling_note(logged))
+
+    def judge(self, report: VerifyReport, task_at: Callable[[int], str | None], start: int = 0) -> None:
+        """Tell erased from missing, among the events from `start`."""
+        for seq in sorted(self.stubs - self._permitted):
+            report.add("erasure", "it was removed, and no signed erasure lists it", seq, task_at(seq))
+        if unpurged := [seq for seq in self._permitted - self.stubs if seq >= start]:
+            message = f"{len(unpurged)} erased events are still stored: run `nodeledger compact`"
+            report.add("erasure", message, min(unpurged))
+        report.erased = len(self.stubs)
+        if count := len(self._erased):
+            report.notes.append(
+                f"Signed erasures removed {count:,} task{'s' * (count != 1)}, of {len(self._permitted):,} events. "
+                "Only their hashes remain."
+            )
+        if earlier := self._sampling[:-_SAMPLING_NOTES]:
+            report.notes.append(f"Sampling was changed {len(earlier):,} times before the following.")
+        report.notes += self._sampling[-_SAMPLING_NOTES:]
 
 
 def held_key(chain: Sequence[DeclaredKey], keyring: Keyring) -> Trusted | None:
@@ -52,7 +116,7 @@ def judge_chain(report: VerifyReport, chain: Sequence[DeclaredKey], roots: Mappi
 def judge_key(report: VerifyReport, chain: Sequence[DeclaredKey], trusted: Trusted | None) -> None:
     if trusted is None:
         report.not_proved.append(
-            "Who signed it: the key came from the ledger itself, so anyone could have rewritten and signed it again. "
+            "Who signed it: the key came with the log itself, so anyone could have rewritten and signed it again. "
             "Pass a key that you trust with --key."
         )
     elif stranger := first_unendorsed(chain, trusted.key):

@@ -6,15 +6,26 @@ from contextlib import suppress
 import anyio
 
 from blobstore import BlobStore
-from blobstore.sql import Database, Session
+from blobstore.sql import Database, Session, read_settings
+from ledger.audit.consistency import given_checkpoint
 from ledger.audit.contents import ContentCheck
-from ledger.audit.report import ProblemKind, VerifyReport
+from ledger.audit.recent import RecentPass
+from ledger.audit.report import ALWAYS_UNPROVED, ProblemKind, VerifyReport
 from ledger.audit.tables import TableCheck
-from ledger.audit.trust import Anchor, Trusted, held_key, judge_anchors, judge_chain, judge_key
-from ledger.errors import FileSystemStateError, FormatVersionError, IntegrityError
+from ledger.audit.trust import (
+    Anchor,
+    LedgerEvents,
+    Trusted,
+    declared_key,
+    held_key,
+    judge_anchors,
+    judge_chain,
+    judge_key,
+)
+from ledger.errors import FileSystemStateError, FormatVersionError, IntegrityError, InvalidInputError
 from ledger.log import Log, Logged, segments
-from ledger.log.events import Erased, KeyDeclared, TaskStarted, decode_event
-from ledger.log.ids import ERASURES, KEYS, TaskId, format_id, is_stream
+from ledger.log.events import Erased, KeyDeclared, Noted, TaskStarted, decode_event
+from ledger.log.ids import TaskId, format_id, is_stream
 from ledger.log.keys import DeclaredKey
 from ledger.log.merkle import Frontier, Subtree
 from ledger.log.notes import Checkpoint, VerifierKey, format_note, open_checkpoint, unchecked_checkpoint
@@ -25,6 +36,7 @@ from ledger.log.witness import Sighting
 Progress = Callable[[int, int], None]
 """Called with the number of events checked so far, and their total."""
 _PAGE = 2048
+_ATTEMPTS = 5
 _REBUILD = "; `nodeledger rebuild` mends that"
 
 
@@ -42,8 +54,7 @@ class _Pass:
         self._watermark = 0
         self._tables = TableCheck(self._table_fault)
         self._comparing = True
-        self._stubs: set[int] = set()
-        self._permitted: set[int] = set()
+        self._ledger = LedgerEvents()
         self._session: Session | None = None
 
     def begin(self, session: Session) -> None:
@@ -85,13 +96,7 @@ class _Pass:
             self._tables_are_empty(session)
         if report.events < self._watermark:
             report.add("event", f"the log ends here, but its tables reflect {self._watermark} events", report.events)
-        for seq in sorted(self._stubs - self._permitted):
-            report.add("erasure", "it was removed, and no signed erasure lists it", seq, self._task_at(seq))
-        if unpurged := self._permitted - self._stubs:
-            report.add(
-                "erasure", f"{len(unpurged)} erased events are still stored: run `nodeledger compact`", min(unpurged)
-            )
-        report.erased = len(self._stubs)
+        self._ledger.judge(report, self._task_at)
         if not self.chain or self.chain[0].at != 0:
             report.add("key", "the log does not begin by declaring a key", 0)
             self.chain = []
@@ -135,10 +140,10 @@ class _Pass:
                 ):
                     raise IntegrityError("it is not the event that was written there")
                 if segments.is_erased(entry):
-                    self._stubs.add(seq)
+                    self._ledger.stubs.add(seq)
                     continue
                 logged = Logged(seq, decode_event(entry))
-                if type(logged.event.body) in (KeyDeclared, Erased):
+                if type(logged.event.body) in (KeyDeclared, Erased, Noted):
                     self._ledger_event(logged)
                 events.append(logged)
             except (IntegrityError, FormatVersionError) as error:
@@ -152,16 +157,11 @@ class _Pass:
         report.events, self.signature = stop, segment.signature
 
     def _ledger_event(self, logged: Logged) -> None:
-        event, body = logged.event, logged.event.body
-        if isinstance(body, KeyDeclared):
-            if event.task != KEYS or event.position != len(self.chain):
-                raise IntegrityError("it declares a key out of turn")
-            self.chain.append(DeclaredKey.of(logged.seq, body))
+        if isinstance(logged.event.body, KeyDeclared):
+            self.chain.append(declared_key(logged, logged.event.body, len(self.chain)))
             self._sizes.add(logged.seq)
-        elif isinstance(body, Erased):
-            if event.task != ERASURES or is_stream(body.task) or not all(0 < leaf < logged.seq for leaf in body.leaves):
-                raise IntegrityError("it erases what cannot be erased")
-            self._permitted.update(body.leaves)
+        else:
+            self._ledger.take(logged)
 
     def _fold(self, session: Session, events: list[Logged]) -> None:
         index = self._tables.index
@@ -172,7 +172,7 @@ class _Pass:
                 index.tasks[event.task] = task
             expected = task.events if task and type(event.body) is not TaskStarted else 0
             # The first events of a task whose erasure is under way may already be gone.
-            if event.position != expected and (task is not None or not self._stubs):
+            if event.position != expected and (task is not None or not self._ledger.stubs):
                 self.fault("event", f"it has position {event.position} in its task, where {expected} was due", logged)
             index.apply(session, seq, event)
 
@@ -251,25 +251,26 @@ async def _check_structure(database: Database, report: VerifyReport) -> None:
         report.add("storage", str(error))
 
 
-async def verify(
-    log: Log, *, key: str | None = None, checkpoint: str | None = None, progress: Progress | None = None
-) -> VerifyReport:
-    """Check signatures, tree, blobs, fingerprints and tables. `key` and `checkpoint` come from outside."""
-    given_key = VerifierKey.parse(key) if key else None
-    anchors = [Anchor(unchecked_checkpoint(checkpoint), "the given checkpoint")] if checkpoint else []
-    # Before the snapshot is taken, so that the snapshot cannot be the older of the two.
-    seen = await log.database.read(lambda session: _remembered(log, session))
-    scan = _Pass([anchor.checkpoint.size for anchor in anchors] + ([seen.checkpoint.size] if seen else []))
-    report = scan.report
+def _blob_version(session: Session) -> tuple[object, ...]:
+    with suppress(IntegrityError, FileSystemStateError):
+        settings = read_settings(session)
+        return settings.get("blob_generation"), settings.get("blob_repacks")
+    return ()
+
+
+async def _run(log: Log, scan: _Pass | RecentPass, progress: Progress | None) -> None:
     snapshot, second = log.database.frozen(), log.database.frozen()
     failure: Exception | None = None
     try:
         async with anyio.create_task_group() as group:
-            group.start_soon(_check_structure, second, report)
             try:
-                await _scan(log, snapshot, scan, progress)
+                if isinstance(scan, RecentPass):
+                    await scan.run(BlobStore(snapshot, log.blobs.packs), progress)
+                else:
+                    group.start_soon(_check_structure, second, scan.report)
+                    await _scan(log, snapshot, scan, progress)
             except IntegrityError as error:
-                report.add("storage", str(error))
+                scan.report.add("storage", str(error))
             except Exception as error:
                 failure = error
     finally:
@@ -279,6 +280,34 @@ async def verify(
     if failure:
         raise failure
 
+
+async def verify(
+    log: Log,
+    *,
+    key: str | None = None,
+    checkpoint: str | None = None,
+    only_new: bool = False,
+    progress: Progress | None = None,
+) -> VerifyReport:
+    """Check signatures, tree, blobs, fingerprints and tables. `key` and `checkpoint` come from outside."""
+    given_key = None if key is None else VerifierKey.parse(key)
+    checkpoint = None if checkpoint is None else given_checkpoint(checkpoint)
+    anchors = [Anchor(unchecked_checkpoint(checkpoint), "the given checkpoint")] if checkpoint else []
+    if only_new and not checkpoint:
+        raise InvalidInputError("to verify only what is new, give the checkpoint that it is new since")
+    start = anchors[0].checkpoint.size if only_new else 0
+    # Before the snapshot is taken, so that the snapshot cannot be the older of the two.
+    seen = await log.database.read(lambda session: _remembered(log, session))
+    known = anchors + ([Anchor(seen.checkpoint, "")] if seen else [])
+    for _ in range(_ATTEMPTS):
+        version = await log.database.read(_blob_version)
+        scan = RecentPass(known, start) if only_new else _Pass([anchor.checkpoint.size for anchor in known])
+        await _run(log, scan, progress)
+        report = scan.report
+        # A compaction may have deleted packs that the snapshot still names.
+        if not report.found("blob") or version == await log.database.read(_blob_version):
+            break
+
     chain = scan.chain
     trusted = Trusted(given_key, "the given key") if given_key else None
     if seen and (given_key is None or (chain and str(chain[0].key) == seen.first_key)):
@@ -286,9 +315,10 @@ async def verify(
         advice = f". If the ledger was replaced on purpose, delete {log.custody.witness.path}"
         trusted = trusted or Trusted(seen.verifier_key, "the key seen here before", advice)
     if chain:
-        judge_chain(report, chain, scan.roots)
+        judge_chain(report, chain, {} if only_new else scan.roots)
         if not report.found("event", "signature", "key", "storage"):
-            report.proved.append(f"All {report.events} events are in the tree that {chain[-1].key.name} signed.")
+            which = f"The {max(report.events - start, 0)} newer" if only_new else f"All {report.events}"
+            report.proved.append(f"{which} events are in the tree that {chain[-1].key.name} signed.")
         judge_key(report, chain, trusted or held_key(chain, log.custody.keyring))
         if checkpoint:
             try:
@@ -296,10 +326,16 @@ async def verify(
             except IntegrityError as error:
                 report.add("checkpoint", f"the given checkpoint is not this log's: {error}")
                 del anchors[0]
-    judge_anchors(report, anchors, scan.roots)
+    if chain or not only_new:  # With no chain, the short pass could not even begin.
+        judge_anchors(report, anchors, scan.roots)
     if not report.found("blob", "fingerprint", "event", "storage"):
-        report.proved.append("Every blob that an event refers to is present, whole, and has its recorded fingerprint.")
-    if not report.found("projection", "event", "storage"):
-        report.proved.append("The tables that searches use agree with the log.")
-    report.not_proved.append("That what was recorded is true, or that everything that happened was recorded.")
+        which = "a newer" if only_new else "an"
+        report.proved.append(
+            f"Every blob that {which} event refers to is present, whole, and has its recorded fingerprint."
+        )
+    if only_new:
+        report.not_proved.append(f"That the first {start} events, their blobs and the tables are still stored intact.")
+    elif not report.found("projection", "event", "storage"):
+        report.proved.append("The tables of tasks and nodes agree with the log.")
+    report.not_proved.append(ALWAYS_UNPROVED)
     return report

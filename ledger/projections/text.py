@@ -90,9 +90,9 @@ def extend(session: Session, block: int, terms: Mapping[bytes, Events], start: i
     session.put(TEXT_BLOCKS, [(block, max(stop, reached or 0))])
 
 
-def forget_text(session: Session, events: Iterable[int] | None = None) -> None:
+def forget_text(session: Session, leaves: Iterable[int] | None = None) -> None:
     """Discard every term of the events at these log indexes or, by default, the whole index."""
-    blocks = None if events is None else {seq // BLOCK for seq in events}
+    blocks = None if leaves is None else {seq // BLOCK for seq in leaves}
     for table in (TEXT_TERMS, TEXT_BLOCKS):
         if blocks is None:
             session.execute(f"DROP TABLE IF EXISTS {table.name}")

@@ -96,7 +96,9 @@ class Flow:
 
     def parents(self, spot: Spot) -> list[Link]:
         home, node = spot
-        found = [node.parent] if node.parent and _is_step(node) and node.parent.call.caller != node.id else []
+        found: list[Node] = (
+            [node.parent] if node.parent and _is_step(node) and node.parent.call.caller != node.id else []
+        )
         found += [home.by_id[node.call.merged]] if node.call.merged in home.by_id else []
         return [Link(Spot(home, each), "parent") for each in found]
 

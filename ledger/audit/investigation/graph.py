@@ -4,13 +4,14 @@ whose events were checked against the signed log."""
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from blobstore import Digest
 from blobstore.sql import Session
 from ledger.audit.investigation.results import Step
-from ledger.errors import InvalidInputError, NodeNotFoundError, TraceSystemError
+from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError, TraceSystemError
 from ledger.log.events import Call
 from ledger.log.ids import NodeId, TaskId, format_id, parse_id
 from ledger.log.index import TaskRow
@@ -111,33 +112,33 @@ class Graph:
 
     async def find(self, reference: str) -> Spot:
         """Take a UUID, `TASK:ID`, or a task alone for its current node."""
-        try:
-            return await self._find(str(reference))
-        except (TraceSystemError, InvalidInputError):
-            if not self.scope:
-                raise
-            # The usual messages would tell a task that is out of scope from one that does not exist.
-            raise NodeNotFoundError(f"there is no node {reference}") from None
-
-    async def _find(self, reference: str) -> Spot:
+        reference = str(reference)
         if (uuid := parse_id(reference)) and (found := await self.select("n.id IN (?)", [uuid])):
             return found[0]
         name, _, label = reference.rpartition(":")
         try:
-            row = await find_task_row(self.storage, name or reference)
+            row = await self.task_row(name or reference)
         except TraceSystemError:
             if uuid:
                 raise NodeNotFoundError(f"there is no node {reference}") from None
             raise
-        where = all_of([Condition("t.id = ?", [row.id]), *self.scope])
-        if not await self._ask(f"SELECT 1 FROM tasks t WHERE {where.sql}", where.parameters):
-            raise NodeNotFoundError(reference)
         home = await self.load(row)
         tree = self._tasks[row.uuid][1]
         node = tree.find(label) if name else tree.current
         if node.id not in home.by_id:
             raise NodeNotFoundError(f"{reference} was added just now; try again")
         return Spot(home, home.by_id[node.id])
+
+    async def task_row(self, reference: str) -> TaskRow:
+        if not self.scope:
+            return await find_task_row(self.storage, reference)
+        # The usual messages would tell a task that is out of scope from one that does not exist.
+        with suppress(TraceSystemError, InvalidInputError):
+            row = await find_task_row(self.storage, reference)
+            where = all_of([Condition("t.id = ?", [row.id]), *self.scope])
+            if await self._ask(f"SELECT 1 FROM tasks t WHERE {where.sql}", where.parameters):
+                return row
+        raise TraceNotInitializedError(f"there is no task {reference!r}")
 
     async def load(self, row: TaskRow) -> LoadedTask:
         if row.uuid not in self._tasks:

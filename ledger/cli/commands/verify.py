@@ -1,11 +1,11 @@
+import asyncio
 from typing import TextIO
 
 import click
 
-from ledger.api.ledger import Ledger
 from ledger.audit.report import VerifyReport
 from ledger.cli.output import progress_bar, say, say_json
-from ledger.cli.support import json_option, with_ledger
+from ledger.cli.support import json_option, open_ledger
 
 
 def say_report(report: VerifyReport) -> None:
@@ -27,17 +27,34 @@ def say_report(report: VerifyReport) -> None:
                 say(f"  - {line}")
 
 
+checkpoint_file = click.File(encoding="utf-8", errors="replace")
+
+
+async def _verify_ledger(key: str | None, note: str | None, only_new: bool) -> VerifyReport:
+    led = await open_ledger()
+    try:
+        with progress_bar("Verifying") as progress:
+            return await led.verify(key=key, checkpoint=note, only_new=only_new, progress=progress)
+    finally:
+        await led.aclose()
+
+
 @click.command("verify")
+@click.argument("bundle", required=False, type=click.Path(exists=True, dir_okay=False))
 @click.option("--key", metavar="VKEY", help="A verifier key that you trust, from `keys show`.")
-@click.option(
-    "--checkpoint", type=click.File(encoding="utf-8-sig", errors="replace"), help="A checkpoint kept elsewhere."
-)
+@click.option("--checkpoint", type=checkpoint_file, help="A checkpoint kept elsewhere, which the log must extend.")
+@click.option("--only-new", is_flag=True, help="Read only the events that follow --checkpoint.")
 @json_option
-@with_ledger()
-async def command(led: Ledger, key: str | None, checkpoint: TextIO | None, as_json: bool) -> int:
-    """Check the signatures, the tree, every blob and the projections."""
-    note = checkpoint and f"{checkpoint.read().strip()}\n"
-    with progress_bar("Verifying") as progress:
-        report = await led.verify(key=key, checkpoint=note or None, progress=progress)
+def command(bundle: str | None, key: str | None, checkpoint: TextIO | None, only_new: bool, as_json: bool) -> None:
+    """Check the ledger's signatures, tree, blobs and projections, or check BUNDLE with no ledger."""
+    note = checkpoint.read() if checkpoint else None
+    if bundle is None:
+        report = asyncio.run(_verify_ledger(key, note, only_new))
+    elif only_new:
+        raise click.UsageError("--only-new is for a ledger: a bundle is always checked whole.")
+    else:
+        from ledger.audit.bundle.checking import verify_bundle
+
+        report = verify_bundle(bundle, key=key, checkpoint=note)
     say_json(report) if as_json else say_report(report)
-    return 0 if report.ok else 1
+    click.get_current_context().exit(0 if report.ok else 1)

@@ -1,0 +1,68 @@
+"""The parts of a bundle, and the limits on them."""
+
+import struct
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from ledger.errors import IntegrityError
+from ledger.log.merkle import HASH_SIZE, Frontier, Subtree, node_hash
+
+STATEMENT, CHECKPOINT, LOG, BLOBS = MEMBERS = ("statement.txt", "checkpoint.txt", "log.jsonl", "blobs.zst")
+# An origin has no spaces, so no statement can pass for a checkpoint.
+HEADING = "nodeledger bundle 1\n"
+BLOB_HEADER = struct.Struct(">32s?Q")
+"""A blob's digest, whether it is a snapshot's folder, and its length."""
+WINDOW_LOG = 26
+LINEAGE_ROLES = ("input", "output", "context", "error")
+"""All that is disclosed of a node of another task."""
+
+FREE_EXPANSION = 64 * 2**20
+MAX_EXPANSION = 1000
+"""Past `FREE_EXPANSION` bytes, how many times its stored size `blobs.zst` may hold."""
+
+
+class TaskEnd(Struct):
+    task: str
+    events: int
+    last: int
+    """The log index of its last event."""
+
+
+class Statement(Struct):
+    checkpoint: str
+    """The text of the checkpoint at which the tasks end."""
+    time: str
+    tasks: list[TaskEnd]
+    log_sha256: str
+    blob_bytes: int
+    """The expanded length of `blobs.zst`."""
+    erased_tasks: int
+    """In the whole ledger."""
+
+
+class Line(Struct, omit_defaults=True):
+    """The next leaves of the tree: one event, or the hash of `2**level` that are not disclosed."""
+
+    event: bytes | None = None
+    level: int | None = None
+    hash: bytes | None = None
+
+
+def cover(start: int, stop: int) -> Iterator[Subtree]:
+    """Cover any range of leaves with the fewest complete subtrees."""
+    while start < stop:
+        level = min((stop - start).bit_length(), (start & -start).bit_length() or 64) - 1
+        yield level, start >> level
+        start += 1 << level
+
+
+def graft(frontier: Frontier, level: int, value: bytes) -> None:
+    """Add a complete subtree to the right edge."""
+    if not 0 <= level < 62 or frontier.size % (1 << level) or len(value) != HASH_SIZE:
+        raise IntegrityError(f"the proof has a misshapen hash at event {frontier.size}")
+    index = frontier.size >> level
+    while index & 1:
+        value, index = node_hash(frontier.peaks.pop(), value), index >> 1
+    frontier.peaks.append(value)
+    frontier.size += 1 << level
