@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 import ledger
+from benchmarks.floor import bare_appends
 from benchmarks.harness import Row, disk_usage, scratch, text
 
 WRITERS = 64
@@ -177,6 +178,8 @@ def run(quick: bool) -> Iterator[Row]:
             "ours, many": lambda folder: append_all(folder, many, WRITERS),
             "ours, one": lambda folder: append_all(folder, few, 1),
             "ours, blocking": lambda folder: append_blocking(folder, few),
+            "floor, many": lambda folder: bare_appends(folder, many, WRITERS),
+            "floor, one": lambda folder: bare_appends(folder, few, 1),
             "verify": lambda folder: verification(folder, many),
             "AsyncSqliteSaver, one": lambda folder: async_sqlite_saver(folder, few, 1),
             "AsyncSqliteSaver": lambda folder: async_sqlite_saver(folder, few, WRITERS),
@@ -188,7 +191,9 @@ def run(quick: bool) -> Iterator[Row]:
     for work, ours, peer, theirs, target in (
         ("Durable appends, 64 async tasks", "ours, many", f"{best}, the best peer", best, 10),
         ("Durable appends, 64 async tasks", "ours, many", "AsyncSqliteSaver", "AsyncSqliteSaver", None),
+        ("Durable appends, 64 async tasks", "ours, many", "the library calls alone", "floor, many", None),
         ("Durable appends, one writer", "ours, one", "AsyncSqliteSaver", "AsyncSqliteSaver, one", 1.2),
+        ("Durable appends, one writer", "ours, one", "the library calls alone", "floor, one", None),
         ("Durable appends, one blocking writer", "ours, blocking", "SqliteSaver", "SqliteSaver", None),
         ("Full verification", "verify", "eventsourcing's single writes", "eventsourcing", 10),
     ):

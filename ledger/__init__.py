@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from ledger.api.log import LogEvent
     from ledger.api.opening import open
     from ledger.audit.access.tokens import IssuedToken, Token
+    from ledger.audit.bundle.checking import verify_bundle, verify_bundle_async
+    from ledger.audit.bundle.writing import BundleSummary
     from ledger.audit.finding.locate import Location
     from ledger.audit.investigation.results import Explanation, Lineage, NodeComparison
     from ledger.audit.report import Problem, VerifyReport
@@ -100,6 +102,8 @@ _EXPORTS = {
     "ledger.api.log": ("LogEvent",),
     "ledger.api.opening": ("open",),
     "ledger.audit.access.tokens": ("IssuedToken", "Token"),
+    "ledger.audit.bundle.checking": ("verify_bundle", "verify_bundle_async"),
+    "ledger.audit.bundle.writing": ("BundleSummary",),
     "ledger.audit.finding.locate": ("Location",),
     "ledger.audit.investigation.results": ("Explanation", "Lineage", "NodeComparison"),
     "ledger.audit.report": ("Problem", "VerifyReport"),
@@ -200,6 +204,7 @@ __all__ = [
     "Backup",
     "BlameLine",
     "BlockingLedger",
+    "BundleSummary",
     "Compaction",
     "CopyReport",
     "DecisionRecord",
@@ -281,6 +286,8 @@ __all__ = [
     "trace_command",
     "trace_command_async",
     "unhook",
+    "verify_bundle",
+    "verify_bundle_async",
     "visualize_rich",
     "visualize_rich_async",
     "visualize_text",

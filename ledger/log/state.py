@@ -157,13 +157,13 @@ class LogState:
         }
 
     def prove_inclusion(self, session: Session, index: int) -> list[bytes]:
-        proof = merkle.prove_inclusion(index, self.size, lambda subtree: self._hash(session, subtree))
+        proof = merkle.prove_inclusion(index, self.size, lambda subtree: self.subtree_hash(session, subtree))
         (leaf,) = segments.leaves_of([self.entries(session, [index])[index]])
         merkle.check_inclusion(proof, index, leaf, self.size, self.frontier.root)
         return proof
 
     def prove_consistency(self, session: Session, old_size: int) -> list[bytes]:
-        return merkle.prove_consistency(old_size, self.size, lambda subtree: self._hash(session, subtree))
+        return merkle.prove_consistency(old_size, self.size, lambda subtree: self.subtree_hash(session, subtree))
 
     def extends(self, session: Session, old: Checkpoint) -> bool:
         try:
@@ -232,7 +232,8 @@ class LogState:
             raise IntegrityError(f"a hash of the tree is missing; {_ADVICE}")
         return found  # type: ignore[return-value]
 
-    def _hash(self, session: Session, subtree: Subtree) -> bytes:
+    def subtree_hash(self, session: Session, subtree: Subtree) -> bytes:
+        """Return a stored or recomputed hash. It is not checked: check the proof that it goes into."""
         level, index = subtree
         if level >= BLOCK_LEVEL:
             return self._stored_hashes(session, [subtree])[subtree]

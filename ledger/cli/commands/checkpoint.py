@@ -1,4 +1,5 @@
 from base64 import b64encode
+from typing import TextIO
 
 import click
 
@@ -9,10 +10,19 @@ from ledger.log.notes import unchecked_checkpoint
 
 
 @click.command("checkpoint")
+@click.option(
+    "--since",
+    type=click.File(encoding="utf-8", errors="replace"),
+    help="Print a proof that the log extends this earlier checkpoint.",
+)
 @json_option
 @with_ledger()
-async def command(led: Ledger, as_json: bool) -> None:
+async def command(led: Ledger, since: TextIO | None, as_json: bool) -> None:
     """Print the newest signed checkpoint, to keep elsewhere."""
+    if since:
+        proof = await led.prove_consistency(since.read())
+        say_json({"proof": proof}) if as_json else say_bytes(proof.encode())
+        return
     note = await led.checkpoint()
     if as_json:
         origin, size, root = unchecked_checkpoint(note)
