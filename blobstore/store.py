@@ -144,8 +144,16 @@ class BlobStore:
         return await self.reader.assemble(digest, recipe, min(offset, stop), stop, check=True)
 
     async def size(self, digest: Digest) -> int:
-        record = await self.reader.record(digest)
-        return recipe_of(record).size if record.is_recipe else len(record.data)
+        return (await self.sizes([digest]))[digest]
+
+    async def sizes(self, digests: Iterable[Digest]) -> dict[Digest, int]:
+        """Return the length of each blob, without assembling any."""
+        found = {}
+        for digest, record in (await self.reader.records(set(digests))).items():
+            if isinstance(record, BlobError):
+                raise record
+            found[digest] = recipe_of(record).size if record.is_recipe else len(record.data)
+        return found
 
     async def missing(self, digests: Iterable[Digest]) -> set[Digest]:
         return await self.database.read(lambda session: self.catalog.absent(session, digests))
