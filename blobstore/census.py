@@ -5,7 +5,7 @@ while a recipe copies from it, so the copies from dead blobs are kept as edges. 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from blobstore.blob import Digest
 from blobstore.frames import Copy, Header, Record
 from blobstore.sql import Index, Session, Table
 
-_LIVE = Table("live", {"digest": "bytes", "recent": "integer", "found": "integer"}, key_length=2)
+_LIVE = Table("live", {"digest": "bytes", "recent": "integer", "found": "integer", "kin": "integer"}, key_length=2)
 _DEAD = Table(
     "dead",
     {"frame": "integer", "digest": "bytes", "length": "integer", "size": "integer"},
@@ -50,7 +50,7 @@ _SPREAD = """
 WITH RECURSIVE held(digest) AS (
     SELECT e.source FROM edges e WHERE e.recipe IN (SELECT digest FROM live) AND {whole}
     UNION SELECT e.source FROM held JOIN edges e ON e.recipe = held.digest WHERE {whole}
-) INSERT OR IGNORE INTO live SELECT digest, 0, 1 FROM held
+) INSERT OR IGNORE INTO live SELECT digest, 0, 1, 0 FROM held
 """.format(whole="EXISTS (SELECT 1 FROM dead d WHERE d.digest = e.source AND d.size = e.prefix)")
 
 
@@ -62,8 +62,12 @@ class Census:
     def __init__(self, scratch: Session) -> None:
         self._scratch = scratch
 
-    def mark(self, digests: Iterable[Digest], *, recent: bool = False) -> None:
-        self._scratch.put(_LIVE, [(digest, int(recent), 0) for digest in sorted(set(digests))])
+    def mark(self, digests: Iterable[Digest], *, recent: bool = False, kin: Mapping[Digest, int] | None = None) -> None:
+        kin = kin or {}
+        self._scratch.put(_LIVE, [(digest, int(recent), 0, kin.get(digest, 0)) for digest in sorted(set(digests))])
+
+    def kin_of(self, digests: Collection[Digest]) -> dict[Digest, int]:
+        return dict(self._scratch.execute_in("SELECT digest, kin FROM live WHERE digest IN (?)", digests))
 
     def live(self, digests: Collection[Digest]) -> set[Digest]:
         return {
@@ -115,7 +119,7 @@ class Census:
 
     def unaccounted(self) -> Iterator[list[Digest]]:
         """Yield the roots, and the sources of live recipes, that no frame seen so far holds."""
-        sources = "SELECT source, 0, 0 FROM edges WHERE recipe IN (SELECT digest FROM live)"
+        sources = "SELECT source, 0, 0, 0 FROM edges WHERE recipe IN (SELECT digest FROM live)"
         self._scratch.execute(f"INSERT OR IGNORE INTO live {sources} AND source NOT IN (SELECT digest FROM dead)")
         last = b""
         query = "SELECT digest FROM live WHERE found = 0 AND digest > ? ORDER BY digest LIMIT 4096"

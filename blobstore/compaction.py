@@ -7,7 +7,7 @@ needed since the last look, and changes the store's generation, which refuses wr
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, cast
 
@@ -33,6 +33,8 @@ class Roots(NamedTuple):
     digests: Collection[Digest]
     recent: bool = False
     """Keeps them in the database under `Policy.move_old`."""
+    kin: Mapping[Digest, int] | None = None
+    """Blobs with the same number are stored side by side, since they will be read and removed together."""
 
 
 RootFinder = Callable[[BlobStore], AsyncIterator[Roots]]
@@ -53,12 +55,12 @@ class Compacted:
     frames_moved: int = 0
     """From the database to packs."""
     packs_removed: int = 0
-    packs_left: int = 0
-    """Packs that this store has stopped using, but which another store owns."""
     bytes_before: int = 0
     bytes_after: int | None = None
     """The size of all frames. A dry run compresses nothing, so it does not know."""
-    database_bytes_rewritten: int = 0
+    database_bytes_before: int = 0
+    database_bytes_after: int = 0
+    """Of the frames in the database that were rewritten, and of those that replace them there."""
     complete: bool = True
     """False if writers kept building on dead blobs, so that some are still there."""
 
@@ -179,14 +181,13 @@ class _Round:
                 raise BlobNotFoundError(min(missing), "is needed but is not in the store, so nothing was removed")
 
     async def estimate(self) -> None:
-        report, packs = self._report, set(await self._unlisted_packs())
+        report, packs = self._report, await unlisted_packs(self._store, self._owners)
         report.blobs_removed, report.bytes_removed = self._census.garbage()
         for batch in plan(self._census, self._policy):
             report.frames_rewritten += len(batch)
             report.frames_moved += sum(map(self._policy.moves, batch))
             packs.update(frame.pack for frame in batch if frame.pack)
-        report.packs_removed = sum(map(self._owns, packs))
-        report.packs_left = len(packs) - report.packs_removed
+        report.packs_removed = sum(_owner_of(pack) in self._owners for pack in packs)
 
     async def sweep(self, progress: Callable[[int, int], None] | None) -> None:
         batches = list(plan(self._census, self._policy))
@@ -222,7 +223,7 @@ class _Round:
             dropped = census.removable(ids, set(dead), replaced)
             if only_garbage and not dropped and not replaced:
                 return not dead and not census.dirty_frames() & ids
-            swap = await prepare(store, self._policy, batch, await self._rows(ids), dropped, replaced)
+            swap = await prepare(store, census, self._policy, batch, await self._rows(ids), dropped, replaced)
             if await self._commit(swap, dropped):
                 break
         swap.note_in(census)
@@ -230,7 +231,8 @@ class _Round:
         report.bytes_removed += sum(dead[digest] for digest in dropped)
         report.frames_rewritten += len(swap.removed)
         report.frames_moved += sum(map(self._policy.moves, batch))
-        report.database_bytes_rewritten += sum(frame.stored for frame in batch if not frame.pack)
+        report.database_bytes_before += sum(frame.stored for frame in batch if not frame.pack)
+        report.database_bytes_after += sum(frame.length + len(frame.header) for frame in swap.added if not frame.pack)
         # Only now: a crash before this strands a pack, which the next compaction finds unlisted.
         await self._delete({frame.pack for frame in batch if frame.pack})
         return True
@@ -280,8 +282,8 @@ class _Round:
 
     async def _mark(self, store: BlobStore) -> None:
         if self._finder:
-            async for digests, recent in self._finder(store):
-                self._census.mark(digests, recent=recent)
+            async for digests, recent, kin in self._finder(store):
+                self._census.mark(digests, recent=recent, kin=kin)
 
     async def _catch_up(self, store: BlobStore) -> None:
         """Mark the new roots, and whatever new frames copy from: a writer may be about to refer to those."""
@@ -306,7 +308,7 @@ class _Round:
 
     async def _remove_unlisted_packs(self) -> None:
         """List, refuse the writers that have yet to record a pack, and only then delete."""
-        names = await self._unlisted_packs()
+        names = await unlisted_packs(self._store, self._owners)
 
         def fence(session: Session) -> tuple[tuple[int, int], set[str]]:
             self._check_turn(session)
@@ -318,20 +320,11 @@ class _Round:
         # Another compaction may have moved what this one meant to remove.
         await self._store.database.read(self._check_turn)
 
-    async def _unlisted_packs(self) -> set[str]:
-        names = {name async for name in self._store.packs.names() if self._owns(name)}
-        return await self._store.database.read(lambda session: _unlisted(session, names))
-
     async def _delete(self, packs: Collection[str]) -> None:
         for name in packs:
-            if self._owns(name):
+            if _owner_of(name) in self._owners:
                 await self._store.packs.delete(name)
                 self._report.packs_removed += 1
-            else:
-                self._report.packs_left += 1
-
-    def _owns(self, pack: str) -> bool:
-        return pack.partition("-")[0] in self._owners
 
     def _headers(self, session: Session, after: int) -> list[tuple[int, str | None, int, bytes, bool]]:
         query = "SELECT id, pack, length, header FROM frames WHERE id > ? AND id <= ? ORDER BY id LIMIT ?"
@@ -346,6 +339,16 @@ class _Round:
             return self._store.catalog.frames(session, ids)
 
         return {row.id: row for row in await self._store.database.read(work)}
+
+
+async def unlisted_packs(store: BlobStore, owners: Collection[str]) -> set[str]:
+    """List the packs of these owners that hold no frame of the store."""
+    names = {name async for name in store.packs.names() if _owner_of(name) in owners}
+    return await store.database.read(lambda session: _unlisted(session, names))
+
+
+def _owner_of(pack: str) -> str:
+    return pack.partition("-")[0]
 
 
 def _unlisted(session: Session, names: set[str]) -> set[str]:

@@ -164,6 +164,7 @@ def _keys(frame: StoredFrame) -> set[int]:
 
 async def prepare(
     store: BlobStore,
+    census: Census,
     policy: Policy,
     batch: Sequence[FrameFacts],
     rows: Mapping[int, StoredFrame],
@@ -191,6 +192,9 @@ async def prepare(
                 if record.digest not in seen:
                     seen.add(record.digest)
                     kept[policy.goes_to_pack(facts) or policy.is_large(len(record.data))].append(record)
+    kin = census.kin_of(seen)
+    for records in kept.values():
+        records.sort(key=lambda record: kin.get(record.digest, 0))
     level, size = (DENSE, DENSE_FRAME_SIZE) if policy.recompress else (BALANCED, FRAME_SIZE)
     inline, packed = await build_frames(kept[False], level, size), await build_frames(kept[True], level, size)
     swap.records = [*group_records(kept[False], size), *group_records(kept[True], size)]

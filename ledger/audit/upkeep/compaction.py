@@ -7,9 +7,9 @@ from functools import partial
 from blobstore.compaction import Compacted
 from blobstore.repacking import Policy
 from blobstore.sql import Session
-from ledger.audit.upkeep.erasure import left_packs_notice, record_erasures
+from ledger.audit.upkeep.erasure import record_erasures
 from ledger.audit.upkeep.policies import read_policies
-from ledger.audit.upkeep.purge import claim_packs, collect, finish, purge_events, scrub, taking_turns
+from ledger.audit.upkeep.purge import claim_packs, collect, finish, packs_left_behind, purge_events, scrub, taking_turns
 from ledger.audit.upkeep.references import LogRoots
 from ledger.audit.upkeep.selection import Chosen, SelectedTask, Selection, select
 from ledger.log import Log, segments
@@ -17,7 +17,7 @@ from ledger.log.ids import now
 from ledger.trace.storage import Storage
 
 _ROWS_PER_COMMIT = 256
-_WORTH_SHRINKING = 0.1
+_QUICK_TO_REWRITE = 16 * 2**20
 
 
 @dataclass
@@ -57,15 +57,14 @@ async def compact(
             await _merge_short_rows(log)
             if reached:
                 await finish(log, reached, collected)
-            elif collected.database_bytes_rewritten > await log.database.read(_stored_bytes) * _WORTH_SHRINKING:
-                # Later writes use freed pages again, so a small change is not worth rewriting the database for.
+            elif _worth_shrinking(collected, await log.database.read(_stored_bytes)):
                 await scrub(log)
     return Compaction(
         **vars(collected),
         dry_run=dry_run,
         expired=[tree.described() for tree in expired],
         held=[tree.described() for tree in chosen if tree.holds],
-        notes=[left_packs_notice(log, collected.packs_left)] if collected.packs_left else [],
+        notes=await packs_left_behind(log),
     )
 
 
@@ -78,6 +77,13 @@ async def _apply_retention(log: Log, *, dry_run: bool) -> list[Chosen]:
     if dry_run:
         return [tree for family in families for tree in family]
     return await record_erasures(log, selection, policies, families)
+
+
+def _worth_shrinking(collected: Compacted, stored: int) -> bool:
+    """Writers wait while the database is rewritten, and would use its free pages anyway."""
+    if stored < _QUICK_TO_REWRITE:
+        return collected.database_bytes_before > stored // 10
+    return collected.database_bytes_before - collected.database_bytes_after > stored
 
 
 def _stored_bytes(session: Session) -> int:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from blobstore.sql import Session
 from ledger.audit.upkeep.paging import pages_of
 from ledger.audit.upkeep.policies import LegalHoldError, Policies, read_policies
-from ledger.audit.upkeep.purge import blank_leaves, purge, purge_events
+from ledger.audit.upkeep.purge import blank_leaves, drop_caches, packs_left_behind, purge, purge_events
 from ledger.audit.upkeep.receipts import sign_receipt
 from ledger.audit.upkeep.references import Holder, find_holders
 from ledger.audit.upkeep.selection import Chosen, Family, SelectedTask, Selection, select, with_holds
@@ -86,24 +86,18 @@ async def erase(storage: Storage, selection: Selection | None, *, dry_run: bool,
     result.events = sum(task.events for task in result.tasks)
     if dry_run:
         return result
+    # Here too, since another machine may be the one to finish the purge.
+    drop_caches(storage, [tree.row.uuid for tree in chosen if not tree.holds])
     if defer:
         await purge_events(storage)
     else:
-        result.purged = True
-        if left := (await purge(storage)).packs_left:
-            result.purged = False
-            result.out_of_reach.insert(0, left_packs_notice(log, left))
+        await purge(storage)
+        left = await packs_left_behind(log)
+        result.purged, result.out_of_reach = not left, left + result.out_of_reach
     if named:
         _refuse_if_held(chosen)
     result.receipt = await sign_receipt(log, _statement(result, selection.cause if selection else "task"))
     return result
-
-
-def left_packs_notice(log: Log, count: int) -> str:
-    return (
-        f"{count} replaced pack{'s' * (count != 1)} in {log.packs_url}, written before this ledger was moved or "
-        "copied. If no other ledger needs them, run `nodeledger compact --own-packs`."
-    )
 
 
 def _refuse_if_held(chosen: Sequence[Chosen]) -> None:

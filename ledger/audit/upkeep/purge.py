@@ -6,14 +6,14 @@ Events go before blobs, so that no stored event ever refers to a blob that has g
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from uuid import UUID
 
 import anyio
 
-from blobstore.compaction import Compacted, compact
+from blobstore.compaction import Compacted, compact, unlisted_packs
 from blobstore.compression import BALANCED
 from blobstore.repacking import Policy
 from blobstore.sql import Session, read_settings, write_settings
@@ -22,9 +22,10 @@ from ledger.audit.upkeep.references import LogRoots
 from ledger.errors import FileSystemStateError, IntegrityError
 from ledger.log import Log, segments
 from ledger.log.events import Erased
-from ledger.log.ids import ERASURES
+from ledger.log.ids import ERASURES, TaskId
 from ledger.log.keys import file_name
 from ledger.projections.baggage import baggage_entries
+from ledger.projections.text import forget_text
 from ledger.trace.storage import Storage
 from ledger.workspace.cache import TaskCache
 
@@ -67,15 +68,25 @@ async def purge_events(storage: Storage) -> int | None:
     async for page in pages_of(log, ERASURES, start=settings.get("erasures_finished", 0), length=256):
         erased = [event.body for _, event in page if isinstance(event.body, Erased)]
         leaves = sorted({leaf for body in erased for leaf in body.leaves})
-        while leaves:
-            del leaves[: await log.database.write(partial(blank_leaves, log, leaves))]
-        for task in {body.task for body in erased}:
-            TaskCache(log.custody.keyring.home, UUID(bytes=task)).drop()
+        done = 0
+        while done < len(leaves):
+            done += await log.database.write(partial(blank_leaves, log, leaves[done:]))
+        # Only now: until its entries are blank, a search could index an event again.
+        await log.database.write(partial(_forget_words, leaves))
+        drop_caches(storage, {body.task for body in erased})
         reached = page[-1].seq + 1
-    if reached:
-        storage.masker.forget()
-        baggage_entries.cache_clear()
     return reached
+
+
+def _forget_words(leaves: Sequence[int], session: Session) -> None:
+    forget_text(session, leaves)
+
+
+def drop_caches(storage: Storage, tasks: Iterable[TaskId]) -> None:
+    for task in tasks:
+        TaskCache(storage.log.custody.keyring.home, UUID(bytes=task)).drop()
+    storage.masker.forget()
+    baggage_entries.cache_clear()
 
 
 async def collect(
@@ -86,18 +97,35 @@ async def collect(
     dry_run: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Compacted:
-    def owned(session: Session) -> set[str]:
-        if not dry_run:
-            # A copy, or an older state put back, would take the real ledger's newer packs for garbage.
-            log.custody.clear_to_sign(session)
-        here = log.database.location
-        homes = {log.state.key.name: here, **read_settings(session).get("pack_homes", {})}
-        # Packs in an outside backend that were written from another place may still be in use there.
-        origins = {declared.key.name for declared in log.state.keys}
-        return {file_name(origin) for origin in origins if log.packs_url is None or homes.get(origin) == here}
-
-    owners = await log.read(owned)
+    if not dry_run:
+        # A copy, or an older state put back, would take the real ledger's newer packs for garbage.
+        await log.read(log.custody.clear_to_sign)
+    owners = [owner for owner, is_ours in (await _pack_owners(log)).items() if is_ours]
     return await compact(log.blobs, new_roots, policy, owners=owners, dry_run=dry_run, progress=progress)
+
+
+async def _pack_owners(log: Log) -> dict[str, bool]:
+    """Say, for each origin that the ledger has had, whether its packs may be deleted from here."""
+
+    def work(session: Session) -> dict[str, bool]:
+        here = log.database.location
+        homes = read_settings(session).get("pack_homes", {})
+        # Packs in an outside backend that were written from another place may still be in use there.
+        origins = [declared.key.name for declared in log.state.keys]
+        return {file_name(origin): log.packs_url is None or homes.get(origin) == here for origin in origins}
+
+    return await log.read(work)
+
+
+async def packs_left_behind(log: Log) -> list[str]:
+    """Describe the packs that this ledger no longer uses and may not delete. Erased bytes may be in them."""
+    others = [owner for owner, is_ours in (await _pack_owners(log)).items() if not is_ours]
+    count = len(await unlisted_packs(log.blobs, others)) if others else 0
+    notice = (
+        f"{count} unused pack{'s' * (count != 1)} in {log.packs_url}, written before this ledger was moved or copied. "
+        "If no other ledger needs them, run `nodeledger compact --own-packs`."
+    )
+    return [notice] if count else []
 
 
 async def claim_packs(log: Log) -> None:
@@ -136,12 +164,9 @@ async def taking_turns(log: Log) -> AsyncIterator[None]:
         turn.release()
 
 
-async def purge(storage: Storage) -> Compacted:
+async def purge(storage: Storage) -> None:
     """Finish every erasure in the log, rewriting no more than that takes."""
     log = storage.log
     async with taking_turns(log):
-        if (reached := await purge_events(storage)) is None:
-            return Compacted()
-        collected = await collect(log, Policy(recompress=False), partial(LogRoots, log))
-        await finish(log, reached, collected)
-        return collected
+        if reached := await purge_events(storage):
+            await finish(log, reached, await collect(log, Policy(recompress=False), partial(LogRoots, log)))

@@ -73,8 +73,11 @@ class LogRoots:
                 if logged.event.task not in self._ignored:
                     by_age[logged.event.time >= self._recent_since].append(logged)
             for recent, events in by_age.items():
+                kin = {
+                    digest: hash(e.task) for _, e in events for role, digest in e.blobs.items() if role != "snapshot"
+                }
                 async for digests in blobs_of(store, events, self._folders[recent]):
-                    yield Roots(digests, recent)
+                    yield Roots(digests, recent, kin)
 
 
 @dataclass
