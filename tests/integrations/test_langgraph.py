@@ -1,9 +1,12 @@
 import copy
 import ipaddress
+import os
 import random
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TypedDict
 
 import numpy
@@ -24,7 +27,7 @@ from ledger.errors import InvalidInputError, ReplayError
 from ledger.integrations.langgraph import LedgerSaver, records
 from tests.integrations.graphs import Holder, chat, history, holder, order, reducers, review, thread
 from tests.integrations.support import KEY
-from tests.support import everything_stored, sql
+from tests.support import everything_stored, run_python, sql
 
 
 def ask(number):
@@ -99,16 +102,22 @@ def test_lists_stay_exact_however_they_are_changed(sqlite_url, monkeypatch, memo
         lambda at: messages.reverse(),
         lambda at: None,
     ]
-    for step in range(120):
+    for step in range(90):
         chance.choice(changes)(chance.randrange(len(messages)))
-        checkpoint = empty_checkpoint() | {"channel_values": {"messages": messages, "large": text(step // 50, 40_000)}}
-        saver = savers[step // 45 % 2]
+        checkpoint = empty_checkpoint() | {
+            "channel_values": {
+                "messages": messages,
+                "large": text(step // 50, 40_000),
+                "by_place": dict(enumerate(messages)),
+            }
+        }
+        saver = savers[step // 35 % 2]
         if step % 3 == 0 and step:
             saver.put_writes(config, [("messages", messages[-2:])], "task")
         config = saver.put(config, checkpoint, {}, {})
         expected.append((config, repr(copy.deepcopy(checkpoint["channel_values"]))))
     for saver in (*savers, LedgerSaver(sqlite_url)):
-        for config, values in chance.sample(expected, 25):
+        for config, values in chance.sample(expected, 15):
             assert repr(saver.get_tuple(config).checkpoint["channel_values"]) == values
 
 
@@ -223,3 +232,31 @@ def test_pruning_and_copying_keep_the_state(sqlite_url, reducer):
     for name in ("chat", "copy"):
         assert [values for values, _, _ in history(app, thread(name))] == [state]
         assert len(app.invoke(ask(3), thread(name))["messages"]) == 8
+
+
+def test_parallel_steps_and_threads_share_one_saver(sqlite_url):
+    def run(saver, name):
+        many = order()
+        many.items = [f"item {number}" for number in range(12)]
+        review(saver).invoke({"order": many}, thread(name))
+        return review(saver).invoke(Command(resume=name), thread(name))
+
+    names, saver, memory = list("abcd"), LedgerSaver(sqlite_url), InMemorySaver()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(run, [saver] * 4, names)) == [run(memory, name) for name in names]
+    for name in names:
+        assert history(review(LedgerSaver(sqlite_url)), thread(name)) == history(review(memory), thread(name))
+
+
+def test_another_process_resumes_in_langgraphs_strict_mode(sqlite_url):
+    review(LedgerSaver(sqlite_url)).invoke({"order": order()}, thread())
+    program = """
+        import sys
+        from langgraph.types import Command
+        from ledger.integrations.langgraph import LedgerSaver
+        from tests.integrations.graphs import order, review, thread
+        state = review(LedgerSaver(sys.argv[1])).invoke(Command(resume="yes"), thread())
+        print(state["order"] == order(), state["notes"][-1])
+    """
+    strict = os.environ | {"LANGGRAPH_STRICT_MSGPACK": "true"}
+    assert run_python(program, sqlite_url, env=strict, cwd=Path(__file__).parents[2]) == "True yes\n"

@@ -1,5 +1,6 @@
 import json
 import time
+from pathlib import Path
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -67,6 +68,33 @@ def test_a_program_that_just_exits_loses_nothing(sqlite_url, recorded):
     """
     run_python(program, sqlite_url)
     assert [node.name for node in recorded()["job"]] == ["only"]
+
+
+def test_an_instrumented_framework_is_recorded(sqlite_url, recorded):
+    program = """
+        import asyncio, sys
+        from autogen_agentchat.agents import AssistantAgent
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        from ledger.integrations.otel import LedgerSpanProcessor
+        from tests.integrations.test_autogen import calling, scripted
+
+        def double(number: int) -> int:
+            return 2 * number
+
+        trace.set_tracer_provider(provider := TracerProvider())
+        provider.add_span_processor(LedgerSpanProcessor(sys.argv[1]))
+        asyncio.run(AssistantAgent("solver", scripted(calling("double", number=2)), tools=[double]).run(task="go"))
+    """
+    run_python(program, sqlite_url, cwd=Path(__file__).parents[2])
+    ((tool, agent),) = [nodes for nodes in recorded().values() if len(nodes) > 1]
+    assert (tool.kind, tool.name, tool.caller, agent.kind, agent.agent) == (
+        "tool",
+        "double",
+        agent.id,
+        "agent",
+        "solver",
+    )
 
 
 def test_a_ledger_that_cannot_be_written_is_reported_and_breaks_nothing(tmp_path, monkeypatch, caplog):

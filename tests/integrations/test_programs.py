@@ -84,6 +84,12 @@ def test_exec_passes_on_a_signal_and_a_killed_one_blocks_nothing(sqlite_url, rep
     assert blamed(sqlite_url, "job") == ["root", "external_edit"]
 
 
+def test_exec_does_not_wait_for_what_the_command_leaves_running(sqlite_url):
+    command = program(sqlite_url, "exec", "job", "--", "sh", "-c", "exec 3<&0; cat <&3 & echo started")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
+        assert (running.wait(), running.stdout.read()) == (0, b"started\n")
+
+
 def test_exec_gives_the_command_a_terminal_if_it_has_one(sqlite_url):
     ours, theirs = pty.openpty()
     command = program(sqlite_url, "exec", "job", "--", "sh", "-c", "test -t 1 && echo terminal")

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from langgraph.checkpoint.base import CheckpointMetadata
 from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 from langgraph.checkpoint.serde.jsonplus import EXT_DELTA_SNAPSHOT, JsonPlusSerializer
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
@@ -100,10 +101,10 @@ def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Callable
                 else:
                     parent, metadata, *stored = connection.execute(checkpoint_at, key).fetchone()
                     with _reading(key):
-                        checkpoint, metadata = read(tuple(stored)), dict(json.loads(metadata or "{}"))
+                        checkpoint, metadata = read(tuple(stored)), {**json.loads(metadata or "{}")}
                         if checkpoint["id"] != identifier:
                             raise ValueError(f"it calls itself {checkpoint['id']}")
-                    thread.put(saver.codec, namespace, parent, checkpoint, metadata)
+                    thread.put(saver.codec, namespace, parent, checkpoint, cast(CheckpointMetadata, metadata))
                     migrated.checkpoints += 1
                 known = standing_writes(thread, address)
                 rows = [row for row in connection.execute(writes_at, key) if (row[0], row[2]) not in known]

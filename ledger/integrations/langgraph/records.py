@@ -4,8 +4,8 @@ A checkpoint, or the writes of one graph task, is one blob: a *record*. Its `new
 that the thread has not stored before, and its `layout.cells` say what each channel holds:
 
     {channel: value}                     a small scalar
-    [channel, "value" | "field", place]  one item. A "field" is `{channel: value}`, so that its name is masked by
-    [channel, "list" | "snapshot", base, parts]
+    [channel, "value" | "field", place]  one item. A "field" is `{channel: value}`, which masking needs to see
+    [channel, form, base, parts]         a "list", a DeltaChannel's "snapshot", or a "dict" as a list of `{key: value}`
 
 A place is an index into this record's `new`, or `[record, index]`. A part is a place, or `[start, stop]` of the list
 that the record `base` has in the same channel. A record is named by the start of its digest.
@@ -27,6 +27,7 @@ from ledger.values import Encoded, Originals, decode, fingerprint_of_stored
 
 Cell = dict[str, Any] | list[Any]
 _SHORT = 64
+_MANY_KEYS = 8
 _LARGE = 32 * 1024
 """A value of this size gets a blob of its own, so that reading the lists around it does not load it."""
 _MOST_LARGE = 64
@@ -143,7 +144,7 @@ class Records:
         self.size += len(record.about) + 4 * _ENTRY_COST
 
     def recognise(self, stamp: Stamp, item: Item) -> None:
-        self.by_stamp[stamp] = item
+        self.by_stamp[stamp], item.stamp = item, item.stamp or stamp
         self.size += len(stamp[1]) + 2 * _ENTRY_COST
 
     def offer(self, namespace: str, channel: str, listing: Listing) -> None:
@@ -164,6 +165,8 @@ class Records:
         if continued:
             self.offer(record.layout["ns"], channel, listing)
         values = [self._copy(item, codec) for item in listing.items]
+        if form == "dict":
+            return {key: value for entry in values for key, value in entry.items()}
         return values if form == "list" else _DeltaSnapshot(values)
 
     def _copy(self, item: Item, codec: Codec) -> Any:
@@ -171,7 +174,6 @@ class Records:
             return copy_from(item.stamp)
         value = codec.decode(item.data, self.originals)
         if can_be_stamped(item.data) and (stamp := stamp_of(value)):
-            item.stamp = stamp
             self.recognise(stamp, item)
         return value
 
@@ -227,6 +229,8 @@ class Packing:
             self._add_list(channel, "snapshot", value.value.copy())
         elif kind is list and not (value and type(value[0]) in (int, float)):
             self._add_list(channel, "list", value.copy())
+        elif kind is dict and len(value) >= _MANY_KEYS:
+            self._add_list(channel, "dict", [{key: entry} for key, entry in value.copy().items()])
         else:
             self._add_whole(channel, "value", value)
 
@@ -285,7 +289,8 @@ class Packing:
         # Reading follows each base in turn, so a list that stays short is written in full now and then.
         parts, shares = self._parts(items, base.items if base.depth <= 2 * len(items) + 64 else [])
         self._cells.append([channel, form, base.record if shares else None, parts])
-        trusted = stamps if all(item.stamp for item in items[same:]) else stamps[:same]
+        # The next list is matched by position against these, so each must stand for its item alone.
+        trusted = stamps if all(stamps[same:]) and all(item.stamp for item in items[same:]) else stamps[:same]
         if shares and items == base.items:
             self._listings[channel] = base._replace(stamps=trusted)
         else:

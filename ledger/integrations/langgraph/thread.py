@@ -54,7 +54,8 @@ class Thread:
 
     def __init__(self, storage: Storage, name: str) -> None:
         self.storage, self.name = storage, name
-        self.lock = threading.Lock()
+        self.lock = threading.Condition(threading.Lock())
+        self._under_way: list[tuple[Address, bool]] = []
         self._use(None)
 
     def _use(self, task: Task | None) -> None:
@@ -83,7 +84,7 @@ class Thread:
         if task is None or self.task is None or task.id != self.task.id:
             self._use(task)
         if self.task is None or count == self._folded:
-            return None
+            return
         try:
             tree = await self.task.tree()
         except TraceNotInitializedError:
@@ -136,28 +137,41 @@ class Thread:
             self.refresh()
         return self.task
 
-    def _commit(self, change: Change) -> None:
-        commit_blocking(change)
-        self.originals.update(change.originals)
-        for event in change.events:
-            self._fold(event)
-            if event.position == self._folded:
-                self._folded += 1
-
-    def _write(self, work: Callable[[Change], None]) -> None:
-        self.records.begin()
-        try:
-            work(Change(self._start()))
-        except TraceNotInitializedError:  # It was erased, so nothing that is remembered can be referred to.
-            self._use(None)
-            work(Change(self._start()))
-
-    def _store(self, change: Change, packing: Packing, *, continued: bool) -> None:
-        for number, blob in enumerate(packing.large.values()):
+    def _commit(self, change: Change, packing: Packing | None = None, *, continued: bool = False) -> None:
+        """The lock is let go meanwhile, so that the thread's other writes can share the commit."""
+        for number, blob in enumerate(packing.large.values() if packing else ()):
             change.blobs.append(blob)
             change.events[0].blobs[f"{_LARGE_ROLE}{number}"] = blob.digest
-        self._commit(change)
-        packing.committed(continued=continued)
+        self.lock.release()
+        try:
+            commit_blocking(change)
+        finally:
+            self.lock.acquire()
+        if change.task is not self.task:
+            return
+        self.originals.update(change.originals)
+        for event in change.events:
+            if event.position not in self.events:
+                self._fold(event)
+        while self._folded in self.events:
+            self._folded += 1
+        if packing:
+            packing.committed(continued=continued)
+
+    def _write(self, step: Address, *, is_checkpoint: bool, work: Callable[[Change], None]) -> None:
+        """A step's writes and the checkpoint after it hold the same values, so one waits to refer to the other."""
+        self.lock.wait_for(lambda: (step, not is_checkpoint) not in self._under_way)
+        self._under_way.append((step, is_checkpoint))
+        try:
+            self.records.begin()
+            try:
+                work(Change(self._start()))
+            except TraceNotInitializedError:  # It was erased, so nothing that is remembered can be referred to.
+                self.refresh()
+                work(Change(self._start()))
+        finally:
+            self._under_way.remove((step, is_checkpoint))
+            self.lock.notify_all()
 
     def put(
         self, codec: Codec, namespace: str, parent: str | None, checkpoint: Checkpoint, metadata: CheckpointMetadata
@@ -181,7 +195,7 @@ class Thread:
                     name=_step_name(before, checkpoint, metadata),
                     result=self._shown(self._unshown.pop((space, parent or ""), [])) or record,
                     state=record,
-                    parent=follows.node if follows else None,
+                    parent=follows.node if follows else change.task.durable_head,
                     agent=AGENT,
                     version=checkpoint["id"],
                     key=_KEY + bytes.fromhex(space),
@@ -189,10 +203,11 @@ class Thread:
                     moves_head=not namespace,
                 )
             )
-            self._store(change, packing, continued=True)
-            self.checkpoints[space, checkpoint["id"]].seen = versions_seen(checkpoint)
+            self._commit(change, packing, continued=True)
+            if saved := self.checkpoints.get((space, checkpoint["id"])):
+                saved.seen = versions_seen(checkpoint)
 
-        self._write(work)
+        self._write((space, parent or ""), is_checkpoint=True, work=work)
 
     def _shown(self, writes: list[Encoded]) -> Encoded | None:
         """A step's result is what its graph nodes wrote. With one node, as is usual, that blob is stored already."""
@@ -227,18 +242,18 @@ class Thread:
                         status="failed" if failed else "waiting",
                         result=record,
                         error=value if failed else None,
-                        parent=saved.node if saved else None,
+                        parent=saved.node if saved else change.task.durable_head,
                         agent=AGENT,
                         key=_KEY,
                         moves_head=False,
                     )
                 )
-            self._store(change, packing, continued=False)
+            self._commit(change, packing)
             latest = self.latest.get(address[0])
             if not stops and (latest is None or identifier >= latest.address[1]):
                 self._unshown.setdefault(address, []).append(record)
 
-        self._write(work)
+        self._write(address, is_checkpoint=False, work=work)
 
     def hide(self, checkpoints: Iterable[Saved]) -> None:
         """Take checkpoints out of every listing. Their values stay, because later checkpoints are built on them."""
@@ -253,6 +268,7 @@ class Thread:
     def take_in(self, events: Sequence[Event], originals: Originals) -> None:
         """Add another thread's events. Records name each other by digest, so they are shared as they are."""
         task, nodes = self._start(), dict[NodeId | None, NodeId]()
+        root = task.durable_head
         for start in range(0, len(events), _BATCH):
             change, batch = Change(task), events[start : start + _BATCH]
             change.originals.update(originals if start == 0 else {})
@@ -261,7 +277,7 @@ class Thread:
                 body, blobs = event.body, {role: digest for role, digest in event.blobs.items() if role != "sealed"}
                 if isinstance(body, NodeAdded):
                     nodes[body.id] = new_node_id()
-                    body = structs.replace(body, id=nodes[body.id], parent=nodes.get(body.parent))
+                    body = structs.replace(body, id=nodes[body.id], parent=nodes.get(body.parent, root))
                 change.add(body, blobs)
                 digests.update(blobs.values())
             found = run_blocking(self.storage.blobs.get_many(digests))

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import termios
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
@@ -15,7 +14,7 @@ from typing import BinaryIO
 KEPT = 8 * 2**20
 """Bytes that are kept of each end of a stream."""
 _POLL = 0.05
-_DRAIN = 0.2
+_LAST_READS = 64
 
 
 class Stream:
@@ -100,12 +99,14 @@ def run_process(command: Sequence[str], directory: str | None, *, echo: bool) ->
         with streams[0].theirs as out, streams[1].theirs as errors:
             process = subprocess.Popen(command, cwd=directory, stdout=out, stderr=errors)
         stack.enter_context(_passing_signals(process, streams))
-        deadline = None
         # A server that the command left running may hold the streams open for ever.
-        while selector.get_map() and (deadline is None or time.monotonic() < deadline):
-            if deadline is None and process.poll() is not None:
-                deadline = time.monotonic() + _DRAIN
-            for key, _ in selector.select(_POLL):
+        last_reads = _LAST_READS
+        while selector.get_map() and last_reads > 0:
+            has_ended = process.poll() is not None
+            ready = selector.select(_POLL)
+            if has_ended:
+                last_reads = last_reads - 1 if ready else 0
+            for key, _ in ready:
                 if not key.data.pass_on():
                     selector.unregister(key.fileobj)
                     key.data.ours.close()
