@@ -18,6 +18,8 @@ _ED25519 = b"\x01"
 _MAX_SIGNATURES = 100
 _PROOF_HEADER = "c2sp.org/tlog-proof@v1"
 _NUMBER = r"(0|[1-9][0-9]{0,18})"
+# Surrogates stand for bytes that were not UTF-8.
+_NOT_IN_A_NOTE = re.compile(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]")
 
 
 class InvalidNoteError(IntegrityError):
@@ -46,7 +48,7 @@ class VerifierKey:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"([^\s+\x00-\x1f]+)\+([0-9a-f]{8})\+([A-Za-z0-9+/]{44})", text.strip())
+        match = re.fullmatch(r"([^\s+\x00-\x1f\ud800-\udfff]+)\+([0-9a-f]{8})\+([A-Za-z0-9+/]{44})", text.strip())
         raw = b64decode(match[3]) if match else b""
         if not match or raw[:1] != _ED25519 or cls(match[1], raw[1:]).key_id.hex() != match[2]:
             raise InvalidInputError("that is not an Ed25519 verifier key, as `nodeledger keys show` prints them")
@@ -86,7 +88,7 @@ def open_note(note: str, keys: Iterable[VerifierKey]) -> tuple[str, VerifierKey]
     """Return the note's text and a key that signed it, or raise."""
     body, _, signatures = note.rpartition("\n\n")
     lines = signatures.split("\n")
-    if not body or lines.pop() or not 0 < len(lines) <= _MAX_SIGNATURES or re.search(r"[\x00-\x09\x0b-\x1f]", note):
+    if not body or lines.pop() or not 0 < len(lines) <= _MAX_SIGNATURES or _NOT_IN_A_NOTE.search(note):
         raise InvalidNoteError("that is not a signed note: text, a blank line, then signature lines")
     known, signer = {(key.name, key.key_id): key for key in keys}, None
     for line in lines:

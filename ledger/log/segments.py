@@ -42,7 +42,8 @@ class Segment(NamedTuple):
 
     @property
     def start(self) -> int:
-        return self.stop - len(self.checks or b"") // CHECK_SIZE
+        # SQLite lets a damaged cell hold any type. The row's events then count as missing.
+        return self.stop - len(self.checks if isinstance(self.checks, bytes) else b"") // CHECK_SIZE
 
     def entries(self) -> list[bytes]:
         try:

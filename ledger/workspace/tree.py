@@ -9,11 +9,12 @@ import os
 import stat
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from blobstore import Blob, BlobStore, Digest, digest_of
+from blobstore.blob import DIGEST_SIZE
 from blobstore.sharing import MIN_SPLICED
 from ledger.errors import IntegrityError, InvalidInputError, LimitError
 from ledger.workspace.paths import MAX_DEPTH, is_safe_name, parse_path
@@ -33,9 +34,9 @@ _OFFERED = 16
 class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """A file, link or folder. `size` is that of the stored blob, and 0 for a folder."""
 
-    mode: int
-    digest: Digest
-    size: int
+    mode: Annotated[int, msgspec.Meta(ge=0, le=0o177777)]
+    digest: Annotated[Digest, msgspec.Meta(min_length=DIGEST_SIZE, max_length=DIGEST_SIZE)]
+    size: Annotated[int, msgspec.Meta(ge=0)]
 
     @property
     def is_folder(self) -> bool:
@@ -75,7 +76,7 @@ def folder_blob(prefix: bytes, folder: Folder) -> Blob:
 def decode_folder(digest: Digest, data: bytes) -> Folder:
     try:
         return _folder_decoder.decode(data)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise IntegrityError(f"blob {digest.hex()} is not a snapshot folder: {error}") from error
 
 

@@ -1,11 +1,8 @@
 """The fault campaign. It prints its counts, and exits with 1 if a promise was broken. See docs/testing.md."""
 
 import argparse
-import logging
-import os
 import sys
 import tempfile
-import traceback
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -14,8 +11,7 @@ from tests.faults.campaign import FAULTS, Campaign
 from tests.faults.child import SYNCS
 from tests.faults.damage import TARGETS, Damage
 from tests.faults.operations import OPERATIONS
-
-_SHOWN = 3
+from tests.faults.reporting import isolate, show_once, summary
 
 
 def parse_arguments():
@@ -31,29 +27,22 @@ def parse_arguments():
 
 
 def tally(title, trials):
-    """Judge each trial, print one line of counts and the first few failures, and return the counts."""
-    outcomes = Counter()
+    """Judge each trial, print one line of counts and each distinct failure, and return the counts."""
+    outcomes, seen = Counter(), set()
     for what, judge in trials:
         try:
             outcomes[judge() or "passed"] += 1
-        except Exception:
+        except Exception as error:
             outcomes["FAILED"] += 1
-            if outcomes["FAILED"] <= _SHOWN:
-                print(f"{title}: {what}\n{traceback.format_exc(-4)}", flush=True)
+            show_once(seen, f"{title}: {what}", error)
     print(f"{title:22}{summary(outcomes)}", flush=True)
     return outcomes
 
 
-def summary(outcomes):
-    return ", ".join(f"{count} {outcome}" for outcome, count in sorted(outcomes.items()))
-
-
 def main():
     options, totals = parse_arguments(), {}
-    logging.disable()
+    isolate()
     sys.dont_write_bytecode = True
-    for name in ("NODELEDGER_URL", "NODELEDGER_BLOBS", "NODELEDGER_KEY"):
-        os.environ.pop(name, None)
     sabotage = [f"{name}:retval=0" for name in SYNCS if options.no_sync]
     with tempfile.TemporaryDirectory(prefix="nodeledger-faults-") as scratch:
         folder = Path(scratch).resolve()

@@ -1,0 +1,34 @@
+"""Inputs on which a fuzzer once found an error that was not ours."""
+
+import pytest
+from msgspec import msgpack
+
+import ledger
+from ledger.log.notes import Signer, VerifierKey, open_note
+from ledger.workspace.tree import FILE_MODE, decode_folder
+from tests.support import sql
+
+
+def test_a_note_or_key_that_was_not_utf8_is_refused():
+    signer = Signer("origin", bytes(32))
+    with pytest.raises(ledger.IntegrityError, match="not a signed note"):
+        open_note("\udcff" + signer.note("text\n"), [signer.key])
+    with pytest.raises(ledger.InvalidInputError, match="verifier key"):
+        VerifierKey.parse(f"\udcff{signer.key}")
+
+
+@pytest.mark.parametrize(
+    "entry", [(-1, bytes(32), 0), (2**40, bytes(32), 0), (FILE_MODE, b"", 0), (FILE_MODE, bytes(32), -1)]
+)
+def test_a_folder_with_an_impossible_entry_is_refused(entry):
+    with pytest.raises(ledger.IntegrityError, match="not a snapshot folder"):
+        decode_folder(bytes(32), msgpack.encode({b"name": entry}))
+
+
+@pytest.mark.parametrize("checks", ["text", 7])
+def test_a_log_row_whose_checks_have_another_type_is_reported(sqlite_url, checks):
+    with ledger.open(sqlite_url) as led:
+        led.trace("task")
+    sql(sqlite_url, "UPDATE segments SET checks = ? WHERE stop = 2", checks)
+    with ledger.open(sqlite_url) as led:
+        assert led.verify().found("event")
