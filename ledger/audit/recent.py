@@ -32,7 +32,11 @@ class RecentPass:
         report, database = self.report, store.database
         faults: list[tuple[ProblemKind, str, Logged]] = []
         contents = ContentCheck(store, lambda *fault: faults.append(fault))
-        await database.read(self._begin)
+        try:
+            await database.read(self._begin)
+        except IntegrityError as error:
+            report.add("event", str(error))
+            return
         for start in range(self._start, report.events, _PAGE):
             stop = min(start + _PAGE, report.events)
             await contents.check(await database.read(partial(self._page, start, stop)))

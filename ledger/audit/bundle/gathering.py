@@ -101,7 +101,7 @@ async def proof_lines(
             if level < BLOCK_LEVEL:
                 value = root_of(segments.leaves_of([entries[(index << level) + n] for n in range(1 << level)]))
             else:
-                value = log.state._hash(session, (level, index))
+                value = log.state.subtree_hash(session, (level, index))
             graft(frontier, level, value)
             if level or index not in shown:
                 lines.append(Line(level=level, hash=value))

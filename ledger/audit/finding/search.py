@@ -13,6 +13,7 @@ from ledger.trace.storage import Storage
 
 MAX_QUERY = 10_000
 _MAX_PHRASES = 64
+_LARGE = 16 * 1024
 _OVERLAP = 8 * MAX_QUERY
 _PHRASES = re.compile(r'(?<!\S)"([^"]+)"(?!\S)|(\S+)')
 # Its id alone finds a token, whichever rule named its kind.
@@ -39,6 +40,11 @@ async def search_text(
     terms = [] if scan else [term for phrase in phrases for term in query_terms(phrase.text, open_ended=True)]
 
     def excerpts(stored: bytes) -> dict[Phrase, str]:
+        if len(stored) > _LARGE:
+            lowered = stored.lower()
+            near = {each: found for each in phrases if (found := each.excerpt(Text(each.likely_part(stored, lowered))))}
+            if len(near) == len(phrases):
+                return near
         content = Text(stored)
         return {phrase: excerpt for phrase in phrases if (excerpt := phrase.excerpt(content))}
 

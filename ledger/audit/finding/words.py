@@ -8,17 +8,21 @@ from ledger.projections.text import Term
 
 _LONGEST_TERM = 24
 _EXCERPT = 60
+_NEARBY = 1000
 # Scripts that put no spaces between words are indexed by pairs of characters: Thai, Lao, Myanmar, Khmer and CJK.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 _LETTER = f"[^\\W_{_UNSPACED}]"
 _HUMP = "(?<=[A-Za-z]{2})(?=[A-Z][a-z]{2})"
 _WORDS = re.compile(f"({_LETTER}+)|([{_UNSPACED}]+)")
 _HUMPS = re.compile(_HUMP)
-_WORD_START = re.compile(f"(?<!{_LETTER})|(?!{_LETTER})|{_HUMP}")
+_WORD_START = re.compile(f"(?<!{_LETTER})|(?!{_LETTER})|{_HUMP}|(?<=\\\\[nrt])")
 _SPACED = bytes(byte if byte >= 0x80 or chr(byte).isalnum() else 0x20 for byte in range(256))
 _ESCAPES = ((b"\\n", b"\n"), (b'\\"', b'"'), (b"\\t", b"\t"), (b"\\r", b"\r"))
 _RARE_ESCAPE = re.compile(rb"\\(?:u[0-9a-f]{4}|.)")
 _BREAK = re.compile(rb"[ ,]")
+# JSON that is itself stored as text, as the arguments of tool calls often are, has escapes of its own.
+_INNER_UNICODE = re.compile(rb"(?:\\u[0-9a-fA-F]{4})+")
+_INNER_SPACE = re.compile(rb"\\[nrt]")
 _COLOUR = re.compile(rb"\\u001b\[[0-9;]*m")
 
 
@@ -29,7 +33,12 @@ def unescape(stored: bytes) -> bytes:
     stored = stored.replace(b"\\\\", b"\0")
     for escape, character in _ESCAPES:
         stored = stored.replace(escape, character)
-    return _RARE_ESCAPE.sub(b" ", _COLOUR.sub(b"", stored)).replace(b"\0", b"\\")
+    stored = _RARE_ESCAPE.sub(b" ", _COLOUR.sub(b"", stored)).replace(b"\0", b"\\")
+    return _INNER_UNICODE.sub(_spelled, stored)
+
+
+def _spelled(escapes: re.Match[bytes]) -> bytes:
+    return bytes.fromhex(escapes[0].replace(b"\\u", b"").decode()).decode("utf-16-be", "replace").encode()
 
 
 def clean_cut(stored: bytes, at: int, *, forwards: bool) -> int:
@@ -43,7 +52,11 @@ def clean_cut(stored: bytes, at: int, *, forwards: bool) -> int:
 
 def chunks_of(stored: bytes) -> set[bytes]:
     """Split at ASCII punctuation alone, which is fast. `terms_of` finishes the job, once for each distinct chunk."""
-    return set(unescape(stored).translate(_SPACED).split())
+    text = unescape(stored)
+    chunks = set(text.translate(_SPACED).split())
+    if _INNER_SPACE.search(text):  # It may be a line break, or a path such as C:\new.
+        chunks.update(_INNER_SPACE.sub(b" ", text).translate(_SPACED).split())
+    return chunks
 
 
 def normal(text: str) -> str:
@@ -94,7 +107,16 @@ class Phrase:
 
     def __init__(self, text: str, *, anywhere: bool) -> None:
         self.text, self._anywhere = text, anywhere
+        self._clue = max(text.lower().encode(errors="replace").translate(_SPACED).split(), key=len, default=b"")
         self._pattern = re.compile(r"\s+".join(map(re.escape, fold(normal(text)).split())))
+
+    def likely_part(self, stored: bytes, lowered: bytes) -> bytes:
+        """Return what lies around the first sign of a match. In a large value that usually saves reading the rest."""
+        at = lowered.find(self._clue) if self._clue else -1
+        if at < 0:
+            return b""
+        start = clean_cut(stored, max(at - _NEARBY, 0), forwards=False)
+        return stored[start : clean_cut(stored, at + _NEARBY, forwards=True)]
 
     def excerpt(self, text: Text) -> str | None:
         """Return the first match with some text around it."""

@@ -50,6 +50,8 @@ class Flow:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._parts = Parts()
+        self._unmade: set[Digest] = set()
+        """Fingerprints that no node anywhere has as its output."""
         self._sources: dict[Spot, list[Link]] = {}
 
     async def sources(self, spot: Spot) -> list[Link]:
@@ -154,10 +156,12 @@ class Flow:
         return other_branch if part.size >= _ACROSS_TASKS else None
 
     async def _elsewhere(self, spot: Spot, parts: Sequence[Part]) -> list[Spot]:
-        keys = {index_key(part.fingerprint): part.fingerprint for part in parts}
+        keys = {index_key(part.fingerprint): part.fingerprint for part in parts if part.fingerprint not in self._unmade}
+        self._unmade.update(keys.values())
         sql = "SELECT DISTINCT output_key FROM nodes WHERE output_key IN (?)"
         found = []
         for (key,) in await self.graph.storage.log.query(lambda session: session.execute_in(sql, keys)) if keys else ():
+            self._unmade.discard(keys[key])
             earlier = Condition(
                 "n.output_key = ? AND n.started + n.duration <= ? AND t.uuid != ?",
                 [key, spot.node.started, spot.home.task.id],

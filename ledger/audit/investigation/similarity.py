@@ -13,14 +13,14 @@ try:
     import numpy
     import onnxruntime
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer, Truncation
 except ImportError as error:
     raise MissingExtraError("semantic similarity", "similarity") from error
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
-_WINDOW = 256
+_WINDOW_TOKENS = 256
+_WINDOW_CHARACTERS = 800
 _MAX_WINDOWS = 32
-_MAX_CHARACTERS = 1_000_000
 
 
 def _leaves(plain: Any) -> Iterator[str]:
@@ -45,7 +45,7 @@ class _Embedder:
     def __init__(self, model: str) -> None:
         onnxruntime.disable_telemetry_events()
         try:
-            self._tokenizer = Tokenizer.from_file(_file(model, "tokenizer.json"))
+            tokenizer = Tokenizer.from_file(_file(model, "tokenizer.json"))
             self._session = onnxruntime.InferenceSession(
                 _file(model, "onnx/model.onnx"), providers=["CPUExecutionProvider"]
             )
@@ -54,15 +54,14 @@ class _Embedder:
                 f"cannot load the embedding model {model}: it must be a folder or a Hugging Face repository "
                 f"with tokenizer.json and onnx/model.onnx ({error})"
             ) from error
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(_WINDOW)
+        tokenizer.padding, tokenizer.truncation = None, Truncation(_WINDOW_TOKENS)
+        self._tokenizer = tokenizer.compile()
 
     def embed(self, text: str) -> Any:
         """Average over the tokens of windows that are spread evenly through the text."""
-        first = self._tokenizer.encode(text[-_MAX_CHARACTERS:].encode(errors="replace").decode())
-        windows = [first, *first.overflowing]
         total: Any = 0
-        for window in windows[:: -(-len(windows) // _MAX_WINDOWS)]:
+        for start in range(0, len(text), max(_WINDOW_CHARACTERS, -(-len(text) // _MAX_WINDOWS))):
+            window = self._tokenizer.encode(text[start : start + _WINDOW_CHARACTERS].encode(errors="replace").decode())
             given = {
                 "input_ids": window.ids,
                 "attention_mask": window.attention_mask,
