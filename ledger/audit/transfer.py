@@ -73,10 +73,12 @@ class _Source:
     state: LogState
     settings: dict[str, Any]
     packs: set[str]
+    bound_for: str
+    """The destination's location."""
 
     @classmethod
-    def of(cls, snapshot: Database, session: Session) -> "_Source":
-        return cls(snapshot, _state_of(session), read_settings(session), packs_in_use(session))
+    def of(cls, snapshot: Database, bound_for: str, session: Session) -> "_Source":
+        return cls(snapshot, _state_of(session), read_settings(session), packs_in_use(session), bound_for)
 
     def drop_rewritten(self, destination: Session) -> bool:
         """Say whether the source may have erased or compacted since the last run, and drop what may be stale."""
@@ -110,7 +112,9 @@ class _Source:
     def finish(self, destination: Session, standing: Standing, *, rebuild: bool) -> None:
         carried = {name: self.settings[name] for name in _CARRIED if name in self.settings}
         generation = read_settings(destination)["blob_generation"] + 1
-        write_settings(destination, copying=None, blob_generation=generation, **carried)
+        # The copy's packs are its own, so it may delete them, whichever origin wrote them first.
+        homes = {declared.key.name: self.bound_for for declared in self.state.keys}
+        write_settings(destination, copying=None, blob_generation=generation, pack_homes=homes, **carried)
         state = LogState()
         if rebuild:
             Catalog().rebuild(destination)
@@ -197,20 +201,19 @@ class _Transfer:
 
     async def _catch_up(self, packs: PackBackend, standing: Standing | None) -> CopyReport:
         """Bring the destination up to a snapshot. A compaction of the source can make that take several tries."""
-        tried: set[str] = set()
         while True:
+            wanted, events = await self._log.read(lambda session: (packs_in_use(session), self._log.state.size))
             snapshot = self._log.database.frozen()
             try:
-                source = await snapshot.read(partial(_Source.of, snapshot))
-                try:
-                    await self._send_packs(packs, source.packs, source.state.size)
-                except PackNotFoundError:
-                    if source.packs == tried:
-                        raise
-                    tried = source.packs
-                    continue
+                # Most packs go before the snapshot begins: while it lasts, no erasure of the source can finish.
+                await self._send_packs(packs, wanted, events)
+                source = await snapshot.read(partial(_Source.of, snapshot, self._database.location))
+                await self._send_packs(packs, wanted := source.packs, source.state.size)
                 await self._send_rows(source, standing or Standing(source.state.key.name, "copy", snapshot.location))
                 break
+            except PackNotFoundError:
+                if wanted <= await self._log.read(packs_in_use):  # So it is lost, and not collected.
+                    raise
             finally:
                 with anyio.CancelScope(shield=True):
                     await snapshot.aclose()

@@ -155,6 +155,35 @@ async def test_an_update_removes_what_the_source_has_erased(filled, tmp_path):
     assert [marker in everything_stored(tmp_path / "copy") for marker in markers] == [False] * 3
 
 
+async def test_a_ledger_that_was_handed_over_erases_from_its_own_packs(filled, tmp_path, monkeypatch):
+    await filled.copy_to(tmp_path / "copy", blobs=tmp_path / "packs", hand_over=True)
+    monkeypatch.delenv("NODELEDGER_BLOBS", raising=False)
+    assert len(list((tmp_path / "packs").iterdir())) == 1
+    assert run_command(tmp_path / "copy", "erase", "--task", "task", "--yes").exit_code == 0
+    assert list((tmp_path / "packs").iterdir()) == []
+    assert (await filled.verify()).problems == []
+
+
+async def test_a_pack_that_is_collected_under_a_copy_makes_it_look_again(url, filled, tmp_path, monkeypatch):
+    doomed = await filled.trace("doomed")
+    await doomed.add_node({"type": "build"}, {}, files={"other": LARGE[::-1]})
+    packs = filled.log.blobs.packs
+    read, before = packs.read, {name async for name in packs.names()}
+
+    async def erase_then_read(*arguments):
+        if packs.read is erase_then_read:
+            packs.read = read
+            assert run_command(url, "erase", "--task", "doomed", "--yes").exit_code == 0
+        return await read(*arguments)
+
+    packs.read = erase_then_read
+    assert (len(before), (await filled.copy_to(tmp_path / "copy")).packs) == (2, 1)
+    monkeypatch.delenv("NODELEDGER_BLOBS", raising=False)
+    async with ledger.open(tmp_path / "copy") as copy:
+        assert [task.task_id for task in await copy.tasks()] == ["task"]
+        assert (await copy.verify()).problems == []
+
+
 async def test_nothing_but_a_copy_is_overwritten(sqlite_url, tmp_path):
     async with ledger.open(sqlite_url) as led, ledger.open(tmp_path / "other") as other:
         await (await led.trace("task")).add_node({"type": "step"}, {}, files={"large": LARGE})
