@@ -121,6 +121,16 @@ def test_lists_stay_exact_however_they_are_changed(sqlite_url, monkeypatch, memo
             assert repr(saver.get_tuple(config).checkpoint["channel_values"]) == values
 
 
+@pytest.mark.parametrize("make", [lambda: AIMessage("same"), lambda: {"content": "same", "additional_kwargs": {}}])
+def test_a_change_in_place_to_an_equal_value_of_another_type_is_saved(sqlite_url, make):
+    saver, items = LedgerSaver(sqlite_url), [make(), make()]
+    fields = items[0] if isinstance(items[0], dict) else vars(items[0])
+    for value in (1, 1, True, 1.0, (1,), [1], b"\0" * 8, numpy.zeros(1), numpy.zeros(1, int), datetime.now(UTC), 1):
+        fields["additional_kwargs"]["n"] = value
+        saver.put(thread(), empty_checkpoint() | {"channel_values": {"items": items}}, {}, {})
+        assert repr(LedgerSaver(sqlite_url).get(thread())["channel_values"]["items"]) == repr(items)
+
+
 def test_changing_what_was_read_does_not_change_the_thread(sqlite_url):
     app = chat(LedgerSaver(sqlite_url))
     app.invoke(ask(0), thread())

@@ -21,7 +21,7 @@ from blobstore import Blob, Digest
 from ledger.bridge import run_blocking
 from ledger.errors import IntegrityError
 from ledger.integrations.langgraph.codec import Codec, refuse_transcripts
-from ledger.integrations.langgraph.stamps import Stamp, can_be_stamped, copy_from, stamp_of
+from ledger.integrations.langgraph.stamps import Stamp, can_be_stamped, copy_from, stamp_of, starts_with
 from ledger.trace.task import Task
 from ledger.values import Encoded, Originals, decode, fingerprint_of_stored
 
@@ -281,16 +281,16 @@ class Packing:
     def _add_list(self, channel: str, form: str, values: list[Any]) -> None:
         recent = self._records.recent
         base = recent.get((self._namespace, channel)) or recent.get(("", channel)) or Listing("", [], 0)
-        stamps, same = list(map(stamp_of, values)), len(base.stamps)
-        if stamps[:same] != base.stamps:
-            same = 0
-        items = base.items[:same]
-        items += [self._item(channel, *pair) for pair in zip(values[same:], stamps[same:], strict=True)]
+        known = base.stamps if starts_with(values, base.stamps) else ()
+        rest = values[len(known) :]
+        stamps = list(map(stamp_of, rest))
+        added = [self._item(channel, value, stamp) for value, stamp in zip(rest, stamps, strict=True)]
+        items = base.items[: len(known)] + added
         # Reading follows each base in turn, so a list that stays short is written in full now and then.
         parts, shares = self._parts(items, base.items if base.depth <= 2 * len(items) + 64 else [])
         self._cells.append([channel, form, base.record if shares else None, parts])
         # The next list is matched by position against these, so each must stand for its item alone.
-        trusted = stamps if all(stamps[same:]) and all(item.stamp for item in items[same:]) else stamps[:same]
+        trusted = [*known, *stamps] if all(stamps) and all(item.stamp for item in added) else known
         if shares and items == base.items:
             self._listings[channel] = base._replace(stamps=trusted)
         else:
