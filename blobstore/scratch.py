@@ -2,20 +2,38 @@
 
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
-from blobstore.sql import Session, Table
+from blobstore.sql import Row, Session, Table
 from blobstore.sql.sqlite import _Session
+
+
+class _Scratch(_Session):
+    """A cancelled job closes it while one of its threads may still be in a statement, so the two take turns."""
+
+    def __init__(self) -> None:
+        connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        connection.executescript("PRAGMA journal_mode = OFF; PRAGMA cache_size = -65536; BEGIN")
+        super().__init__(Path(tempfile.gettempdir()), connection, 0, 0)
+        self._turn = threading.Lock()
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        with self._turn:
+            return super().execute(sql, parameters)
+
+    def close(self) -> None:
+        with self._turn:
+            self._connection.close()
 
 
 @contextmanager
 def scratch_tables(*tables: Table) -> Iterator[Session]:
     """Yield a private database. What outgrows its cache goes to a nameless file, which a crash cannot leave behind."""
-    with closing(sqlite3.connect("", isolation_level=None, check_same_thread=False)) as connection:
-        connection.executescript("PRAGMA journal_mode = OFF; PRAGMA cache_size = -65536; BEGIN")
-        session = _Session(Path(tempfile.gettempdir()), connection, 0, 0)
+    with closing(_Scratch()) as session:
         for table in tables:
             session.create(table)
         yield session

@@ -80,6 +80,7 @@ def test_the_command_says_whether_the_key_is_in_and_overwrites_nothing(sqlite_ur
     with ledger.open(sqlite_url) as led:
         led.trace("task", VALUE)
     backup = tmp_path / "backup"
+    assert run_command(sqlite_url, "backup", f"{sqlite_url}/inside").exit_code == 2
     assert "does NOT include the key" in run_command(sqlite_url, "backup", backup).stdout
     assert "INCLUDES the key" in run_command(sqlite_url, "backup", backup, "--include-key").stdout
     assert json.loads(run_command(sqlite_url, "backup", backup, "--json").stdout)["includes_key"]

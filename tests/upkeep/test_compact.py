@@ -2,7 +2,7 @@ import asyncio
 import shutil
 import sqlite3
 import subprocess
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -119,6 +119,16 @@ async def test_writers_carry_on_while_an_erasure_waits_for_a_reader(sqlite_url):
             assert not erasing.done()
         await erasing
         assert MARKER.encode() not in everything_stored(sqlite_url)
+
+
+async def test_a_cancelled_erasure_is_finished_by_asking_again(led):
+    for number, delay in enumerate((0, 0.002, 0.005, 0.01, 0.02, 0.04)):
+        await led.trace(f"task-{number}", f"{MARKER} {number}")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(led.erase(f"task-{number}"), delay)
+        await led.erase(f"task-{number}", missing_ok=True)
+        assert MARKER.encode() not in await stored_bytes(led)
+    await assert_verifies(led)
 
 
 KILLER = """

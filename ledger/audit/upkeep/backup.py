@@ -31,6 +31,9 @@ class Backup:
 async def back_up(log: Log, destination: Url, *, include_key: bool, check: bool, progress: Progress | None) -> Backup:
     folder = _folder(destination)
     key_file = folder / KEY_FILE
+    here = log.database.location
+    if "://" not in here and folder.resolve().is_relative_to(Path(here).parent):
+        raise InvalidInputError(f"a backup goes outside the ledger's own directory, and {folder} is in it")
     # A key that an earlier run put there may be the only copy left, so it is kept, and kept current.
     secret = await log.read(lambda _: _signing_secret(log)) if include_key or key_file.exists() else None
     copied = await copy_ledger(log, folder, progress=progress)

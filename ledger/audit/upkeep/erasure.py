@@ -29,7 +29,7 @@ OUT_OF_REACH = (
     "Bundles, exports, proofs and restored files that were made from these tasks.",
     "Text of theirs that another task quotes inside a value or file of its own.",
     "The memory of running programs, and the caches of other machines and users.",
-    "Old blocks that the disk, file system, database server or a versioned bucket keeps after a delete.",
+    "Old blocks that the disk, file system or storage server keeps after a delete.",
 )
 
 
