@@ -199,7 +199,7 @@ async def test_locate_ignores_key_order_and_spacing(led, trace, cli, tmp_path):
 async def test_locate_finds_who_wrote_and_who_read_a_file(led, trace, tmp_path):
     code, image = "def relu(x):\n    return max(x, 0)\n", bytes(range(256))
     await trace.add_node({"type": "write"}, files={"src/relu.py": code})
-    await trace.add_node({"type": "other"}, image, files={"notes.txt": "unrelated"})
+    await trace.add_node({"type": "other"}, image, files={"notes.json": '{"b": [1,2],\n "a": "Tea"}'})
     await trace.add_node({"type": "review", "prompt": f"Review this:\n{code}\nThanks"})
     await pad(trace)
     Path(file := tmp_path / "relu.py").write_text(code)
@@ -208,4 +208,7 @@ async def test_locate_finds_who_wrote_and_who_read_a_file(led, trace, tmp_path):
         ("review", "consumed", "input.prompt", "within"),
     ]
     assert places(await led.locate(image)) == [("other", "produced", "output", "exact")]
+    assert places(await led.locate({"a": "Tea", "b": [1, 2]})) == [("other", "wrote", "notes.json", "exact")]
+    assert await led.locate(b'{"a":"TEA","b":[1,2]}') == []
+    assert places(await led.locate(b'{"a":"TEA","b":[1,2]}', loose=True)) == [("other", "wrote", "notes.json", "loose")]
     assert await led.locate(code.replace("max", "min")) == []

@@ -64,7 +64,7 @@ def test_a_changed_prompt_that_raised_nothing_is_named(recorded, cli):
     found = recorded.why(bad, against=good)
     assert (found.origin.name, found.origin.task_id, found.against.task_id) == ("ask", "bad", "good")
     assert (found.differences[0].field, found.differences[0].left, found.differences[0].right) == ("prompt", GOOD, BAD)
-    assert names(found.path) == ["ask", "research", "draft", "report"]
+    assert names(found.path) == ["ask", "research", "polish", "draft", "report"]
     assert [edge.source for edge in found.edges] == [step.id for step in found.path[:-1]]
 
     shown = cli("why", "bad", "--against", "good").stdout
@@ -72,7 +72,7 @@ def test_a_changed_prompt_that_raised_nothing_is_named(recorded, cli):
     assert json.loads(cli("why", bad, "--against", good, "--json").stdout)["origin"]["id"] == found.origin.id
 
     inner = recorded.why(node(recorded, "bad", "polish"), against=node(recorded, "good", "polish"))
-    assert names(inner.path) == ["ask", "polish"] and inner.edges[0].relation == "data"
+    assert names(inner.path) == ["ask", "research", "polish"]
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_lineage_follows_callers_and_data_both_ways(recorded, cli):
     up = recorded.lineage(node(recorded, "run", "polish"))
     assert set(names(up.nodes)) == {"draft", "report", "research", "ask"}
     assert not up.truncated and not up.unavailable
-    assert set(names(recorded.lineage(node(recorded, "run", "polish"), depth=1).nodes)) == {"draft", "research", "ask"}
+    assert set(names(recorded.lineage(node(recorded, "run", "polish"), depth=1).nodes)) == {"draft", "research"}
     down = recorded.lineage(node(recorded, "run", "research"), down=True)
     assert set(names(down.nodes)) == {"log", "ask", "measure", "polish", "draft"}
     few = recorded.lineage("run", down=True, limit=2)

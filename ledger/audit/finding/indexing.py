@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from blobstore import BlobStore, Digest, IntegrityError
+from blobstore import BlobError, BlobStore, Digest, IntegrityError
 from blobstore.frames import Copy
 from blobstore.sharing import MIN_SPLICED, Source, splice
 from blobstore.sql import Session
+from ledger.audit.finding.likeness import file_term, large_file_term
 from ledger.audit.finding.subjects import Subject, subjects_of
 from ledger.audit.finding.words import chunks_of, clean_cut, terms_of
 from ledger.log import Log, Logged
@@ -21,10 +22,6 @@ _MOST_CHUNKS_IN_A_VALUE = 200_000
 _MOST_CHUNKS_HELD = 500_000
 _SOURCES_PER_TASK = 3
 _SOURCE_MEMORY = 64 * 2**20
-
-
-def file_term(digest: Digest) -> Term:
-    return Term(b"\x01" + digest[:8])
 
 
 class _Postings:
@@ -101,16 +98,23 @@ def _new_chunks(stored: bytes, recent: list[Source]) -> tuple[set[bytes], set[Di
 
 async def _add_files(postings: _Postings, blobs: BlobStore, events: Sequence[Logged]) -> None:
     """Mark, for each file, at least one event of each task whose snapshots hold it."""
-    seen = defaultdict[TaskId, set[Digest]](set)
+    seen, holders = defaultdict[TaskId, set[Digest]](set), defaultdict[Digest, Events](int)
     for seq, event in events:
         if "snapshot" in event.blobs:
             bit = 1 << seq % BLOCK
             try:
                 async for digests in reachable(blobs, event.blobs["snapshot"], seen[event.task]):
                     for digest in digests:
-                        postings.terms[file_term(digest).text] |= bit
+                        holders[digest] |= bit
             except IntegrityError:
                 postings.terms[UNINDEXED.text] |= bit
+    async for outcomes in blobs.check(holders):
+        for digest, content in outcomes.items():
+            if isinstance(content, BlobError):
+                term = UNINDEXED
+            else:
+                term = large_file_term(digest) if content is None else file_term(content)
+            postings.terms[term.text] |= holders[digest]
 
 
 def _erasures(log: Log, session: Session) -> int:

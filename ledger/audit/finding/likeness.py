@@ -1,17 +1,20 @@
 """Recognising a value inside stored ones, whatever the order and spacing of its JSON."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
 from msgspec import DecodeError, json
 
+from blobstore import Digest, digest_of
 from ledger.audit.finding.words import fold, query_terms
 from ledger.projections.text import Term
 from ledger.values.encoding import TAG
 
 Match = Literal["exact", "loose", "within"]
+LARGEST_LOOSE_FILE = 2**20
 _SHORTEST_QUOTE = 16
 _SAMPLE = 20_000
 _TOKENS = re.compile(r"\w+|\S")
@@ -26,6 +29,29 @@ def parsed(text: str) -> Any:
         with suppress(DecodeError, RecursionError):
             return json.decode(text.lstrip("\ufeff"))
     return text
+
+
+def file_essence(content: bytes) -> bytes:
+    """Return a file without what saving it may change: a BOM, line ends, and the order and spacing of JSON."""
+    if len(content) > LARGEST_LOOSE_FILE:
+        return content
+    content = content.removeprefix(BOM_UTF8)
+    if content.lstrip()[:1] in (b"{", b"["):
+        with suppress(DecodeError, RecursionError, UnicodeDecodeError):
+            return _canonical(json.decode(content))
+    return content.replace(b"\r\n", b"\n").rstrip(b"\n")
+
+
+def file_term(content: bytes) -> Term:
+    """Return one term for all files that differ only in that, or in case and white space."""
+    if len(content) > LARGEST_LOOSE_FILE:
+        return large_file_term(digest_of(content))
+    text = fold(file_essence(content).decode(errors="surrogateescape"))
+    return large_file_term(digest_of(text.encode(errors="surrogateescape").translate(None, b" \t\r\n")))
+
+
+def large_file_term(digest: Digest) -> Term:
+    return Term(b"\x01" + digest[:8])
 
 
 def _simplified(plain: Any) -> Any:

@@ -9,11 +9,10 @@ from typing import Any, Literal
 import anyio
 from msgspec import DecodeError, json
 
-from blobstore import Digest, digest_of
+from blobstore import BlobError, Digest, digest_of
 from blobstore.sql import Session
 from ledger.audit.finding.candidates import Candidates, examine
-from ledger.audit.finding.indexing import file_term
-from ledger.audit.finding.likeness import Match, Sought, parsed
+from ledger.audit.finding.likeness import LARGEST_LOOSE_FILE, Match, Sought, file_essence, file_term, parsed
 from ledger.audit.finding.subjects import Subject
 from ledger.errors import LimitError
 from ledger.log.ids import NodeId, TaskId
@@ -21,9 +20,10 @@ from ledger.projections.search import Condition, NodeQuery, NodeSummary, find_no
 from ledger.trace.storage import Storage
 from ledger.trace.task import Task
 from ledger.values import encode
+from ledger.values.display import json_text
 from ledger.values.encoding import MAX_VALUE_SIZE
 from ledger.workspace.secrets import FileMasker
-from ledger.workspace.tree import Trees
+from ledger.workspace.tree import Entry, Trees
 
 
 @dataclass(frozen=True)
@@ -87,27 +87,40 @@ async def suggest_consumers(storage: Storage, plain: Any, query: NodeQuery, star
     return found
 
 
-async def _writers(storage: Storage, task: Task, digest: Digest) -> dict[NodeId, str]:
+async def _writers(task: Task, content: bytes, *, loose: bool) -> dict[NodeId, tuple[str, Match]]:
     """Return the nodes of a task that gave a file this content, with the file's name."""
-    trees, writers = Trees(storage.blobs), {}
+    trees = Trees(task.storage.blobs)
     current: dict[NodeId, Digest | None] = {}
+    written: list[tuple[NodeId, bytes, Entry]] = []
     for node, snapshot, joined in (await task.tree()).snapshots:
         before = current.get((node.parent or node).id if joined else node.id)
         current[node.id] = snapshot
-        if snapshot != before:
-            for change in await trees.compare(before, snapshot):
-                if change.new and change.new.digest == digest and not (change.old and change.old.digest == digest):
-                    writers[node.id] = change.path.decode(errors="backslashreplace")
-    return writers
+        for path, old, new in await trees.compare(before, snapshot) if snapshot != before else ():
+            if new and new.is_file and not (old and old.digest == new.digest):
+                written.append((node.id, path, new))
+    matches: dict[Digest, Match] = {digest_of(content): "exact"}
+    essence, term = file_essence(content), file_term(content)
+    small = {entry.digest: None for _, _, entry in written if entry.size <= LARGEST_LOOSE_FILE}
+    async for outcomes in task.storage.blobs.check(small):
+        for digest, stored in outcomes.items():
+            if isinstance(stored, BlobError):
+                raise stored
+            if stored is not None and file_essence(stored) == essence:
+                matches[digest] = "exact"
+            elif stored is not None and loose and file_term(stored) == term:
+                matches[digest] = "loose"
+    return {
+        node: (path.decode(errors="backslashreplace"), matches[entry.digest])
+        for node, path, entry in written
+        if entry.digest in matches
+    }
 
 
-async def _in_files(storage: Storage, content: bytes, query: NodeQuery, limit: int) -> list[Location]:
-    log, digest = storage.log, digest_of(FileMasker(storage.masker).mask(content))
-    if await storage.blobs.missing([digest]):
-        return []
+async def _in_files(storage: Storage, content: bytes, query: NodeQuery, *, loose: bool, limit: int) -> list[Location]:
+    log, content = storage.log, FileMasker(storage.masker).mask(content)
     visited: set[TaskId] = set()
     found: list[Location] = []
-    async for page in Candidates(log, [file_term(digest)], query, before=None).events():
+    async for page in Candidates(log, [file_term(content)], query, before=None).events():
 
         def tasks_of(session: Session, page: list[int] = page) -> list[Task]:
             new = {
@@ -117,10 +130,10 @@ async def _in_files(storage: Storage, content: bytes, query: NodeQuery, limit: i
             return [Task.of(storage, row) for uuid in new if (row := log.state.index.task(session, uuid))]
 
         for task in await log.read(tasks_of):
-            for node, path in (await _writers(storage, task, digest)).items():
+            for node, (path, match) in (await _writers(task, content, loose=loose)).items():
                 one = replace(query, roots=True, conditions=[*query.conditions, Condition("n.id = ?", [node])])
                 summaries = await log.query(lambda session, one=one: find_nodes(session, one))  # type: ignore[misc]
-                found += [Location(summary, "wrote", path, "exact") for summary in summaries]
+                found += [Location(summary, "wrote", path, match) for summary in summaries]
             if len(found) >= limit > 0:
                 return found
     return found
@@ -142,7 +155,7 @@ async def locate(storage: Storage, value: Any, query: NodeQuery, *, loose: bool,
             found += locations
             if len(found) - count >= limit > 0:
                 break
-    if isinstance(value, bytes | str):
-        content = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
-        found += await _in_files(storage, content, query, limit)
+    if not isinstance(value, bytes):
+        value = (value if isinstance(value, str) else json_text(value)).encode(errors="surrogatepass")
+    found += await _in_files(storage, value, query, loose=loose, limit=limit)
     return sorted(found, key=lambda location: (location.node.cursor, location.role))[-limit:]

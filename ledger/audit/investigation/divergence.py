@@ -136,7 +136,11 @@ async def _trail(flow: Flow, start: Spot, origin: Spot, affected: set[Spot | Non
         async def links(spot: Spot, _: Link | None, through_callers: bool = through_callers) -> list[Link]:
             found = [*await flow.sources(spot), *(Link(each, "returned") for each in await flow.graph.callees(spot))]
             if not through_callers:
-                return [link for link in found if link.spot in affected]
+                found = [link for link in found if link.spot in affected]
+                # A call whose output went into a later one reached its caller that way.
+                callees = [link.spot for link in found if link.relation == "returned"]
+                passed_on = {link.spot for callee in callees for link in await flow.sources(callee)}
+                return [link for link in found if link.relation != "returned" or link.spot not in passed_on]
             caller = await flow.graph.caller(spot)
             return [*found, *([Link(caller, "called")] if caller else []), *flow.parents(spot)]
 

@@ -1,5 +1,6 @@
 """Data edges: declared with `uses`, or inferred when an output turns up in a later input."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -24,6 +25,7 @@ _QUOTING_REACH = 16
 _PRODUCERS_TRIED = 64
 _CONSUMERS_TRIED = 200
 _BATCH = 32
+_LONG_WALK = 8
 
 
 class Link(NamedTuple):
@@ -34,6 +36,11 @@ class Link(NamedTuple):
 def _ancestors(node: Node) -> Iterator[Node]:
     while node.parent is not None:
         yield (node := node.parent)
+
+
+def _callers(home: LoadedTask, node: Node) -> Iterator[Node]:
+    while node.call.caller and (caller := home.by_id.get(node.call.caller)):
+        yield (node := caller)
 
 
 def _came_before(producer: Node, node: Node) -> bool:
@@ -50,6 +57,8 @@ class Flow:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._parts = Parts()
+        self._ahead: dict[Node, tuple[list[Node], list[Part]]] = {}
+        self._visits = Counter[LoadedTask]()
         self._unmade: set[Digest] = set()
         """Fingerprints that no node anywhere has as its output."""
         self._sources: dict[Spot, list[Link]] = {}
@@ -59,7 +68,7 @@ class Flow:
         if spot not in self._sources:
             home, node = spot
             links = dict.fromkeys(await self.graph.named(spot, node.call.uses), "uses")
-            ((producers, unexplained),) = await self._within_task(home, [node])
+            producers, unexplained = await self._matched(spot)
             for producer in [*(Spot(home, each) for each in producers), *await self._elsewhere(spot, unexplained)]:
                 links.setdefault(producer, "data")
             self._sources[spot] = [Link(*pair) for pair in links.items()]  # type: ignore[arg-type]
@@ -101,7 +110,7 @@ class Flow:
         found: list[Node] = (
             [node.parent] if node.parent and _is_step(node) and node.parent.call.caller != node.id else []
         )
-        found += [home.by_id[node.call.merged]] if node.call.merged in home.by_id else []
+        found += [home.by_id[merged]] if (merged := node.call.merged) and merged in home.by_id else []
         return [Link(Spot(home, each), "parent") for each in found]
 
     def children(self, spot: Spot) -> list[Link]:
@@ -109,9 +118,20 @@ class Flow:
         following = [
             Spot(home, each)
             for each in (*node.children, *home.merges.get(node.id, ()))
-            if home.by_id.get(each.id) is each
+            if each.call.number < len(home.nodes)
         ]
         return [Link(each, "parent") for each in following if Link(spot, "parent") in self.parents(each)]
+
+    async def _matched(self, spot: Spot) -> tuple[list[Node], list[Part]]:
+        """A long walk back reads neighbours together, oldest first: a conversation is stored as a chain of edits."""
+        home, node = spot
+        if node not in self._ahead:
+            self._visits[home] += 1
+            nodes = [node]
+            if self._visits[home] > _LONG_WALK and not spot.unfinished:
+                nodes = home.nodes[max(node.call.number + 1 - _BATCH, 0) : node.call.number + 1]
+            self._ahead = dict(zip(nodes, await self._within_task(home, nodes), strict=True))
+        return self._ahead[node]
 
     async def _within_task(self, home: LoadedTask, nodes: Sequence[Node]) -> list[tuple[list[Node], list[Part]]]:
         """For each node, return its producers in its task, and the large parts of its input that have none."""
@@ -139,7 +159,10 @@ class Flow:
                 and _quotes(given, each, stored)
             ):
                 producers[each.fingerprint("output")] = each
-        return sorted(producers.values(), key=lambda each: -each.call.number), unexplained
+        # The output of a call inside another producer came by way of that one.
+        found = set(producers.values())
+        direct = [each for each in found if found.isdisjoint(islice(_callers(home, each), _QUOTING_REACH))]
+        return sorted(direct, key=lambda each: -each.call.number), unexplained
 
     def _producer(self, home: LoadedTask, node: Node, part: Part) -> Node | None:
         """Choose the latest node with this output, on the node's own branch if there is one."""
