@@ -20,6 +20,7 @@ def parse_arguments():
     parser.add_argument("--operations", nargs="*", choices=OPERATIONS, default=list(OPERATIONS))
     parser.add_argument("--faults", nargs="*", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--limit", type=int, help="trials of each fault in each operation (default: every one)")
+    parser.add_argument("--at", nargs="+", default=(), help="only at these calls, such as fsync or pwrite64:12")
     parser.add_argument("--kills", type=int, default=170, help="kills in each operation")
     parser.add_argument("--bytes", type=int, default=2000, help="bytes to change in each of database, WAL and packs")
     parser.add_argument("--no-sync", action="store_true", help="make syncs do nothing, which power-cut must notice")
@@ -49,7 +50,13 @@ def main():
         for name in options.operations:
             seed = f"{options.seed} {name}"
             campaign = Campaign(
-                OPERATIONS[name], folder / name, seed, limit=options.limit, kills=options.kills, sabotage=sabotage
+                OPERATIONS[name],
+                folder / name,
+                seed,
+                limit=options.limit,
+                kills=options.kills,
+                at=options.at,
+                sabotage=sabotage,
             )
             for fault in options.faults:
                 trials = ((what, partial(campaign.judge, reports)) for what, reports in FAULTS[fault](campaign))

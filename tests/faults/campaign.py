@@ -16,9 +16,10 @@ from tests.faults.disk import Disk, everything, nothing, read_files, write_files
 class Campaign:
     """One operation, from one starting state. `limit` caps the trials of each fault; without it all are made."""
 
-    def __init__(self, kind, folder, seed, *, limit=None, kills=0, sabotage=()):
+    def __init__(self, kind, folder, seed, *, limit=None, kills=0, at=(), sabotage=()):
         self.root, self._trace = folder / "disk", folder / "trace"
         self._seed, self._limit, self._kills, self._sabotage = seed, limit, kills, sabotage
+        self._at = set(at)
         self.root.mkdir(parents=True)
         os.environ["NODELEDGER_HOME"] = str(self.root / "home")
         self.operation = kind(self.root)
@@ -103,7 +104,11 @@ class Campaign:
         return run_child(self.operation.run, **options)
 
     def _places(self, names):
-        return [index for index, call in enumerate(self._calls) if call.name in names]
+        return [
+            index
+            for index, (name, *_) in enumerate(self._calls)
+            if name in names and (not self._at or self._at & {name, f"{name}:{self._counts(index)[name] + 1}"})
+        ]
 
     def _counts(self, index):
         return Counter(call.name for call in self._calls[:index])

@@ -27,6 +27,11 @@ def test_no_fault_breaks_a_promise():
     assert tried >= {(operation, fault) for operation in OPERATIONS for fault in FAULTS}
 
 
+def test_a_sync_that_failed_is_made_again_by_the_retry():
+    done = campaign("--operations erase copy --faults fail-once --at fsync fdatasync:1 --bytes 0")
+    assert done.returncode == 0 and "passed" in done.stdout, done.stdout + done.stderr
+
+
 def test_a_power_cut_is_noticed_when_syncs_do_nothing():
     done = campaign("--no-sync --operations append erase --faults power-cut --limit 0 --bytes 0")
     assert done.returncode == 1, done.stdout + done.stderr

@@ -15,7 +15,7 @@ from pathlib import Path
 from ledger import LedgerError
 from tests.faults.child import one_thread
 from tests.faults.reporting import isolate, show_once, summary
-from tests.fuzz import importers, parsers, stored
+from tests.fuzz import bundles, importers, parsers, stored
 
 # Each fuzzer, and its number of cases at scale 1.
 FUZZERS = {
@@ -26,6 +26,7 @@ FUZZERS = {
     "packs": (stored.packs, 1000),
     "rows": (stored.rows, 1000),
     "folders": (stored.folders, 1000),
+    "bundles": (bundles.bundles, 20_000),
     "transcripts": (importers.transcripts, 3000),
     "task-folders": (importers.task_folders, 1000),
 }
