@@ -28,6 +28,7 @@ has redis-server || debian="$debian redis-server"
 has git || debian="$debian git"
 has go || debian="$debian golang-go"
 [ -d /usr/share/gocode/src/golang.org/x/mod ] || debian="$debian golang-golang-x-mod-dev"
+has strace || debian="$debian strace"
 has dot || debian="$debian graphviz"
 has chromium || debian="$debian chromium"
 if [ -n "$debian" ] && has apt-get; then
@@ -55,7 +56,7 @@ if [ -n "$conda" ] && has micromamba; then
 fi
 
 has_postgres || echo "PostgreSQL is not installed, so its tests cannot run." >&2
-for program in minio redis-server git go dot chromium; do
+for program in minio redis-server git go dot strace chromium; do
     has $program || echo "$program is not installed, so the tests that use it cannot run." >&2
 done
 

@@ -44,7 +44,17 @@ class DirectoryPacks:
         await self._in_thread(work)
 
     async def names(self) -> AsyncIterator[str]:
-        for name in await self._in_thread(lambda: os.listdir(self.path) if self.path.is_dir() else []):
+        def work() -> list[str]:
+            if not self.path.is_dir():
+                return []
+            names = os.listdir(self.path)
+            if os.access(self.path, os.W_OK):
+                # Callers act on what is here or gone, and an earlier write or delete may have died before its sync.
+                sync_directory(self.path)
+                sync_directory(self.path.parent)
+            return names
+
+        for name in await self._in_thread(work):
             yield name
 
     def forget(self) -> None:

@@ -36,7 +36,7 @@ class Target:
         if draft.joins:
             self.root = self.task.head
         elif not self.row:
-            self.task.head = self.task.durable_head = self.root
+            self.task.head = self.root
         self._salt = TaskId(keyed(b"import " + self.task.id))
         self._created = int.from_bytes(self.task.id[:6]) * 1000
 

@@ -11,6 +11,7 @@ from ledger.errors import InvalidNodeStateError, LimitError, NodeNotFoundError, 
 from ledger.log.events import (
     MAX_EVENT_SIZE,
     Attached,
+    Body,
     Call,
     Event,
     HeadMoved,
@@ -21,6 +22,14 @@ from ledger.log.events import (
 )
 from ledger.log.ids import NodeId, TaskId, format_id, is_stream
 from ledger.log.index import Index
+
+
+class Head(Struct, eq=False, gc=False):
+    """Where one writer is in a task. It moves under the write lock, so a draft that fails takes no other with it."""
+
+    durable: NodeId
+    admitted: NodeId
+    """Ahead of `durable` only while a commit is being made."""
 
 
 class Draft(Struct, eq=False, gc=False):
@@ -34,6 +43,8 @@ class Draft(Struct, eq=False, gc=False):
     """Pass over tasks, calls and nodes that exist. Needed whenever ids are not freshly random."""
     decide: Callable[[Session], bool] | None = None
     """Runs under the lock, before anything else, and must not write. It may edit `events`, raise, or say False."""
+    heads: dict[TaskId, Head] = {}
+    """A call with no parent goes under its task's head, or with none here under the task's current node."""
     after: Callable[[Session], None] | None = None
     """Runs in the same transaction once the events are stored. If it raises, the whole commit fails."""
     added: int = 0
@@ -41,6 +52,28 @@ class Draft(Struct, eq=False, gc=False):
     error: BaseException | None = None
     done: bool = False
     waiter: "asyncio.Future[None] | None" = None
+    hung: list[Call] = []
+
+    def hang(self) -> None:
+        """Give a parent to each call that has none."""
+        moved: dict[TaskId, NodeId] = {}
+        for event in self.events:
+            body = event.body
+            if isinstance(body, Call) and body.parent is None and event.task in self.heads:
+                body.parent = moved.get(event.task) or self.heads[event.task].admitted
+                self.hung.append(body)
+            if node := head_after(body):
+                moved[event.task] = node
+
+    def unhang(self) -> None:
+        while self.hung:
+            self.hung.pop().parent = None
+
+
+def head_after(body: Body) -> NodeId | None:
+    if type(body) is NodeAdded:
+        return body.id if body.moves_head else None
+    return body.id if type(body) is HeadMoved else None
 
 
 def sequence(session: Session, index: Index, draft: Draft) -> list[tuple[Event, bytes]]:
@@ -52,6 +85,8 @@ def sequence(session: Session, index: Index, draft: Draft) -> list[tuple[Event, 
         body, state = event.body, counters.get(event.task)
         if state is None and (event.task in index.tasks or type(body) is not TaskStarted or draft.once):
             row = index.task(session, event.task)
+            if row and row.replaced:
+                raise TraceNotInitializedError(f"task {row.name} was started afresh by another writer; open it again")
             state = (row.id, row.events, row.nodes, row.current) if row else None
         if type(body) is TaskStarted:
             if state is not None:
@@ -76,8 +111,7 @@ def sequence(session: Session, index: Index, draft: Draft) -> list[tuple[Event, 
             node = index.node(session, referred)
             if node is None or node.task != task or node.number is None:
                 raise NodeNotFoundError(f"node {format_id(referred)} is not in this task's tree")
-        if isinstance(body, HeadMoved) or (type(body) is NodeAdded and body.moves_head):
-            current = body.id
+        current = head_after(body) or current
         entry = encode_event(event)
         if len(entry) > MAX_EVENT_SIZE:
             raise LimitError(f"an event takes {len(entry)} bytes and the limit is {MAX_EVENT_SIZE}: too many links?")

@@ -17,7 +17,7 @@ from ledger.log import segments
 from ledger.log.custody import Custody
 from ledger.log.keys import file_name
 from ledger.log.notes import Checkpoint, Signer
-from ledger.log.sequencing import Draft, sequence
+from ledger.log.sequencing import Draft, head_after, sequence
 from ledger.log.state import LogState, create_tables
 
 _EVENTS_PER_COMMIT = 4096
@@ -33,8 +33,6 @@ class Writer:
     def _reset(self) -> None:
         self._waiting: deque[Draft] = deque()
         self._committing = threading.Lock()
-        self.queueing = threading.RLock()
-        """Hold it while choosing a draft's parents and queueing it, so that no thread's child gets in first."""
         self._alone = False
         """The last commit had one draft, so there is probably nobody to wait for."""
         self._scheduled_on: asyncio.AbstractEventLoop | None = None
@@ -55,13 +53,9 @@ class Writer:
             loop.call_soon(self._submit)
         return waiter
 
-    def enqueue(self, *drafts: Draft) -> None:
-        """Queue drafts for a `drain` that the caller will make."""
-        self._waiting.extend(drafts)
-
     def append_blocking(self, *drafts: Draft) -> None:
         """Commit on the calling thread. Each draft stands or falls alone; the first failure is raised."""
-        self.enqueue(*drafts)
+        self._waiting.extend(drafts)
         self.drain()
         for draft in drafts:
             if draft.error:
@@ -75,7 +69,9 @@ class Writer:
                 batch: list[Draft] = []
                 try:
                     self._commit_with_retries(batch)
+                    _move_heads(batch, committed=True)
                 except BaseException as error:
+                    _move_heads(batch, committed=False)
                     interrupted = FileSystemStateError("the commit was interrupted, and may or may not have happened")
                     for draft in batch or self._take(batch):
                         draft.error = draft.error or (error if isinstance(error, Exception) else interrupted)
@@ -145,6 +141,7 @@ class Writer:
             custody.clear_to_sign(session)
             blobs: list[Blob] = []
             appended = 0
+            _move_heads(batch, committed=False)  # This may be a second attempt.
             # Taken only now, so that drafts that came while the lock was awaited join in.
             for draft in batch or self._take(batch):
                 appended += self._admit(session, draft)
@@ -169,6 +166,7 @@ class Writer:
         try:
             if draft.generation is not None:
                 self._blobs.check_generation(session, draft.generation)
+            draft.hang()
             if draft.decide and not draft.decide(session):
                 return 0
             sequenced = sequence(session, self._state.index, draft)
@@ -177,9 +175,12 @@ class Writer:
             if isinstance(error, FileSystemStateError) and not isinstance(error, CollectedError):
                 raise
             draft.error = error
+            draft.unhang()
             return 0
         for event, entry in sequenced:
             self._state.apply(session, event, entry)
+            if (node := head_after(event.body)) and (head := draft.heads.get(event.task)):
+                head.admitted = node
         draft.added = len(sequenced)
         return draft.added
 
@@ -190,6 +191,14 @@ class Writer:
         state.signature = signer.sign(checkpoint.text)
         segments.write(session, state.size - len(entries), entries, segments.checks_of(leaves), state.signature)
         return checkpoint
+
+
+def _move_heads(batch: list[Draft], *, committed: bool) -> None:
+    for draft in batch:
+        for head in draft.heads.values():
+            head.durable = head.admitted = head.admitted if committed else head.durable
+        if not committed:
+            draft.unhang()
 
 
 def _wake(batch: list[Draft]) -> None:

@@ -136,7 +136,12 @@ class TaskTree:
         raise NodeNotFoundError(f"task {self.started.name} has no node {reference!r}; it has root and {last}")
 
     def leaves(self) -> list[Node]:
-        return [node for node in self.nodes if not node.children]
+        """Return the tips of the branches. Edits that a restore set aside are not a branch until one is built on."""
+
+        def is_aside(node: Node) -> bool:
+            return node.call.kind == "external" and not node.call.moves_head and not node.children
+
+        return [node for node in self.nodes if all(map(is_aside, node.children)) and not is_aside(node)]
 
     def _add(self, logged: Logged, call: NodeAdded) -> None:
         parent, blobs = self._known(call.parent), dict(logged.event.blobs)

@@ -64,9 +64,9 @@ def _add_node(
     result: Any = None,
     metrics: MetricsLike = None,
     state_snapshot: Any = None,
-    *,
     files: Mapping[str, str | bytes | None] | None = None,
     parent: NodeRef | None = None,
+    *,
     kind: Kind = "step",
     status: Status | None = None,
     error: Any = None,
@@ -85,6 +85,7 @@ def _add_node(
     if type(action) is not dict and not isinstance(action, Mapping):
         raise InvalidInputError(f'an action is a mapping such as {{"type": "search"}}, not {type(action).__name__}')
     task, name = self.task, name_of(action)
+    task.has_written = True  # From here on it stays where it is, whatever other writers add.
     spec = NodeSpec(
         name=name,
         action=action,

@@ -16,7 +16,6 @@ from ledger.log.events import (
     STATUSES,
     Attached,
     Body,
-    Call,
     CallStarted,
     Event,
     HeadMoved,
@@ -37,6 +36,7 @@ MAX_NAME = 512
 _MAX_STORED_NAME = 2600  # PostgreSQL cannot index much more.
 _LATEST_TIME = 253_402_300_799_999_999  # The end of the year 9999.
 _OPTIONAL_ROLES = ("error", "metrics", "context", "baggage", "state")
+_MAPPING_ROLES = ("metrics", "context", "baggage")
 
 
 class NodeSpec(Struct, kw_only=True, gc=False):
@@ -77,7 +77,7 @@ class NodeSpec(Struct, kw_only=True, gc=False):
 class Change:
     """Events for one task that will be committed together. Building one captures the values, and does no I/O."""
 
-    __slots__ = ("_first_masked", "blobs", "events", "generation", "head", "originals", "task")
+    __slots__ = ("_first_masked", "blobs", "events", "generation", "originals", "task")
 
     def __init__(self, task: Task) -> None:
         task.storage.require_secret()
@@ -88,7 +88,6 @@ class Change:
         """Add to it whatever is masked by other means, before adding the event that refers to it."""
         self.generation: int | None = None
         """Set it to the store's generation before relying on any stored blob that is not in `blobs`."""
-        self.head: NodeId | None = None
         self._first_masked: int | None = None
 
     def encode(self, value: object) -> Encoded:
@@ -125,11 +124,13 @@ class Change:
         body = TaskStarted(
             task.name, task.storage.alias(name), task.head, None, task.agent, replaces, (), _time(started)
         )
-        blobs = {role: self._digest(value) for role, value in (("context", context), ("baggage", baggage)) if value}
+        blobs = {
+            role: self._digest(_as_dict(value)) for role, value in (("context", context), ("baggage", baggage)) if value
+        }
         if task_input is not None:
             blobs["input"], body.input_fingerprint = self._fingerprinted(task_input)
         if baggage:
-            body.terms = task.storage.baggage_terms(baggage)
+            body.terms = task.storage.baggage_terms(_as_dict(baggage))
         self.add(body, blobs)
 
     def add_node(self, spec: NodeSpec) -> NodeAdded:
@@ -198,7 +199,7 @@ class Change:
             )
         blobs = {}
         if spec.action is not UNSET:
-            blobs["input"], call.input_fingerprint = self._fingerprinted(spec.action)
+            blobs["input"], call.input_fingerprint = self._fingerprinted(_as_dict(spec.action))
         if spec.result is not UNSET:
             output = self.encode(spec.result)
             blobs["output"], call.replayable = output.blob.digest, output.exact
@@ -206,11 +207,11 @@ class Change:
                 call.output_fingerprint = output.fingerprint
         for role in _OPTIONAL_ROLES:
             if (value := getattr(spec, role)) is not None:
-                blobs[role] = self._digest(value)
+                blobs[role] = self._digest(_as_dict(value) if role in _MAPPING_ROLES else value)
         if spec.metrics is not None:
             call.tokens = tokens_of(spec.metrics)
         if spec.baggage and not spec.announced:
-            call.terms = self.task.storage.baggage_terms(spec.baggage)
+            call.terms = self.task.storage.baggage_terms(_as_dict(spec.baggage))
         if spec.snapshot:
             blobs["snapshot"] = spec.snapshot
         call.agent = self.label(spec.agent, "an agent") if spec.agent else self.task.agent
@@ -227,6 +228,8 @@ class Change:
 
     def _seal(self) -> None:
         task, secret = self.task, self.task.storage.require_secret()
+        for event in self.events:
+            event.blobs.pop("sealed", None)  # From an earlier attempt at this commit.
         if new := {token: original for token, original in self.originals.items() if token not in task.sealed_tokens}:
             blob = Blob.of(seal(new, secret.sealing_key, task.id))
             self.blobs.append(blob)
@@ -234,27 +237,10 @@ class Change:
             for event in self.events[self._first_masked or 0 :]:
                 event.blobs["sealed"] = blob.digest
 
-    def _queue(self) -> None:
-        """Hang the new nodes on the handle's head. No await may come between this and queueing the draft."""
-        task = self.task
-        task.has_written = True
-        for event in self.events:
-            body = event.body
-            if isinstance(body, Call):
-                body.parent = body.parent or task.head
-                if body.moves_head and type(body) is NodeAdded:
-                    task.head = self.head = body.id
-            elif type(body) is HeadMoved:
-                task.head = self.head = body.id
 
-    def _settle(self, *, committed: bool) -> None:
-        task = self.task
-        if not committed:
-            task.head = task.durable_head
-            return
-        task.durable_head = self.head or task.durable_head
-        if self.originals:
-            task.sealed_tokens.update(self.originals)
+def _as_dict(value: Any) -> Any:
+    """The ledger reads some parts itself, so a `ChainMap` or a dict subclass there must come back as a mapping."""
+    return value if type(value) is dict or not isinstance(value, Mapping) else dict(value)
 
 
 def _time(microseconds: int | None) -> int | None:
@@ -269,15 +255,17 @@ Decision = Callable[[Session], bool]
 def _draft(changes: Sequence[Change], once: bool, decide: Decision | None) -> Draft:
     events: list[Event] = []
     blobs: list[Blob] = []
-    generation = None
+    generation, heads = None, {}
     for change in changes:
+        task = change.task
+        task.has_written, heads[task.id] = True, task.position
         if change.originals:
             change._seal()
         events += change.events
         blobs += change.blobs
         if change.generation is not None and (generation is None or change.generation < generation):
             generation = change.generation
-    return Draft(events, blobs, generation, once, decide)
+    return Draft(events, blobs, generation, once, decide, heads)
 
 
 def _is_small(draft: Draft) -> bool:
@@ -301,19 +289,14 @@ async def commit(*changes: Change, once: bool = False, decide: Decision | None =
 
 
 async def _append(changes: Sequence[Change], draft: Draft) -> Draft:
-    writer = changes[0].task.storage.log.writer
-    with writer.queueing:
+    await changes[0].task.storage.log.writer.append(draft)
+    return _committed(changes, draft)
+
+
+def _committed(changes: Sequence[Change], draft: Draft) -> Draft:
+    if draft.added == len(draft.events):  # Otherwise the events that carried the sealed blob may be the ones left out.
         for change in changes:
-            change._queue()
-        durable = writer.append(draft)
-    try:
-        await durable
-    except Exception:
-        for change in changes:
-            change._settle(committed=False)
-        raise
-    for change in changes:
-        change._settle(committed=True)
+            change.task.sealed_tokens.update(change.originals)
     return draft
 
 
@@ -328,7 +311,7 @@ async def _commit_sizeable(changes: Sequence[Change], draft: Draft) -> Draft:
         generation = await blobs.current_generation() if draft.generation is None else draft.generation
         await blobs.put_many(draft.blobs)
         try:
-            return await _append(changes, Draft(draft.events, (), generation, draft.once, draft.decide))
+            return await _append(changes, Draft(draft.events, (), generation, draft.once, draft.decide, draft.heads))
         except CollectedError:
             if draft.generation is not None:  # What the caller relied on is not ours to write again.
                 raise
@@ -340,16 +323,5 @@ def commit_blocking(*changes: Change, once: bool = False, decide: Decision | Non
     draft = _draft(changes, once, decide)
     if not _is_small(draft) and (_unprimed(changes) or not storage.blobs.fits_inline(draft.blobs)):
         return run_blocking(_commit_sizeable(changes, draft))
-    writer = storage.log.writer
-    with writer.queueing:
-        for change in changes:
-            change._queue()
-        writer.enqueue(draft)
-    try:
-        writer.drain()
-    finally:
-        for change in changes if draft.done else ():
-            change._settle(committed=draft.error is None)
-    if draft.error:
-        raise draft.error
-    return draft
+    storage.log.writer.append_blocking(draft)
+    return _committed(changes, draft)

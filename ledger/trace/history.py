@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 class HistoryMethods(TraceBase):
     async def get_compressed_history_for_llm(
-        self, llm_client: "ModelClient", node_id: NodeRef | None = None, max_tokens: int = 2000, **options: Any
+        self, llm_client: "ModelClient", id: NodeRef | None = None, max_tokens: int = 2000, **options: Any
     ) -> list[ActionRecord]:
         """Return the node's history in at most `max_tokens`: a summary of older actions, then recent ones whole.
 
@@ -23,13 +23,13 @@ class HistoryMethods(TraceBase):
         from ledger.trace.summaries import compressed_history
 
         compressor = ActionCompressor(llm_client, **options)
-        return await compressed_history(self.task, await self.task.node(node_id), compressor, max_tokens)
+        return await compressed_history(self.task, await self.task.node(id), compressor, max_tokens)
 
 
 class BlockingHistoryMethods(BlockingTraceBase):
     async def get_compressed_history_for_llm(
-        self, llm_client: "ModelClient", node_id: NodeRef | None = None, max_tokens: int = 2000, **options: Any
+        self, llm_client: "ModelClient", id: NodeRef | None = None, max_tokens: int = 2000, **options: Any
     ) -> list[ActionRecord]:
         """See `Trace.get_compressed_history_for_llm`. It is async here too: a client belongs to its caller's loop."""
         trace: HistoryMethods = self.asynchronous
-        return await trace.get_compressed_history_for_llm(llm_client, node_id, max_tokens, **options)
+        return await trace.get_compressed_history_for_llm(llm_client, id, max_tokens, **options)

@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any, TypeGuard
 
 from ledger.errors import InvalidInputError
+from ledger.values.detectors import normalise_field
 
 _TOTALS = ("total_tokens", "token_used", "tokens_used", "tokens")
 _PARTS = ("input_tokens", "output_tokens", "prompt_tokens", "completion_tokens")
 _MOST_TOKENS = 2**40
-_ADDS_UP = re.compile(r"(?:^|_)(?:tokens?|duration|elapsed)(?:_|$)")
+_ADDS_UP = re.compile(r"(?:^|_)(?:tokens?|duration|elapsed|latency)(?:_|$)")
 _IS_A_RATE_OR_LIMIT = re.compile(r"(?:^|_)(?:per|max|min|avg|mean|limit|rate|ratio|first)(?:_|$)")
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    """NaN is not one."""
-    return isinstance(value, int | float) and not isinstance(value, bool) and value == value
+    """NumPy's numbers are, and NaN is not."""
+    return isinstance(value, int | float | Real) and not isinstance(value, bool) and value == value
 
 
 def tokens_of(metrics: Mapping[str, Any]) -> int:
@@ -34,7 +36,8 @@ def along_path(steps: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     combined: dict[str, Any] = {}
     for metrics in steps:
         for name, value in metrics.items():
-            adds_up = isinstance(name, str) and _ADDS_UP.search(name) and not _IS_A_RATE_OR_LIMIT.search(name)
+            words = normalise_field(str(name))
+            adds_up = _ADDS_UP.search(words) and not _IS_A_RATE_OR_LIMIT.search(words)
             if not adds_up or not is_number(combined.get(name)):
                 combined[name] = value
             elif is_number(value):

@@ -20,9 +20,9 @@ MAX_PARALLEL_FORKS = 10_000
 class NodeMethods(TraceBase):
     add_node = adding.add_node
 
-    async def get_node(self, node_id: NodeRef) -> TraceNode:
+    async def get_node(self, id: NodeRef) -> TraceNode:
         tree = await self.task.tree()
-        return (await trace_nodes(self.task, tree, [tree.find(node_id)]))[0]
+        return (await trace_nodes(self.task, tree, [tree.find(id)]))[0]
 
     async def get_tree(self) -> TraceTree:
         """Return every node, with its values."""
@@ -33,28 +33,28 @@ class NodeMethods(TraceBase):
     async def get_current_node(self) -> str:
         return (await self.task.node(None)).label
 
-    async def switch_node(self, node_id: NodeRef) -> None:
+    async def switch_node(self, id: NodeRef) -> None:
         """Make a node the current one. Nothing is deleted: adding under a node that has children forks."""
         change = Change(self.task)
-        change.move_head((await self.task.node(node_id)).id)
+        change.move_head((await self.task.node(id)).id)
         await change.commit()
 
-    async def mark_node_completed(self, node_id: NodeRef, metrics: MetricsLike = None) -> None:
-        await self._update(node_id, metrics, status="completed")
+    async def mark_node_completed(self, id: NodeRef, metrics: MetricsLike = None) -> None:
+        await self._update(id, metrics, status="completed")
 
-    async def mark_node_failed(self, node_id: NodeRef, error: Any = None) -> None:
-        await self._update(node_id, None, status="failed", error=error)
+    async def mark_node_failed(self, id: NodeRef, error: Any = None) -> None:
+        await self._update(id, None, status="failed", error=error)
 
-    async def update_node_result(self, node_id: NodeRef, result: Any = None, metrics: MetricsLike = None) -> None:
+    async def update_node_result(self, id: NodeRef, result: Any = None, metrics: MetricsLike = None) -> None:
         """Replace the result and add to the metrics. A node that was waiting for a result is then completed."""
         if result is None:
-            return await self._update(node_id, metrics)
-        awaited = (await self.task.node(node_id)).status in ("pending", "running", "waiting")
-        return await self._update(node_id, metrics, status="completed" if awaited else None, result=result)
+            return await self._update(id, metrics)
+        awaited = (await self.task.node(id)).status in ("pending", "running", "waiting")
+        return await self._update(id, metrics, status="completed" if awaited else None, result=result)
 
-    async def fork_ask_user(self, node_id: NodeRef) -> str:
+    async def fork_ask_user(self, id: NodeRef) -> str:
         """Ask a question again: add a waiting sibling with no answer, and move there."""
-        node = await self.task.node(node_id)
+        node = await self.task.node(id)
         if node.call.name != "ask_user" or node.parent is None:
             raise InvalidNodeStateError(
                 f"only an ask_user node can be asked again, and {node.label} is {node.call.name}"
@@ -75,7 +75,7 @@ class NodeMethods(TraceBase):
         if n > MAX_PARALLEL_FORKS:
             raise LimitError(f"{n} forks are more than the limit of {MAX_PARALLEL_FORKS} at once")
         change = Change(self.task)
-        name, action = name_of(action_template), change.encode(action_template)
+        name, action = name_of(action_template), change.encode(dict(action_template))
         forks = [
             change.add_node(
                 NodeSpec(name=name, action=action, status="pending", context={"fork": fork}, moves_head=False)
@@ -85,8 +85,8 @@ class NodeMethods(TraceBase):
         await change.commit()
         return [label_of(fork.number) for fork in forks]
 
-    async def complete_fork(self, node_id: NodeRef, result: Any, metrics: MetricsLike = None) -> None:
-        await self._update(node_id, metrics, status="completed", result=result)
+    async def complete_fork(self, id: NodeRef, result: Any, metrics: MetricsLike = None) -> None:
+        await self._update(id, metrics, status="completed", result=result)
 
     async def _update(self, node_id: NodeRef, metrics: MetricsLike, **parts: Any) -> None:
         change = Change(self.task)

@@ -18,11 +18,11 @@ def _differ(first: object, second: object) -> bool:
 
 
 class QueryMethods(TraceBase):
-    async def get_path_to_node(self, node_id: NodeRef) -> list[str]:
-        return [node.label for node in (await self.task.node(node_id)).path()]
+    async def get_path_to_node(self, id: NodeRef) -> list[str]:
+        return [node.label for node in (await self.task.node(id)).path()]
 
-    async def get_node_depth(self, node_id: NodeRef) -> int:
-        return (await self.task.node(node_id)).depth
+    async def get_node_depth(self, id: NodeRef) -> int:
+        return (await self.task.node(id)).depth
 
     async def get_all_leaf_nodes(self) -> list[str]:
         return [node.label for node in (await self.task.tree()).leaves()]

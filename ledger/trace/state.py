@@ -1,8 +1,8 @@
 """What an agent keeps on a node, and what it needs to carry on from one."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
 from msgspec import UNSET
 
@@ -14,82 +14,99 @@ from ledger.projections.search import moment
 from ledger.projections.tree import APPENDED_ACTION, Node, NodeRef
 from ledger.trace.base import BlockingTraceBase, TraceBase
 from ledger.trace.change import Change
-from ledger.trace.models import ActionRecord, NodeState, PendingTool, PendingToolsState, ResumeInfo, ThinkingState
+from ledger.trace.models import (
+    ActionRecord,
+    Model,
+    NodeState,
+    PendingTool,
+    PendingToolsState,
+    ResumeInfo,
+    ThinkingState,
+)
 from ledger.trace.views import action_history, arguments_of, name_of
 
+M = TypeVar("M", bound=Model)
 STATE, THINKING, PENDING_TOOLS, PROMPT, LOG = "state", "thinking", "pending_tools", "prompt/", "log/"
 """The names of a node's attachments. The last two are followed by a turn or a name."""
 
 
-def _as_pending_tools(value: Any) -> PendingToolsState:
-    if isinstance(value, PendingToolsState):
+def _as_model(kind: type[M], value: Any) -> M:
+    """Accept a model or a mapping of its fields. Anything that would be dropped is refused."""
+    if isinstance(value, kind):
         return value
-    if isinstance(value, Mapping):
-        return PendingToolsState.from_dict(value)
+    names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    if isinstance(value, Mapping) and set(value).issubset(names):
+        return kind.from_dict(value)
+    given = f"the keys {', '.join(map(str, value))}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
+    raise InvalidInputError(f"a {kind.__name__} has the fields {', '.join(names)}; this is {given}")
+
+
+def _as_pending_tools(value: Any) -> PendingToolsState:
     if isinstance(value, list):
-        return PendingToolsState(pending_tools=value)
-    raise InvalidInputError(f"pending tools are a PendingToolsState or a list, not {type(value).__name__}")
+        value = {"pending_tools": value}
+    if isinstance(value, Mapping) and "pending_tools" in value:
+        value = {**value, "pending_tools": [_as_model(PendingTool, tool) for tool in value["pending_tools"]]}
+    return _as_model(PendingToolsState, value)
+
+
+def _as_action(value: Any) -> ActionRecord:
+    if isinstance(value, Mapping) and "tool_name" not in value:
+        own = {key: value[key] for key in ("result", "action_id", "timestamp", "duration_ms") if key in value}
+        rest = {key: item for key, item in value.items() if key not in own and key != "type"}
+        value = {"tool_name": name_of(value), **own, **(rest if "arguments" in rest else {"arguments": rest})}
+    return _as_model(ActionRecord, value)
 
 
 class StateMethods(TraceBase):
-    async def append_action(self, node_id: NodeRef, action: ActionRecord | Mapping[str, Any]) -> None:
+    async def append_action(self, id: NodeRef, action: ActionRecord | Mapping[str, Any]) -> None:
         """Add an action to a node's history, after its own. Its descendants' histories gain it too."""
-        if isinstance(action, Mapping) and "tool_name" in action:
-            action = ActionRecord.from_dict(action)
-        elif isinstance(action, Mapping):
-            rest = {key: value for key, value in action.items() if key not in ("result", "action_id")}
-            action = ActionRecord(
-                action.get("action_id", ""), name_of(action), arguments_of(rest), action.get("result")
-            )
-        elif not isinstance(action, ActionRecord):
-            raise InvalidInputError(f"an action is an ActionRecord or a mapping, not {type(action).__name__}")
-        await self._attach(node_id, APPENDED_ACTION, action)
+        await self._attach(id, APPENDED_ACTION, _as_action(action))
 
-    async def get_full_action_history(self, node_id: NodeRef | None = None) -> list[ActionRecord]:
+    async def get_full_action_history(self, id: NodeRef | None = None) -> list[ActionRecord]:
         """Return every action from the root to the node."""
-        return await self._history(await self.task.node(node_id), exact=False)
+        return await self._history(await self.task.node(id), exact=False)
 
-    async def save_node_state(self, node_id: NodeRef, state: NodeState | Any) -> None:
-        await self._attach(node_id, STATE, state)
+    async def save_node_state(self, id: NodeRef, value: NodeState | Any) -> None:
+        await self._attach(id, STATE, value)
 
-    async def load_node_state(self, node_id: NodeRef) -> Any:
-        """Return what was saved on the node, or else a `NodeState` that describes it."""
-        return await self._state(await self.task.node(node_id), exact=False)
+    async def load_node_state(self, id: NodeRef) -> Any:
+        """Return what was saved on the node, or else what its parent had, or a `NodeState` that describes it."""
+        return await self._state(await self.task.node(id), exact=False)
 
-    async def save_thinking(self, node_id: NodeRef, thinking: ThinkingState | Any) -> None:
-        await self._attach(node_id, THINKING, thinking)
+    async def save_thinking(self, id: NodeRef, value: ThinkingState | Any) -> None:
+        await self._attach(id, THINKING, value)
 
-    async def load_thinking(self, node_id: NodeRef) -> Any:
+    async def load_thinking(self, id: NodeRef) -> Any:
         """Return the node's thinking, or what its parent had when the node was added, or None."""
-        return await self._thinking(await self.task.node(node_id), exact=False)
+        return await self._thinking(await self.task.node(id), exact=False)
 
-    async def save_pending_tools(self, node_id: NodeRef, tools: PendingToolsState | list[Any]) -> None:
-        await self._attach(node_id, PENDING_TOOLS, _as_pending_tools(tools))
+    async def save_pending_tools(self, id: NodeRef, value: PendingToolsState | list[Any]) -> None:
+        await self._attach(id, PENDING_TOOLS, _as_pending_tools(value))
 
-    async def load_pending_tools(self, node_id: NodeRef) -> PendingToolsState:
-        return await self._pending_tools(await self.task.node(node_id), exact=False)
+    async def load_pending_tools(self, id: NodeRef) -> PendingToolsState:
+        return await self._pending_tools(await self.task.node(id), exact=False)
 
-    async def mark_tool_completed(self, node_id: NodeRef, tool_call_id: str) -> bool:
+    async def mark_tool_completed(self, id: NodeRef, tool_call_id: str) -> bool:
         """Say whether the node had an unfinished tool call with this id."""
         async with self.task.ordering:
-            node = await self.task.node(node_id)
+            node = await self.task.node(id)
             tools = await StateMethods(self.task.revealing())._pending_tools(node, exact=True)
             found = tools.mark_completed(tool_call_id)
             if found:
                 await self._attach(node.id, PENDING_TOOLS, tools)
             return found
 
-    async def save_system_prompt(self, node_id: NodeRef, turn: int, prompt: str) -> None:
-        await self._attach(node_id, f"{PROMPT}{int(turn)}", prompt)
+    async def save_system_prompt(self, id: NodeRef, turn: int, prompt: str) -> None:
+        await self._attach(id, f"{PROMPT}{int(turn)}", prompt)
 
-    async def load_system_prompt(self, node_id: NodeRef, turn: int) -> Any:
-        return await self.task.value((await self.task.node(node_id)).attachments.get(f"{PROMPT}{int(turn)}"))
+    async def load_system_prompt(self, id: NodeRef, turn: int) -> Any:
+        return await self.task.value((await self.task.node(id)).attachments.get(f"{PROMPT}{int(turn)}"))
 
-    async def save_log(self, node_id: NodeRef, name: str, content: Any) -> None:
-        await self._attach(node_id, LOG, content, suffix=name)
+    async def save_log(self, id: NodeRef, name: str, content: Any) -> None:
+        await self._attach(id, LOG, content, suffix=name)
 
-    async def load_log(self, node_id: NodeRef, name: str) -> Any:
-        attachments = (await self.task.node(node_id)).attachments
+    async def load_log(self, id: NodeRef, name: str) -> Any:
+        attachments = (await self.task.node(id)).attachments
         names = await self.task.values((), labels=attachments)
         stored = next((key for key in reversed(attachments) if LOG + name in (key, names.text(key))), None)
         return await self.task.value(attachments[stored] if stored else None)
@@ -102,16 +119,22 @@ class StateMethods(TraceBase):
         change.attach(target.id, STATE, replace(state, node_id=target.label) if isinstance(state, NodeState) else state)
         if thinking := source.attachments.get(THINKING) or source.inherited.get(THINKING):
             change.add(Attached(target.id, THINKING), {"value": thinking})
-        if copied := {role: digest for role, digest in source.blobs.items() if role in ("state", "snapshot")}:
+        copied = {role: digest for role, digest in source.blobs.items() if role in ("state", "snapshot")}
+        if target.snapshot and not source.snapshot:
+            from ledger.workspace.tree import folder_blob
+
+            change.blobs.append(folder_blob(b"", {}))
+            copied["snapshot"] = change.blobs[-1].digest
+        if copied:
             change.add(NodeUpdated(target.id), copied)
         await change.commit()
 
-    async def get_resume_info(self, node_id: NodeRef | None = None) -> ResumeInfo:
+    async def get_resume_info(self, id: NodeRef | None = None) -> ResumeInfo:
         """Return what is needed to carry on from a node, by default the current one. It moves nothing.
 
         Without the ledger's secret this raises rather than hand an agent masked values.
         """
-        node = await self.task.node(node_id)
+        node = await self.task.node(id)
         path = node.path()
         tools = await self._pending_tools(node, exact=True)
         tools.pending_tools += await self._unfinished_calls(path)
@@ -184,6 +207,8 @@ class StateMethods(TraceBase):
         )
         values = await self.task.values(digests, labels=[agent], exact=exact)
         task_input, context, inherited, metrics, snapshot = map(values.get, digests)
+        if inherited is not None and not isinstance(inherited, NodeState):
+            return inherited
         state = NodeState(
             node.label,
             node.depth,
@@ -194,7 +219,8 @@ class StateMethods(TraceBase):
             timestamp=moment(node.started).isoformat(),
             state_snapshot=snapshot,
         )
-        if isinstance(inherited, NodeState):
+        if inherited is not None:
+            state.state_snapshot = inherited.state_snapshot if snapshot is None else snapshot
             state.agent_info = inherited.agent_info or state.agent_info
             state.task_info = inherited.task_info or state.task_info
             state.execution_info = inherited.execution_info

@@ -9,9 +9,9 @@ import anyio
 from blobstore import Digest
 from blobstore.sql import Session
 from ledger.errors import MissingKeyError, TraceNotInitializedError
-from ledger.log import Draft
 from ledger.log.ids import NodeId, TaskId, new_node_id, new_task_id
 from ledger.log.index import TaskRow
+from ledger.log.sequencing import Head
 from ledger.projections.tree import Node, NodeRef, TaskTree
 from ledger.trace.storage import Storage
 from ledger.values import ClassRegistry, Originals, decode, needs_originals, registered, unmask_text, unseal
@@ -54,9 +54,7 @@ class Task:
         """As stored, and so masked."""
         self.reveal = reveal
         """Whether reads give the originals of masked text, where the secret is at hand."""
-        self.head = head
-        """The node that this handle adds under next. It moves as soon as a change is queued."""
-        self.durable_head = head
+        self.position = Head(head, head)
         self.agent: str | None = None
         """As stored. It goes on each node that names no agent of its own."""
         self.has_written = False
@@ -80,6 +78,15 @@ class Task:
         task.primed = True
         return task
 
+    @property
+    def head(self) -> NodeId:
+        """The node that this handle adds under next, as of its last commit."""
+        return self.position.durable
+
+    @head.setter
+    def head(self, node: NodeId) -> None:
+        self.position.durable = self.position.admitted = node
+
     @cached_property
     def ordering(self) -> anyio.Lock:
         """Held from reading the tree to committing what depends on it, so that concurrent callers take turns."""
@@ -87,33 +94,29 @@ class Task:
 
     def revealing(self) -> "Task":
         """Return a handle whose reads are unmasked: needed to store a value again, since tokens would be escaped."""
-        return self if self.reveal else Task(self.storage, self.id, self.name, self.durable_head)
+        return self if self.reveal else Task(self.storage, self.id, self.name, self.head)
 
     async def tree(self) -> TaskTree:
         """Return the tree with every acknowledged write, from events that were checked against the signed log."""
-        log, head = self.storage.log, self.head
-        if head != self.durable_head:
-            await log.writer.append(Draft([]))  # Waits for what this handle has queued.
         known = self._tree
-        events = await log.task_events(self.id, known.last if known else None)
+        events = await self.storage.log.task_events(self.id, known.last if known else None)
         if events is None:
             self._tree, self._originals, self._unsealed = None, {}, 0
             raise TraceNotInitializedError(f"task {self.name} does not exist; it may have been erased")
         tree = self._tree = self._tree or TaskTree(events[0])
         for logged in events:
             tree.apply(logged)
-        if head == self.head != self.durable_head:  # Its append was cancelled, and nobody saw the outcome.
-            self.head = self.durable_head = head if head in tree.by_id else self.durable_head
         return tree
 
     async def node(self, reference: NodeRef | None) -> Node:
         """Find a node, or with None this handle's current one. A handle that has only read follows other writers."""
+        head = self.head  # Before the tree is read, so that the tree has it.
         tree = await self.tree()
         if reference is not None:
             return tree.find(reference)
         if not self.has_written:
-            self.head = self.durable_head = tree.current.id
-        return tree.by_id.get(self.head) or tree.by_id[self.durable_head]
+            head = self.head = tree.current.id
+        return tree.find(head)
 
     async def values(
         self, digests: Iterable[Digest | None], *, labels: Iterable[str | None] = (), exact: bool = False

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from itertools import islice
 from math import isfinite
 from typing import Any
 
@@ -13,6 +14,7 @@ from ledger.values.encoding import UNMASKED, encode
 
 # Control characters, those that reorder text, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MAY_BE_EMPTY = (str, list, dict, type(None))
 
 
 def printable(text: str) -> str:
@@ -45,8 +47,23 @@ def json_text(value: Any, *, indent: int | None = None) -> str:
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
+def _contents(value: Any, length: int) -> Any:
+    """Keep what could show in `length` characters, and of a stored instance only the fields that say something."""
+    if isinstance(value, StoredObject):
+        value = value.value
+        if isinstance(value, dict):
+            value = {key: item for key, item in value.items() if not isinstance(item, _MAY_BE_EMPTY) or item}
+    if isinstance(value, str):
+        return value[: length * 8]
+    if type(value) is list:
+        return [_contents(item, length) for item in value[:length]]
+    if type(value) is dict:
+        return {key: _contents(item, length) for key, item in islice(value.items(), length)}
+    return value
+
+
 def one_line(value: Any, length: int = 80) -> str:
     """Return the start of a value, for a table cell or a line of a tree."""
-    text = value if isinstance(value, str) else json_text(value)
+    text = value if isinstance(value, str) else json_text(_contents(value, length))
     text = printable(" ".join(text[: length * 8].split()))
     return text if len(text) <= length else f"{text[: length - 1]}…"

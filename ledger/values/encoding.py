@@ -11,6 +11,7 @@ from msgspec import Struct, json
 from blobstore import Blob, Digest, digest_of
 from ledger.errors import LimitError
 from ledger.values.classes import StoredObject, class_name, flatten
+from ledger.values.detectors import MAYBE_KEY, looks_like_a_key
 from ledger.values.masking import Masker, MaskingRules, Originals
 from ledger.values.scalars import standard_for
 
@@ -18,6 +19,7 @@ TAG = "$type"
 MAX_VALUE_SIZE = 512 * 2**20
 MAX_NESTING = 200
 _UNWATCHED = 4  # Levels that are not checked for cycles. A cycle always goes deeper.
+_TEXTS = (str, bytes)
 _ITEM_COST = 16
 _REPR_LENGTH = 500
 
@@ -45,11 +47,12 @@ class Premasked(str):
 
 
 class _Walk:
-    __slots__ = ("active", "cyclic", "exact", "fallback", "masker", "originals", "size")
+    __slots__ = ("active", "cyclic", "exact", "fallback", "masker", "originals", "size", "walked")
 
     def __init__(self, masker: Masker, originals: Originals, fallback: Fallback | None) -> None:
         self.masker, self.originals, self.fallback = masker, originals, fallback
         self.active: set[int] = set()
+        self.walked: dict[int, tuple[object, Any, int, int]] = {}
         self.size, self.exact, self.cyclic = 0, True, False
 
     def plain(self, value: Any, depth: int) -> Any:
@@ -71,8 +74,16 @@ class _Walk:
         if identity in self.active or depth > MAX_NESTING:
             self.cyclic = self.cyclic or identity in self.active
             return self.opaque(value, "<already shown>" if identity in self.active else "<nested too deeply>")
+        # A part that is shared many times over must reach the limit on size without being walked that often.
+        _, plain, size, walked_at = self.walked.get(identity, (None, None, 0, -1))
+        if depth <= walked_at:
+            self.size += size
+            if self.size > MAX_VALUE_SIZE:
+                raise _too_large()
+            return plain
         self.active.add(identity)
-        plain = self.container(value, depth + 1)
+        before, plain = self.size, self.container(value, depth + 1)
+        self.walked[identity] = (value, plain, self.size - before, depth)
         # After a cycle nothing is entered twice: the paths through a graph can be exponentially many.
         if not self.cyclic:
             self.active.discard(identity)
@@ -86,12 +97,19 @@ class _Walk:
         if self.size > MAX_VALUE_SIZE:
             raise _too_large()
         if kind is list:
+            if len(value) == 2 and type(value[1]) in _TEXTS and (hidden := self.field_kind(value[0])):  # A header, say.
+                return [
+                    self.plain(value[0], depth),
+                    self.field(hidden if hidden == "field" else MAYBE_KEY, value[1], depth),
+                ]
             return [self.plain(item, depth) for item in value]
         result = value.copy()  # Another thread may change the original.
         plain_keys, clean = self.masker.plain_keys, self.masker.clean
         for key in result:
             if type(key) is not str or (key not in plain_keys and not self.is_plain_key(key)):
                 return self.mapping(result, depth)
+        if "value" in result and self.field_kind(result.get("name", result.get("key"))):
+            return self.mapping(result, depth)
         for key, item in result.items():
             if type(item) is str and item in clean:
                 self.size += len(item)
@@ -109,7 +127,14 @@ class _Walk:
         """Encode a dict that has a sensitive, reserved or non-text key."""
         pairs = []
         for key, item in value.items():
-            kind = self.masker.field_kind(key) if isinstance(key, str) else None
+            kind = self.field_kind(key)
+            if (
+                type(key) is str
+                and key == "value"
+                and not kind
+                and (named := self.field_kind(value.get("name", value.get("key"))))
+            ):
+                kind = named if named == "field" else MAYBE_KEY
             pairs.append((self.plain(key, depth), self.field(kind, item, depth) if kind else self.plain(item, depth)))
         if all(type(key) is str and key != TAG for key, _ in pairs):
             return dict(pairs)
@@ -122,7 +147,17 @@ class _Walk:
             keyed[text] = item
         return {TAG: "dict", "value": keyed}
 
+    def field_kind(self, name: object) -> str | None:
+        if type(name) is bytes and len(name) < 128:
+            name = name.decode("latin-1")
+        return self.masker.field_kind(name) if isinstance(name, str) and name not in self.masker.plain_keys else None
+
     def field(self, kind: str, value: Any, depth: int) -> Any:
+        if kind == MAYBE_KEY:
+            text = value.decode("latin-1") if type(value) is bytes else value
+            if type(text) is not str or not looks_like_a_key(text):
+                return self.plain(value, depth)
+            kind = "key"
         if type(value) is str and value:
             self.plain(value, depth)  # Counts its size.
             original = value.encode("utf-8", "surrogatepass")
@@ -130,8 +165,14 @@ class _Walk:
             # Text that a pattern recognises keeps its usual token, so that a search for it finds it here too.
             recognised = spans[0][2] if len(spans) == 1 and spans[0][:2] == (0, len(original)) else kind
             return self.masker.token(recognised, original, self.originals)
-        # Under a built-in name, a dict is more often a schema or settings than a secret.
-        if value is None or type(value) in (bool, str) or (kind != "field" and isinstance(value, dict)):
+        # Under a built-in name, a dict is often a schema or settings.
+        if (
+            kind == "key"
+            and type(value) is dict
+            and not any(type(item) is str and looks_like_a_key(item) for item in value.values())
+        ):
+            return self.plain(value, depth)
+        if value is None or type(value) in (bool, str) or (kind == "phone" and isinstance(value, dict)):
             return self.plain(value, depth)
         inner = _Walk(UNMASKED, {}, self.fallback)
         hidden = _encode(inner.plain(value, depth))

@@ -1,5 +1,6 @@
 """Replacing sensitive text with keyed tokens, and putting it back."""
 
+import codecs
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ Originals = dict[str, bytes]
 Finder = Callable[[str], Iterable[tuple[int, int]]]
 TOKEN_START = "[masked:"
 _TOKEN = re.compile(rb"\[masked:(?::|char:([0-9a-f]{2,6})\]|[a-z0-9_]+:([0-9a-f]{20})\])")
+_UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # What PowerShell writes.
 _MEMORY = 48 * 2**20
 _ENTRY_COST = 100
 
@@ -95,6 +97,8 @@ class Masker:
 
     def data(self, data: bytes, originals: Originals, *, personal: bool = True) -> bytes:
         """Mask bytes of any encoding. Files pass `personal=False`: code is full of harmless addresses."""
+        if data.startswith(_UTF_16) and self.spans(data.decode("utf-16", "ignore").encode(), personal=personal):
+            return self.token("file", data, originals).encode()
         return self._replace(data, self.spans(data, personal=personal), originals)
 
     def spans(self, data: bytes, *, personal: bool = True) -> list[Span]:
@@ -110,7 +114,7 @@ class Masker:
         if normalised in self._fields:
             return "field"
         kind = field_kind(normalised)
-        return kind if (self.rules.credentials if kind == "key" else self.rules.personal) else None
+        return kind if (self.rules.personal if kind == "phone" else self.rules.credentials) else None
 
     def token(self, kind: str, original: bytes, originals: Originals) -> str:
         if self._key is None:

@@ -1,9 +1,13 @@
 import asyncio
 import inspect
 import random
+import uuid
+from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from types import MappingProxyType
 
+import numpy
 import pytest
 
 import ledger
@@ -57,6 +61,13 @@ async def test_bad_input_names_its_cause_and_adds_nothing(led, trace):
         (ledger.InvalidInputError, "kind", lambda: trace.add_node(step("a"), kind="other")),
         (ledger.LimitError, "512", lambda: trace.add_node(step("a" * 600))),
         (ledger.LimitError, "once it is masked", lambda: trace.add_node(step("\0" * 500))),
+        (
+            ledger.InvalidInputError,
+            "keys id, function",
+            lambda: trace.save_pending_tools("root", [{"id": 1, "function": 2}]),
+        ),
+        (ledger.InvalidInputError, "a str", lambda: trace.save_pending_tools(id="root", value=["c1"])),
+        (ledger.InvalidInputError, "extra", lambda: trace.append_action("root", step("a") | {"extra": 1})),
         (ledger.NodeNotFoundError, "node_009", lambda: trace.add_node(step("a"), parent="node_009")),
         (ledger.NodeNotFoundError, "nope", lambda: trace.switch_node("nope")),
         (ledger.InvalidInputError, "task id", lambda: led.trace("")),
@@ -89,6 +100,15 @@ async def test_adding_under_a_node_with_children_forks(trace):
     assert comparison["differences"]["result"] == (1, 2) and "action" not in comparison["differences"]
     await trace.mark_node_failed(right, "wrong output")
     assert await trace.get_best_leaf_node() == left
+
+
+async def test_any_mapping_and_any_real_number_will_do_as_metrics(trace):
+    first = await trace.add_node(ChainMap(step("a", n=1)), 1, MappingProxyType({"totalTokens": numpy.int64(3)}))
+    best = await trace.add_node(step("b"), 1, {"performance": numpy.float32(9), "totalTokens": numpy.int64(4)})
+    await trace.add_node(step("b"), 1, {"performance": 1.0}, None, None, first)
+    assert await trace.get_best_leaf_node() == best
+    assert (await trace.compare_nodes(best, first))["metrics_1"]["totalTokens"] == 7
+    assert (await trace.get_resume_info(id=first))["action_history"][-1].arguments == {"n": 1}
 
 
 async def test_updates_are_new_events_and_the_earlier_ones_stay(led, trace):
@@ -147,10 +167,44 @@ async def test_concurrent_appends_chain_on_one_handle_and_fork_on_two(url, trace
 def test_threads_that_share_a_blocking_trace_form_one_chain(url):
     trace = ledger.TraceSystem("task", url)
     trace.initialize()
+
+    def add(number):
+        label = trace.add_node(step("a"), number, files={f"{number}.txt": "x"} if number % 10 == 0 else None)
+        assert trace.get_current_node() >= label
+        return label
+
     with ThreadPoolExecutor(8) as threads:
-        labels = list(threads.map(lambda n: trace.add_node(step("a"), n), range(300)))
+        labels = list(threads.map(add, range(300)))
     assert [trace.get_node(label).result for label in labels] == list(range(300))
     assert trace.get_node_depth(trace.get_current_node()) == 300
+    assert len(trace.list_code_files(trace.get_current_node())) == 30
+
+
+async def test_a_repeated_id_moves_nothing_and_loses_no_later_value(trace):
+    identifier = uuid.uuid4()
+    await trace.add_node(step("a"), "first", id=identifier)
+    await trace.add_node(step("b"))
+    assert await trace.add_node(step("a"), "bob@example.com", id=identifier) == "node_001"
+    node = await trace.get_node(await trace.add_node(step("c"), "to bob@example.com"))
+    assert (node.parent_id, node.result) == ("node_002", "to bob@example.com")
+
+
+async def test_a_merge_carries_the_state_of_its_target(trace):
+    target, source = await trace.add_node(step("a")), await trace.add_node(step("b"), parent="root", files={"f": "x"})
+    await trace.save_node_state(target, {"mine": 1})
+    await trace.save_pending_tools(target, [{"tool_call_id": "c1"}])
+    info = await trace.get_resume_info(await trace.merge_nodes(target, source))
+    assert (info["state"], len(info["pending_tools"])) == ({"mine": 1}, 1)
+    await trace.copy_node_state(target, source)
+    assert await trace.list_code_files(source) == []
+
+
+async def test_edits_that_a_restore_set_aside_do_not_hide_a_leaf(trace, tmp_path):
+    (tmp_path / "a").write_text("best")
+    best = await trace.snapshot(tmp_path)
+    (tmp_path / "a").write_text("a worse idea")
+    assert (await trace.restore(best, tmp_path)).undo != best
+    assert await trace.get_all_leaf_nodes() == [best]
 
 
 async def test_racing_creators_get_one_task(led):
@@ -263,6 +317,8 @@ def test_the_blocking_trace_resumes_and_force_starts_a_new_tree(url):
     }
     again.initialize(force=True)
     assert again.get_all_leaf_nodes() == ["root"]
+    with pytest.raises(ledger.TraceNotInitializedError, match="afresh"):
+        trace.add_node(step("out of sight"))
     with ledger.open(url) as led:
         assert [task.id for task in led.tasks()] == [again.id]
         assert led.find_trace(trace.id).get_node("001").name == "a"

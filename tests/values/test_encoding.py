@@ -9,6 +9,7 @@ import threading
 import typing
 import uuid
 import zoneinfo
+from functools import reduce
 
 import msgspec
 import numpy
@@ -201,7 +202,15 @@ def test_a_stand_in_is_stored_as_what_it_stands_for():
     assert round_trip(stand_in) == Point(1)
 
 
-@pytest.mark.parametrize("make", [lambda: "x" * (2**29 + 1), lambda: ["x" * 2**20] * 600, lambda: [[0] * 2**26]])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: "x" * (2**29 + 1),
+        lambda: ["x" * 2**20] * 600,
+        lambda: [[0] * 2**26],
+        lambda: reduce(lambda x, _: [x, [x]], range(40), []),
+    ],
+)
 def test_a_value_past_the_limit_is_refused(make):
     with pytest.raises(LimitError, match="512 MiB"):
         stored(make())

@@ -7,7 +7,7 @@ import pytest
 
 import ledger
 from ledger import InvalidInputError, MaskingRules, MissingKeyError
-from ledger.values import Masker, decode, encode, unmask_text
+from ledger.values import Masker, decode, encode, unmask_bytes, unmask_text
 from tests.support import everything_stored
 
 # Built from parts, so that secret scanners do not take this file for a leak.
@@ -34,6 +34,55 @@ HIDDEN = [
     ("hunter2", '{{\\"db_password\\": \\"{}\\"}}'),
     ("swordfish", "export DB_PASSWORD={}"),
     (BODY, "api_key: {}"),
+    *(
+        (BODY, template)
+        for template in (
+            *('os.environ["API_KEY"] = "{}"', "config['password'] = '{}'", 'api_key: str = "{}"', "password=b'{}'"),
+            *('os.getenv("API_KEY", "{}")', "SECRET_KEY = 'django-insecure-#$!{}'", 'password = "$e{}"'),
+            *(
+                "--password {}",
+                "--api-key {}",
+                "curl -u admin:{} x",
+                "mysql -u root -p{}",
+                "ENV API_KEY {}",
+                "login a password {}",
+            ),
+            *("Cookie: a=b; sessionid={}", "Set-Cookie: session={}", "Authorization: {}", "Authorization: Bot {}"),
+            *(
+                "API Key: {}",
+                "**Password:** {}",
+                "api_key=`{}`",
+                "<password>{}</password>",
+                "DB_PASS={}",
+                "a=b;Pwd={};",
+            ),
+            *(
+                "OPENAI_KEY={}",
+                "SECRET_KEY_BASE={}",
+                "?key={}",
+                "&X-Amz-Signature={}",
+                '"auth": "{}"',
+                "postgres://u:a/{}@h",
+            ),
+            *('"password": "it\'s{}"', r"\\\"password\\\": \\\"{}\\\"", "bot123456789:AA{}"),
+        )
+    ),
+    *(
+        (number, "x {}, y")
+        for number in (
+            "06 12 34 56 78",
+            "138-1234-5678",
+            "415\u2011555\u20110132",
+            "Bob@Example.Com",
+            "иван@example.com",
+        )
+    ),
+    ("4155550132", '{{"phone": "{}"}}'),
+    ("415-555-0132", "{}x12"),
+    ("415-555-0133", "415-555-0132/{}"),
+    ("+14155550132", "{} 14155550133"),
+    ("+49 30 901820", "Tel.{}"),
+    ("bob%40example.com", "?to={}"),
     ("jane.doe+tag@mail.example.co.uk", "write to <{}>."),
     ("josé@example.com", "{}"),
     ("bob@example.com", "line\\n{}"),
@@ -55,6 +104,10 @@ READABLE = [
     "task-scheduler-configuration-manager disk-usage-by-directory-report sk-learn-style-estimator-names",
     "def login(password: str, token=None):\n    token = self.next_token()\n    password=password",
     'api_key = os.environ["OPENAI_API_KEY"]; TOKEN=$GITHUB_TOKEN; eos_token = "<|endoftext|>"',
+    "task-ant-colony-optimization-algorithm disk-or-memory-cache-backend network_test_connectionTimeout1",
+    "size=17179869184 shape 256 512 1024 MAX_TOKEN=4096 y=W@x.reshape(3)",
+    '\x1b[32m@app.route getpass("Password: ") or die("x")',
+    'password = "$DB_PASSWORD"; the token 9fceb02d; --password-stdin; the secret administration_interface',
     "git@github.com:a/b.git left-pad@1.3.0 logo@2x.png 192.168.100.1000 http://localhost:8080/a@b",
 ]
 
@@ -94,6 +147,47 @@ def test_field_names_mask_whole_values_but_not_schemas():
     assert all(shown[name].startswith("[masked:") for name in ("X-Api-Key", "dbPassword", "phone"))
     assert (shown["schema"], shown["max_tokens"], shown["token"]) == (value["schema"], 5, "the")
     assert decode(data, originals) == value | {"max_tokens": 5, "token": "the"}
+
+
+NAMES = (
+    "token slack_token NPM_TOKEN private-token authtoken pwd DB_PWD PGPASSWORD OpenAIAPIKey password1 NODELEDGER_KEY"
+)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *({name: BODY} for name in NAMES.split()),
+        *(
+            {"cookies": {"sid": BODY}},
+            {"api_keys": [BODY]},
+            {b"password": BODY},
+            {"name": "DB_PASSWORD", "value": BODY},
+        ),
+        *([("Authorization", BODY)], [(b"x-api-key", BODY.encode())]),
+    ],
+)
+def test_a_secret_under_a_telling_name_is_masked_in_any_shape(value):
+    originals = {}
+    data = encode(value, masker(), originals).blob.data
+    assert BODY not in repr(decode(data, None))
+    assert decode(data, originals) == value
+
+
+def test_a_key_in_utf_16_is_masked():
+    data, originals = f"KEY={KEY}".encode("utf-16"), {}
+    masked = masker().data(data, originals)
+    assert KEY.encode("utf-16-le") not in masked and unmask_bytes(masked, originals) == data
+
+
+def test_harmless_values_under_such_names_stay_readable():
+    value = {
+        "PWD": "/home/u1/project22",
+        "required": ["password", "username"],
+        "sort_key": "created_at_desc2",
+        "pass": 2,
+    }
+    assert decode(encode(value, masker(), {}).blob.data, None) == value
 
 
 def test_users_can_add_patterns_and_fields():

@@ -83,7 +83,7 @@ class Appender:
                 self._check_same(earlier, new)
                 return Receipt(format_id(identifier), row.name, label_of(earlier.body.number), added=False)
             task = self._handles.of(row)
-            task.head = task.durable_head = row.current
+            task.head = row.current
             parts = asdict(replace(new, agent=agent))
             del parts["task"], parts["task_input"]
             label = await Trace(task).add_node(**parts, id=format_id(identifier))

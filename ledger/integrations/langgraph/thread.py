@@ -195,7 +195,7 @@ class Thread:
                     name=_step_name(before, checkpoint, metadata),
                     result=self._shown(self._unshown.pop((space, parent or ""), [])) or record,
                     state=record,
-                    parent=follows.node if follows else change.task.durable_head,
+                    parent=follows.node if follows else change.task.head,
                     agent=AGENT,
                     version=checkpoint["id"],
                     key=_KEY + bytes.fromhex(space),
@@ -242,7 +242,7 @@ class Thread:
                         status="failed" if failed else "waiting",
                         result=record,
                         error=value if failed else None,
-                        parent=saved.node if saved else change.task.durable_head,
+                        parent=saved.node if saved else change.task.head,
                         agent=AGENT,
                         key=_KEY,
                         moves_head=False,
@@ -268,7 +268,7 @@ class Thread:
     def take_in(self, events: Sequence[Event], originals: Originals) -> None:
         """Add another thread's events. Records name each other by digest, so they are shared as they are."""
         task, nodes = self._start(), dict[NodeId | None, NodeId]()
-        root = task.durable_head
+        root = task.head
         for start in range(0, len(events), _BATCH):
             change, batch = Change(task), events[start : start + _BATCH]
             change.originals.update(originals if start == 0 else {})

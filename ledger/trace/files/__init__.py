@@ -28,29 +28,29 @@ async def add_node_with_files(
 
 
 class FileMethods(TraceBase):
-    async def save_code_file(self, node_id: NodeRef, name: PathName, content: str | bytes | None) -> None:
+    async def save_code_file(self, id: NodeRef, name: PathName, content: str | bytes | None) -> None:
         """Write a file on a node, or delete it with None. The node's existing children keep what they had."""
         from ledger.trace.files.contents import save_file
 
-        await save_file(self.task, node_id, name, content)
+        await save_file(self.task, id, name, content)
 
-    async def load_file_bytes(self, node_id: NodeRef, name: PathName) -> bytes | None:
+    async def load_file_bytes(self, id: NodeRef, name: PathName) -> bytes | None:
         """Return a file's bytes, a link's target, or None if the node has no such file."""
         from ledger.trace.files.contents import load_bytes
 
-        return await load_bytes(self.task, node_id, name)
+        return await load_bytes(self.task, id, name)
 
-    async def load_code_file(self, node_id: NodeRef, name: PathName) -> str | None:
+    async def load_code_file(self, id: NodeRef, name: PathName) -> str | None:
         """Return a UTF-8 file as text, with its line endings as they are, or None if the node has no such file."""
         from ledger.trace.files.contents import load_text
 
-        return await load_text(self.task, node_id, name)
+        return await load_text(self.task, id, name)
 
-    async def list_code_files(self, node_id: NodeRef) -> list[str]:
+    async def list_code_files(self, id: NodeRef) -> list[str]:
         """Return the paths of a node's files and links, sorted."""
         from ledger.trace.files.contents import list_files
 
-        return await list_files(self.task, node_id)
+        return await list_files(self.task, id)
 
     async def snapshot(self, directory: PathName, *, parent: NodeRef | None = None, message: str | None = None) -> str:
         """Add a node whose files are those of `directory`, and move there. Its result lists what was skipped."""
@@ -58,7 +58,7 @@ class FileMethods(TraceBase):
 
         return await snapshot_directory(self.task, directory, parent, message)
 
-    async def restore(self, node_id: NodeRef, directory: PathName, *, preview: bool = False) -> "RestoreReport":
+    async def restore(self, id: NodeRef, directory: PathName, *, preview: bool = False) -> "RestoreReport":
         """Give `directory` a node's files. The current node does not move.
 
         Unknown and ignored files stay, and edits are saved in a node before they are replaced or deleted.
@@ -66,7 +66,7 @@ class FileMethods(TraceBase):
         """
         from ledger.trace.files.directories import restore_node
 
-        return await restore_node(self.task, await self.task.node(node_id), directory, preview=preview)
+        return await restore_node(self.task, await self.task.node(id), directory, preview=preview)
 
     async def diff_nodes(self, a: NodeRef, b: NodeRef) -> str:
         """Return the patch that `git apply` needs to turn the files of `a` into those of `b`."""
@@ -86,23 +86,23 @@ class FileMethods(TraceBase):
 
         return await merge(self.task, target, source, strategy)
 
-    async def blame_file(self, node_id: NodeRef, name: PathName) -> "list[BlameLine]":
+    async def blame_file(self, id: NodeRef, name: PathName) -> "list[BlameLine]":
         """Return each line of a text file with the node that introduced it, through merges and renames."""
         from ledger.trace.files.blame import Origins
 
-        return await Origins(self.task, await self.task.tree(), node_id).blame(name)
+        return await Origins(self.task, await self.task.tree(), id).blame(name)
 
-    async def blame_all_files(self, node_id: NodeRef) -> "dict[str, list[BlameLine]]":
+    async def blame_all_files(self, id: NodeRef) -> "dict[str, list[BlameLine]]":
         """Blame every text file of a node."""
         from ledger.trace.files.blame import Origins
 
-        return await Origins(self.task, await self.task.tree(), node_id).blame_all()
+        return await Origins(self.task, await self.task.tree(), id).blame_all()
 
-    async def file_history(self, node_id: NodeRef, name: PathName) -> "list[FileVersion]":
+    async def file_history(self, id: NodeRef, name: PathName) -> "list[FileVersion]":
         """Return the changes that led to a file or to its deletion, oldest first, through merges and renames."""
         from ledger.trace.files.blame import Origins
 
-        return await Origins(self.task, await self.task.tree(), node_id).versions(name)
+        return await Origins(self.task, await self.task.tree(), id).versions(name)
 
 
 class BlockingFileMethods(BlockingTraceBase):

@@ -4,10 +4,12 @@ import os
 from collections.abc import AsyncIterator
 
 from ledger.errors import InvalidInputError
+from ledger.log.events import Attached
 from ledger.log.ids import label_of
 from ledger.projections.tree import NodeRef
 from ledger.trace.change import Change, NodeSpec
 from ledger.trace.files.revisions import Revisions, commit_unless_outdated, revealer
+from ledger.trace.state import PENDING_TOOLS, STATE
 from ledger.trace.task import Task
 from ledger.workspace.diff3 import Side
 from ledger.workspace.history import merge_bases
@@ -72,4 +74,7 @@ async def _try_merge(task: Task, target: NodeRef, source: NodeRef, strategy: Sid
     )
     if "state" in ours.blobs:
         change.events[-1].blobs["state"] = ours.blobs["state"]
+    for name in (STATE, PENDING_TOOLS):
+        if name in ours.attachments:
+            change.add(Attached(added.id, name), {"value": ours.attachments[name]})
     return label_of(added.number) if await commit_unless_outdated(change, seen, [ours, theirs]) else None

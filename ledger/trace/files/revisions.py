@@ -59,7 +59,7 @@ def revealer(task: Task, *, exact: bool = False) -> Reveal:
 
 async def commit_unless_outdated(change: Change, seen: Logged, nodes: Collection[Node], *, once: bool = False) -> bool:
     """Commit what was worked out from the files of `nodes`, unless another writer changed them after `seen`."""
-    log, body = change.task.storage.log, change.events[-1].body
+    log, body = change.task.storage.log, change.events[0].body
 
     def decide(session: Session) -> bool:
         row = log.state.index.task(session, change.task.id)
@@ -84,4 +84,4 @@ async def commit_unless_outdated(change: Change, seen: Logged, nodes: Collection
 
 
 class _OutdatedError(LedgerError):
-    """Fails the draft, so that the handle's head goes back too."""
+    """Fails the draft, so that it can be worked out again."""
