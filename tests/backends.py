@@ -35,7 +35,8 @@ def _running(service):
 
 @pytest.fixture(scope="session")
 def postgres():
-    yield from _running(Postgres())
+    # Only a power cut would tell the difference, and each ledger's tables are made several times faster.
+    yield from _running(Postgres("fsync=off"))
 
 
 @pytest.fixture(scope="session")

@@ -82,6 +82,10 @@ class Postgres(Service):
     password = "test-only-pw"
     stop_signal = signal.SIGQUIT  # An immediate shutdown: the next start recovers from the WAL.
 
+    def __init__(self, *settings):
+        super().__init__()
+        self._settings = ["max_connections=300", *settings]
+
     def prepare(self):
         programs, data = find_program("initdb").parent, self.folder / "data"
         (self.folder / "password").write_text(self.password)
@@ -93,7 +97,7 @@ class Postgres(Service):
             self.making(programs, data), check=True, stdout=subprocess.DEVNULL, cwd=self.folder, **self.options
         )
         self.command = [programs / "postgres", "-D", data, "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
-        self.command += ["-c", "max_connections=300"]
+        self.command += [f"--{setting}" for setting in self._settings]
         self.start()
 
     def making(self, programs, data):

@@ -114,7 +114,8 @@ class S3Packs:
         with self._starting:
             if self._client is None:
                 self._client = Client(self.url)
-                self._stop = weakref.finalize(self, _stop, self._client, os.getpid())
+                self._stop = finalizer = weakref.finalize(self, _stop, self._client, os.getpid())
+                finalizer.atexit = False  # Other exit handlers may yet write.
             return self._client
 
     async def _request(self, attempt: Callable[[Any], Awaitable[T]]) -> T:

@@ -9,12 +9,13 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack
-from typing import Any, TypeVar
+from contextlib import AsyncExitStack, suppress
+from typing import Any, TypeVar, TypeVarTuple
 
 from blobstore.errors import FileSystemStateError, LedgerError, UnavailableError
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 _CONNECTIONS = 32
 _PATIENCE_AT_FIRST = 5.0
 _PASSING_CODES = ("RequestTimeout", "ConditionalRequestConflict", "NoSuchUpload")
@@ -25,14 +26,29 @@ def error_code(error: BaseException) -> str:
     return str(response.get("Error", {}).get("Code", "")) if isinstance(response, dict) else ""
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        # Not epoll: a forked child would share its kernel state, and could disturb the parent's.
+        super().__init__(selectors.PollSelector())
+
+    def run_in_executor(self, executor: Any, func: Callable[[*Ts], T], *args: *Ts) -> asyncio.Future[T]:
+        """Thread pools close before `atexit` handlers run, and those may still have packs to write."""
+        with suppress(RuntimeError):
+            return super().run_in_executor(executor, func, *args)
+
+        async def here() -> T:
+            return func(*args)
+
+        return self.create_task(here())
+
+
 class Client:
     patience = 60.0
     """Seconds to keep trying a server that has answered before. One that has not is more likely misnamed."""
 
     def __init__(self, label: str) -> None:
         self._label = label
-        # Not epoll: a forked child would share its kernel state, and could disturb the parent's.
-        self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        self._loop = _Loop()
         self._resources = AsyncExitStack()
         self._connecting, self._stopping = asyncio.Lock(), asyncio.Event()
         self._client: Any = None

@@ -145,7 +145,8 @@ class _Transfer:
         if hand_over and is_successor and await self._log.read(self._has_retired):
             return await self._database.read(self._report_as_it_is)
         if hand_over:
-            await self._log.read(self._check_right_to_hand_over)
+            # Under the lock: a mere snapshot could be older than what another process has just signed.
+            await self._log.database.write(self._check_right_to_hand_over)
         self.packs = packs = open_packs(settings.get("packs") if settings else packs_url, self._database)
         # A database's own packs begin with its tables.
         if not settings and (packs_url or "://" not in self._database.location):
@@ -165,16 +166,16 @@ class _Transfer:
         return standing is not None and (standing.role, standing.place) == ("retired", self._database.location)
 
     def _check_right_to_hand_over(self, session: Session) -> None:
+        self._log.state.refresh(session)
         if not self._has_retired(session):
             self._log.custody.clear_to_sign(session)
 
     def _retire(self, session: Session) -> Standing:
         """Stop the source from being written. Return the standing that the destination then has."""
         state, here, there = self._log.state, self._log.database.location, self._database.location
-        state.refresh(session)
+        self._check_right_to_hand_over(session)
         origin = state.key.name
         if not self._has_retired(session):
-            self._log.custody.clear_to_sign(session)
             earlier = [place for place in (*predecessors(session, origin, here), here) if place != there]
             write_standing(session, Standing(origin, "retired", there, earlier))
             write_settings(session, retirements=read_settings(session).get("retirements", 0) + 1)

@@ -9,6 +9,7 @@ from blobstore.backends.s3 import BLOCK_SIZE, PART_SIZE, S3Packs
 from blobstore.errors import FileSystemStateError, IntegrityError, UnavailableError
 from ledger.errors import InvalidInputError
 from tests.services import free_port
+from tests.support import run_python
 
 
 @pytest.fixture
@@ -76,6 +77,17 @@ async def test_the_cache_saves_requests_and_is_bounded(open_packs, relayed):
     assert await requests_for(3000) == 0
     assert await requests_for(BLOCK_SIZE, 2 * BLOCK_SIZE, 3 * BLOCK_SIZE) == 3
     assert await requests_for(3000) == 1
+
+
+async def test_a_first_pack_can_be_written_while_the_interpreter_exits(open_packs):
+    packs = open_packs()
+    script = """
+        import asyncio, atexit, sys
+        from blobstore.backends.s3 import S3Packs
+        atexit.register(lambda: asyncio.run(S3Packs(*sys.argv[1:]).write("last.pack", b"words")))
+    """
+    run_python(script, *packs.url.split("/", 3)[2:])
+    assert await packs.read("last.pack") == b"words"
 
 
 async def test_deleting_removes_old_versions_too(minio, open_packs):
