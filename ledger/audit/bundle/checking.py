@@ -13,7 +13,7 @@ from ledger.audit.bundle.reading import ShownBlobs, ShownLog, Source, open_bundl
 from ledger.audit.consistency import given_checkpoint
 from ledger.audit.report import ALWAYS_UNPROVED, VerifyReport
 from ledger.audit.trust import Trusted, declared_key, is_sampling, judge_chain, judge_key, sampling_note
-from ledger.errors import IntegrityError
+from ledger.errors import FormatVersionError, IntegrityError
 from ledger.log import Logged
 from ledger.log.events import KeyDeclared, NodeAdded
 from ledger.log.ids import format_id, is_stream
@@ -209,7 +209,7 @@ def verify_bundle(source: Source, *, key: str | None = None, checkpoint: str | N
     try:
         with open_bundle(source) as archive:
             _check(archive, trusted, anchor, report)
-    except IntegrityError as error:
+    except (IntegrityError, FormatVersionError) as error:
         report.add("storage", str(error))
     report.not_proved.append(ALWAYS_UNPROVED)
     return report

@@ -6,7 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -35,7 +35,7 @@ _decode_line = json.Decoder(format.Line).decode
 @contextmanager
 def open_bundle(source: Source) -> Iterator[zipfile.ZipFile]:
     """Whatever shows the file to be damaged, also while it is read, is raised as `IntegrityError`."""
-    with open(source, "rb") if isinstance(source, str | os.PathLike) else _borrowed(source) as file:
+    with open(source, "rb") if isinstance(source, str | os.PathLike) else nullcontext(source) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         if file.read(2) != b"PK" and not zipfile.is_zipfile(file):
@@ -44,13 +44,8 @@ def open_bundle(source: Source) -> Iterator[zipfile.ZipFile]:
             with zipfile.ZipFile(file) as archive:
                 _check_members(archive.infolist(), size)
                 yield archive
-        except (*_DAMAGE, OSError) as error:
+        except (*_DAMAGE, OSError, OverflowError) as error:
             raise IntegrityError(f"the file is damaged: {error}") from error
-
-
-@contextmanager
-def _borrowed(file: IO[bytes]) -> Iterator[IO[bytes]]:
-    yield file
 
 
 def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:

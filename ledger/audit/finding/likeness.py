@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import DecodeError, json
 
 from blobstore import Digest, digest_of
-from ledger.audit.finding.words import fold, query_terms
+from ledger.audit.finding.words import fold, normal, query_terms
 from ledger.projections.text import Term
 from ledger.values.encoding import TAG
 
@@ -46,7 +46,7 @@ def file_term(content: bytes) -> Term:
     """Return one term for all files that differ only in that, or in case and white space."""
     if len(content) > LARGEST_LOOSE_FILE:
         return large_file_term(digest_of(content))
-    text = fold(file_essence(content).decode(errors="surrogateescape"))
+    text = fold(normal(file_essence(content).decode(errors="surrogateescape")))
     return large_file_term(digest_of(text.encode(errors="surrogateescape").translate(None, b" \t\r\n")))
 
 
@@ -69,7 +69,7 @@ def _simplified(plain: Any) -> Any:
 
 def _loosened(plain: Any) -> Any:
     if type(plain) is str:
-        return " ".join(_TOKENS.findall(fold(plain)))
+        return " ".join(_TOKENS.findall(fold(normal(plain))))
     if type(plain) is list:
         return [_loosened(item) for item in plain]
     return {_loosened(key): _loosened(item) for key, item in plain.items()} if type(plain) is dict else plain

@@ -129,9 +129,10 @@ class Flow:
             self._visits[home] += 1
             nodes = [node]
             if self._visits[home] > _LONG_WALK and not spot.unfinished:
-                nodes = home.nodes[max(node.call.number + 1 - _BATCH, 0) : node.call.number + 1]
-            self._ahead = dict(zip(nodes, await self._within_task(home, nodes), strict=True))
-        return self._ahead[node]
+                start = node.call.number - node.call.number % _BATCH
+                nodes = home.nodes[start : start + _BATCH]
+            self._ahead |= dict(zip(nodes, await self._within_task(home, nodes), strict=True))
+        return self._ahead.pop(node)
 
     async def _within_task(self, home: LoadedTask, nodes: Sequence[Node]) -> list[tuple[list[Node], list[Part]]]:
         """For each node, return its producers in its task, and the large parts of its input that have none."""
