@@ -1,23 +1,27 @@
 """A masked ledger as one token may use it. The server and its site reach the ledger in no other way."""
 
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any
 
 import anyio.to_thread
 
 from blobstore import BlobNotFoundError, Digest
 from ledger.api.ledger import Ledger
-from ledger.api.tasks import check_limit, parse_digest
+from ledger.api.tasks import When, check_limit, parse_digest, parse_when
 from ledger.audit.access.appending import Appender, NewNode, Receipt
+from ledger.audit.access.calls import Calls, Subject
 from ledger.audit.access.errors import ForbiddenError, NotFoundError
+from ledger.audit.access.evidence import Durations, FilePatch, ProofCheck, check_proofs, file_patches
 from ledger.audit.access.lookup import SEARCHED_TASKS, Handles, ScopedLookup
 from ledger.audit.access.reveals import reveal
 from ledger.audit.access.tokens import IssuedToken, Token, TokenBook
 from ledger.audit.access.verification import Verification, Verifier, narrowed
 from ledger.audit.investigation.results import Explanation, Lineage, NodeComparison
 from ledger.audit.report import VerifyReport
-from ledger.errors import AdoptionRequiredError, MissingKeyError
+from ledger.audit.upkeep import ErasureRecord, Hold
+from ledger.errors import AdoptionRequiredError, MissingKeyError, TraceNotInitializedError
 from ledger.formats.spans import Span, draft_spans
 from ledger.formats.storing import DraftStore, Stored
 from ledger.log.ids import format_id, parse_id
@@ -51,10 +55,11 @@ class Gate:
         self._led = led.masked()
         self.tokens = TokenBook(led.storage)
         self._handles, self._appender, self._verifier = Handles(led.storage), Appender(led.storage), Verifier(led.log)
+        self._durations = Durations(led.log)
 
     def view(self, token: Token) -> "ScopedView":
         token.require("reader")
-        return ScopedView(self._led, token, self._handles, self._verifier)
+        return ScopedView(self._led, token, self._handles, self._verifier, self._durations)
 
     def writer(self, token: Token) -> "ScopedWriter":
         token.require("writer")
@@ -78,22 +83,37 @@ class Gate:
 class ScopedView:
     """Every method keeps to the token's scope. A task outside it is answered for as if it did not exist."""
 
-    def __init__(self, led: Ledger, token: Token, handles: Handles, verifier: Verifier) -> None:
+    def __init__(self, led: Ledger, token: Token, handles: Handles, verifier: Verifier, durations: Durations) -> None:
         self.token = token
-        self._led, self._verifier = led, verifier
+        self._led, self._verifier, self._durations = led, verifier, durations
         self._lookup, self._within = ScopedLookup(handles, token.scope), token.scope.conditions()
         self._walk: dict[str, Any] = {"scope": self._within, "handles": handles.of}
 
     async def tasks(
-        self, prefix: str = "", *, agent: str | None = None, limit: int = 50, before: int | None = None
+        self,
+        prefix: str = "",
+        *,
+        agent: str | None = None,
+        failed: bool | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        limit: int = 50,
+        before: int | None = None,
     ) -> list[TaskSummary]:
-        """List the last `limit` tasks, oldest first."""
+        """List the last `limit` tasks, oldest first. The times are those at which they started."""
         stored, wanted = self._led.storage.as_stored, list(self._within)
         wanted += [name_starts_with(stored(prefix))] if prefix else []
         wanted += [Condition("t.agent = ?", [stored(agent)])] if agent else []
+        wanted += [] if failed is None else [Condition("t.faults > 0" if failed else "t.faults = 0")]
+        wanted += [Condition("t.created >= ?", [parse_when(since)])] if since else []
+        wanted += [Condition("t.created < ?", [parse_when(until)])] if until else []
         check_limit(limit)
         rows = await self._led.log.query(lambda session: find_tasks(session, wanted, limit=limit, before=before))
         return [TaskSummary.of(row) for row in rows]
+
+    async def durations(self, tasks: Sequence[TaskSummary]) -> dict[TaskSummary, float | None]:
+        """Return how many milliseconds each took, of tasks that this view listed."""
+        return await self._durations.of(tasks)
 
     async def counts(self) -> Counts:
         where = all_of([Condition("t.name IS NOT NULL AND t.replaced = 0"), *self._within])
@@ -112,6 +132,17 @@ class ScopedView:
     async def find_node(self, reference: str) -> tuple[Task, Node]:
         """Find a node by its UUID or as `TASK:ID`. The handle is that of `trace`."""
         return await self._lookup.node(reference)
+
+    async def subject(self, reference: str) -> Subject:
+        """As `find_node`, but it also finds a call that has not finished."""
+        task, label = await self._lookup.place(reference)
+        calls = Calls.of(task, tree := await task.tree())
+        return Subject(task, tree, calls, calls.find(tree, label))
+
+    async def file_patches(self, old: str | None, new: str, start: int, count: int) -> tuple[list[FilePatch], int]:
+        """Return `count` of the changes between two nodes' files, and how many there are. None has no files."""
+        before = (await self._lookup.node(old))[1].snapshot if old else None
+        return await file_patches(self._led.storage, before, (await self._lookup.node(new))[1].snapshot, start, count)
 
     async def get_node(self, reference: str) -> TraceNode:
         task, node = await self._lookup.node(reference)
@@ -149,6 +180,29 @@ class ScopedView:
 
     async def prove(self, node: str) -> str:
         return await self._led.log.prove((await self._lookup.node(node))[1].added.seq)
+
+    async def check_proofs(self, node: str) -> ProofCheck:
+        return await check_proofs(self._led.log, (await self.subject(node)).node)
+
+    async def bundle(self, task: str, destination: IO[bytes]) -> None:
+        """See `Ledger.bundle`."""
+        await self._led.bundle((await self.task(task)).id, destination, scope=self._within)
+
+    async def holds(self) -> list[Hold]:
+        """List the holds in force. With a scope, only those that name one of its tasks."""
+        holds = await self._led.holds()
+        if not self._within:
+            return holds
+        found = []
+        for hold in holds:
+            with suppress(TraceNotInitializedError):
+                found += [hold] if hold.task and await self._lookup.row(hold.task) else []
+        return found
+
+    async def erasures(self, *, limit: int = 50, before: int | None = None) -> list[ErasureRecord]:
+        if self._within:
+            raise ForbiddenError("an erased task is in no scope, so this needs a token with no scope")
+        return await self._led.erasures(limit=limit, before=before)
 
     async def checkpoint(self) -> str:
         return await self._led.checkpoint()

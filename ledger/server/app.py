@@ -1,6 +1,9 @@
 """The routes and middleware, put together."""
 
-from litestar import Litestar
+from collections.abc import Iterable
+from typing import Any
+
+from litestar import Litestar, Response
 from litestar.datastructures import State
 from litestar.exceptions import ImproperlyConfiguredException
 from litestar.middleware import DefineMiddleware
@@ -11,17 +14,25 @@ from ledger.server import api, operations, otlp
 from ledger.server.limits import Limits
 from ledger.server.middleware import Front, Guard
 from ledger.server.responses import failure
-from ledger.server.service import Service
+from ledger.server.service import AnyRequest, Service
+from ledger.server.site.router import error_page, site_router
+from ledger.server.site.sessions import Sessions
 
 
-def create_app(led: Ledger, limits: Limits | None = None) -> Front:
-    """Return the ASGI app for an open ledger, which the caller closes."""
+def _failure(request: AnyRequest, error: Exception) -> Response[Any]:
+    """A browser that asks for a path with no route gets a page."""
+    is_lost = "route_handler" not in request.scope and "text/html" in request.headers.get("accept", "")
+    return error_page(request, error) if is_lost else failure(request, error)
+
+
+def create_app(led: Ledger, limits: Limits | None = None, hosts: Iterable[str] = ()) -> Front:
+    """Return the ASGI app for an open ledger, which the caller closes. `hosts` are the names of its site."""
     service = Service(led, limits or Limits())
     router = Litestar(
-        [*api.ROUTES, *otlp.ROUTES, *operations.ROUTES],
+        [*api.ROUTES, *otlp.ROUTES, *operations.ROUTES, site_router()],
         middleware=[DefineMiddleware(Guard, service=service)],
-        exception_handlers={Exception: failure},
-        state=State({"service": service}),
+        exception_handlers={Exception: _failure},
+        state=State({"service": service, "sessions": Sessions(hosts)}),
         request_max_body_size=service.load.limits.body,
         openapi_config=None,
         logging_config=None,

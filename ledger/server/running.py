@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -45,10 +45,11 @@ class Server:
         tls_cert: str | None = None,
         tls_key: str | None = None,
         limits: Limits | None = None,
+        allow_hosts: Iterable[str] = (),
     ) -> None:
         if tls_key and not tls_cert:
             raise InvalidInputError("a TLS key needs its certificate: give --tls-cert too")
-        self.app, self._address = create_app(led, limits), (host, port)
+        self.app, self._address = create_app(led, limits, [host, *allow_hosts]), (host, port)
         self._config = uvicorn.Config(
             self.app,
             interface="asgi3",

@@ -62,14 +62,17 @@ class ScopedLookup:
 
     async def node(self, reference: str) -> tuple[Task, Node]:
         """Find a node by its UUID, or as `TASK:LABEL`."""
+        task, label = await self.place(reference)
+        return task, await task.node(label)
+
+    async def place(self, reference: str) -> tuple[Task, str]:
+        """Return a node's task, and what the node is called there."""
         if uuid := parse_id(reference):
-            task = self._handles.of(await self._owner(NodeId(uuid), reference))
-            return task, await task.node(reference)
+            return self._handles.of(await self._owner(NodeId(uuid), reference)), reference
         name, separator, label = reference.rpartition(":")
         if not separator:
             raise InvalidInputError(f"a node is a UUID or TASK:ID, such as my_task:005, not {reference[:600]!r}")
-        task = await self.task(name)
-        return task, await task.node(label)
+        return await self.task(name), label
 
     async def node_conditions(self) -> list[Condition]:
         """Return the scope for a search of nodes. A small one lists its events, or the search would read them all."""

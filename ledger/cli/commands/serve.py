@@ -12,6 +12,9 @@ _FILE = click.Path(exists=True, dir_okay=False)
 @click.command("serve")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=4318, show_default=True, help="0 takes a free one.")
+@click.option(
+    "--allow-host", "allow_hosts", multiple=True, metavar="NAME", help="A host name that the site answers to."
+)
 @click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
 @click.option("--tls-key", type=_FILE, help="Its private key, if that is in another file.")
 @click.option("--max-body", type=click.IntRange(1), default=64, show_default=True, metavar="MIB", help="Unzipped.")
@@ -29,6 +32,7 @@ async def _serve(led: Ledger, **options: object) -> None:
 
     async with Server(led, **options) as server:  # type: ignore[arg-type]
         say(f"Serving {led.log.database.location} at {server.url}")
+        say(f"  Site       {server.url}/")
         say(f"  OTLP/HTTP  {server.url}/v1/traces\n  OpenAPI    {server.url}/openapi.json")
         if first := server.first_token:
             kept = "shown only once" if first.token.role == "admin" else "for this run, as the ledger is read-only here"

@@ -1,0 +1,1 @@
+"""The audit site: pages drawn on the server, from what a signed-in token's `ScopedView` gives."""

@@ -1,0 +1,1 @@
+"""Values, code and graphs as markup or geometry. Nothing here does I/O."""

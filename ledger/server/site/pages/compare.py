@@ -1,0 +1,138 @@
+"""Two nodes, and the runs that led to them, side by side."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, zip_longest
+from typing import Any, NamedTuple
+
+import anyio.to_thread
+from litestar import Response, get
+from litestar.response import Redirect
+from markupsafe import Markup
+from rapidfuzz.distance import Indel
+
+from ledger.audit.access.calls import Subject, ancestry
+from ledger.audit.investigation.compare import same
+from ledger.audit.investigation.results import Difference, NodeComparison
+from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError
+from ledger.log.ids import format_id
+from ledger.projections.tree import Node
+from ledger.server.service import AnyRequest
+from ledger.server.site import links
+from ledger.server.site.drawing.code import marked
+from ledger.server.site.pages.files import patches
+from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
+from ledger.values.display import json_text, one_line
+
+STEPS = 60
+_SUGGESTED = 15
+_FIRST = ("status", "error", "input", "prompt", "model", "parameters", "output")
+_SETTINGS = ("prompt", "model", "parameters", "tools")
+
+
+class Marked(NamedTuple):
+    field: str
+    left: Markup
+    right: Markup
+
+
+class Pair(NamedTuple):
+    left: Node | None
+    right: Node | None
+    differs: list[str]
+
+
+async def _side(visit: Visit, reference: str) -> Subject:
+    """A task stands for its current node."""
+    with suppress(TraceNotInitializedError):
+        tree = await (await visit.view.trace(reference)).task.tree()
+        reference = format_id(tree.current.id)
+    try:
+        return await visit.view.subject(reference)
+    except InvalidInputError:
+        raise NodeNotFoundError(f"there is no task or node {reference[:200]!r}") from None
+
+
+def _marked(difference: Difference) -> Marked:
+    sides = difference.left, difference.right
+    # A text beside another type keeps its quotes, or "1" would look like 1.
+    plain = all(side is None or isinstance(side, str) for side in sides)
+    left, right = ("" if side is None else side if plain else json_text(side, indent=2) for side in sides)
+    return Marked(difference.field, *marked(left, right))
+
+
+def _differences(comparison: NodeComparison) -> list[Marked]:
+    def rank(difference: Difference) -> int:
+        name = difference.field.partition(".")[0].partition("[")[0]
+        return _FIRST.index(name) if name in _FIRST else len(_FIRST)
+
+    return [_marked(difference) for difference in sorted(comparison.differences, key=rank)]
+
+
+def _aligned(left: list[Node], right: list[Node]) -> Iterator[tuple[Node | None, Node | None]]:
+    for step in Indel.opcodes([node.call.name for node in left], [node.call.name for node in right]):
+        yield from zip_longest(left[step.src_start : step.src_end], right[step.dest_start : step.dest_end])
+
+
+async def _runs(left: Subject, right: Subject) -> list[Pair]:
+    """Line up the last steps of the two branches by name, and say what differs in each pair."""
+    paths = [list(islice(ancestry(side.node), STEPS))[::-1] for side in (left, right)]
+    ours, theirs = [
+        await side.task.values(node.blobs.get("context") for node in path)
+        for side, path in zip((left, right), paths, strict=True)
+    ]
+
+    def differs(one: Node, other: Node) -> Iterator[str]:
+        yield from ["status"] * (one.status != other.status)
+        yield from ["input"] * (one.fingerprint("input") != other.fingerprint("input"))
+        if one.blobs.get("context") != other.blobs.get("context"):
+            contexts = ours.get(one.blobs.get("context")), theirs.get(other.blobs.get("context"))
+            first, second = (context if isinstance(context, dict) else {} for context in contexts)
+            yield from (name for name in _SETTINGS if not same(first.get(name), second.get(name)))
+        yield from ["version"] * (one.call.version != other.call.version)
+        yield from ["output"] * (one.fingerprint("output") != other.fingerprint("output"))
+        yield from ["files"] * (one.snapshot != other.snapshot)
+
+    return [Pair(one, other, list(differs(one, other)) if one and other else []) for one, other in _aligned(*paths)]
+
+
+async def _choose(visit: Visit, right: Subject | None, problem: str | None) -> Page:
+    nodes, tasks = [], []
+    if right:
+        found = await visit.view.search(name=right.node.call.name, limit=_SUGGESTED + 1) if right.node.parent else []
+        nodes = [each for each in reversed(found) if each.id != format_id(right.node.id)]
+        similar = await visit.view.tasks(agent=right.task.agent, limit=_SUGGESTED + 1)
+        tasks = [each for each in reversed(similar) if each.id != format_id(right.task.id)]
+    return visit.page("choose", right=right, nodes=nodes, tasks=tasks, problem=problem)
+
+
+@get("/compare", opt=SIGNED_IN)
+async def compare(request: AnyRequest) -> Response[Any]:
+    visit = visit_of(request)
+    if picked := [value for name, value in visit.fields if name == "pick"]:
+        # Lists have the newest first, and the older is taken for the baseline.
+        return Redirect(links.compare(picked[-1] if picked[1:] else None, picked[0]), status_code=303)
+    left = right = None
+    try:
+        right = await _side(visit, visit.text("right")) if visit.text("right") else None
+        left = await _side(visit, visit.text("left")) if visit.text("left") else None
+    except (NodeNotFoundError, TraceNotInitializedError) as error:
+        return await _choose(visit, right, str(error))
+    if left is None or right is None:
+        return await _choose(visit, right, None)
+    good, bad = format_id(left.node.id), format_id(right.node.id)
+    comparison = await visit.view.compare(good, bad)
+    return visit.page(
+        "compare",
+        left=left,
+        right=right,
+        why=await visit.view.why(bad, against=good),
+        differences=await anyio.to_thread.run_sync(_differences, comparison),
+        same=[(field.name, one_line(field.left, 200)) for field in comparison.fields if field.same],
+        pairs=await _runs(left, right),
+        steps=STEPS,
+        patches=await patches(visit, left.node, right.node) if left.finished and right.finished else None,
+    )
+
+
+ROUTES = [compare]

@@ -1,0 +1,107 @@
+"""A node's files, what it changed in them, and who wrote each line."""
+
+from collections import Counter
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import anyio.to_thread
+from litestar import Response, get
+from litestar.params import FromPath
+
+from ledger.audit.access.calls import Subject
+from ledger.audit.access.errors import NotFoundError
+from ledger.audit.access.evidence import FilePatch
+from ledger.errors import InvalidInputError, LimitError
+from ledger.log.ids import format_id
+from ledger.projections.tree import Node
+from ledger.server.service import AnyRequest
+from ledger.server.site import links
+from ledger.server.site.drawing.code import PatchLine, coloured, patch_lines
+from ledger.server.site.pages.node import details
+from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
+from ledger.trace.trace import Trace
+
+PATCHES, ENTRIES, LINES = 20, 500, 1000
+_VERSIONS = 30
+
+
+class Patches(NamedTuple):
+    files: list[tuple[FilePatch, list[PatchLine]]]
+    start: int
+    total: int
+
+
+async def patches(visit: Visit, old: Node | None, new: Node) -> Patches:
+    start = visit.number("changes") or 0
+    found, total = await visit.view.file_patches(old and format_id(old.id), format_id(new.id), start, PATCHES)
+
+    def draw() -> list[tuple[FilePatch, list[PatchLine]]]:
+        return [(each, patch_lines(each.path, each.text or "")) for each in found]
+
+    return Patches(await anyio.to_thread.run_sync(draw) if found else [], start, total)
+
+
+async def _with_files(visit: Visit, reference: str) -> Subject:
+    subject = await visit.view.subject(reference)
+    if not subject.finished:
+        raise NotFoundError("this call has not finished, so it has no files yet")
+    return subject
+
+
+@get("/nodes/{node:str}/files", opt=SIGNED_IN)
+async def files(request: AnyRequest, node: FromPath[str]) -> Page:
+    visit = visit_of(request)
+    subject, folder, start = await _with_files(visit, node), visit.query.get("in", ""), visit.number("from") or 0
+    prefix = f"{folder}/" if folder else ""
+    paths = await Trace(subject.task).list_code_files(subject.node.id)
+    inside = Counter(path.removeprefix(prefix).partition("/")[:2] for path in paths if path.startswith(prefix))
+    if folder and not inside:
+        raise NotFoundError(f"{subject.label} has no folder {folder!r}")
+    entries = sorted((not slash, name, count) for (name, slash), count in inside.items())
+    return visit.page(
+        "files",
+        subject=subject,
+        prefix=prefix,
+        entries=entries[start : start + ENTRIES],
+        later=start + ENTRIES if len(entries) > start + ENTRIES else None,
+        patches=await patches(visit, subject.node.parent, subject.node),
+    )
+
+
+@get("/nodes/{node:str}/file", opt=SIGNED_IN)
+async def file(request: AnyRequest, node: FromPath[str]) -> Response[Any]:
+    visit = visit_of(request)
+    subject, path = await _with_files(visit, node), visit.query.get("path", "")
+    trace, at = Trace(subject.task), subject.node.id
+    if visit.text("download"):
+        if (content := await trace.load_file_bytes(at, path)) is None:
+            raise NotFoundError(f"{subject.label} has no file {path!r}")
+        name = links.encoded(path.rpartition("/")[2])
+        saved = {"content-disposition": f"attachment; filename*=UTF-8''{name}"}
+        return Response(content, media_type="application/octet-stream", headers=saved)
+    versions, lines, problem = await trace.file_history(at, path), [], None
+    if not versions:
+        raise NotFoundError(f"{subject.label} has no file {path!r}")
+    try:
+        lines = await trace.blame_file(at, path)
+    except (InvalidInputError, LimitError) as error:
+        problem = str(error)
+    start = max(min((visit.number("line") or 1) - 1, len(lines) - 1), 0) // LINES * LINES
+    shown = lines[start : start + LINES]
+    code = await anyio.to_thread.run_sync(coloured, path, [line.text for line in shown])
+    runs = groupby(zip(shown, code, strict=True), key=lambda pair: pair[0].node_id)
+    author = subject.tree.find(visit.text("node") or versions[-1].node_id)
+    return visit.page(
+        "file",
+        subject=subject,
+        path=path,
+        runs=[(subject.tree.find(label), list(run)) for label, run in runs],
+        window=(start, start + len(shown), len(lines), LINES),
+        problem=problem,
+        versions=[(subject.tree.find(each.node_id), each) for each in versions[-_VERSIONS:][::-1]],
+        version_count=len(versions),
+        detail=await details(visit, Subject(subject.task, subject.tree, subject.calls, author)),
+    )
+
+
+ROUTES = [files, file]

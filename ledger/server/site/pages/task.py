@@ -1,0 +1,112 @@
+"""A task: its tree, its timeline and its conversation, each with one node's details beside it."""
+
+from collections.abc import Sequence
+from itertools import islice, zip_longest
+from typing import Any, NamedTuple
+
+from litestar import MediaType, Response, get
+from litestar.params import FromPath
+
+from ledger.audit.access.calls import Calls, Subject, ancestry, values_up_to
+from ledger.display.phrases import exchange
+from ledger.projections.tree import Node
+from ledger.server.service import AnyRequest
+from ledger.server.site.drawing.rails import rails
+from ledger.server.site.pages.node import details, exchanges
+from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
+from ledger.trace.task import Task
+from ledger.trace.views import arguments_of
+
+ROWS = 100
+_MOST_UNFINISHED = 50
+_TURNS = 40
+_LARGEST_SUMMARISED = 32_000
+
+
+class Window(NamedTuple):
+    start: int
+    stop: int
+    total: int
+
+
+def _window(visit: Visit, total: int, around: int) -> Window:
+    asked = visit.number("from")
+    start = max(min(around - ROWS // 2 if asked is None else asked, total - ROWS), 0)
+    return Window(start, min(start + ROWS, total), total)
+
+
+async def _selected(visit: Visit, reference: str) -> Subject:
+    """Return the node that the query names, where `fault` is the first that failed, or else the current one."""
+    task, wanted = (await visit.view.trace(reference)).task, visit.text("node")
+    calls = Calls.of(task, tree := await task.tree())
+    if wanted == "fault":
+        return Subject(task, tree, calls, next(iter(calls.totals.faults), tree.current))
+    return Subject(task, tree, calls, calls.find(tree, wanted) if wanted else tree.current)
+
+
+async def summaries(task: Task, nodes: Sequence[Node]) -> dict[Node, str]:
+    """Return the start of each node's input and output, on one line."""
+    digests = {node: (node.blobs.get("input"), node.blobs.get("output")) for node in nodes}
+    values, large = await values_up_to(task, (each for pair in digests.values() for each in pair), _LARGEST_SUMMARISED)
+    found = {}
+    for node, pair in digests.items():
+        given, got = ("…" if digest in large else values.get(digest) for digest in pair)
+        found[node] = exchange(node.call.name, arguments_of(given), got, 110)
+    return found
+
+
+def _page(visit: Visit, tab: str, subject: Subject, **facts: Any) -> Page:
+    return visit.page(tab, tab=tab, subject=subject, totals=subject.calls.totals, **facts)
+
+
+@get("/tasks/{task:str}", opt=SIGNED_IN)
+async def tree(request: AnyRequest, task: FromPath[str]) -> Page:
+    visit = visit_of(request)
+    subject = await _selected(visit, task)
+    every = subject.tree.nodes
+    window = _window(visit, len(every), subject.node.call.number if subject.finished else len(every))
+    nodes = every[window.start : window.stop]
+    unfinished = subject.calls.unfinished[-_MOST_UNFINISHED:] if window.stop == window.total else []
+    drawn, width = rails(subject.tree, nodes)
+    return _page(
+        visit,
+        "tree",
+        subject,
+        window=window,
+        rows=list(zip_longest([*nodes, *unfinished], drawn)),
+        rail_width=width,
+        summaries=await summaries(subject.task, [*nodes, *unfinished]),
+        detail=await details(visit, subject),
+    )
+
+
+@get("/tasks/{task:str}/timeline", opt=SIGNED_IN)
+async def timeline(request: AnyRequest, task: FromPath[str]) -> Page:
+    visit = visit_of(request)
+    subject = await _selected(visit, task)
+    calls = subject.calls
+    window = _window(visit, len(calls.nested), calls.places.get(subject.node, 0))
+    rows = calls.nested[window.start : window.stop]
+    start = min((row.node.started for row in rows), default=0)
+    length = max(max((row.node.ended for row in rows), default=0) - start, 1)
+    detail = await details(visit, subject)
+    return _page(visit, "timeline", subject, window=window, rows=rows, start=start, length=length, detail=detail)
+
+
+@get("/tasks/{task:str}/conversation", opt=SIGNED_IN)
+async def conversation(request: AnyRequest, task: FromPath[str]) -> Page:
+    visit = visit_of(request)
+    subject = await _selected(visit, task)
+    nodes = list(islice(ancestry(subject.node), _TURNS))[::-1]
+    turns, lines = await exchanges(subject.task, nodes), await summaries(subject.task, nodes)
+    return _page(visit, "conversation", subject, turns=turns, summaries=lines, first=nodes[0])
+
+
+@get("/tasks/{task:str}/pulse", opt=SIGNED_IN)
+async def pulse(request: AnyRequest, task: FromPath[str]) -> Response[str]:
+    """The log index of the task's last event, which an open page polls."""
+    found = await visit_of(request).view.trace(task)
+    return Response(str((await found.task.tree()).last.seq), media_type=MediaType.TEXT)
+
+
+ROUTES = [tree, timeline, conversation, pulse]

@@ -1,0 +1,114 @@
+"""The site's routes, the checks that come before each, and its error pages."""
+
+import re
+from http import HTTPStatus
+from typing import Any
+
+from litestar import Response, Router, get, post
+from litestar.connection import ASGIConnection
+from litestar.exceptions import NotFoundException
+from litestar.handlers import BaseRouteHandler
+from litestar.params import FromPath
+from litestar.response import Redirect
+
+from ledger.audit.access.errors import ForbiddenError, UnauthenticatedError
+from ledger.server.responses import explain
+from ledger.server.service import AnyRequest, needs, service_of
+from ledger.server.site import links
+from ledger.server.site.pages import compare, files, integrity, lineage, lists, node, task
+from ledger.server.site.sessions import Sessions, check_csrf
+from ledger.server.site.visit import SIGNED_IN, STATIC_TYPES, Page, Visit, fields_of, render, static_file
+
+HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "referrer-policy": "same-origin",
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+}
+_OPEN = needs("nothing")
+# To a browser `//host` and `/\host` are other sites, even with a tab in between.
+_LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]*")
+
+
+def _sessions(request: AnyRequest) -> Sessions:
+    sessions: Sessions = request.app.state.sessions
+    return sessions
+
+
+async def _form(request: AnyRequest) -> dict[str, str]:
+    return dict(fields_of(await request.body()))
+
+
+async def _admit(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
+    request = AnyRequest(connection.scope, connection.receive)
+    sessions, gate, changes = _sessions(request), service_of(request).gate, request.method not in ("GET", "HEAD")
+    sessions.check_host(request)
+    if changes:
+        sessions.check_origin(request)
+    if handler.opt.get("needs") != "nothing":
+        session = sessions.find(request)
+        view = gate.view(await gate.tokens.active(session.token_id))
+        request.scope["state"]["visit"] = Visit(request, session, view)
+        if changes:
+            # In the query, it would stay in the browser's history.
+            check_csrf(session, (await _form(request)).get("csrf", ""))
+
+
+def error_page(request: AnyRequest, error: Exception) -> Response[Any]:
+    if isinstance(error, UnauthenticatedError):
+        query = request.scope["query_string"].decode("latin-1")
+        back = f"{request.scope['path']}{query and '?'}{query}" if request.method == "GET" else "/"
+        return Response(
+            b"", status_code=303, headers={"location": links.url("/sign-in", next=(back != "/" and back) or None)}
+        )
+    status, message = explain(error)
+    if isinstance(error, NotFoundException):
+        message = "there is no page at this address"
+    visit = request.scope.get("state", {}).get("visit")
+    page = render("error", visit, status, status=status, title=HTTPStatus(status).phrase, message=message)
+    page.headers.update(HEADERS)
+    return page
+
+
+@get("/sign-in", opt=_OPEN)
+async def sign_in_page(request: AnyRequest) -> Page:
+    return render("sign_in", None, next=dict(fields_of(request.scope["query_string"])).get("next", ""), problem=None)
+
+
+@post("/sign-in", opt=_OPEN)
+async def sign_in(request: AnyRequest) -> Response[Any]:
+    form, gate = await _form(request), service_of(request).gate
+    back = form.get("next", "")
+    try:
+        token = gate.view(await gate.tokens.authenticate(form.get("token", "").strip())).token
+    except (UnauthenticatedError, ForbiddenError) as error:
+        return render("sign_in", None, 403, next=back, problem=str(error))
+    cookie = _sessions(request).start(request, token.id)
+    return Redirect(back if _LOCAL_PATH.fullmatch(back) else "/", status_code=303, cookies=[cookie])
+
+
+@post("/sign-out", opt=SIGNED_IN)
+async def sign_out(request: AnyRequest) -> Redirect:
+    return Redirect("/sign-in", status_code=303, cookies=[_sessions(request).end(request)])
+
+
+@get("/static/{name:str}", opt=_OPEN)
+async def static(name: FromPath[str]) -> Response[bytes]:
+    if name not in STATIC_TYPES:
+        raise NotFoundException
+    # Pages name each file with its hash.
+    return Response(static_file(name), media_type=STATIC_TYPES[name], headers={"cache-control": "max-age=31536000"})
+
+
+def site_router() -> Router:
+    pages = (lists, task, node, lineage, compare, files, integrity)
+    return Router(
+        "/",
+        route_handlers=[sign_in_page, sign_in, sign_out, static, *(route for page in pages for route in page.ROUTES)],
+        guards=[_admit],
+        exception_handlers={Exception: error_page},
+        response_headers=HEADERS,
+    )

@@ -1,0 +1,103 @@
+"""Who is signed in, and the checks that keep other sites from acting as them."""
+
+import ipaddress
+import secrets
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from litestar.datastructures import Cookie
+
+from ledger.audit.access.errors import ForbiddenError, UnauthenticatedError
+from ledger.server.service import AnyRequest
+
+LIFETIME = 12 * 3600
+_PER_TOKEN = 200
+
+
+@dataclass(frozen=True)
+class Session:
+    token_id: str
+    key: str = field(default_factory=secrets.token_urlsafe, repr=False)
+    """What the cookie holds. The token's secret is never kept."""
+    csrf: str = field(default_factory=secrets.token_urlsafe, repr=False)
+    expires: float = field(default_factory=lambda: time.time() + LIFETIME)
+
+
+class Sessions:
+    """They are in memory, so signing out, or stopping the server, ends one for good."""
+
+    def __init__(self, hosts: Iterable[str]) -> None:
+        self._hosts = {_host_name(f"//{host}") for host in hosts} - {""}
+        self._open: dict[str, Session] = {}
+
+    def start(self, request: AnyRequest, token_id: str) -> Cookie:
+        self.end(request)
+        now = time.time()
+        oldest = [key for key, session in self._open.items() if session.token_id == token_id][: 1 - _PER_TOKEN]
+        self._open = {key: kept for key, kept in self._open.items() if kept.expires > now and key not in oldest}
+        session = Session(token_id)
+        self._open[session.key] = session
+        return _cookie(request, session.key, LIFETIME)
+
+    def end(self, request: AnyRequest) -> Cookie:
+        for key in _keys(request):
+            self._open.pop(key, None)
+        return _cookie(request, "", 0)
+
+    def find(self, request: AnyRequest) -> Session:
+        for key in _keys(request):
+            if (session := self._open.get(key)) and session.expires > time.time():
+                return session
+        raise UnauthenticatedError("sign in first")
+
+    def check_host(self, request: AnyRequest) -> None:
+        """A name that the server was not given may be another site's, made to resolve to this address."""
+        name = _host_name(f"//{request.headers.get('host', '')}")
+        if name != "localhost" and name not in self._hosts and not _is_address(name):
+            raise ForbiddenError(f"this server does not answer to the name {name[:200]!r}; start it with --allow-host")
+
+    def check_origin(self, request: AnyRequest) -> None:
+        """Browsers say which site a form was on. A proxy may have replaced the Host, so a given name will also do."""
+        origin, site = request.headers.get("origin", ""), request.headers.get("sec-fetch-site")
+        same = origin.partition("://")[2] == request.headers.get("host")
+        if not same and not (site == "same-origin" and _host_name(origin) in self._hosts):
+            raise ForbiddenError("that form was not sent from this site; behind a proxy, start it with --allow-host")
+
+
+def check_csrf(session: Session, sent: str) -> None:
+    if not secrets.compare_digest(sent.encode(errors="replace"), session.csrf.encode()):
+        raise ForbiddenError("that form is out of date: go back, reload the page and try again")
+
+
+def _host_name(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _names(request: AnyRequest) -> tuple[str, str]:
+    """The cookie's name over HTTP and over HTTPS. Cookies ignore ports, and two servers may share a host."""
+    _, colon, port = request.headers.get("host", "").rpartition(":")
+    name = f"nodeledger-{port}" if colon and port.isascii() and port.isdigit() else "nodeledger"
+    return name, f"__Host-{name}"
+
+
+def _keys(request: AnyRequest) -> list[str]:
+    return [request.cookies[name] for name in _names(request) if name in request.cookies]
+
+
+def _cookie(request: AnyRequest, value: str, seconds: int) -> Cookie:
+    # The origin knows of a TLS proxy in front, which the connection does not.
+    secure = request.headers.get("origin", "").startswith("https:")
+    return Cookie(_names(request)[secure], value=value, max_age=seconds, secure=secure, httponly=True, samesite="lax")

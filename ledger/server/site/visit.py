@@ -1,0 +1,105 @@
+"""One request of a signed-in visitor, and the page that answers it."""
+
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any
+from urllib.parse import parse_qsl
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from litestar import MediaType, Response
+from markupsafe import Markup
+
+from ledger.api.scoped import ScopedView
+from ledger.display.phrases import counted
+from ledger.errors import InvalidInputError
+from ledger.log.ids import format_id
+from ledger.log.index import FAULTY
+from ledger.server.service import AnyRequest, needs
+from ledger.server.site import links
+from ledger.server.site.drawing import units
+from ledger.server.site.sessions import Session
+from ledger.values.display import one_line, printable
+
+SIGNED_IN = needs("session")
+Page = Response[str]
+STATIC_TYPES = {"site.css": "text/css", "site.js": "text/javascript", "icon.svg": "image/svg+xml"}
+
+
+@cache
+def static_file(name: str) -> bytes:
+    return files("ledger.server.site").joinpath("static", name).read_bytes()
+
+
+@cache
+def _static_url(name: str) -> str:
+    return f"/static/{name}?v={sha256(static_file(name)).hexdigest()[:12]}"
+
+
+def _as_text(value: Any) -> Any:
+    """Every expression of every template passes through here, and is then escaped."""
+    if value is None:
+        return ""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@cache
+def _templates() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("ledger.server.site"),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=StrictUndefined,
+        auto_reload=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(links=links, static=_static_url, FAULTY=FAULTY)
+    environment.filters.update(
+        counted=counted,
+        duration=units.duration,
+        number="{:,}".format,
+        one_line=one_line,
+        size=units.size,
+        time=units.time,
+        uuid=format_id,
+    )
+    return environment
+
+
+def render(template: str, visit: "Visit | None", status: int = 200, /, **facts: Any) -> Page:
+    text = _templates().get_template(f"{template}.html").render(visit=visit, **facts)
+    return Response(text, media_type=MediaType.HTML, status_code=status)
+
+
+def fields_of(encoded: bytes) -> list[tuple[str, str]]:
+    """Read a query or a form. A file's name need not be UTF-8."""
+    return parse_qsl(encoded.decode("latin-1"), errors="surrogateescape")
+
+
+class Visit:
+    def __init__(self, request: AnyRequest, session: Session, view: ScopedView) -> None:
+        self.session, self.view, self.path = session, view, request.scope["path"]
+        self.fields = fields_of(request.scope["query_string"])
+        self.query = dict(self.fields)
+
+    def text(self, name: str) -> str:
+        return self.query.get(name, "").strip()
+
+    def number(self, name: str) -> int | None:
+        text = self.text(name)
+        if text and not (text.isascii() and text.isdigit() and len(text) < 19):
+            raise InvalidInputError(f"{name} must be a whole number, not {text[:40]!r}")
+        return int(text) if text else None
+
+    def link(self, **changes: object) -> str:
+        """Return this page's URL with some parameters changed. None removes one."""
+        return links.url(self.path, **{**self.query, **changes})
+
+    def page(self, template: str, status: int = 200, /, **facts: Any) -> Page:
+        return render(template, self, status, **facts)
+
+
+def visit_of(request: AnyRequest) -> Visit:
+    visit: Visit = request.scope["state"]["visit"]
+    return visit
