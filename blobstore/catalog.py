@@ -7,7 +7,9 @@ page for every blob, so the tail is settled in bulk: small frames are merged, th
 import os
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
 
 from blobstore.backends.database import PACKS
 from blobstore.blob import Blob, Digest, index_key
@@ -16,6 +18,7 @@ from blobstore.errors import FormatVersionError, IntegrityError
 from blobstore.frames import FRAME_SIZE, Frame, Record, build_frame, group_records, read_frame, read_header
 from blobstore.sharing import RecentBlobs
 from blobstore.sql import Index, Session, Table, read_settings, write_settings
+from blobstore.sql.cells import Count, checked
 from blobstore.sql.settings import SETTINGS
 
 FORMAT = 1
@@ -37,8 +40,8 @@ class StoredFrame(NamedTuple):
 
     id: int
     pack: str | None
-    at: int | None
-    length: int
+    at: Count | None
+    length: Annotated[int, Meta(ge=0, lt=2**28)]
     header: bytes
     body: bytes | None
 
@@ -124,7 +127,8 @@ class Catalog:
         return unknown.difference(found)
 
     def frames(self, session: Session, ids: Collection[int]) -> list[StoredFrame]:
-        return [StoredFrame(*row) for row in session.execute_in("SELECT * FROM frames WHERE id IN (?)", ids)]
+        rows = session.execute_in("SELECT * FROM frames WHERE id IN (?)", ids)
+        return checked(rows, list[StoredFrame], "a frame")  # type: ignore[no-any-return]
 
     def add(self, session: Session, blobs: Sequence[Blob]) -> None:
         """Store the blobs that are new, in the database and in this transaction."""

@@ -21,7 +21,9 @@ from blobstore.errors import BlobNotFoundError, CollectedError, FileSystemStateE
 from blobstore.frames import Record, read_frame, read_header
 from blobstore.repacking import DENSE_FRAMES, Policy, Swap, detach, plan, prepare
 from blobstore.scratch import scratch_tables
-from blobstore.sql import Database, Session, read_settings, write_settings
+from blobstore.sql import Database, Session, write_settings
+from blobstore.sql.cells import Count, checked
+from blobstore.sql.settings import read_setting
 from blobstore.store import PACK_SIZE, BlobStore
 
 T = TypeVar("T")
@@ -114,8 +116,7 @@ class _Inside:
 
 
 def _version(session: Session) -> tuple[int, int]:
-    settings = read_settings(session)
-    return settings["blob_generation"], settings.get("blob_repacks", 0)
+    return read_setting(session, "blob_generation", Count), read_setting(session, "blob_repacks", Count, 0)
 
 
 class _Round:
@@ -329,6 +330,7 @@ class _Round:
     def _headers(self, session: Session, after: int) -> list[tuple[int, str | None, int, bytes, bool]]:
         query = "SELECT id, pack, length, header FROM frames WHERE id > ? AND id <= ? ORDER BY id LIMIT ?"
         rows = session.execute(query, (after, self._horizon, _FRAMES_PER_READ))
+        rows = checked(rows, list[tuple[int, str | None, Count, bytes]], "a frame")
         ids = [row[0] for row in rows] if session.has_table(DENSE_FRAMES.name) else []
         dense = {frame for (frame,) in session.execute_in("SELECT id FROM dense_frames WHERE id IN (?)", ids)}
         return [(frame, pack, length, header, frame in dense) for frame, pack, length, header in rows]

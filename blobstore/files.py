@@ -17,7 +17,11 @@ def make_directory(path: Path, mode: int = 0o700) -> None:
     if not path.is_dir():
         make_directory(path.parent, 0o777)
         path.mkdir(mode, exist_ok=True)
-        sync_directory(path.parent)
+        try:
+            sync_directory(path.parent)
+        except OSError:
+            path.rmdir()  # Or the next call would take it for durable.
+            raise
 
 
 def write_durably(path: Path, data: bytes, *, mode: int = 0o600) -> None:

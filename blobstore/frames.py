@@ -82,6 +82,8 @@ def read_header(data: bytes) -> Header:
         raise IntegrityError(f"a frame's header is damaged ({error})") from error
     if len(header.joined_digests) != DIGEST_SIZE * len(header.lengths):
         raise IntegrityError("a frame's header is damaged (its lists differ in length)")
+    if min(header.lengths, default=0) < 0 or sum(header.lengths) >= 2**32:
+        raise IntegrityError("a frame's header is damaged (a length is impossible)")
     return header
 
 

@@ -25,9 +25,10 @@ class _Background:
     def loop(self) -> asyncio.AbstractEventLoop:
         with self._starting:
             if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self.thread = threading.Thread(target=self._loop.run_forever, name="nodeledger", daemon=True)
-                self.thread.start()
+                loop = asyncio.new_event_loop()
+                self.thread = threading.Thread(target=loop.run_forever, name="nodeledger", daemon=True)
+                self.thread.start()  # It can fail as the interpreter exits, and nothing must then wait on the loop.
+                self._loop = loop
             return self._loop
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from blobstore.errors import IntegrityError
+from blobstore.sql.cells import checked
 from blobstore.sql.database import Session, Table
 
 SETTINGS = Table("settings", {"name": "text", "value": "text"})
@@ -13,8 +14,12 @@ SETTINGS = Table("settings", {"name": "text", "value": "text"})
 def read_settings(session: Session) -> dict[str, Any]:
     try:
         return {name: json.decode(value) for name, value in session.execute("SELECT name, value FROM settings")}
-    except (DecodeError, TypeError) as error:
+    except (DecodeError, TypeError, RecursionError, UnicodeDecodeError) as error:
         raise IntegrityError(f"the settings table is damaged: {error}") from error
+
+
+def read_setting(session: Session, name: str, shape: Any, default: object = None) -> Any:
+    return checked(read_settings(session).get(name, default), shape, f"the setting {name}")
 
 
 def write_settings(session: Session, **values: object) -> None:

@@ -41,7 +41,8 @@ def _batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
 
 
 def _translate(path: Path, error: Exception) -> Exception:
-    if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE or str(error).startswith("no such table"):
+    garbled = isinstance(error, UnicodeDecodeError) or str(error).startswith(("no such table", "no such column"))
+    if garbled or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
         return IntegrityError(f"{path} is damaged: {error}")
     return FileSystemStateError(f"{path}: {error}")
 
@@ -55,7 +56,7 @@ class _Session:
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         try:
             return self._connection.execute(sql, parameters).fetchall()
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnicodeDecodeError) as error:  # SQLite's message can quote a damaged schema.
             raise _translate(self._path, error) from error
 
     def execute_in(self, sql: str, values: Collection[Any], parameters: Sequence[Any] = ()) -> list[Row]:
@@ -259,7 +260,8 @@ class SqliteDatabase(Database):
             if not self.read_only:
                 with self._exclusively():
                     for pragma in _PRAGMAS:
-                        connection.execute(f"PRAGMA {pragma}")
+                        # Fetched to the end: a change to WAL that cannot be committed fails only after its row.
+                        _Session(self.path, connection, 0, 0).execute(f"PRAGMA {pragma}")
             connection.execute("PRAGMA cache_size = -32768")
             connection.execute("PRAGMA temp_store = MEMORY" if self.read_only else "PRAGMA temp_store = DEFAULT")
         except BaseException:

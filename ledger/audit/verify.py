@@ -6,6 +6,7 @@ from contextlib import suppress
 import anyio
 
 from blobstore import BlobStore
+from blobstore.catalog import BLOB_INDEX, FRAMES
 from blobstore.sql import Database, Session, read_settings
 from ledger.audit.consistency import given_checkpoint
 from ledger.audit.contents import ContentCheck
@@ -30,7 +31,7 @@ from ledger.log.keys import DeclaredKey
 from ledger.log.merkle import Frontier, Subtree
 from ledger.log.notes import Checkpoint, VerifierKey, format_note, open_checkpoint, unchecked_checkpoint
 from ledger.log.segments import Segment
-from ledger.log.state import BLOCK_LEVEL, read_watermark
+from ledger.log.state import BLOCK_LEVEL, PROJECTIONS, read_watermark
 from ledger.log.witness import Sighting
 
 Progress = Callable[[int, int], None]
@@ -61,6 +62,8 @@ class _Pass:
         self.total = session.execute("SELECT coalesce(max(stop), 0) FROM segments")[0][0]
         try:
             self._watermark = read_watermark(session)[0]
+            for table in (segments.SEGMENTS, FRAMES, BLOB_INDEX, *PROJECTIONS):  # The schema's text can be damaged too.
+                session.execute(f"SELECT {', '.join(table.columns)} FROM {table.name} LIMIT 0")
         except IntegrityError as error:
             self._stop_comparing(str(error))
 

@@ -99,7 +99,9 @@ class DraftStore:
         by_id = {target.id_of(node.key): node for node in nodes}
         if target.row is None:
             return _Plan(target, by_id, {})
-        known = {row[1]: NodeRow(*row) for row in session.execute_in("SELECT * FROM nodes WHERE id IN (?)", by_id)}
+        known = {
+            row[1]: NodeRow.stored(row) for row in session.execute_in("SELECT * FROM nodes WHERE id IN (?)", by_id)
+        }
         recent = self._storage.log.state.index.nodes
         return _Plan(target, by_id, known | {each: recent[each] for each in by_id if each in recent})
 

@@ -1,15 +1,17 @@
 """Whether this process may trust a log and sign it, and how the log's key changes."""
 
 import logging
+import threading
 import time
-from typing import Literal
+from contextlib import suppress
+from typing import Literal, NamedTuple
 
 from blobstore.sql import Session
 from ledger.errors import AdoptionRequiredError, IntegrityError, MissingKeyError
 from ledger.log.events import Event, KeyDeclared, new_event
 from ledger.log.ids import KEYS
 from ledger.log.keys import DeclaredKey, Keyring, Secret, endorsement_text, first_unendorsed, new_origin
-from ledger.log.notes import Checkpoint, Signer
+from ledger.log.notes import Checkpoint, Signer, VerifierKey, format_note
 from ledger.log.standing import predecessors
 from ledger.log.state import LogState
 from ledger.log.witness import Sighting, Witness
@@ -17,6 +19,17 @@ from ledger.log.witness import Sighting, Witness
 logger = logging.getLogger("ledger")
 _REMEMBER_EVERY = 1.0
 _ADOPT = "If that is intended, run `nodeledger adopt`, which records the break."
+
+
+class Signed(NamedTuple):
+    checkpoint: Checkpoint
+    signature: bytes
+    key: VerifierKey
+    first_key: VerifierKey
+
+    def sighting(self, location: str) -> Sighting:
+        note = format_note(self.checkpoint.text, self.key, self.signature)
+        return Sighting(location, str(self.first_key), str(self.key), note)
 
 
 class Custody:
@@ -30,7 +43,9 @@ class Custody:
         self._trusted: DeclaredKey | None = None
         self._cleared_at = -1
         self._signed: Checkpoint | None = None
-        self._recorded_at = 0.0
+        self._unrecorded: Signed | None = None
+        self._next_record = 0.0
+        self._timer: threading.Timer | None = None
 
     @property
     def secret(self) -> Secret | None:
@@ -119,24 +134,38 @@ class Custody:
             body.endorsement = old_signer.sign(endorsement_text(old_signer.key, signer.key, state.size))
         return new_event(KEYS, body), signer
 
-    def sighting(self) -> Sighting:
+    def signed(self, checkpoint: Checkpoint) -> Signed:
         state = self._state
-        return Sighting(self.witness.location, str(state.keys[0].key), str(state.key), state.note)
+        return Signed(checkpoint, state.signature, state.key, state.keys[0].key)
 
-    def committed(self, checkpoint: Checkpoint, sighting: Sighting | None, *, new_key: bool = False) -> None:
+    def sighting(self) -> Sighting:
+        return self.signed(self._state.checkpoint).sighting(self.witness.location)
+
+    def committed(self, signed: Signed, *, new_key: bool = False) -> None:
         """Note a durable commit. Call it outside the transaction: a checkpoint is released only once it is safe."""
-        self._signed = checkpoint
-        if sighting:
-            self.witness.record(sighting, as_writer=True, replace=new_key)
-            self._recorded_at = time.monotonic()
+        is_first, now = self._signed is None, time.monotonic()
+        self._signed, self._unrecorded = signed.checkpoint, signed
+        if new_key or is_first:
+            self._record(replace=new_key)
+        elif now >= self._next_record:
+            # Later, and off the path of the append. A writer that then falls idle is still recorded.
+            self._next_record = now + _REMEMBER_EVERY
+            self._timer = threading.Timer(_REMEMBER_EVERY, self._record)
+            self._timer.daemon = True
+            with suppress(RuntimeError):  # The interpreter is exiting, and closing will record it.
+                self._timer.start()
+
+    def stop_recording(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     @property
     def has_signed(self) -> bool:
         return self._signed is not None
 
-    @property
-    def record_is_due(self) -> bool:
-        return time.monotonic() - self._recorded_at >= _REMEMBER_EVERY
+    def _record(self, *, replace: bool = False) -> None:
+        if self._unrecorded:
+            self.witness.record(self._unrecorded.sighting(self.witness.location), as_writer=True, replace=replace)
 
     def _resolve(self) -> None:
         declared = self._state.keys[-1]

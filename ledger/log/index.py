@@ -4,29 +4,41 @@ They are projections, and hold nothing that is resumed from. They live in this p
 writer needs them to assign positions and labels. Changed rows wait in memory until `flush`.
 """
 
-from typing import TypeVar
+from typing import Annotated, Self, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
 from blobstore.blob import index_key
 from blobstore.sql import Index as SqlIndex
 from blobstore.sql import Row, Session, Table
+from blobstore.sql.cells import checked
 from ledger.log.events import Call, CallStarted, Erased, Event, HeadMoved, NodeAdded, NodeUpdated, TaskStarted, term
 from ledger.log.ids import NodeId, TaskId, is_stream
 
 FAULTY = ("failed", "timeout", "conflict")
 
 
-class TaskRow(Struct, gc=False):
+# Microseconds, in the years 1 to 9999.
+Time = Annotated[int, Meta(ge=-62_135_596_800 * 10**6, lt=253_402_300_800 * 10**6)]
+
+
+class _Row(Struct, array_like=True, gc=False):
+    @classmethod
+    def stored(cls, columns: Row) -> Self:
+        row: Self = checked(columns, cls, "the index")
+        return row
+
+
+class TaskRow(_Row):
     id: int
     """The log index of the task's first event. Other tables refer to the task by it."""
     uuid: TaskId
     name: str | None
     alias: bytes | None
     agent: str | None
-    created: int
-    updated: int
+    created: Time
+    updated: Time
     current: NodeId | None = None
     current_number: int = 0
     events: int = 0
@@ -36,7 +48,7 @@ class TaskRow(Struct, gc=False):
     replaced: int = 0
 
 
-class NodeRow(Struct, gc=False):
+class NodeRow(_Row):
     seq: int
     """The log index of the node's first event."""
     id: NodeId
@@ -47,7 +59,7 @@ class NodeRow(Struct, gc=False):
     name: str
     kind: str
     status: str
-    started: int
+    started: Time
     duration: int | None
     tokens: int = 0
     input_key: int | None = None
@@ -95,7 +107,7 @@ R = TypeVar("R", TaskRow, NodeRow)
 
 def _first(session: Session, row: type[R], sql: str, value: object) -> R | None:
     rows = session.execute(sql, (value,))
-    return row(*rows[0]) if rows else None
+    return row.stored(rows[0]) if rows else None
 
 
 class Index:
@@ -134,7 +146,10 @@ class Index:
         if recent and recent[0] <= after:
             return [seq for seq in recent if seq > after][:limit]
         sql = "SELECT seq FROM task_events WHERE task = ? AND seq > ? ORDER BY seq LIMIT ?"
-        return ([seq for (seq,) in session.execute(sql, (task, after, limit))] + recent)[:limit]
+        stored: list[int] = checked(
+            [seq for (seq,) in session.execute(sql, (task, after, limit))], list[int], "the index"
+        )
+        return (stored + recent)[:limit]
 
     def last_events_of(self, session: Session, task: int, count: int) -> list[int]:
         rows = session.execute("SELECT seq FROM task_events WHERE task = ? ORDER BY seq DESC LIMIT ?", (task, count))

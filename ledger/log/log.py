@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeVar
 import anyio
 
 from blobstore import BlobStore
-from blobstore.sql import Database, Session, read_settings, write_settings
+from blobstore.sql import Database, Session, write_settings
+from blobstore.sql.settings import read_setting
 from ledger.errors import IntegrityError, InvalidInputError, LedgerError, LedgerNotFoundError
 from ledger.log import segments
 from ledger.log.custody import Custody
@@ -170,6 +171,15 @@ class Log:
 
         return await self.read(work)
 
+    async def check_writable(self) -> None:
+        """Raise whatever an append would. It takes the lock, or another writer's checkpoint could look like a cut."""
+
+        def work(session: Session) -> None:
+            self.state.refresh(session)
+            self.custody.clear_to_sign(session)
+
+        await self.database.write(work)
+
     async def settle(self) -> None:
         """Bring the tables up to date, so that the next process starts with no tail to fold."""
         await self.database.write(self._settle)
@@ -207,6 +217,7 @@ class Log:
     def _finish(self) -> None:
         self.writer.drain()
         self.database.patience = 0
+        self.custody.stop_recording()
         state, custody = self.state, self.custody
         # Everything acknowledged is already durable. What follows only helps the next process.
         with suppress(LedgerError):
@@ -231,7 +242,7 @@ class Log:
 def _agree_on_packs(database: Database, given: str | None) -> str | None:
     """Return where the ledger's packs are. It can be told a new place only while it has none."""
     with database.transaction(write=False) as session:
-        remembered: str | None = read_settings(session).get("packs")
+        remembered: str | None = read_setting(session, "packs", str | None)
     if given is None or given == remembered:
         return remembered
     if database.read_only:

@@ -11,7 +11,8 @@ from typing import Literal
 
 from blobstore import Blob, BlobStore
 from blobstore.errors import CollectedError, UnavailableError
-from blobstore.sql import Session, read_settings, write_settings
+from blobstore.sql import Session, write_settings
+from blobstore.sql.settings import read_setting
 from ledger.errors import FileSystemStateError
 from ledger.log import segments
 from ledger.log.custody import Custody
@@ -97,13 +98,13 @@ class Writer:
                 event, signer = self._custody.declare(reason)
                 write_settings(session, origin=signer.key.name, blob_owner=file_name(signer.key.name), **settings)
                 if reason != "rotated":  # Only the ledger at this place may delete this origin's packs.
-                    homes = read_settings(session).get("pack_homes", {})
+                    homes = read_setting(session, "pack_homes", dict[str, str], {})
                     write_settings(session, pack_homes={**homes, signer.key.name: self._database.location})
                 self._blobs.catalog.invalidate()
                 ((_, entry),) = sequence(session, state.index, Draft([event]))
                 state.apply(session, event, entry)
-                checkpoint, sighting = self._store(session, signer), self._custody.sighting()
-            self._custody.committed(checkpoint, sighting, new_key=True)
+                signed = self._custody.signed(self._store(session, signer))
+            self._custody.committed(signed, new_key=True)
 
     def _submit(self) -> None:
         self._scheduled_on = None
@@ -153,13 +154,13 @@ class Writer:
                 self._blobs.catalog.add(session, blobs)
             checkpoint = self._store(session, custody.signer())
             attempted.append(checkpoint)
-            sighting = custody.sighting() if custody.record_is_due else None
+            signed = custody.signed(checkpoint)
             if state.wants_settling:
                 state.settle(session)
             for draft in batch:
                 if draft.after and draft.added:
                     draft.after(session)
-        custody.committed(checkpoint, sighting)
+        custody.committed(signed)
 
     def _admit(self, session: Session, draft: Draft) -> int:
         draft.error, draft.added = None, 0

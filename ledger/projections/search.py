@@ -131,7 +131,7 @@ def find_tasks(
     """Return the last `limit` matches, oldest first. A task that a forced restart replaced is left out."""
     wanted = [Condition("t.name IS NOT NULL AND t.replaced = 0"), *conditions]
     wanted += [Condition("t.id < ?", [before])] * (before is not None)
-    return [TaskRow(*row) for row in _select(session, "SELECT t.* FROM tasks t", wanted, "t.id DESC", limit)]
+    return [TaskRow.stored(row) for row in _select(session, "SELECT t.* FROM tasks t", wanted, "t.id DESC", limit)]
 
 
 def name_starts_with(prefix: str) -> Condition:
@@ -176,4 +176,4 @@ def find_nodes(session: Session, query: NodeQuery, *, limit: int = 0, before: in
         conditions.append(Condition("(n.started, n.seq) < (SELECT started, seq FROM nodes WHERE seq = ?)", [before]))
     head = f"SELECT t.name, n.* FROM {source} CROSS JOIN tasks t"
     rows = _select(session, head, conditions, ", ".join(f"{column} DESC" for column in order), limit)
-    return [NodeSummary.of(NodeRow(*row[1:]), row[0]) for row in rows]
+    return [NodeSummary.of(NodeRow.stored(row[1:]), row[0]) for row in rows]

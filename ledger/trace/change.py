@@ -317,11 +317,16 @@ async def _commit_sizeable(changes: Sequence[Change], draft: Draft) -> Draft:
                 raise
 
 
-def commit_blocking(*changes: Change, once: bool = False, decide: Decision | None = None) -> Draft:
-    """Like `commit`. It runs on the calling thread, with no loop, unless large blobs need one."""
+def commit_blocking(
+    *changes: Change, once: bool = False, decide: Decision | None = None, inline: bool = False
+) -> Draft:
+    """Like `commit`. It runs on the calling thread, with no loop, unless large blobs need one.
+
+    With `inline`, those go into the database too, as they must when the interpreter is exiting.
+    """
     storage = changes[0].task.storage
     draft = _draft(changes, once, decide)
-    if not _is_small(draft) and (_unprimed(changes) or not storage.blobs.fits_inline(draft.blobs)):
+    if not inline and not _is_small(draft) and (_unprimed(changes) or not storage.blobs.fits_inline(draft.blobs)):
         return run_blocking(_commit_sizeable(changes, draft))
     storage.log.writer.append_blocking(draft)
     return _committed(changes, draft)

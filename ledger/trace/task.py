@@ -8,7 +8,7 @@ import anyio
 
 from blobstore import Digest
 from blobstore.sql import Session
-from ledger.errors import MissingKeyError, TraceNotInitializedError
+from ledger.errors import IntegrityError, MissingKeyError, TraceNotInitializedError
 from ledger.log.ids import NodeId, TaskId, new_node_id, new_task_id
 from ledger.log.index import TaskRow
 from ledger.log.sequencing import Head
@@ -66,7 +66,8 @@ class Task:
 
     @classmethod
     def of(cls, storage: Storage, row: TaskRow, *, reveal: bool = True) -> Self:
-        assert row.name is not None and row.current is not None  # Only streams have neither.
+        if row.name is None or row.current is None:
+            raise IntegrityError("a row of the table of tasks is damaged; run `nodeledger rebuild`")
         task = cls(storage, row.uuid, row.name, row.current, reveal=reveal)
         task.agent = row.agent
         return task

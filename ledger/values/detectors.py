@@ -26,9 +26,9 @@ _NUMBER_START = r"(?:^|[^A-Za-z0-9_.+-]|\\[nrt])"
 _IS = r"""\\*["']?\]?\**(?::[ \t]*(?:str|bytes|string))?[ \t]*(?:=>|:=|[:=]|\xef\xbc\x9a)\**[ \t]*"""
 _QUOTE = r"""[bru]?\\*["'`]"""
 _BARE = r"[A-Za-z0-9._~+/=-]"
-_PASSWORD = r"(?i:pass(?:word|wd|phrase)|[_.;-]pwd|_pass)"
-_KEY_KINDS = "api|access|secret|private|account|auth|signing|encryption|license|master|nodeledger"
-_SECRET = rf"(?i:secret|token|credentials?|auth|(?:{_KEY_KINDS})[_ -]?key(?:_base)?)"
+_PASSWORD = r"(?i:pass(?:word|wd|phrase)|[_.;-]pwd|_pass|\bpwd|\xe5\xaf\x86\xe7\xa0\x81)"
+_KEY_KINDS = "api|access|secret|private|account|auth|signing|encryption|license|master|subscription|nodeledger"
+_SECRET = rf"(?i:secret|token|credentials?|auth|(?:{_KEY_KINDS})[_ -]?key(?:_base)?|key-data)"
 _GAP = r"(?:[ .-]|\xc2\xa0|\xe2\x80[\x90-\x93\xaf])"
 _LETTER = r"(?:[A-Za-z0-9]|[\xc3-\xc5\xce-\xd1][\x80-\xbf])"
 _PREFIXED_KEYS = (
@@ -60,7 +60,19 @@ _SHORT_PREFIXED_KEYS = (
     r"(?:hf|gsk|npm|r8|nlt|nls)_[A-Za-z0-9]{30,}",
     r"(?:xai|pplx|tvly(?:-dev)?|nvapi)-[A-Za-z0-9]{24,}",
 )
-_FILE_SUFFIXES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp", b".js", b".css", b".service")
+_FILE_SUFFIXES = (
+    b".png",
+    b".jpg",
+    b".jpeg",
+    b".gif",
+    b".svg",
+    b".webp",
+    b".js",
+    b".css",
+    b".woff",
+    b".service",
+    b".local",
+)
 
 
 def _not_words(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
@@ -72,6 +84,15 @@ def _not_code(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
     is_call = data[stop : stop + 1] in (b"(", b"[")
     is_attribute = re.fullmatch(rb"[a-z_]{1,12}(?:\.[a-z_][a-z_0-9]{0,24})+", data[start:stop])
     return None if is_call or is_attribute or not re.search(rb"[0-9]", data[start:stop]) else (start, stop)
+
+
+def _not_a_name(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
+    """In a settings file the rest of the line is the value. In code it is a type or a variable."""
+    is_name = re.fullmatch(
+        rb"(?i:.*(?:passw|pwd|secret|str).*|optional.*|bytes|required|boolean)|[\w.]+(?:[,;)]+|\(.*\),?)",
+        data[start:stop],
+    )
+    return None if is_name else (start, stop)
 
 
 def _not_a_variable(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
@@ -99,7 +120,11 @@ def _phone(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
     runs_on = re.match(rb"(?!x[0-9]|ext)[A-Za-z0-9_]|[.:-][0-9]", data[stop : stop + 3])
     is_date_or_decimal = re.match(rb"\+(?:[0-9]{4}-[01][0-9]-[0-3][0-9]\b|[0-9]+\.[0-9]+$)", number)
     parts = [int(part) for part in re.findall(rb"[0-9]+", number)]
-    is_sizes = all(part.bit_count() == 1 for part in parts)
+    is_sizes = (
+        not number.startswith((b"+", b"("))
+        and parts[-1] % (2**20 if len(parts) == 1 else 1024) == 0
+        and b"-" not in number
+    )
     return (
         None
         if runs_on or is_date_or_decimal or is_sizes or not 9 <= len(re.findall(rb"[0-9]", number)) <= 15
@@ -143,6 +168,17 @@ CREDENTIALS = (
     Detector("key", r"(?:PASSWORD|PASSWD|_PASS)=([^\s\x22'\\{$<(][^\s\x22'\\]{3,})"),
     Detector("key", r"(?:SECRET|_TOKEN|(?:API|SECRET|ACCESS)_KEY)=([^\s\x22'\\{$<(][^\s\x22'\\]{3,})", _not_a_number),
     Detector("key", rf"[A-Z]_KEY{_IS}(?:{_QUOTE})?({_BARE}{{16,}})", _not_code),
+    Detector(
+        "password",
+        rf"(?m)(?:^|\\n)[ \t-]*[A-Za-z_.]*{_PASSWORD}(?:=|: )([^\s\x22'`\\{{$<(\[*|>/][^\s\\]{{5,}})(?:\r?$|\\n)",
+        _not_a_name,
+    ),
+    Detector(
+        "password",
+        rf"name: [A-Za-z_]*(?:{_PASSWORD}|{_SECRET})(?:\s|\\n)+value: (?:{_QUOTE})?"
+        r"([^\s\x22'\\{$<][^\s\x22'\\]{3,})",
+    ),
+    Detector("password", r"(?i:password is):? +([^\s\x22'\\]{5,}[^\s\x22'\\.,])", _not_code),
     # Commands.
     Detector(
         "key",
@@ -184,7 +220,7 @@ _SECRET_FIELD = re.compile(
     r"|(?:.*_)?(?:access|refresh|id|auth|api|session|bearer|bot|github|hf|csrf)_?token"
 )
 _MAYBE_SECRET_FIELD = re.compile(r".*token|pwd|pass|auth|.+_key")
-_PHONE_FIELD = re.compile(r"(?:.*_)?(?:phone|mobile|telephone|tel)(?:_number|_no)?")
+_PHONE_FIELD = re.compile(r"(?:.*_)?(?:phones?|mobile|telephone|tel)(?:_numbers?|_no)?")
 
 
 def normalise_field(name: str) -> str:

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import stat
+import time
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,17 @@ def test_a_tail_cut_under_a_live_writer_is_not_signed_over(sqlite_url):
         sql(sqlite_url, "DELETE FROM segments WHERE stop = (SELECT max(stop) FROM segments)")
         with pytest.raises(ledger.AdoptionRequiredError):
             trace.add_node({"type": "step"})
+
+
+def test_the_last_commit_of_an_idle_writer_is_remembered_without_a_close(sqlite_url):
+    with ledger.open(sqlite_url) as led:
+        trace = led.trace("task")
+        for _ in range(3):
+            trace.add_node({"type": "step"})
+        witness, deadline = led.asynchronous.log.custody.witness, time.monotonic() + 20
+        while witness.last_here().note != led.checkpoint():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 def test_a_lost_key_is_replaced_by_adoption_which_the_old_key_does_not_vouch_for(sqlite_url, home):

@@ -77,6 +77,12 @@ HIDDEN = [
             "иван@example.com",
         )
     ),
+    *(
+        ("swordfish", template)
+        for template in ("password={}", "db:\n  password: {}\n", "- name: DB_PASSWORD\n  value: {}")
+    ),
+    *(("ab1&p4ss(" + BODY, template) for template in ("password={}", "my password is {}.")),
+    *((BODY, template) for template in ("pwd={}", "client-key-data: {}", "Ocp-Apim-Subscription-Key: {}", "密码：{}")),
     ("4155550132", '{{"phone": "{}"}}'),
     ("415-555-0132", "{}x12"),
     ("415-555-0133", "415-555-0132/{}"),
@@ -108,6 +114,8 @@ READABLE = [
     "size=17179869184 shape 256 512 1024 MAX_TOKEN=4096 y=W@x.reshape(3)",
     '\x1b[32m@app.route getpass("Password: ") or die("x")',
     'password = "$DB_PASSWORD"; the token 9fceb02d; --password-stdin; the secret administration_interface',
+    "-rw-r--r-- 1 501 200 4096 Jan; sizes: 512 768 1024; mem 16106127360 bytes; user@host.local:~$ font@2x.woff",
+    "class User:\n    password: SecretStr\nlogin(\n    password=hashed,\n    password=read(x),\n)\nthe password is incorrect.",
     "git@github.com:a/b.git left-pad@1.3.0 logo@2x.png 192.168.100.1000 http://localhost:8080/a@b",
 ]
 

@@ -41,7 +41,7 @@ def subjects_of(log: Log, session: Session, events: Sequence[Logged]) -> list[Su
     about = [(logged, node) for logged in events if (node := _node_of(logged.event))]
     recent = log.state.index.nodes
     stored = session.execute_in("SELECT * FROM nodes WHERE id IN (?)", {n for _, n in about if n not in recent})
-    rows = {row.id: row for row in (NodeRow(*columns) for columns in stored)}
+    rows = {row.id: row for row in (NodeRow.stored(columns) for columns in stored)}
     current = [
         (logged, row) for logged, n in about if (row := recent.get(n) or rows.get(n)) and _is_current(logged.event, row)
     ]

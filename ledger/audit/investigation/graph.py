@@ -220,7 +220,7 @@ class Graph:
     async def _spots(self, rows: Iterable[Any]) -> list[Spot]:
         found = []
         for identifier, *task in rows:
-            home = await self.load(TaskRow(*task))
+            home = await self.load(TaskRow.stored(task))
             if identifier in home.by_id:  # If not, it was added since the tree was read.
                 found.append(Spot(home, home.by_id[identifier]))
         return found

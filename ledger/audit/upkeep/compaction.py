@@ -44,7 +44,7 @@ async def compact(
     log = storage.log
     async with taking_turns(log):
         if not dry_run:
-            await log.read(log.custody.clear_to_sign)
+            await log.check_writable()
             await log.settle()
             if own_packs:
                 await claim_packs(log)

@@ -69,7 +69,7 @@ async def erase(storage: Storage, selection: Selection | None, *, dry_run: bool,
     """With no selection, only finish what earlier erasures left undone."""
     log, result = storage.log, Erasure(dry_run)
     if not dry_run:
-        await log.read(log.custody.clear_to_sign)
+        await log.check_writable()
     policies = await read_policies(log)
     families = await select(log, selection, policies) if selection else []
     chosen = [tree for family in families for tree in family]

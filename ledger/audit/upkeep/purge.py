@@ -17,6 +17,8 @@ from blobstore.compaction import Compacted, compact, unlisted_packs
 from blobstore.compression import BALANCED
 from blobstore.repacking import Policy
 from blobstore.sql import Session, read_settings, write_settings
+from blobstore.sql.cells import Count
+from blobstore.sql.settings import read_setting
 from ledger.audit.upkeep.paging import pages_of
 from ledger.audit.upkeep.references import LogRoots
 from ledger.errors import FileSystemStateError, IntegrityError
@@ -63,9 +65,9 @@ async def purge_events(storage: Storage) -> int | None:
     Return the log index to pass to `finish` once the blobs are collected, or None if no erasure is unfinished.
     """
     log = storage.log
-    settings = await log.database.read(read_settings)
+    finished = await log.database.read(lambda session: read_setting(session, "erasures_finished", Count, 0))
     reached = None
-    async for page in pages_of(log, ERASURES, start=settings.get("erasures_finished", 0), length=256):
+    async for page in pages_of(log, ERASURES, start=finished, length=256):
         erased = [event.body for _, event in page if isinstance(event.body, Erased)]
         leaves = sorted({leaf for body in erased for leaf in body.leaves})
         done = 0
@@ -99,7 +101,7 @@ async def collect(
 ) -> Compacted:
     if not dry_run:
         # A copy, or an older state put back, would take the real ledger's newer packs for garbage.
-        await log.read(log.custody.clear_to_sign)
+        await log.check_writable()
     owners = [owner for owner, is_ours in (await _pack_owners(log)).items() if is_ours]
     return await compact(log.blobs, new_roots, policy, owners=owners, dry_run=dry_run, progress=progress)
 
@@ -109,7 +111,7 @@ async def _pack_owners(log: Log) -> dict[str, bool]:
 
     def work(session: Session) -> dict[str, bool]:
         here = log.database.location
-        homes = read_settings(session).get("pack_homes", {})
+        homes = read_setting(session, "pack_homes", dict[str, str], {})
         # Packs in an outside backend that were written from another place may still be in use there.
         origins = [declared.key.name for declared in log.state.keys]
         return {file_name(origin): log.packs_url is None or homes.get(origin) == here for origin in origins}

@@ -92,11 +92,11 @@ async def select(log: Log, selection: Selection, policies: Policies) -> list[Fam
     families: list[Family] = []
 
     def page(wanted: list[int], session: Session) -> None:
-        rows = [TaskRow(*row) for row in session.execute_in("SELECT * FROM tasks WHERE id IN (?)", wanted)]
+        rows = [TaskRow.stored(row) for row in session.execute_in("SELECT * FROM tasks WHERE id IN (?)", wanted)]
         for row in sorted(rows, key=lambda row: -row.id):
             if row.id not in taken:
                 query = "SELECT * FROM tasks WHERE (alias = ? OR name = ?) AND replaced = 1 AND id < ? ORDER BY id"
-                earlier = [TaskRow(*found) for found in session.execute(query, (row.alias, row.name, row.id))]
+                earlier = [TaskRow.stored(found) for found in session.execute(query, (row.alias, row.name, row.id))]
                 taken.update(tree.id for tree in earlier)
                 families.append(with_holds(session, log, policies, [*earlier, row]))
 

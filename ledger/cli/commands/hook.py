@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 import shlex
 import sys
 
@@ -39,6 +40,8 @@ def command(task: str | None, workspace: str | None, no_files: bool, settings: b
 
     if settings:
         root = click.get_current_context().find_root().params
+        if re.search(r"://[^/]*:[^/]*@|[?&]password=", root["url"] or ""):
+            raise InvalidInputError("settings files get shared, and this URL has a password: put it in NODELEDGER_URL")
         shared = [("--ledger", root["url"]), *(("--mask", rule) for rule in root["mask"])]
         shared += [("--mask-field", field) for field in root["mask_field"]]
         before, after = (

@@ -1,0 +1,17 @@
+"""Stored rows are not trusted, and SQLite lets a damaged cell hold any type."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, ValidationError, convert
+
+from blobstore.errors import IntegrityError
+
+Count = Annotated[int, Meta(ge=0, lt=2**62)]
+
+
+def checked(found: object, shape: Any, what: str) -> Any:
+    """Return `found` as `shape`, or raise."""
+    try:
+        return convert(found, shape, builtin_types=(bytes,))
+    except ValidationError as error:
+        raise IntegrityError(f"{what} is damaged ({error}); run `nodeledger verify`") from error
