@@ -60,6 +60,8 @@ class DurableTask:
         self._begun = 0
         self._failures: deque[tuple[BaseException, NodeId, int]] = deque(maxlen=_REMEMBERED_FAILURES)
         self._is_writing = False
+        self._other_tasks: list[asyncio.Task[object]] = []
+        self._last_head: NodeId | None = None
 
     @property
     def is_guest(self) -> bool:
@@ -67,7 +69,7 @@ class DurableTask:
 
     @property
     def head(self) -> NodeId:
-        return self.task.durable_head
+        return self._last_head or self.task.head
 
     def resume(self, records: Records, policy: Policy, reader: Task | None = None) -> Replay:
         self.session, self.policy = records.session, policy
@@ -179,7 +181,9 @@ class DurableTask:
                 files.advance(replay.records.target)  # The directory must not be left in the past.
             if not self.policy.strict:
                 self._write_ending(error, look=files is not None and not stopped_early)
+            self._last_head = self.task.head
             self._failures.clear()
+            self._other_tasks.clear()
 
     def _write_ending(self, error: BaseException | None, *, look: bool) -> None:
         waits = []
@@ -246,7 +250,15 @@ class DurableTask:
         """Say whether another part of the program could make its calls while this one waits."""
         if self.uses_threads or threading.get_ident() != self.thread:
             return True
-        return call.is_async and bool(running_tasks() - self.earlier_tasks - {asyncio.current_task()})
+        if not call.is_async:
+            return False
+        # Listing the tasks takes time in proportion to their number, so the list is kept while it has a live one.
+        others, here = self._other_tasks, asyncio.current_task()
+        while others and others[-1].done():
+            others.pop()
+        if not any(task is not here and not task.done() for task in reversed(others)):
+            others[:] = running_tasks() - self.earlier_tasks
+        return any(task is not here for task in others)
 
     def _others(self, call: Call) -> Iterator[Call]:
         callers: set[Scope] = set()

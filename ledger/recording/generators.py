@@ -81,7 +81,7 @@ def wrap_generator(function: Callable[..., Any], prepare: Prepare) -> Callable[.
     return recorded
 
 
-def _first_step(generator: AsyncGenerator[Any, Any]) -> Any:
+def first_step(generator: AsyncGenerator[Any, Any]) -> Any:
     """Hide the generator from the loop, which would otherwise close it while its wrapper is closing it too."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, lambda _: None)
@@ -109,7 +109,7 @@ def wrap_async_generator(function: Callable[..., Any], prepare: Prepare) -> Call
         inside = Inside(call)
         try:
             generator = function(*args, **kwargs)
-            step = _first_step(generator)
+            step = first_step(generator)
             while True:
                 try:
                     with inside:

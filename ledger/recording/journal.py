@@ -59,7 +59,7 @@ class Journal:
         self._waiting: deque[Entry] = deque()
 
     def continue_from(self, node: Node) -> None:
-        self._task.head = self._task.durable_head = node.id
+        self._task.head = node.id
         self.snapshot, self.last = node.snapshot, (node.id, node.label)
 
     def post(self, entry: Entry) -> Callable[[], None]:

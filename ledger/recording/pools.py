@@ -96,7 +96,7 @@ class _Job:
         finally:
             if run:
                 run.close(error)
-            queue.flush_at_exit()  # A pool may kill its workers as soon as it has their results.
+            queue.flush_or_log()  # A pool may kill its workers as soon as it has their results.
 
     def _configure(self) -> None:
         here = settings()

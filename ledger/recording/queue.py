@@ -4,13 +4,15 @@ import atexit
 import logging
 import multiprocessing.util
 import os
+import sys
 import threading
 import time
 from collections import deque
 from contextlib import suppress
 from contextvars import Context
 
-from ledger.errors import FileSystemStateError, InvalidInputError, TraceSystemError
+from ledger.bridge import run_blocking
+from ledger.errors import FileSystemStateError, InvalidInputError, LedgerError, TraceSystemError
 from ledger.log.ids import NodeId, TaskId, new_task_id, now
 from ledger.recording.call import Call, collector
 from ledger.recording.nodes import add_call, describe
@@ -109,7 +111,7 @@ class Queue:
     def reset(self) -> None:
         """What a forked child inherits is its parent's to write."""
         self.pid = os.getpid()
-        self.idle = True
+        self.idle, self._is_exiting = True, False
         self._started: deque[Call] = deque()
         self._finished: deque[Call] = deque()
         self._unwritten: dict[QueuedTask, list[_Event]] = {}
@@ -123,7 +125,7 @@ class Queue:
         if self._failure is None:
             self._started.append(call)
             if self.idle:
-                self._rouse()
+                self._rouse(call)
 
     def finish(self, call: Call) -> Steps | None:
         """Return what the caller has to wait for, if anything."""
@@ -135,7 +137,7 @@ class Queue:
             self._size += size
         self._finished.append(call)
         if self.idle:
-            self._rouse()
+            self._rouse(call)
         if (self._size > MAX_QUEUED or call.destination.synchronous) and not collector.running:
             return self._make_room(0 if call.destination.synchronous else MAX_QUEUED)
         return None
@@ -154,11 +156,15 @@ class Queue:
             if lost:
                 raise FileSystemStateError(f"{lost} calls were not recorded; the log of `ledger` says why")
 
-    def flush_at_exit(self) -> None:
+    def flush_or_log(self) -> None:
         try:
             self.flush()
         except FileSystemStateError as error:
-            logger.error("at exit, %s", error)
+            logger.error("%s", error)
+
+    def flush_at_exit(self) -> None:
+        self._is_exiting = True
+        self.flush_or_log()
 
     def _make_room(self, size: int) -> Steps:
         def work() -> None:
@@ -168,8 +174,12 @@ class Queue:
 
         yield work
 
-    def _rouse(self) -> None:
+    def _rouse(self, call: Call) -> None:
         self.idle = False
+        if sys.version_info[:2] == (3, 12) and self._thread is None:
+            # This release starts no threads at exit, so the ledger's must be running by then.
+            with suppress(LedgerError):  # The writer meets the same error, and reports it.
+                Context().run(run_blocking, call.destination.settings.ledger().storage.unlock())
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="nodeledger-queue", daemon=True)
             # Children of `multiprocessing` leave without running `atexit`.
@@ -264,8 +274,8 @@ class Queue:
                 self._add(change, call, finished=finished)
             changes.append(change)
         if contested:
-            commit_blocking(*contested, once=True)
-        commit_blocking(*changes, once=repeat)
+            commit_blocking(*contested, once=True, inline=self._is_exiting)
+        commit_blocking(*changes, once=repeat, inline=self._is_exiting)
         self._release(destinations)
 
     def _add(self, change: Change, call: Call, *, finished: bool) -> None:
@@ -296,6 +306,9 @@ class Queue:
 queue = Queue()
 # The storage layer's handlers were registered earlier, so it closes after this flush and pauses after this lock.
 atexit.register(queue.flush_at_exit)
+# Earlier still, so that a write to S3 that is under way has its thread pools. They are shut down this way too.
+with suppress(RuntimeError):
+    threading._register_atexit(queue.flush_at_exit)  # type: ignore[attr-defined]
 os.register_at_fork(
     before=lambda: queue.writing.acquire(), after_in_parent=lambda: queue.writing.release(), after_in_child=queue.reset
 )

@@ -151,7 +151,7 @@ class Replay:
                 returned = earlier.returned
                 if earlier.done:
                     continue
-            yield Wait(returned, _TURN_PATIENCE)
+            yield Wait(returned, PATIENCE if earlier.claimed else _TURN_PATIENCE)
             if self.outstanding == before:
                 return
 

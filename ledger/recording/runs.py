@@ -44,7 +44,7 @@ class Run(Generic[T]):
 
     @property
     def head(self) -> str:
-        """The label of the node that the run has got to."""
+        """The label of the node that the run has got to, or at which it ended."""
         durable, replay = self._durable, self._durable.replay
         if replay and replay.outstanding and not replay.is_live and not durable.closed:
             return replay.reached.label

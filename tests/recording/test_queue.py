@@ -65,6 +65,17 @@ outer()
     assert book.verify().ok
 
 
+def test_a_large_value_is_saved_at_exit(any_book):
+    run_python(PRELUDE + "echo(os.urandom(3_000_000))", any_book.url)
+    assert len(any_book.node("echo").result) == 3_000_000
+
+
+def test_a_call_from_a_thread_that_outlives_the_main_one_is_saved(any_book):
+    code = "import threading; threading.Thread(target=lambda: (time.sleep(0.3), echo(os.urandom(3_000_000)))).start()"
+    run_python(PRELUDE + code, any_book.url)
+    assert len(any_book.node("echo").result) == 3_000_000
+
+
 def test_a_run_needs_no_orderly_exit(book):
     run_python(PRELUDE + "with ledger.run('task'):\n echo(1)\n os._exit(0)", book.url)
     assert results(book) == [1]

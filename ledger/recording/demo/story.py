@@ -80,7 +80,7 @@ def _carry_on(led: ledger.BlockingLedger, task: str, first: Path, second: Path) 
     yield Scene("Fork", [f"A second agent starts from node_001 to {agent.DOCUMENT}. Its tests fail: {failure}."])
 
     explanation = led.masked().why(f"{task}:{fork.head}", against=f"{task}:{resumed.head}")
-    yield Scene("Why", list(explanation_lines(explanation)))
+    yield Scene("Why", "\n".join(explanation_lines(explanation)).splitlines())
 
     trace = led.masked().trace(task)
     merged = trace.get_node(resumed.trace.merge_nodes(resumed.head, fork.head))
