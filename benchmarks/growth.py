@@ -2,13 +2,17 @@
 
 import asyncio
 import json
+import os
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import ledger
 from benchmarks.harness import Row, scratch, text
@@ -44,7 +48,18 @@ async def build(url: Path, events: int) -> None:
             await commit(*changes)
         start = time.perf_counter()
         await led.search("xylophone")
-        print(time.perf_counter() - start)
+        url.with_suffix(".indexing").write_text(str(time.perf_counter() - start))
+
+
+@contextmanager
+def built(events: int) -> Iterator[Path]:
+    """Yield a ledger of this many events. BENCH_LEDGERS can name a folder that keeps them between runs."""
+    with scratch() as folder, patch.dict(os.environ, NODELEDGER_KEY="a key for benchmarks, and not a secret"):
+        url = Path(os.environ.get("BENCH_LEDGERS") or folder) / f"events-{events}"
+        if not url.with_suffix(".indexing").exists():
+            shutil.rmtree(url, ignore_errors=True)
+            in_new_process("build", url, events)
+        yield url
 
 
 async def measure(url: Path) -> dict[str, float]:
@@ -96,10 +111,13 @@ def in_new_process(*arguments: object) -> str:
 
 def run(quick: bool) -> Iterator[Row]:
     sizes = 10_000, 100_000 if quick else 1_000_000
-    with scratch() as folder:
-        indexing = [float(in_new_process("build", folder / str(size), size)) for size in sizes]
-        small, large = (json.loads(in_new_process("measure", folder / str(size))) for size in sizes)
-        checked = [json.loads(in_new_process("verify", folder / str(size))) for size in sizes]
+    indexing, reads, checked = [], [], []
+    for size in sizes:
+        with built(size) as url:
+            indexing.append(float(url.with_suffix(".indexing").read_text()))
+            reads.append(json.loads(in_new_process("measure", url)))
+            checked.append(json.loads(in_new_process("verify", url)))
+    small, large = reads
     at, beside = f"{sizes[1]:,} events", f"{sizes[0]:,} events"
     for name in list(small)[:-1]:
         yield Row(f"{name}, {at}", "ms", large[name], beside, small[name], 0.5)

@@ -115,7 +115,8 @@ READABLE = [
     '\x1b[32m@app.route getpass("Password: ") or die("x")',
     'password = "$DB_PASSWORD"; the token 9fceb02d; --password-stdin; the secret administration_interface',
     "-rw-r--r-- 1 501 200 4096 Jan; sizes: 512 768 1024; mem 16106127360 bytes; user@host.local:~$ font@2x.woff",
-    "class User:\n    password: SecretStr\nlogin(\n    password=hashed,\n    password=read(x),\n)\nthe password is incorrect.",
+    "class User:\n    password: SecretStr\nlogin(\n    password=hashed,\n    password=read(x),\n)",
+    "the password is incorrect.",
     "git@github.com:a/b.git left-pad@1.3.0 logo@2x.png 192.168.100.1000 http://localhost:8080/a@b",
 ]
 
