@@ -8,6 +8,7 @@ from msgspec import DecodeError, Struct, msgpack
 from blobstore.blob import DIGEST_SIZE, Digest
 from blobstore.compression import DENSE, compress, decompress
 from blobstore.errors import IntegrityError
+from blobstore.sql.cells import Count
 
 FRAME_SIZE = 256 * 1024
 PACK_MAGIC = b"nodeledger pack 1\n"
@@ -17,8 +18,8 @@ class Copy(Struct, array_like=True, gc=False):
     """A range of another blob."""
 
     source: Digest
-    offset: int
-    length: int
+    offset: Count
+    length: Count
 
 
 class Recipe(Struct, array_like=True):

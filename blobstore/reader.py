@@ -189,9 +189,13 @@ class Reader:
                     raise BlobCorruptError(digest, _MISMATCH)
                 else:
                     sources[source] = recipe_of(stored) if stored.is_recipe else stored.data
+            sizes = {source: each.size if isinstance(each, Recipe) else len(each) for source, each in sources.items()}
             deeper = []
             for copy, at in wanted:
                 content = sources[copy.source]
+                # Or one damaged length would have terabytes of zeros assembled before the digest could object.
+                if copy.offset + copy.length > sizes[copy.source]:
+                    raise BlobCorruptError(digest, "is damaged: its recipe copies past the end of another blob")
                 if isinstance(content, Recipe):
                     deeper += _place(content, copy.offset, copy.offset + copy.length, at, output)
                 else:

@@ -47,7 +47,12 @@ def one_thread():
         finally:
             asyncio._set_running_loop(loop)
 
-    with patch.object(SqliteDatabase, "submit", submit), patch("anyio.to_thread.run_sync", run_here):
+    # With no timers, a slow run makes the same calls as a fast one.
+    with (
+        patch.object(SqliteDatabase, "submit", submit),
+        patch("anyio.to_thread.run_sync", run_here),
+        patch("threading.Timer.start"),
+    ):
         yield
 
 

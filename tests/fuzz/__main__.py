@@ -23,6 +23,7 @@ FUZZERS = {
     "events": (parsers.events, 100_000),
     "frames": (parsers.frames, 100_000),
     "notes": (parsers.notes, 100_000),
+    "recipes": (stored.recipes, 2000),
     "packs": (stored.packs, 1000),
     "rows": (stored.rows, 1000),
     "folders": (stored.folders, 1000),

@@ -7,9 +7,12 @@ from contextlib import closing
 
 from msgspec import msgpack
 
+import blobstore
 import ledger
 from blobstore import Blob
-from blobstore.frames import Frame
+from blobstore.catalog import FRAMES
+from blobstore.compression import DENSE, FAST
+from blobstore.frames import Copy, Frame, Recipe, Record, build_frame, recipe_record
 from ledger.trace.change import Change, NodeSpec
 from tests.faults.disk import read_files, write_files
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_packed
@@ -69,6 +72,37 @@ def rows(generator, database, url):
         database.execute(f"UPDATE OR REPLACE {table} SET {column} = ? WHERE {same_row}", (new, *row))
     except sqlite3.IntegrityError:
         database.execute(f"DELETE FROM {table} WHERE {same_row}", row)
+
+
+async def plant(store, frame):
+    """Put a frame in a store, unchecked."""
+    row = (1000, None, None, len(frame.body), frame.header, frame.body)
+    await store.database.write(lambda session: session.put(FRAMES, [row]))
+    store.catalog.invalidate()
+
+
+async def recipes(folder):
+    """A few recipes that copy from one another, in circles too, with ranges that may not exist."""
+    text = Blob.of(b"0123456789")
+    digests = [bytes([number]) * 32 for number in range(3)]
+    numbers = [0, 0, 0, 1, 2, 5, 10, 11, -1, 2**31, 2**40, 2**64 - 1]
+
+    def make_recipe(generator):
+        sources = generator.choices([text.digest] * 3 + digests, k=generator.randrange(4))
+        copies = [Copy(source, *generator.choices(numbers, k=2)) for source in sources]
+        return Recipe(generator.choice(numbers), [b"new"] * generator.randrange(2) + copies)
+
+    async def case(generator):
+        records = [Record(text.digest, text.data), *(recipe_record(d, make_recipe(generator)) for d in digests)]
+        shutil.rmtree(folder / "store", ignore_errors=True)
+        async with blobstore.open(folder / "store") as store:
+            await plant(store, build_frame(records, generator.choice((FAST, DENSE))))
+            await each_of(store.verify, lambda: store.read_range(digests[1], 1, 5))
+            assert await store.get(text.digest) == text.data
+            await store.get(digests[0])
+            raise AssertionError("a blob with another digest was returned")
+
+    return case
 
 
 async def folders(folder):

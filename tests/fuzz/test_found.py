@@ -3,9 +3,12 @@
 import pytest
 from msgspec import msgpack
 
+import blobstore
 import ledger
+from blobstore.frames import Copy, Recipe, build_frame, recipe_record
 from ledger.log.notes import Signer, VerifierKey, open_note
 from ledger.workspace.tree import FILE_MODE, decode_folder
+from tests.fuzz.stored import plant
 from tests.support import sql
 
 
@@ -23,6 +26,15 @@ def test_a_note_or_key_that_was_not_utf8_is_refused():
 def test_a_folder_with_an_impossible_entry_is_refused(entry):
     with pytest.raises(ledger.IntegrityError, match="not a snapshot folder"):
         decode_folder(bytes(32), msgpack.encode({b"name": entry}))
+
+
+@pytest.mark.parametrize(("offset", "length"), [(0, 2**28), (0, -4), (8, 3)])
+async def test_a_recipe_with_an_impossible_range_is_refused_before_it_is_assembled(tmp_path, offset, length):
+    async with blobstore.open(tmp_path / "store") as store:
+        record = recipe_record(bytes(32), Recipe(1, [Copy(await store.put(b"0123456789"), offset, length)]))
+        await plant(store, build_frame([record], 1))
+        with pytest.raises(blobstore.BlobCorruptError, match=r"past the end|recipe is damaged"):
+            await store.get(record.digest)
 
 
 @pytest.mark.parametrize("checks", ["text", 7])
