@@ -22,6 +22,7 @@ _MOST_TERMS = 8
 _WORTH_INDEXING = 32
 _FIRST_PAGE, _LARGEST_PAGE = 64, 512
 _FEW_NODES = 2000
+_FEW_BLOCKS = 4
 
 
 class _Hints:
@@ -29,7 +30,18 @@ class _Hints:
 
     def __init__(self, session: Session, terms: Sequence[Term], block: int | None = None) -> None:
         self.watermarks = watermarks(session) if terms else {}
-        self._rows = [look_up(session, term, block) for term in (UNINDEXED, *terms)] if self.watermarks else []
+        self._unindexed = look_up(session, UNINDEXED, block) if self.watermarks else {}
+        self._rows: list[dict[int, list[bytes]]] = []
+        self._blocks = set(self.watermarks)
+        """Those that have every term."""
+        for term in terms if self.watermarks else ():
+            narrowed = self._blocks if block is None and len(self._blocks) <= _FEW_BLOCKS else [block]
+            self._rows.append({n: rows for each in narrowed for n, rows in look_up(session, term, each).items()})
+            self._blocks.intersection_update(self._rows[-1])
+
+    def rules_out(self, block: int) -> bool:
+        complete = self.watermarks.get(block) == (block + 1) * BLOCK
+        return complete and block not in self._blocks and block not in self._unindexed
 
     def reached(self, block: int) -> int:
         stop = self.watermarks.get(block)
@@ -40,11 +52,11 @@ class _Hints:
         if block not in self.watermarks:
             return EVERY_EVENT
         events = 0
-        if all(block in rows for rows in self._rows[1:]):
+        if block in self._blocks:
             events = EVERY_EVENT
-            for rows in self._rows[1:]:
+            for rows in self._rows:
                 events &= unpack(rows[block])
-        return events | unpack(self._rows[0].get(block, ())) | EVERY_EVENT & -1 << self.reached(block) - block * BLOCK
+        return events | unpack(self._unindexed.get(block, ())) | EVERY_EVENT & -1 << self.reached(block) - block * BLOCK
 
 
 class Candidates:
@@ -65,7 +77,7 @@ class Candidates:
             await log.query(lambda session: self._allow(session, [self._query.task]))
         page, length = list[int](), _FIRST_PAGE
         for block in reversed(range(self._start // BLOCK, -(-stop // BLOCK))):
-            if self._allowed is not None and block not in self._allowed:
+            if known.rules_out(block) or (self._allowed is not None and block not in self._allowed):
                 continue
             hints, base, end = known, block * BLOCK, min((block + 1) * BLOCK, size)
             if terms and end - known.reached(block) >= _WORTH_INDEXING and not log.database.read_only:
