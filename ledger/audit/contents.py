@@ -60,7 +60,7 @@ class ContentCheck:
                     self._sound[digest] = None
                 else:
                     try:
-                        self._sound[digest] = fingerprint_of_stored(outcome or await self._blobs.get(digest))
+                        self._sound[digest] = fingerprint_of_stored(outcome or await self._blobs.get(digest), digest)
                     except (DecodeError, RecursionError, UnicodeDecodeError):
                         self._sound[digest] = Digest(b"")
         return errors

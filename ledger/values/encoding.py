@@ -24,6 +24,7 @@ _ITEM_COST = 16
 _REPR_LENGTH = 500
 
 _encode = json.Encoder().encode
+_decode = json.Decoder().decode
 _encode_sorted = json.Encoder(order="sorted").encode
 UNMASKED = Masker(None, MaskingRules(credentials=False, personal=False))
 """Escapes, and hides nothing: for bytes that are hashed with a key or sealed, and never stored as they are."""
@@ -239,6 +240,7 @@ def encode(
     return Encoded(Blob(digest, data, group), digest if canonical == data else digest_of(canonical), walk.exact)
 
 
-def fingerprint_of_stored(data: bytes) -> Digest:
-    """Compute the fingerprint of a stored value: the BLAKE3 of its JSON with keys sorted."""
-    return digest_of(_encode_sorted(json.decode(data)))
+def fingerprint_of_stored(data: bytes, digest: Digest | None = None) -> Digest:
+    """Compute the fingerprint of a stored value: the BLAKE3 of its JSON with keys sorted. `digest` may save a hash."""
+    canonical = _encode_sorted(_decode(data))
+    return digest if digest and canonical == data else digest_of(canonical)
