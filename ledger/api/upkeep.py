@@ -10,7 +10,6 @@ from ledger.bridge import blocking, run_blocking
 from ledger.errors import InvalidInputError, TraceNotInitializedError
 from ledger.log.ids import now
 from ledger.log.locations import Url, resolve_url
-from ledger.trace.lookup import find_task_row
 
 if TYPE_CHECKING:
     from ledger.audit.upkeep import Backup, Compaction, Erasure, ErasureRecord, Hold
@@ -49,14 +48,14 @@ class UpkeepMethods(LedgerBase):
         """
         from ledger.audit.upkeep.erasure import erase
         from ledger.audit.upkeep.policies import baggage_terms
-        from ledger.audit.upkeep.selection import Selection, task_to_erase
+        from ledger.audit.upkeep.selection import Selection, chosen_task
 
         if task is None and baggage is None and older_than is None:
             raise InvalidInputError("say what to erase: a task, a baggage value or an age")
         terms = [] if baggage is None else baggage_terms(self.storage, baggage)
         idle_since = None if older_than is None else _past(older_than)
         try:
-            row = None if task is None else await task_to_erase(self.storage, task, exact=missing_ok or not dry_run)
+            row = None if task is None else await chosen_task(self.storage, task, exact=missing_ok or not dry_run)
         except TraceNotInitializedError:
             # It may be gone because an erasure of it was cut short, which this finishes.
             result = await erase(self.storage, None, dry_run=dry_run, defer=defer)
@@ -86,10 +85,11 @@ class UpkeepMethods(LedgerBase):
         The reason is masked, but stays in the log for good: name a case, not a person.
         """
         from ledger.audit.upkeep.policies import place_hold
+        from ledger.audit.upkeep.selection import chosen_task
 
         if (task is None) == (baggage is None):
             raise InvalidInputError("a hold is on either a task or a baggage value")
-        row = None if task is None else await find_task_row(self.storage, task)
+        row = None if task is None else await chosen_task(self.storage, task, exact=False)
         return await place_hold(self.storage, row, baggage, reason)
 
     async def release_hold(self, hold_id: str) -> "Hold":

@@ -8,7 +8,7 @@ from blobstore.compaction import Compacted
 from blobstore.repacking import Policy
 from blobstore.sql import Session
 from ledger.audit.upkeep.erasure import record_erasures
-from ledger.audit.upkeep.policies import read_policies
+from ledger.audit.upkeep.policies import Holds
 from ledger.audit.upkeep.purge import claim_packs, collect, finish, packs_left_behind, purge_events, scrub, taking_turns
 from ledger.audit.upkeep.references import LogRoots
 from ledger.audit.upkeep.selection import Chosen, SelectedTask, Selection, select
@@ -48,7 +48,7 @@ async def compact(
             await log.settle()
             if own_packs:
                 await claim_packs(log)
-        chosen = await _apply_retention(log, dry_run=dry_run)
+        chosen = await _apply_retention(storage, dry_run=dry_run)
         expired = [tree for tree in chosen if not tree.holds]
         reached = None if dry_run else await purge_events(storage)
         roots = partial(LogRoots, log, recent_since, {tree.row.uuid for tree in expired})
@@ -68,15 +68,15 @@ async def compact(
     )
 
 
-async def _apply_retention(log: Log, *, dry_run: bool) -> list[Chosen]:
-    policies = await read_policies(log)
-    if policies.retention is None:
+async def _apply_retention(storage: Storage, *, dry_run: bool) -> list[Chosen]:
+    holds = await Holds.read(storage)
+    if (retention := holds.policies.retention) is None:
         return []
-    selection = Selection(idle_since=now() - policies.retention * 1_000_000, retention=policies.retention)
-    families = await select(log, selection, policies)
+    selection = Selection(idle_since=now() - retention * 1_000_000, retention=retention)
+    families, _ = await select(storage, selection, holds)
     if dry_run:
         return [tree for family in families for tree in family]
-    return await record_erasures(log, selection, policies, families)
+    return await record_erasures(storage, selection, holds, families)
 
 
 def _worth_shrinking(collected: Compacted, stored: int) -> bool:

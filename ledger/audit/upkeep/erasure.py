@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from blobstore.sql import Session
 from ledger.audit.upkeep.paging import pages_of
-from ledger.audit.upkeep.policies import LegalHoldError, Policies, read_policies
+from ledger.audit.upkeep.policies import Holds, LegalHoldError
 from ledger.audit.upkeep.purge import blank_leaves, drop_caches, packs_left_behind, purge, purge_events
 from ledger.audit.upkeep.receipts import sign_receipt
 from ledger.audit.upkeep.references import Holder, find_holders
@@ -70,8 +70,14 @@ async def erase(storage: Storage, selection: Selection | None, *, dry_run: bool,
     log, result = storage.log, Erasure(dry_run)
     if not dry_run:
         await log.check_writable()
-    policies = await read_policies(log)
-    families = await select(log, selection, policies) if selection else []
+    holds = await Holds.read(storage)
+    families, unmatched = await select(storage, selection, holds) if selection else ([], 0)
+    if unmatched:
+        result.out_of_reach.insert(
+            0,
+            f"{unmatched} other task{'s' * (unmatched != 1)} whose baggage was masked with a key that has been lost, "
+            "so that it cannot be matched. Erase those by id or by age.",
+        )
     chosen = [tree for family in families for tree in family]
     named = selection is not None and selection.task is not None and not dry_run
     if named:
@@ -80,7 +86,7 @@ async def erase(storage: Storage, selection: Selection | None, *, dry_run: bool,
         going = {tree.row.uuid: None for tree in chosen if not tree.holds}
         result.still_held_by = await find_holders(log, going) if going else []
     if selection and not dry_run:
-        chosen = await record_erasures(log, selection, policies, families)
+        chosen = await record_erasures(storage, selection, holds, families)
     result.tasks = [tree.described() for tree in chosen if not tree.holds]
     result.held = [tree.described() for tree in chosen if tree.holds]
     result.events = sum(task.events for task in result.tasks)
@@ -120,10 +126,10 @@ def _statement(result: Erasure, cause: str) -> dict[str, object]:
     }
 
 
-async def record_erasures(log: Log, selection: Selection, policies: Policies, families: list[Family]) -> list[Chosen]:
+async def record_erasures(storage: Storage, selection: Selection, holds: Holds, families: list[Family]) -> list[Chosen]:
     """Append the events that erase these tasks. Return each task as it was then, or with the holds that kept it."""
     outcome: list[Chosen] = []
-    waiting = deque(families)
+    log, waiting = storage.log, deque(families)
     while waiting:
         batch: list[Family] = []
         leaves: dict[TaskId, list[int]] = {}
@@ -133,16 +139,16 @@ async def record_erasures(log: Log, selection: Selection, policies: Policies, fa
             for row, _ in family:
                 leaves[row.uuid] = [seq async for page in pages_of(log, row.uuid) for seq, _ in page]
                 events += row.events
-        while (decided := await _commit(log, selection, policies, batch, leaves)) is None:
-            policies = await read_policies(log)
-            if selection.retention not in (None, policies.retention):
+        while (decided := await _commit(log, selection, holds, batch, leaves)) is None:
+            holds = await Holds.read(storage)
+            if selection.retention not in (None, holds.policies.retention):
                 return outcome
         outcome += decided
     return outcome
 
 
 async def _commit(
-    log: Log, selection: Selection, policies: Policies, batch: list[Family], checked: dict[TaskId, list[int]]
+    log: Log, selection: Selection, holds: Holds, batch: list[Family], checked: dict[TaskId, list[int]]
 ) -> list[Chosen] | None:
     """Decide again under the write lock. Return None if the policies have changed, and nothing was written."""
     decided: list[list[Chosen]] = []
@@ -151,14 +157,15 @@ async def _commit(
     def decide(session: Session) -> bool:
         index = log.state.index
         del decided[:], doomed[:], draft.events[1:]
-        if not policies.is_current(session, index):
+        if not holds.policies.is_current(session, index):
             return False
+        holds.catch_up(session)
         decided.append([])
         for family in batch:
             rows = [row for tree in family if (row := index.task(session, tree.row.uuid))]
             if not rows or not selection.is_old_enough(rows[-1]):
                 continue
-            for tree in with_holds(session, log, policies, rows):
+            for tree in with_holds(session, holds, rows):
                 decided[0].append(tree)
                 if not tree.holds:
                     row, known = tree.row, checked[tree.row.uuid]

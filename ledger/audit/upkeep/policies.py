@@ -1,20 +1,24 @@
 """Legal holds and the retention policy: notes in a stream of the log, so that each change is signed and stays."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from msgspec import json
 
 from blobstore.sql import Session
+from ledger.audit.upkeep.carriers import Carriers, secret_since
 from ledger.audit.upkeep.paging import pages_of
 from ledger.errors import InvalidInputError, LedgerError, LimitError
 from ledger.log import Draft, Log
 from ledger.log.events import Noted, new_event
 from ledger.log.ids import POLICIES, format_id
 from ledger.log.index import Index, TaskRow
+from ledger.log.state import LogState
 from ledger.projections.search import moment
 from ledger.trace.storage import Storage
 
@@ -42,6 +46,7 @@ class Hold:
 class _Placed(NamedTuple):
     facts: dict[str, Any]
     time: int
+    seq: int
 
 
 @dataclass
@@ -58,27 +63,50 @@ class Policies:
         row = index.task(session, POLICIES)
         return (row.events if row else 0) == self.events
 
-    def holds_on(self, session: Session, index: Index, task: TaskRow) -> list[str]:
+
+class Holds:
+    """The holds in force, arranged so that a task costs the same however many there are."""
+
+    def __init__(self, policies: Policies, state: LogState) -> None:
+        self.policies, self._state = policies, state
+        self._by_subject = defaultdict[str | int, list[str]](list)
+        self._secret_since = secret_since(state)
+        self._blind: list[str] = []
+        """Placed on baggage with a secret since lost, so there is no telling which later events they cover."""
+        terms: list[int] = []
+        for identifier, (facts, _, seq) in policies.placed.items():
+            if identifier in policies.released:
+                continue
+            terms += facts.get("terms", ())
+            for subject in facts["terms"][:1] if "terms" in facts else (facts["task"], facts["alias"]):
+                self._by_subject[subject].append(identifier)
+            if "terms" in facts and seq < self._secret_since:
+                self._blind.append(identifier)
+        self._carriers = Carriers(terms)
+
+    @classmethod
+    async def read(cls, storage: Storage) -> "Holds":
+        policies = await read_policies(storage.log)
+        holds = await storage.log.read(lambda _: cls(policies, storage.log.state))
+        await holds._carriers.read_earlier(storage)
+        return holds
+
+    def catch_up(self, session: Session) -> None:
+        """Call this before `on`, once in each transaction."""
+        self._carriers.catch_up(session, self._state)
+
+    def on(self, session: Session, task: TaskRow) -> list[str]:
         """Return the ids of the holds that cover a task. A hold on a name covers each tree of that name."""
-        return [
+        terms, placed = self._carriers.terms_of(task), self.policies.placed
+        found = {
             identifier
-            for identifier, (facts, _) in self.placed.items()
-            if identifier not in self.released
-            and (
-                has_terms(session, index, task, facts["terms"])
-                if "terms" in facts
-                else facts["task"] == format_id(task.uuid) or facts["alias"] == (task.alias or b"").hex()
-            )
-        ]
-
-
-def has_terms(session: Session, index: Index, task: TaskRow, terms: Sequence[int]) -> bool:
-    """Say whether each baggage value is on the task or on one of its nodes."""
-    query = "SELECT 1 FROM task_events e CROSS JOIN terms x WHERE e.task = ? AND x.term = ? AND x.seq = e.seq LIMIT 1"
-    recent = index.task_events.get(task.id, ())
-    return all(
-        any((term, seq) in index.terms for seq in recent) or session.execute(query, (task.id, term)) for term in terms
-    )
+            for subject in (format_id(task.uuid), (task.alias or b"").hex(), *terms)
+            for identifier in self._by_subject.get(subject, ())
+            if terms.issuperset(placed[identifier].facts.get("terms", ()))
+        }
+        if self._blind and self._state.index.events_of(session, task.id, self._secret_since, 1):
+            found.update(self._blind)
+        return sorted(found, key=lambda identifier: placed[identifier].seq)
 
 
 def baggage_terms(storage: Storage, baggage: Mapping[str, Any]) -> list[int]:
@@ -86,12 +114,15 @@ def baggage_terms(storage: Storage, baggage: Mapping[str, Any]) -> list[int]:
     if not isinstance(baggage, Mapping) or not baggage:
         raise InvalidInputError(f"baggage must map at least one key to a value, not {baggage!r}")
     for path, value in baggage.items():
-        if not isinstance(path, str) or not isinstance(value, str | int | float):
+        if not isinstance(path, str) or not isinstance(value, str | int | float | UUID):
             raise InvalidInputError(f"baggage matches one text or number at a dotted path, not {path!r}: {value!r}")
         if isinstance(value, str) and "[masked:" in value:
             raise InvalidInputError(f"give the real value of {path}, not the token that stands for it")
     return [
-        storage.baggage_term(path, value if isinstance(value, str) else json.encode(value).decode())
+        storage.baggage_term(
+            path,
+            str(value) if isinstance(value, UUID) else value if isinstance(value, str) else json.encode(value).decode(),
+        )
         for path, value in baggage.items()
     ]
 
@@ -99,13 +130,13 @@ def baggage_terms(storage: Storage, baggage: Mapping[str, Any]) -> list[int]:
 async def read_policies(log: Log) -> Policies:
     policies = Policies()
     async for page in pages_of(log, POLICIES):
-        for _, event in page:
+        for seq, event in page:
             policies.events += 1
             note = event.body
             if not isinstance(note, Noted):
                 continue
             if note.topic == "hold":
-                policies.placed[note.facts["id"]] = _Placed(note.facts, event.time)
+                policies.placed[note.facts["id"]] = _Placed(note.facts, event.time, seq)
             elif note.topic == "release":
                 policies.released.setdefault(note.facts["id"], event.time)
             elif note.topic == "retention":
@@ -116,14 +147,15 @@ async def read_policies(log: Log) -> Policies:
 async def list_holds(log: Log, *, released: bool = False) -> list[Hold]:
     policies = await read_policies(log)
 
-    def describe(session: Session, identifier: str, facts: dict[str, Any], time: int) -> Hold:
+    def describe(session: Session, identifier: str, placed: _Placed) -> Hold:
+        facts, time, _ = placed
         row = log.state.index.task_named(session, bytes.fromhex(facts["alias"])) if "alias" in facts else None
         ended = moment(policies.released[identifier]) if identifier in policies.released else None
         name, keys = row.name if row else None, facts.get("keys", [])
         return Hold(identifier, name, facts.get("task"), keys, facts["reason"], moment(time), ended)
 
     wanted = {key: placed for key, placed in policies.placed.items() if released or key not in policies.released}
-    return await log.read(lambda session: [describe(session, key, *placed) for key, placed in wanted.items()])
+    return await log.read(lambda session: [describe(session, key, placed) for key, placed in wanted.items()])
 
 
 async def place_hold(storage: Storage, task: TaskRow | None, baggage: Mapping[str, Any] | None, reason: str) -> Hold:

@@ -7,12 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from blobstore.sql import Session
-from ledger.audit.upkeep.policies import Policies
-from ledger.errors import TraceNotInitializedError
-from ledger.log import Log
+from ledger.audit.upkeep.carriers import Carriers
+from ledger.audit.upkeep.policies import Holds
+from ledger.errors import InvalidInputError, TraceNotInitializedError
 from ledger.log.ids import TaskId, format_id, is_stream, parse_id
 from ledger.log.index import TaskRow
-from ledger.projections.search import Condition, moment
+from ledger.log.state import LogState
+from ledger.projections.search import Condition, all_of, moment
 from ledger.trace.lookup import find_task_row, task_named
 from ledger.trace.storage import Storage
 
@@ -61,12 +62,18 @@ Family = list[Chosen]
 """A task, after the earlier trees of its name that forced restarts replaced. They go in that order, or not at all."""
 
 
-async def task_to_erase(storage: Storage, reference: str, *, exact: bool) -> TaskRow:
+async def chosen_task(storage: Storage, reference: str, *, exact: bool) -> TaskRow:
     """With `exact`, a prefix is not enough: erasing `run-1` a second time must not take `run-10`."""
 
     def named(session: Session) -> TaskRow | None:
         row, uuid = task_named(storage, session, reference), parse_id(reference)
-        return row or (storage.log.state.index.task(session, TaskId(uuid)) if uuid and not is_stream(uuid) else None)
+        other = storage.log.state.index.task(session, TaskId(uuid)) if uuid and not is_stream(uuid) else None
+        if row and other and row.uuid != other.uuid:
+            raise InvalidInputError(
+                f"{reference} is the UUID of task {other.name}, and also the id of the task whose UUID is "
+                f"{format_id(row.uuid)}; name the one that you mean in that other way"
+            )
+        return row or other
 
     if row := await storage.log.read(named):
         return row
@@ -75,44 +82,50 @@ async def task_to_erase(storage: Storage, reference: str, *, exact: bool) -> Tas
     return await find_task_row(storage, reference)
 
 
-def with_holds(session: Session, log: Log, policies: Policies, rows: Sequence[TaskRow]) -> Family:
+def with_holds(session: Session, holds: Holds, rows: Sequence[TaskRow]) -> Family:
     """A hold on one tree also keeps the later ones: without them, the name would lead to the replaced tree again."""
-    holds: dict[str, None] = {}
+    keeping: dict[str, None] = {}
     family = []
     for row in rows:
-        holds |= dict.fromkeys(policies.holds_on(session, log.state.index, row))
-        family.append(Chosen(row, list(holds)))
+        keeping |= dict.fromkeys(holds.on(session, row))
+        family.append(Chosen(row, list(keeping)))
     return family
 
 
-async def select(log: Log, selection: Selection, policies: Policies) -> list[Family]:
-    """Return the selected tasks, oldest first."""
-    numbers = await log.query(partial(_matches, selection))
+async def select(storage: Storage, selection: Selection, holds: Holds) -> tuple[list[Family], int]:
+    """Return the selected tasks, oldest first, and how many others have baggage that cannot be matched."""
+    log, carriers = storage.log, Carriers(selection.terms)
+    await carriers.read_earlier(storage)
+    numbers = await log.query(partial(_matches, selection, carriers, log.state))
     taken: set[int] = set()
     families: list[Family] = []
 
     def page(wanted: list[int], session: Session) -> None:
         rows = [TaskRow.stored(row) for row in session.execute_in("SELECT * FROM tasks WHERE id IN (?)", wanted)]
+        holds.catch_up(session)
         for row in sorted(rows, key=lambda row: -row.id):
             if row.id not in taken:
                 query = "SELECT * FROM tasks WHERE (alias = ? OR name = ?) AND replaced = 1 AND id < ? ORDER BY id"
                 earlier = [TaskRow.stored(found) for found in session.execute(query, (row.alias, row.name, row.id))]
                 taken.update(tree.id for tree in earlier)
-                families.append(with_holds(session, log, policies, [*earlier, row]))
+                families.append(with_holds(session, holds, [*earlier, row]))
 
     for start in range(0, len(numbers), _PAGE):
         await log.read(partial(page, numbers[start : start + _PAGE]))
-    return families[::-1]
+    return families[::-1], len(carriers.unreadable - {tree.row.uuid for family in families for tree in family})
 
 
-def _matches(selection: Selection, session: Session) -> list[int]:
+def _matches(selection: Selection, carriers: Carriers, state: LogState, session: Session) -> list[int]:
     conditions = [Condition("name IS NOT NULL")]
     if selection.task:
         conditions.append(Condition("id = ?", [selection.task.id]))
     if selection.idle_since is not None:
         conditions.append(Condition("updated < ?", [selection.idle_since]))
-    carriers = "id IN (SELECT n.task FROM terms x CROSS JOIN nodes n WHERE x.term = ? AND n.seq = x.seq)"
-    conditions += [Condition(carriers, [term]) for term in selection.terms]
-    where = " AND ".join(condition.sql for condition in conditions)
-    parameters = [parameter for condition in conditions for parameter in condition.parameters]
-    return [number for (number,) in session.execute(f"SELECT id FROM tasks WHERE {where} ORDER BY id DESC", parameters)]
+    where = all_of(conditions)
+    if not selection.terms:
+        query = f"SELECT id FROM tasks WHERE {where.sql} ORDER BY id DESC"
+        return [number for (number,) in session.execute(query, where.parameters)]
+    carriers.catch_up(session, state)
+    query = f"SELECT * FROM tasks WHERE {where.sql} AND id IN (?)"
+    rows = map(TaskRow.stored, session.execute_in(query, carriers.numbers(session), where.parameters))
+    return sorted((row.id for row in rows if carriers.terms_of(row).issuperset(selection.terms)), reverse=True)

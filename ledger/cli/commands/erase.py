@@ -7,6 +7,7 @@ import click
 
 from ledger.api.ledger import Ledger
 from ledger.audit.upkeep import Erasure, LegalHoldError, open_receipt
+from ledger.audit.upkeep.erasure import OUT_OF_REACH
 from ledger.audit.upkeep.selection import SelectedTask
 from ledger.cli.output import local_time, say, say_json, say_table, warn
 from ledger.cli.support import json_option, pairs, with_ledger
@@ -41,6 +42,8 @@ def _say_erasure(result: Erasure, receipt: Path | None) -> None:
     if result.held:
         say_tasks(f"Kept by a legal hold, {count(len(result.held), 'task')}:", result.held)
     if not result.tasks:
+        for line in result.out_of_reach[: -len(OUT_OF_REACH)]:
+            say(f"Out of reach: {line}")
         return
     if holders := result.still_held_by:
         say("Other tasks keep values or files that these also had, or used their output:")
