@@ -72,7 +72,7 @@ class Gate:
         """Make an admin token if there has never been a token. A ledger that takes no writes lends a reader's."""
         if not self._led.log.database.read_only:
             try:
-                await self._led.log.read(self._led.log.custody.clear_to_sign)
+                await self._led.log.check_writable()
             except (MissingKeyError, AdoptionRequiredError):
                 pass
             else:

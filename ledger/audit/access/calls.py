@@ -137,7 +137,9 @@ async def values_up_to(task: Task, digests: Iterable[Digest | None], size: int) 
 async def model_behind(task: Task, calls: Calls, node: Node) -> ModelCall | None:
     """Find the call whose model and prompt led to a node."""
     around = calls.around(node)
-    earlier = (each for each in islice(ancestry(node), _MODEL_REACH) if each.call.kind == "model")
+    # A call joins the tree when it ends, so the calls made inside it are among its ancestors.
+    models = (each for each in islice(ancestry(node), _MODEL_REACH) if each.call.kind == "model")
+    earlier = (each for each in models if each.started <= node.started)
     candidates = [*around, *islice(earlier, int(node.call.kind in ("tool", "step", "model")))]
     values = await task.values(each.blobs.get("context") for each in candidates)
     for each in candidates:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 from pygments.lexer import Lexer
 from pygments.lexers import find_lexer_class_for_filename
-from pygments.token import Token
+from pygments.token import Token, _TokenType
 from rapidfuzz.distance import Indel, Postfix, Prefix
 
 from ledger.server.site.drawing.values import text
@@ -39,7 +39,7 @@ def _lexer(name: str) -> Lexer | None:
 
 
 @lru_cache(maxsize=256)
-def _style(kind: object) -> str | None:
+def _style(kind: _TokenType) -> str | None:
     return next((style for family, style in _STYLES if kind in family), None)
 
 

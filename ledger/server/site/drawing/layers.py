@@ -47,7 +47,7 @@ def _columns(nodes: Sequence[str], edges: Sequence[tuple[str, str]]) -> dict[str
 
 def lay_out(nodes: Sequence[str], edges: Sequence[tuple[str, str]]) -> Layout:
     """Nodes of one column keep their given order where no edge says otherwise."""
-    column: dict[Hashable, int] = {node: place for node, place in _columns(nodes, edges).items()}
+    column: dict[Hashable, int] = dict(_columns(nodes, edges).items())
     routes: list[list[Hashable]] = []
     for source, target in edges:
         # Slots in the columns between keep a long edge clear of the boxes. Edges of one source share them.
@@ -82,7 +82,7 @@ def lay_out(nodes: Sequence[str], edges: Sequence[tuple[str, str]]) -> Layout:
         return _MARGIN + column[item] * _COLUMN, round(middle[item] - top)
 
     def path(route: list[Hashable]) -> str:
-        (x, y), parts = left_of(route[0]), []
+        (x, y), parts = left_of(route[0]), list[str]()
         for item in route[1:]:
             to_x, to_y = left_of(item)
             parts.append(

@@ -74,7 +74,7 @@ class Drawing:
             yield f'<span class="{kind}">{json.dumps(value)}</span>'
         elif depth > _DEEPEST or self._budget < 0:
             yield self._link(path, 0, f"Show {_count(value)}")
-        elif not start and (role := _role_of(value)):
+        elif isinstance(value, dict) and not start and (role := _role_of(value)):
             yield from self._message(role, value, path, depth)
         else:
             yield from self._items(value, path, depth, start)

@@ -33,7 +33,7 @@ class Patches(NamedTuple):
 
 async def patches(visit: Visit, old: Node | None, new: Node) -> Patches:
     start = visit.number("changes") or 0
-    found, total = await visit.view.file_patches(old and format_id(old.id), format_id(new.id), start, PATCHES)
+    found, total = await visit.view.file_patches(format_id(old.id) if old else None, format_id(new.id), start, PATCHES)
 
     def draw() -> list[tuple[FilePatch, list[PatchLine]]]:
         return [(each, patch_lines(each.path, each.text or "")) for each in found]
@@ -90,17 +90,19 @@ async def file(request: AnyRequest, node: FromPath[str]) -> Response[Any]:
     shown = lines[start : start + LINES]
     code = await anyio.to_thread.run_sync(coloured, path, [line.text for line in shown])
     runs = groupby(zip(shown, code, strict=True), key=lambda pair: pair[0].node_id)
-    author = subject.tree.find(visit.text("node") or versions[-1].node_id)
+    blocks = [(subject.tree.find(label), list(run)) for label, run in runs]
+    newest = max((node for node, _ in blocks), key=lambda node: node.call.number, default=subject.node)
+    author = subject.tree.find(visit.text("node")) if visit.text("node") else newest
     return visit.page(
         "file",
         subject=subject,
         path=path,
-        runs=[(subject.tree.find(label), list(run)) for label, run in runs],
+        runs=blocks,
         window=(start, start + len(shown), len(lines), LINES),
         problem=problem,
         versions=[(subject.tree.find(each.node_id), each) for each in versions[-_VERSIONS:][::-1]],
         version_count=len(versions),
-        detail=await details(visit, Subject(subject.task, subject.tree, subject.calls, author)),
+        detail=await details(visit, subject._replace(node=author)),
     )
 
 

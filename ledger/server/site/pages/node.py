@@ -37,7 +37,7 @@ _TITLES |= {"metrics": "Metrics", "state": "State"}
 
 
 class Change(NamedTuple):
-    index: int
+    event: int
     time: int
     what: str
     blobs: dict[str, Digest]

@@ -73,7 +73,7 @@ async function follow() {
     const response = await fetch(summary.dataset.pulse, { redirect: "manual" }).catch(() => null);
     const badge = one("[data-following]");
     badge.classList.toggle("lost", !response?.ok);
-    badge.textContent = response?.ok ? "Live" : "Not following";
+    badge.textContent = response?.ok ? "Following" : "Not following";
     if (response && !response.ok && response.status < 500) return;
     if (response?.ok && (await response.text()) !== summary.dataset.seen) await refresh();
   }

@@ -1,0 +1,88 @@
+import re
+import shutil
+
+import httpx
+import pytest
+from playwright.async_api import async_playwright
+
+import ledger
+from ledger.server import Server
+from tests.conftest import unavailable
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+class Visitor(httpx.AsyncClient):
+    """Asks for pages and sends forms as a browser does, but runs no script."""
+
+    def __init__(self, server):
+        headers = {"origin": server.url, "accept": "text/html"}
+        super().__init__(base_url=server.url, headers=headers, trust_env=False, timeout=30)
+
+    async def sign_in(self, secret, **fields):
+        return await self.post("/sign-in", data={"token": secret, **fields})
+
+    async def page(self, path, /, **query):
+        response = await self.get(path, params=query or None, follow_redirects=True)
+        assert response.status_code == 200, response.text[-1500:]
+        assert response.url.path != "/sign-in"
+        return response.text
+
+    async def send_form(self, path):
+        csrf = re.search(r'name="csrf" value="([^"]+)"', await self.page("/compare"))[1]
+        return await self.post(path, data={"csrf": csrf})
+
+
+@pytest.fixture
+async def local(sqlite_url):
+    async with ledger.open(sqlite_url) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def server(local):
+    async with Server(local, port=0, allow_hosts=["ledger.example"]) as running:
+        yield running
+
+
+@pytest.fixture
+async def visitor(server):
+    async with Visitor(server) as client:
+        yield client
+
+
+@pytest.fixture
+async def admin(server, visitor):
+    await visitor.sign_in(server.first_token.secret)
+    return visitor
+
+
+@pytest.fixture(scope="module")
+async def browser():
+    if not (program := shutil.which("chromium")):
+        unavailable("chromium is not on PATH")
+    async with (
+        async_playwright() as playwright,
+        await playwright.chromium.launch(executable_path=program, args=FLAGS) as it,
+    ):
+        yield it
+
+
+@pytest.fixture
+async def page(browser, server):
+    """A signed-in tab. The test fails if it logs an error, opens a dialog, or asks any other server for anything."""
+    faults, permissions = [], ["clipboard-read", "clipboard-write"]
+    size = {"width": 1360, "height": 820}
+    async with await browser.new_context(base_url=server.url, viewport=size, permissions=permissions) as context:
+        context.set_default_timeout(20_000)
+        tab = await context.new_page()
+        tab.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+        tab.on("pageerror", lambda error: faults.append(str(error)))
+        tab.on("dialog", lambda dialog: faults.append(dialog.message))
+        tab.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+        await tab.goto("/")
+        await tab.get_by_label("token").fill(server.first_token.secret)
+        await tab.get_by_role("button", name="Sign in").click()
+        await tab.wait_for_url("/")
+        yield tab
+    assert faults == []
