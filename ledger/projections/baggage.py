@@ -1,7 +1,9 @@
 """Search keys for baggage: one for each entry, and for each dotted path into an entry that is JSON."""
 
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -13,21 +15,45 @@ from ledger.log.events import term
 
 MAX_TERMS = 2000
 _MAX_DEPTH = 16
+_LONGEST_HEX = 3000  # Python refuses to write a much longer integer in decimal.
 
 
-def _entries(path: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
+def spelling(value: Any) -> str:
+    """Return the text by which a single value is indexed and matched."""
+    if isinstance(value, Enum):
+        return spelling(value.value)
+    return json.encode(value).decode() if value is None or isinstance(value, bool | float) else str(value)
+
+
+def _untagged(tagged: dict[str, Any]) -> Any:
+    """A UUID is matched by its text, a tuple as a list, and an instance by its fields."""
+    tag, value = tagged["$type"], tagged["value"]
+    if tag == "int":
+        return int(value, 16) if len(value) < _LONGEST_HEX else value
+    if tag == "bytes":
+        return b64decode(value).decode(errors="replace")
+    return value
+
+
+def _entries(path: str, value: Any, depth: int, *, in_text: bool = False) -> Iterator[tuple[str, str]]:
+    """`in_text` is for JSON that was given as text, where `$type` is a key like any other."""
+    keys_are_json = False
+    while not in_text and isinstance(value, dict) and "$type" in value and not keys_are_json:
+        keys_are_json, value = value["$type"] == "dict", _untagged(value)
     if isinstance(value, str):
         yield path, value
-        if not value.startswith(("{", "[")):
+        if not value.lstrip().startswith(("{", "[")):
             return
         with suppress(DecodeError, RecursionError):
-            value = json.decode(value)
+            value, in_text = json.decode(value), True
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else ((None, item) for item in value):
+            name = next(_entries("", json.decode(key), _MAX_DEPTH), ("", key))[1] if key and keys_are_json else key
             if depth < _MAX_DEPTH:
-                yield from _entries(path if key is None else f"{path}.{key}" if path else key, item, depth + 1)
+                inner = path if name is None else f"{path}.{name}" if path else name
+                yield from _entries(inner, item, depth + 1, in_text=in_text)
     elif not isinstance(value, str):
-        yield path, json.encode(value).decode()
+        yield path, spelling(value)
 
 
 def baggage_term(keyed_path: bytes) -> int:

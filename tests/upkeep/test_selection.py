@@ -1,7 +1,23 @@
+import enum
+from dataclasses import dataclass
+from datetime import date
+from uuid import UUID
+
 import pytest
 
 import ledger
 from tests.upkeep.support import assert_verifies, names
+
+USER = UUID("ca73e8a5-33dd-452c-96e1-ed3a83f1d9ce")
+
+
+@dataclass
+class Customer:
+    id: object
+
+
+class Tier(enum.Enum):
+    GOLD = "gold"
 
 
 def ids(tasks):
@@ -49,3 +65,25 @@ async def test_a_hold_on_several_values_needs_each_on_some_node(led):
     await led.hold(baggage={"user": "u1", "region": "eu"})
     result = await led.erase(baggage={"user": "u1"})
     assert (ids(result.tasks), ids(result.held)) == (["one"], ["both"])
+
+
+async def test_baggage_of_any_type_is_matched_by_its_plain_spelling(led):
+    cases = [
+        (USER, "user", str(USER)),
+        (Customer(USER), "user.id", USER),
+        (2**70, "user", str(2**70)),
+        (("a", "b"), "user", "b"),
+        ({"c"}, "user", "c"),
+        (Tier.GOLD, "user", "gold"),
+        (b"raw", "user", "raw"),
+        (date(2020, 1, 2), "user", "2020-01-02"),
+        ({7: "d", "$type": "e"}, "user.7", "d"),
+        (' {"$type": "Person", "id": "f"}', "user.id", "f"),
+        (True, "user", True),
+    ]
+    for number, (value, _, _) in enumerate(cases):
+        await led.trace(f"t{number}", baggage={"user": value})
+    for number, (_, path, given) in enumerate(cases):
+        assert ids((await led.erase(baggage={path: given}, dry_run=True)).tasks) == [f"t{number}"]
+    await led.hold(baggage={"user": str(USER)})
+    assert ids((await led.erase(older_than="0s", dry_run=True)).held) == ["t0"]

@@ -8,8 +8,6 @@ from datetime import datetime
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from msgspec import json
-
 from blobstore.sql import Session
 from ledger.audit.upkeep.carriers import Carriers, secret_since
 from ledger.audit.upkeep.paging import pages_of
@@ -19,6 +17,7 @@ from ledger.log.events import Noted, new_event
 from ledger.log.ids import POLICIES, format_id
 from ledger.log.index import Index, TaskRow
 from ledger.log.state import LogState
+from ledger.projections.baggage import spelling
 from ledger.projections.search import moment
 from ledger.trace.storage import Storage
 
@@ -110,7 +109,6 @@ class Holds:
 
 
 def baggage_terms(storage: Storage, baggage: Mapping[str, Any]) -> list[int]:
-    """Values that are not text match as JSON spells them, which is how they were indexed."""
     if not isinstance(baggage, Mapping) or not baggage:
         raise InvalidInputError(f"baggage must map at least one key to a value, not {baggage!r}")
     for path, value in baggage.items():
@@ -118,13 +116,7 @@ def baggage_terms(storage: Storage, baggage: Mapping[str, Any]) -> list[int]:
             raise InvalidInputError(f"baggage matches one text or number at a dotted path, not {path!r}: {value!r}")
         if isinstance(value, str) and "[masked:" in value:
             raise InvalidInputError(f"give the real value of {path}, not the token that stands for it")
-    return [
-        storage.baggage_term(
-            path,
-            str(value) if isinstance(value, UUID) else value if isinstance(value, str) else json.encode(value).decode(),
-        )
-        for path, value in baggage.items()
-    ]
+    return [storage.baggage_term(path, spelling(value)) for path, value in baggage.items()]
 
 
 async def read_policies(log: Log) -> Policies:
