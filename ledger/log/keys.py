@@ -53,9 +53,9 @@ class Secret:
     @classmethod
     def parse(cls, text: str) -> Self:
         root, _, signing = text.strip().partition(":")
-        if len(root) < _MIN_SECRET:
+        if len(root) < _MIN_SECRET or not text.strip().isprintable():
             raise InvalidInputError(
-                f"a ledger's key is at least {_MIN_SECRET} random characters, without a colon: "
+                f"a ledger's key is at least {_MIN_SECRET} random characters on one line, without a colon: "
                 "use the output of `nodeledger keys export` or, for a new ledger, of `openssl rand -hex 32`"
             )
         return cls(root, signing)
@@ -121,7 +121,9 @@ class Keyring:
 
     def _filed(self, origin: str) -> list[Secret]:
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            return [Secret.parse(line) for line in self.path(origin).read_text("utf-8-sig").split()]
+            return [
+                Secret.parse(line) for line in self.path(origin).read_text("utf-8-sig").splitlines() if line.strip()
+            ]
         return []
 
 

@@ -29,7 +29,8 @@ class Storage:
 
     def use(self, secret: Secret | None) -> None:
         if secret is not None and (self.secret is None or secret.root != self.secret.root):
-            self.secret, self.masker = secret, Masker(secret.masking_key, self.masker.rules)
+            self.masker = Masker(secret.masking_key, self.masker.rules)
+        self.secret = secret or self.secret
 
     def require_secret(self) -> Secret:
         if self.secret is None:

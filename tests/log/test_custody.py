@@ -47,6 +47,17 @@ def test_a_key_from_the_environment_is_never_written_down(sqlite_url, home, monk
         add(sqlite_url)
 
 
+def test_a_passphrase_works_as_a_key_through_a_rotation(sqlite_url, home, monkeypatch):
+    monkeypatch.setenv("NODELEDGER_KEY", "seven words make a good long passphrase")
+    with ledger.open(sqlite_url) as led:
+        led.rotate_key()
+        exported = led.export_key()
+    assert add(sqlite_url) == "node_001"
+    shutil.rmtree(home / "keys")
+    monkeypatch.setenv("NODELEDGER_KEY", exported)
+    assert add(sqlite_url) == "node_002"
+
+
 def test_a_copy_reads_and_verifies_but_must_be_adopted_to_be_written(sqlite_url, tmp_path):
     add(sqlite_url)
     first_key, copy = verify(sqlite_url).key, shutil.copytree(sqlite_url, tmp_path / "copy")

@@ -1,0 +1,52 @@
+"""Every released format version must open, whole, for ever. Never make a kept folder again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ledger
+from tests.released.story import MESSAGES, ODD, SOURCE, THINKING, double
+
+
+@pytest.fixture(params=["v1"])
+def kept(request, tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "kept")
+    facts = json.loads((folder / "facts.json").read_text())
+    monkeypatch.setenv("NODELEDGER_KEY", facts["secret"])
+    return folder, facts
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_kept_ledger_verifies_and_reads_exactly(kept, rebuilt):
+    folder, facts = kept
+    assert list((folder / "ledger/packs").iterdir())
+    with ledger.open(folder / "ledger") as led:
+        if rebuilt:
+            led.rebuild()
+        report = led.verify(key=facts["first_key"], checkpoint=facts["checkpoint"])
+        assert (report.problems, report.erased, report.checkpoint) == ([], 2, facts["checkpoint"])
+        trace = led.find_trace("for bob@example.com")
+        assert (trace.get_node("001").result, trace.load_thinking("001")) == (ODD, THINKING)
+        assert (trace.get_node("002").error, trace.get_node("013").action["arguments"]) == ("too slow", MESSAGES)
+        assert trace.load_code_file(trace.get_current_node(), "src/a.py") == SOURCE + "y = 2\n"
+        assert [line.node_id for line in trace.blame_file("015", "src/a.py")] == ["node_001", "node_001", "node_014"]
+        assert [node.node_id for node in led.search(status="failed", agent="coder")] == ["node_002"]
+
+
+def test_a_kept_ledger_replays_and_takes_more(kept):
+    ledger.configure(kept[0] / "ledger")
+    try:
+        with ledger.run("run", resume=True) as run:
+            assert (double(21), double(4)) == ((21, 42), (4, 8))
+    finally:
+        ledger.configure()
+    assert (run.replayed, run.head) == (1, "node_002")
+    with ledger.open(kept[0] / "ledger") as led:
+        assert led.verify(key=kept[1]["first_key"], checkpoint=kept[1]["checkpoint"]).ok
+
+
+def test_a_kept_bundle_verifies(kept):
+    report = ledger.verify_bundle(kept[0] / "task.bundle", key=kept[1]["first_key"])
+    assert (report.problems, report.events > 15) == ([], True)
