@@ -259,3 +259,20 @@ async def test_similarity_tells_a_paraphrase_from_another_subject(sqlite_url, tm
         assert near.similarity["output"] > 0.5 > 0.2 > far.similarity["output"]
         with pytest.raises(ledger.InvalidInputError, match="embedding model"):
             await led.compare("task:001", "task:002", model=str(tmp_path))
+
+
+async def test_a_saved_system_prompt_and_a_lone_parameter_are_causes(led):
+    for name, prompt, temperature in (("good", GOOD, 0), ("prompted", BAD, 0), ("hot", GOOD, 1)):
+        trace = await led.trace(name)
+        label = await trace.add_node({"type": "ask"}, name, context={"temperature": temperature, "request": name})
+        await trace.save_system_prompt(label, 1, prompt)
+    found = await led.why("prompted", against="good")
+    assert found.summary.endswith("in its system prompt.") and found.differences[0].right == BAD
+    assert (await led.why("hot", against="good")).summary.endswith("in its temperature.")
+
+
+async def test_a_task_with_a_colon_in_its_id_stands_for_its_current_node(led):
+    await (await led.trace("team:run")).add_node({"type": "ask"}, error="no")
+    assert (await led.why("team:run")).origin.reference == "team:run:node_001"
+    with pytest.raises(ledger.NodeNotFoundError):
+        await led.why("team:run:002")

@@ -7,8 +7,11 @@ from typing import Any
 
 import anyio
 
+from blobstore import Digest
 from ledger.audit.investigation.graph import Graph, Spot
 from ledger.audit.investigation.results import ComparedField, Difference, NodeComparison
+from ledger.projections.tree import Node
+from ledger.trace.state import PROMPT
 from ledger.values import UNMASKED, encode
 
 _MAX_DIFFERENCES = 50
@@ -22,12 +25,19 @@ def same(left: object, right: object) -> bool:
     return encode(left, UNMASKED, {}).fingerprint == encode(right, UNMASKED, {}).fingerprint
 
 
+def system_prompts(node: Node) -> dict[str, Digest]:
+    """Return what `save_system_prompt` kept on the node, by turn."""
+    return {name.removeprefix(PROMPT): digest for name, digest in node.attachments.items() if name.startswith(PROMPT)}
+
+
 async def fields_of(spot: Spot, *, contents: bool = True) -> dict[str, Any]:
     """Return a node's parts by name, with each entry of its context as one."""
     node, call = spot.node, spot.node.call
     roles = ("input", "output", "error", "metrics") if contents else ()
+    prompts = system_prompts(node)
     values = await spot.home.task.values(
-        (node.blobs.get(role) for role in ("context", *roles)), labels=(call.name, call.agent, call.version)
+        [*(node.blobs.get(role) for role in ("context", *roles)), *prompts.values()],
+        labels=(call.name, call.agent, call.version),
     )
     labels = {"name": call.name, "kind": call.kind, "status": node.status, "agent": call.agent, "version": call.version}
     fields: dict[str, Any] = {name: text and values.text(text) for name, text in labels.items()}
@@ -35,6 +45,8 @@ async def fields_of(spot: Spot, *, contents: bool = True) -> dict[str, Any]:
     for name, value in context.items() if isinstance(context, Mapping) else [("context", context)]:
         taken = name in labels or name in ("input", "output", "error", "metrics")
         fields[f"context.{name}" if taken else str(name)] = value
+    if prompts:
+        fields["system_prompts"] = {turn: values.get(digest) for turn, digest in prompts.items()}
     return fields | {role: values.get(node.blobs.get(role)) for role in roles}
 
 

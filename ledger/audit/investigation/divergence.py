@@ -4,16 +4,25 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from ledger.audit.investigation.compare import differences, fields_of, same
+from ledger.audit.investigation.compare import differences, fields_of, same, system_prompts
 from ledger.audit.investigation.failure import MAX_LISTED, MAX_VISITED, Trail, Walk, spread
 from ledger.audit.investigation.flow import Flow, Link
 from ledger.audit.investigation.graph import Graph, Spot
 from ledger.audit.investigation.results import Difference, Divergence, Explanation
 from ledger.projections.tree import Node, common_ancestor
 
-_SETTINGS = ("prompt", "prompt_hash", "model", "parameters", "tools", "description", "version")
+# Not every entry of a context: most others, such as the id of a request, differ between any two runs.
+_SETTINGS = (
+    *("prompt", "prompt_hash", "system_prompt", "system_prompts", "model", "parameters", "tools", "description"),
+    *("version", "temperature", "top_p", "top_k", "max_tokens", "stop", "seed", "reasoning_effort"),
+)
 _CODE = "source_hash"
-_WORDS = {"prompt_hash": "prompt", _CODE: "source code"}
+_WORDS = {
+    "prompt_hash": "prompt",
+    "system_prompt": "system prompt",
+    "system_prompts": "system prompt",
+    _CODE: "source code",
+}
 
 
 class Pair(NamedTuple):
@@ -112,7 +121,8 @@ async def _examine(pair: Pair, end: Spot) -> Finding:
     effects = ["status"] * (bad.status != good.status)
     effects += ["output"] * (bad.fingerprint("output") != good.fingerprint("output"))
     causes: list[str] = []
-    if bad.blobs.get("context") != good.blobs.get("context") or bad.call.version != good.call.version:
+    setups = [(node.blobs.get("context"), node.call.version, system_prompts(node)) for node in (bad, good)]
+    if setups[0] != setups[1]:
         ours, theirs = await fields_of(pair.bad, contents=False), await fields_of(pair.good, contents=False)
         causes = [name for name in (*_SETTINGS, _CODE) if not same(ours.get(name), theirs.get(name))]
     causes += ["input"] * (bad.fingerprint("input") != good.fingerprint("input"))

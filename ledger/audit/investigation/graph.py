@@ -117,16 +117,22 @@ class Graph:
             return found[0]
         name, _, label = reference.rpartition(":")
         try:
-            row = await self.task_row(name or reference)
-        except TraceSystemError:
+            return await self._find_in(name or reference, label if name else None)
+        except (TraceSystemError, InvalidInputError):
             if uuid:
                 raise NodeNotFoundError(f"there is no node {reference}") from None
+            if name:  # A task's id can have a colon of its own.
+                with suppress(TraceSystemError, InvalidInputError):
+                    return await self._find_in(reference, None)
             raise
+
+    async def _find_in(self, task: str, label: str | None) -> Spot:
+        row = await self.task_row(task)
         home = await self.load(row)
         tree = self._tasks[row.uuid][1]
-        node = tree.find(label) if name else tree.current
+        node = tree.current if label is None else tree.find(label)
         if node.id not in home.by_id:
-            raise NodeNotFoundError(f"{reference} was added just now; try again")
+            raise NodeNotFoundError(f"{task}:{node.label} was added just now; try again")
         return Spot(home, home.by_id[node.id])
 
     async def task_row(self, reference: str) -> TaskRow:
