@@ -242,3 +242,11 @@ def test_other_files_are_bad_input(tmp_path):
         Path(file := tmp_path / "file").write_bytes(content)
         done = run_command(tmp_path / "none", "verify", file)
         assert done.exit_code == 2 and "not a bundle" in done.stderr
+
+
+async def test_a_bundle_cannot_replace_the_ledger(sqlite_url):
+    async with ledger.open(sqlite_url) as led:
+        await led.trace("task")
+        with pytest.raises(ledger.LedgerError, match="is not replaced"):
+            await led.bundle("task", led.log.database.location)
+        assert (await led.verify()).ok
