@@ -19,6 +19,7 @@ from ledger.values.classes import class_name
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
+    from ledger.recording.arguments import Watched
     from ledger.recording.durable import DurableTask
     from ledger.recording.queue import QueuedTask
     from ledger.recording.records import Record
@@ -84,6 +85,7 @@ class Call(Scope, Copier):
     input: tuple[Encoded, Originals] | None = None
     match: tuple[object] | None = None
     """What the skill's `key` function gave."""
+    watched: "Watched | None" = None
     key: bytes | None = None
     occurrence = 0
     replayed: Replayed | None = None

@@ -16,6 +16,7 @@ from ledger.errors import InvalidInputError
 from ledger.log.events import KINDS, Kind
 from ledger.trace.change import MAX_NAME
 from ledger.values import UNMASKED, ClassRegistry, Encoded, Masker, Originals, encode, registered
+from ledger.values.classes import class_name
 
 _Parameter = inspect.Parameter
 _RECEIVERS = ("self", "cls")
@@ -70,12 +71,26 @@ class Definition:
         names = dict(getattr(function, "__globals__", {}))
         with suppress(TypeError, ValueError):  # It is not a plain function, or a variable has no value yet.
             names.update(inspect.getclosurevars(function).nonlocals)
-        classes = ClassRegistry(*_exception_classes(names), parent=registered)
+        classes = _Families(*_exception_classes(names), parent=registered)
         for annotation in getattr(function, "__annotations__", {}).values():
             holder = type("Holder", (), {"__annotations__": {"value": annotation}})
             with suppress(Exception):  # One by one, because a name may exist only for type checkers.
                 classes.add(typing.get_type_hints(holder, names, {})["value"])
         return classes
+
+
+class _Families(ClassRegistry):
+    """Naming a class, such as `BaseMessage`, admits its subclasses. Naming `object` or `dict` does not."""
+
+    def get(self, name: str) -> type | None:
+        if found := super().get(name):
+            return found
+        family = [kind for kind in list(self._classes.values()) if kind.__module__ not in ("builtins", "typing")]
+        for kind in family:
+            family += type.__subclasses__(kind)
+            found = kind if class_name(kind) == name else found  # Where a name was used twice, the later one wins.
+        self.add(found)
+        return found
 
 
 def _exception_classes(names: Mapping[str, Any]) -> Iterator[type]:

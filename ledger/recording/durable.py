@@ -1,6 +1,7 @@
 """Recording inside a run: each call is matched with the record, and is durable before it starts and returns."""
 
 import asyncio
+import logging
 import os
 import threading
 from collections import Counter, deque
@@ -10,6 +11,7 @@ from itertools import islice
 
 from ledger.errors import ReplayError
 from ledger.log.ids import NodeId, now
+from ledger.recording.arguments import CHANGED, State, Watched, exact_fingerprint
 from ledger.recording.call import Call, Replayed, Scope, collector
 from ledger.recording.files import RunFiles
 from ledger.recording.journal import Entry, Journal
@@ -20,9 +22,9 @@ from ledger.recording.settings import Settings
 from ledger.recording.steps import Steps
 from ledger.trace.change import Change, NodeSpec
 from ledger.trace.task import Task
-from ledger.values import UNMASKED, encode
 from ledger.values.classes import class_name
 
+logger = logging.getLogger("ledger")
 _MOST_IN_FLIGHT = 64
 _MOST_LISTED = 1000
 _REMEMBERED_FAILURES = 256
@@ -62,6 +64,7 @@ class DurableTask:
         self._is_writing = False
         self._other_tasks: list[asyncio.Task[object]] = []
         self._last_head: NodeId | None = None
+        self._replayed_states: dict[int, State] = {}
 
     @property
     def is_guest(self) -> bool:
@@ -89,6 +92,8 @@ class DurableTask:
     def match(self, call: Call) -> Steps:
         definition, caller = call.definition, call.caller
         assert caller is not None
+        if not definition.observed:
+            self._stay_stopped()
         fingerprint, is_exact = self._identity(call)
         digest = self.task.storage.require_secret().keyed_hash(
             b"call %b %b %b" % (fingerprint, self.job, ascii((definition.name, definition.version)).encode())
@@ -100,17 +105,29 @@ class DurableTask:
         slot = slot_of(call.key, call.occurrence)
         # A block may be added or removed without changing the place of the calls inside it.
         call.slot = caller.slot if definition.observed else slot
-        call.arguments = None
+        is_matched_whole = is_exact and call.match is None and not definition.fingerprints_only
+        if definition.function and call.chunks is None and is_matched_whole:
+            call.watched = Watched(shown_arguments(call))
         self._begun += not definition.observed
         if self.replay is None or caller.is_new:
-            call.is_new = True
+            call.is_new, call.arguments = True, None
             return
         try:
             yield from self.replay.decide(call, slot, is_exact=is_exact)
         finally:
             call.is_new &= not definition.observed
+            call.arguments = None
         if call.replayed and call.chunks is None:
             yield from self.deliver(call, call.replayed)
+
+    @property
+    def _refusal(self) -> ReplayError | None:
+        return self.replay.refusal if self.replay else None
+
+    def _stay_stopped(self) -> None:
+        """Agents catch any exception and try again. The second try has no record, and must not run for that."""
+        if self._refusal and not self.policy.strict:
+            raise ReplayError(f"the run cannot go on, because {self._refusal}") from self._refusal
 
     def deliver(self, call: Call, replayed: Replayed) -> Steps:
         replay, record, files = self.replay, replayed.record, self.files
@@ -120,6 +137,8 @@ class DurableTask:
             yield from replay.await_turn(call, record)
             if files and record.call.moves_head:
                 yield lambda: files.advance(node)
+        if call.watched and CHANGED in replayed.context:
+            call.watched.change_again(replayed.context[CHANGED], self._replayed_states)
         if replayed.error:
             self._failures.append((replayed.error, node.id, self._begun))
         replay.returned(record)
@@ -141,8 +160,13 @@ class DurableTask:
 
     def finish(self, call: Call, error: BaseException | None) -> Steps:
         self._open.pop(call, None)
-        if isinstance(error, ReplayError) and call.continues:
+        if call.continues and (self._refusal or isinstance(error, ReplayError)):
+            if error is None and not call.definition.observed:
+                self._stay_stopped()
             return  # The program did not fail. The call stays as the record has it.
+        watched, call.watched = call.watched, None
+        if watched and (changed := watched.changed()):
+            call.annotations = {**(call.annotations or {}), CHANGED: call.capture(changed)}
         if error is not None:
             self._failures.append((error, call.node, self._begun))
         elif self.replay and call.continues and not call.definition.observed and not self.replay.is_live:
@@ -176,6 +200,9 @@ class DurableTask:
             if replay and error is None and not self.is_guest:
                 replay.check_nothing_is_left()
         finally:
+            if self._refusal and error is None:
+                logger.error("the run was not finished, because %s", self._refusal)
+            error = self._refusal or error
             stopped_early = replay is not None and not self._is_writing and (replay.outstanding or error is not None)
             if files and replay and (stopped_early or self.policy.strict):
                 files.advance(replay.records.target)  # The directory must not be left in the past.
@@ -236,15 +263,12 @@ class DurableTask:
     def _identity(self, call: Call) -> tuple[bytes, bool]:
         """A hash of the unmasked arguments, so that a change of masking rules never changes a match."""
         action, originals = encode_input(call, self.task)
-        exclude = call.definition.exclude
-        if call.match is not None:
-            action = encode(call.match, UNMASKED, {})
-        elif originals:
-            action = encode({"type": call.name, "arguments": shown_arguments(call)}, UNMASKED, {})
-        if exclude and call.match is None:
-            hidden = [encode(call.arguments.get(name), UNMASKED, {}) for name in sorted(exclude)]
-            return action.fingerprint + b"".join(each.fingerprint for each in hidden if each.exact), action.exact
-        return action.fingerprint, action.exact
+        found: bytes | None = action.fingerprint
+        if call.match is not None or originals or not action.exact:
+            found = exact_fingerprint(call.match or {"type": call.name, "arguments": shown_arguments(call)})
+        excluded = sorted(call.definition.exclude) if call.match is None else ()
+        hidden = [exact_fingerprint(call.arguments.get(name)) or b"" for name in excluded]
+        return b"".join([found or action.fingerprint, *hidden]), found is not None
 
     def _is_concurrent(self, call: Call) -> bool:
         """Say whether another part of the program could make its calls while this one waits."""

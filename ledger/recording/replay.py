@@ -5,19 +5,22 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, cast
 
 from msgspec import json
 
 from ledger.bridge import run_blocking
 from ledger.errors import ReplayError
 from ledger.projections.tree import Node
+from ledger.recording.arguments import CHANGED, classes_among
 from ledger.recording.call import Call, Pause, Replayed
 from ledger.recording.records import PATIENCE, Record, Records
 from ledger.recording.steps import Steps, Wait
 from ledger.trace.task import Task
-from ledger.values import ClassRegistry
+from ledger.values import ClassRegistry, StoredObject
+from ledger.values.classes import REBUILDERS, flatten
 from ledger.values.display import printable
 
 OnPending = Literal["raise", "retry"]
@@ -66,6 +69,7 @@ class Replay:
         self.is_live = self.has_forked = False
         self.divergences: list[Divergence] = []
         self.passed_over: list[Record] = []
+        self.refusal: ReplayError | None = None
         self._follow(records)
 
     def _follow(self, records: Records) -> None:
@@ -135,7 +139,7 @@ class Replay:
             yield from record.await_cancellation()
             yield from self._run_again(call, record)
         elif not is_exact:
-            raise ReplayError(
+            self._refuse(
                 f"{call.name} takes an argument with no exact form, so it cannot be matched with {record.label}. "
                 "Give the skill key=, a function of its arguments that returns what tells its calls apart, "
                 "or name the argument in exclude=; then record it again"
@@ -214,11 +218,11 @@ class Replay:
         is_entered = call.definition.observed or self.records.has_begun_others(record)
         if not is_entered:
             if self._policy.strict:
-                raise ReplayError(f"{call.name} never finished when it was recorded, and a strict replay runs nothing")
+                self._refuse(f"{call.name} never finished when it was recorded, and a strict replay runs nothing")
             is_unknown = record.status in ("running", "cancelled")
             if is_unknown and not call.definition.may_repeat and self._policy.on_pending != "retry":
                 self._settle(record)
-                raise ReplayError(
+                self._refuse(
                     f"{call.name} started and never finished, so its outcome is unknown. Check whether it took "
                     'effect. To run it again, pass on_pending="retry" or mark the skill idempotent=True'
                 )
@@ -268,9 +272,9 @@ class Replay:
                 divergence = Divergence(self.reached.label, name, rival.call.name, node_id, self._compare(call, rival))
             self.divergences.append(divergence)
             if self._policy.strict:
-                raise ReplayError(str(divergence))
+                self._refuse(str(divergence))
             if self._policy.on_mismatch != "fork":
-                raise ReplayError(f'{divergence}\nTo go on from here as a new branch, pass on_mismatch="fork"')
+                self._refuse(f'{divergence}\nTo go on from here as a new branch, pass on_mismatch="fork"')
             logger.warning("the run forks here: %s", divergence)
             self._fork()
 
@@ -292,6 +296,14 @@ class Replay:
         shown = [printable(line[:_SHOWN_WIDTH]) for line in lines[:_SHOWN_LINES]]
         return "\n".join(shown) or "They differ in their key, in an excluded argument, or in how often they were made."
 
+    def _refuse(self, reason: str) -> NoReturn:
+        error = ReplayError(reason)
+        self.refusal = self.refusal or error
+        raise error
+
+    def _cannot_replay(self, call: Call, record: Record, reason: str) -> NoReturn:
+        self._refuse(f"{call.name} ({record.label}) cannot be replayed: {reason}")
+
     def _has_result(self, record: Record) -> bool:
         assert record.node is not None
         answered = record.node.call.status != "completed"
@@ -300,13 +312,19 @@ class Replay:
     def _load(self, call: Call, record: Record) -> None:
         if not self._has_result(record):
             why = "keeps only fingerprints" if "output" not in record.blobs else "returned a value with no exact form"
-            _refuse(call, record, f"it {why}. If it is safe to run again, mark the skill idempotent=True")
+            self._cannot_replay(call, record, f"it {why}. If it is safe to run again, mark the skill idempotent=True")
         digests = [record.blobs.get(role) for role in ("output", "error", "context")]
-        values, classes = run_blocking(self._task.values(digests, exact=True)), call.definition.classes
+        values = run_blocking(self._task.values(digests, exact=True))
+        classes = ClassRegistry(
+            *classes_among(call.arguments) if call.definition.function else (), parent=call.definition.classes
+        )
+        context = values.get(digests[2], {}, classes=classes)
         try:
             output = values.get(digests[0], classes=classes, strict=True)
+            if CHANGED in context:
+                values.get(digests[2], classes=classes, strict=True)
         except ReplayError as error:
-            _refuse(call, record, str(error))
+            self._cannot_replay(call, record, str(error))
         failure = None if record.status == "completed" else values.get(digests[1], classes=classes)
         raised = None
         if isinstance(failure, dict) and not (record.status == "cancelled" and call.chunks is not None):
@@ -315,20 +333,32 @@ class Replay:
             if not isinstance(raised, BaseException):
                 raised = values.get(digests[1], classes=_OWN_CLASSES).get("exception")
             if not isinstance(raised, BaseException):
-                _refuse(call, record, f"it raised {failure.get('type')}; pass that class to ledger.register()")
+                self._cannot_replay(
+                    call, record, f"it raised {failure.get('type')}; pass that class to ledger.register()"
+                )
+            if not revive:
+                raised = _with_message(raised, failure.get("message"))
         if call.chunks is not None and output is None:
             output = []
         call.node = record.call.id
-        call.replayed = Replayed(record, output, raised, values.get(digests[2], {}, classes=classes))
+        call.replayed = Replayed(record, output, raised, context)
+
+
+def _with_message(error: BaseException, message: object) -> BaseException:
+    """Agents show an error to their model, so its text must not change, even if a part such as a socket is lost."""
+    with suppress(Exception):
+        if not isinstance(message, str) or str(error) == message:
+            return error
+    kind = type(error)
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__str__": lambda _: message}
+    with suppress(TypeError):  # The class cannot be derived from.
+        error = REBUILDERS["exception"](type(kind.__name__, (kind,), names), cast(StoredObject, flatten(error)))
+    return error
 
 
 def _finish_of(record: Record) -> int:
     assert record.node is not None
     return record.node.added.seq
-
-
-def _refuse(call: Call, record: Record, reason: str) -> NoReturn:
-    raise ReplayError(f"{call.name} ({record.label}) cannot be replayed: {reason}")
 
 
 def _lines(stored: bytes, version: str | None) -> list[str]:

@@ -1,0 +1,111 @@
+"""What a replay needs of a call's arguments besides their values: the code they name, and changes made in place."""
+
+import inspect
+import marshal
+from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
+from contextlib import suppress
+from enum import Enum
+from typing import Any
+
+from ledger.errors import LimitError
+from ledger.values import UNMASKED, StoredObject, encode
+from ledger.values.classes import class_name
+
+CHANGED = "changed_arguments"
+"""The name, in a node's context, of the arguments that the call changed, as it left them."""
+
+
+def _by_name(value: Any) -> StoredObject | None:
+    """Stand for a class or a function, such as a response format. A lambda or a closure has no name of its own."""
+    code = inspect.unwrap(value) if inspect.isfunction(value) else value
+    is_named = inspect.isfunction(code) and code.__closure__ is None and code.__name__ != "<lambda>"
+    return StoredObject(class_name(code), None, "code") if is_named or isinstance(code, type) else None
+
+
+def classes_among(arguments: Mapping[str, Any]) -> Iterator[type]:
+    """Those that a call is handed, such as the format of a model's answer, may be rebuilt for it."""
+    kinds = (value if isinstance(value, type) else type(value) for value in arguments.values())
+    return (kind for kind in kinds if kind.__module__ != "builtins")
+
+
+def exact_fingerprint(value: Any) -> bytes | None:
+    """Of the unmasked value, or None if it has no exact form or is too large."""
+    try:
+        encoded = encode(value, UNMASKED, {}, fallback=_by_name)
+    except LimitError:
+        return None
+    return encoded.fingerprint if encoded.exact else None
+
+
+def _can_change(value: Any) -> bool:
+    if isinstance(value, MutableSequence | MutableMapping | MutableSet):
+        return True
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Enum)
+
+
+class State:
+    """A value's content at one moment. Built-in data is marshalled, which is much faster than encoding it."""
+
+    def __init__(self, value: Any) -> None:
+        self._marshalled = _marshalled(value)
+        self._fingerprint = None if self._marshalled else exact_fingerprint(value)
+        self.is_known = bool(self._marshalled or self._fingerprint)
+
+    def describes(self, value: Any) -> bool:
+        if self._marshalled and self._marshalled == _marshalled(value):
+            return True
+        # Equal values may be marshalled differently.
+        then = exact_fingerprint(marshal.loads(self._marshalled)) if self._marshalled else self._fingerprint
+        return then == exact_fingerprint(value)
+
+
+def _marshalled(value: Any) -> bytes | None:
+    with suppress(ValueError):
+        return marshal.dumps(value) if type(value) in (list, dict) else None
+    return None
+
+
+class Watched:
+    """The arguments that a call could change in place, such as a conversation that it appends to."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._before = {
+            name: (value, state)
+            for name, value in arguments.items()
+            if type(value) is not str and _can_change(value) and (state := State(value)).is_known
+        }
+
+    def changed(self) -> dict[str, Any]:
+        return {name: value for name, (value, state) in self._before.items() if not state.describes(value)}
+
+    def change_again(self, recorded: Mapping[str, Any], replayed: dict[int, State]) -> None:
+        """`replayed` has the state in which replayed calls left each object, by its id."""
+        for name, (value, before) in self._before.items():
+            # Otherwise another branch of the program changed it while the call ran, and has done so again.
+            if name in recorded and (before.describes(value) or replayed.get(id(value), before).describes(value)):
+                _overwrite(value, recorded[name])
+                replayed[id(value)] = State(value)
+
+
+def _overwrite(target: Any, source: Any) -> None:
+    """Parts that are the same stay the same objects, since the program may hold them elsewhere."""
+
+    def kept(old: Any, new: Any) -> Any:
+        return old if State(new).describes(old) else new
+
+    if isinstance(target, MutableMapping):
+        entries = {key: kept(target[key], new) if key in target else new for key, new in source.items()}
+        target.clear()
+        target.update(entries)
+    elif isinstance(target, MutableSequence):
+        items = list(map(kept, target, source))
+        target.clear()
+        target.extend(items + list(source)[len(items) :])
+    elif isinstance(target, MutableSet):
+        target.clear()
+        target |= source
+    else:
+        _overwrite(vars(target), vars(source))
+        for part in ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"):
+            if hasattr(source, part):
+                object.__setattr__(target, part, getattr(source, part))
