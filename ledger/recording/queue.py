@@ -221,7 +221,7 @@ class Queue:
         for pause in (*(() if self._failure else _RETRY_PAUSES), None):
             failure = None
             by_ledger: dict[Settings, list[QueuedTask]] = {}
-            for destination in self._unwritten:
+            for destination in sorted(self._unwritten, key=lambda each: self._unwritten[each][0][0].started):
                 by_ledger.setdefault(destination.settings, []).append(destination)
             for settings, destinations in by_ledger.items():
                 try:

@@ -212,3 +212,11 @@ def test_a_rule_that_raises_leaks_nothing(book):
     ledger.flush()
     assert b"private words" not in everything_stored(book.url)
     assert book.nodes()[0].result == "private words"
+
+
+def test_a_running_call_is_not_logged_ahead_of_earlier_ones(book):
+    with queue.queue.writing:
+        echo("first")
+        with ledger.skill("second"):
+            ledger.flush()
+    assert [name for name, _ in book.statuses()] == ["echo", "second"]
