@@ -45,8 +45,9 @@ class UpkeepMethods(LedgerBase):
 
         Finding the blobs that nothing else needs takes a pass over the ledger. With `defer`, the tasks and their
         events go now, and the next `compact` or `erase` removes the blobs. So it does if this call is cut short.
+        The UUID of a task that is already erased gives a new receipt for it.
         """
-        from ledger.audit.upkeep.erasure import erase
+        from ledger.audit.upkeep.erasure import erase, receipt_again
         from ledger.audit.upkeep.policies import baggage_terms
         from ledger.audit.upkeep.selection import Selection, chosen_task
 
@@ -59,6 +60,8 @@ class UpkeepMethods(LedgerBase):
         except TraceNotInitializedError:
             # It may be gone because an erasure of it was cut short, which this finishes.
             result = await erase(self.storage, None, dry_run=dry_run, defer=defer)
+            if again := await receipt_again(self.log, task or "", result):
+                return again
             if missing_ok:
                 return result
             raise

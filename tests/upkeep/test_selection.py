@@ -87,3 +87,13 @@ async def test_baggage_of_any_type_is_matched_by_its_plain_spelling(led):
         assert ids((await led.erase(baggage={path: given}, dry_run=True)).tasks) == [f"t{number}"]
     await led.hold(baggage={"user": str(USER)})
     assert ids((await led.erase(older_than="0s", dry_run=True)).held) == ["t0"]
+
+
+async def test_the_uuid_of_an_erased_task_gives_a_new_receipt(led):
+    trace = await led.trace("task", "question", baggage={"user": "u1"})
+    assert not (await led.erase(baggage={"user": "u1"}, defer=True)).purged
+    stated = await led.check_receipt((await led.erase(trace.id)).receipt)
+    assert stated["erased"] == [{"task": trace.id, "events": 1}]
+    assert (stated["purged"], stated["cause"], stated["still_held_by"]) == (True, "baggage", None)
+    with pytest.raises(ledger.TraceNotInitializedError):
+        await led.erase(str(USER))

@@ -16,7 +16,7 @@ from ledger.audit.upkeep.selection import Chosen, Family, SelectedTask, Selectio
 from ledger.errors import IntegrityError
 from ledger.log import Draft, Log
 from ledger.log.events import Erased, Noted, new_event
-from ledger.log.ids import ERASURES, TaskId, format_id
+from ledger.log.ids import ERASURES, TaskId, format_id, parse_id
 from ledger.projections.search import moment
 from ledger.trace.storage import Storage
 
@@ -103,6 +103,20 @@ async def erase(storage: Storage, selection: Selection | None, *, dry_run: bool,
     if named:
         _refuse_if_held(chosen)
     result.receipt = await sign_receipt(log, _statement(result, selection.cause if selection else "task"))
+    return result
+
+
+async def receipt_again(log: Log, task: str, finished: Erasure) -> Erasure | None:
+    """Give a receipt for a task that was erased earlier: by retention, deferred, or by a call that was cut short."""
+    uuid = parse_id(task)
+    records = [record for record in await list_erasures(log) if record.task == format_id(uuid)] if uuid else []
+    if not records:
+        return None
+    record = records[-1]
+    tasks = [SelectedTask("", record.task, record.events, record.erased_at, [])]
+    result = replace(finished, tasks=tasks, events=record.events, still_held_by=None)
+    if not result.dry_run:
+        result.receipt = await sign_receipt(log, _statement(result, record.cause) | {"erased_at": record.erased_at})
     return result
 
 

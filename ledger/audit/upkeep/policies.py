@@ -97,9 +97,10 @@ class Holds:
     def on(self, session: Session, task: TaskRow) -> list[str]:
         """Return the ids of the holds that cover a task. A hold on a name covers each tree of that name."""
         terms, placed = self._carriers.terms_of(task), self.policies.placed
+        subjects: list[str | int] = [format_id(task.uuid), (task.alias or b"").hex(), *terms]
         found = {
             identifier
-            for subject in (format_id(task.uuid), (task.alias or b"").hex(), *terms)
+            for subject in subjects
             for identifier in self._by_subject.get(subject, ())
             if terms.issuperset(placed[identifier].facts.get("terms", ()))
         }
