@@ -10,6 +10,7 @@ from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.bridge import blocking
 from ledger.errors import InvalidInputError
 from ledger.log.events import KINDS, STATUSES
+from ledger.projections.baggage import spelling
 from ledger.projections.search import (
     Condition,
     NodeQuery,
@@ -133,7 +134,7 @@ class TaskMethods(LedgerBase):
             fingerprint=None if fingerprint is None else parse_digest(fingerprint),
             since=None if since is None else parse_when(since),
             until=None if until is None else parse_when(until),
-            terms=[self.storage.baggage_term(path, str(value)) for path, value in (baggage or {}).items()],
+            terms=[self.storage.baggage_term(path, spelling(value)) for path, value in (baggage or {}).items()],
             conditions=scope,
             roots=fingerprint is not None,
         )

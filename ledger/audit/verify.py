@@ -340,5 +340,6 @@ async def verify(
         report.not_proved.append(f"That the first {start} events, their blobs and the tables are still stored intact.")
     elif not report.found("projection", "event", "storage"):
         report.proved.append("The tables of tasks and nodes agree with the log.")
+    report.not_proved.append("That the index of text hides no match: `search --scan` reads every value without it.")
     report.not_proved.append(ALWAYS_UNPROVED)
     return report

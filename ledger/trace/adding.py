@@ -96,7 +96,7 @@ def _add_node(
         error=error,
         metrics=flat_metrics(metrics),
         context=context,
-        baggage=baggage,
+        baggage={**task.baggage, **(baggage or {})} if task.baggage else baggage,
         state=state_snapshot,
         agent=agent,
         version=version,

@@ -40,6 +40,7 @@ async def open_task(
         if found and not force:
             if not exist_ok:
                 raise TraceAlreadyExistsError(f"task {found.name} already exists")
+            found.baggage = dict(start.get("baggage") or {})
             return found
         replaces = found.id if found else None
 
@@ -57,12 +58,11 @@ async def find_task_row(storage: Storage, reference: str) -> TaskRow:
     """Find a task by its id, its UUID, or a prefix that only one id has."""
 
     def exact(session: Session) -> TaskRow | None:
+        # The UUID first, or a task that is named after another's UUID could stand in for it.
+        storage.use(storage.log.custody.secret)
         uuid = parse_id(reference)
-        return (
-            task_named(storage, session, reference)
-            or (uuid and storage.log.state.index.task(session, TaskId(uuid)))
-            or None
-        )
+        row = storage.log.state.index.task(session, TaskId(uuid)) if uuid else None
+        return row if row and row.name is not None else task_named(storage, session, reference)
 
     row = await storage.log.read(exact)
     if row and row.name is not None:

@@ -1,6 +1,6 @@
 """A handle on one task: its checked tree, its values, and where this writer is in it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -57,6 +57,8 @@ class Task:
         self.position = Head(head, head)
         self.agent: str | None = None
         """As stored. It goes on each node that names no agent of its own."""
+        self.baggage: Mapping[str, Any] = {}
+        """Given on resuming, too late for the root, so it goes on each node that `add_node` adds."""
         self.has_written = False
         self.sealed_tokens: set[str] = set()
         self.primed = False

@@ -84,7 +84,7 @@ def test_a_sound_ledger_says_what_was_proved(sqlite_url, filled):
     assert any("given key" in line for line in report.proved) and any(
         "given checkpoint" in line for line in report.proved
     )
-    assert len(report.not_proved) == 1
+    assert not any("--key" in line or "--checkpoint" in line for line in report.not_proved)
 
 
 def test_a_stranger_is_told_what_was_not_proved(sqlite_url, filled, monkeypatch, tmp_path):

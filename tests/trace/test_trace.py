@@ -207,6 +207,13 @@ async def test_edits_that_a_restore_set_aside_do_not_hide_a_leaf(trace, tmp_path
     assert await trace.get_all_leaf_nodes() == [best]
 
 
+async def test_baggage_given_on_a_resume_is_kept_and_a_uuid_beats_a_name(led, trace):
+    await (await led.trace("task", baggage={"vip": True})).add_node(step("a"))
+    assert [node.node_id for node in await led.search(baggage={"vip": True})] == ["node_001"]
+    await led.trace(trace.id)
+    assert (await led.find_trace(trace.id)).task_id == "task"
+
+
 async def test_racing_creators_get_one_task(led):
     assert len({trace.id for trace in await asyncio.gather(*(led.trace("same") for _ in range(10)))}) == 1
 
