@@ -126,7 +126,7 @@ class Replay:
         if record is None:
             call.is_new = True
             if not call.definition.observed:
-                yield from self._unrecorded(call)
+                yield from self._unrecorded(call, is_exact=is_exact)
             call.silent = self._policy.strict
             call.continues = call.definition.observed and self.outstanding > 0 and not self.is_live
         elif record.node is None or (record.retried and not self._policy.strict):
@@ -139,11 +139,7 @@ class Replay:
             yield from record.await_cancellation()
             yield from self._run_again(call, record)
         elif not is_exact:
-            self._refuse(
-                f"{call.name} takes an argument with no exact form, so it cannot be matched with {record.label}. "
-                "Give the skill key=, a function of its arguments that returns what tells its calls apart, "
-                "or name the argument in exclude=; then record it again"
-            )
+            self._cannot_match(call, record)
         else:
             yield lambda: self._load(call, record)
 
@@ -245,7 +241,7 @@ class Replay:
         is_unfinished = (record.node is None or record.retried) and not self.records.has_begun_others(record)
         return is_unfinished and (self._policy.on_pending == "retry" or record.call.kind == "model")
 
-    def _unrecorded(self, call: Call) -> Steps:
+    def _unrecorded(self, call: Call, *, is_exact: bool) -> Steps:
         strict = self._policy.strict
         if not strict and (not self.is_live or self._expected(call)):
             yield from self.let_others_catch_up(call)
@@ -253,6 +249,8 @@ class Replay:
         rivals = [record for record in expected if not self._may_be_dropped(record)]
         if rivals or strict:
             rival = min(rivals, key=lambda r: (r.call.name != call.name, r.began), default=None)
+            if rival and not is_exact and rival.call.name == call.name and self._policy.on_mismatch != "fork":
+                self._cannot_match(call, rival)  # It may be the same call, so forking is no remedy.
             yield lambda: self._diverge(call, rival)
         else:
             self.passed_over += expected
@@ -300,6 +298,13 @@ class Replay:
         error = ReplayError(reason)
         self.refusal = self.refusal or error
         raise error
+
+    def _cannot_match(self, call: Call, record: Record) -> NoReturn:
+        self._refuse(
+            f"{call.name} takes an argument with no exact form, so it cannot be matched with {record.label}. "
+            "Give the skill key=, a function of its arguments that returns what tells its calls apart, "
+            "or name the argument in exclude=; then record it again"
+        )
 
     def _cannot_replay(self, call: Call, record: Record, reason: str) -> NoReturn:
         self._refuse(f"{call.name} ({record.label}) cannot be replayed: {reason}")

@@ -147,3 +147,11 @@ def test_an_error_keeps_its_text_when_a_part_has_no_exact_form(book):
 
     first, again = recorded_then_replayed(agent)
     assert first == again
+
+
+def test_a_client_whose_description_changed_is_not_taken_for_another_call(book):
+    fetch, lock = ledger.skill("fetch")(lambda client: 1), threading.Lock()
+    with ledger.run("task"):
+        fetch(lock)
+    with lock, pytest.raises(ReplayError, match="key="), ledger.run("task", resume=True):
+        fetch(lock)
