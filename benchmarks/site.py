@@ -88,10 +88,15 @@ async def measure(small: Path, large: Path) -> dict[str, list[tuple[float, float
     """The two sides take turns, so that a busy machine slows both."""
     async with site(small, SMALL_TASK) as one, site(large, LARGE_TASK) as other:
         urls = pages(SMALL_TASK), pages(LARGE_TASK)
-        return {
+        times = {
             name: [(await milliseconds(one, url), await milliseconds(other, urls[1][name])) for _ in range(_ROUNDS)]
             for name, url in urls[0].items()
         }
+        searches = [f"{side['Comparison']}&why=1" for side in urls]
+        times["Where two whole runs first differ"] = [
+            (await milliseconds(one, searches[0]), await milliseconds(other, searches[1]))
+        ]
+        return times
 
 
 def run(quick: bool) -> Iterator[Row]:

@@ -125,3 +125,10 @@ async def test_a_scope_holds_on_every_page(local, server):
         assert "there is no" in await reader.page("/compare", left=secret.id, right=node.id)
         assert "Fork this question" not in await reader.page("/nodes/ours:001")
         assert (await reader.send_form("/nodes/ours:001/fork")).status_code == 403
+
+
+async def test_a_task_named_after_a_uuid_does_not_stand_in_for_its_task(local, admin):
+    await record(local, "real", "cents")
+    (real,) = await local.tasks()
+    await local.trace(real.id)
+    assert "<h1>real</h1>" in await admin.page(f"/tasks/{real.id}")

@@ -74,6 +74,16 @@ async def test_a_long_task_is_shown_a_window_at_a_time(local, admin):
         assert len(seen) == count
 
 
+async def test_long_runs_are_searched_for_their_first_difference_when_asked(local, admin):
+    for name in ("one", "two"):
+        trace = await local.trace(name)
+        await trace.add_node({"type": "start", "arguments": {"name": name}}, name)
+        for _ in range(150):
+            await trace.add_node({"type": "step"})
+    offer = re.search(r'href="([^"]+)">Find where', await admin.page("/compare", left="one", right="two"))
+    assert "It began at two:node_001" in await admin.page(html.unescape(offer[1]))
+
+
 async def test_an_unfinished_call_has_pages(local, admin, sqlite_url):
     @ledger.skill
     async def stuck(what):

@@ -48,10 +48,10 @@ class ScopedLookup:
         """Find a task by its id or UUID. A prefix will not do: it could come to mean another task."""
 
         def find(session: Session) -> TaskRow | None:
-            row = self._visible(task_named(self._storage, session, reference))
-            if row is None and (uuid := parse_id(reference)):
-                return self._visible(self._storage.log.state.index.task(session, TaskId(uuid)))
-            return row
+            # The UUID first, or a writer could stand in for a task by naming another after it.
+            uuid = parse_id(reference)
+            row = self._visible(self._storage.log.state.index.task(session, TaskId(uuid))) if uuid else None
+            return row or self._visible(task_named(self._storage, session, reference))
 
         if row := await self._storage.log.read(find):
             return row

@@ -25,6 +25,8 @@ from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
 from ledger.values.display import json_text, one_line
 
 STEPS = 60
+_SEARCHED_UNASKED = 150
+"""Finding where two runs first differ reads all of both, so for longer ones it waits to be asked."""
 _SUGGESTED = 15
 _FIRST = ("status", "error", "input", "prompt", "model", "parameters", "output")
 _SETTINGS = ("prompt", "model", "parameters", "tools")
@@ -56,7 +58,7 @@ async def _side(visit: Visit, reference: str) -> Subject:
 def _marked(difference: Difference) -> Marked:
     sides = difference.left, difference.right
     # A text beside another type keeps its quotes, or "1" would look like 1.
-    plain = all(side is None or isinstance(side, str) for side in sides)
+    plain = all(side is None or (isinstance(side, str) and side) for side in sides)
     left, right = ("" if side is None else side if plain else json_text(side, indent=2) for side in sides)
     return Marked(difference.field, *marked(left, right))
 
@@ -122,11 +124,12 @@ async def compare(request: AnyRequest) -> Response[Any]:
         return await _choose(visit, right, None)
     good, bad = format_id(left.node.id), format_id(right.node.id)
     comparison = await visit.view.compare(good, bad)
+    searches = visit.text("why") or max(left.node.depth, right.node.depth) <= _SEARCHED_UNASKED
     return visit.page(
         "compare",
         left=left,
         right=right,
-        why=await visit.view.why(bad, against=good),
+        why=await visit.view.why(bad, against=good) if searches else None,
         differences=await anyio.to_thread.run_sync(_differences, comparison),
         same=[(field.name, one_line(field.left, 200)) for field in comparison.fields if field.same],
         pairs=await _runs(left, right),

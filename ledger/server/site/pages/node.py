@@ -71,7 +71,7 @@ def _draw(node: Node, role: str, digest: Digest, values: Values, large: Mapping[
     if role == "input" and type(value) is dict and list(value) == ["type", "arguments"]:
         value, path = value["arguments"], (1,)
     if type(value) is dict:
-        if not value and role != "output":
+        if not value and (role != "output" or node.call.kind == "model"):
             return None
         speaker = {("message", "input"): node.call.name, ("model", "output"): "assistant"}.get((node.call.kind, role))
         if speaker and "content" in value and "role" not in value and all(type(key) is str for key in value):

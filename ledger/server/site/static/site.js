@@ -212,7 +212,8 @@ document.addEventListener("DOMContentLoaded", () => {
   localise(document);
   if (one("#graph")) explore(one("#graph"));
   if (one("[data-pulse]")) setTimeout(follow, POLL_MS);
-  if (new URL(location).searchParams.has("node") && !new URL(location).searchParams.has("from")) {
-    one("[data-select][aria-current]")?.scrollIntoView({ block: "nearest" });
+  const [query, selected] = [new URL(location).searchParams, one("[data-select][aria-current]")];
+  if (query.has("node") && !query.has("from") && selected?.getBoundingClientRect().bottom > innerHeight) {
+    selected.scrollIntoView({ block: "center" });
   }
 });
