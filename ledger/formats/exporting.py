@@ -15,6 +15,7 @@ from ledger.formats.fields import as_text, mapping
 from ledger.formats.writers import agent_trace, atif, graphs, otlp
 from ledger.formats.writers.rows import Row
 from ledger.log.ids import format_id
+from ledger.log.locations import refuse_own_file
 from ledger.projections.tree import Node, NodeRef, TaskTree
 from ledger.trace.lookup import find_node, find_task
 from ledger.trace.models import TraceNode
@@ -63,6 +64,7 @@ async def export_to(storage: Storage, reference: str, format: str, at: NodeRef |
         return
     if path.is_dir():
         raise InvalidInputError(f"{path} is a folder, and this format is one file")
+    refuse_own_file(path)
     with _whole_or_nothing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         async for part in export_text(storage, reference, format, at):
             file.write(part)

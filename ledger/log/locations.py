@@ -28,6 +28,13 @@ def resolve_url(url: Url | None) -> str:
     return os.fspath(url) if url else os.environ.get("NODELEDGER_URL") or ".ledger"
 
 
+def refuse_own_file(path: Path) -> None:
+    """Call it before replacing a file that a user named as an output."""
+    real = Path(os.path.realpath(path))
+    if real.exists() and (real.name.startswith(DATABASE_FILE) or real.suffix in (".pack", ".key")):
+        raise InvalidInputError(f"{path} is named as a ledger's own files are, so it is not replaced")
+
+
 def open_database(url: str, *, create: bool) -> Database:
     """Return a database that connects on first use."""
     scheme, separator, _ = url.partition("://")

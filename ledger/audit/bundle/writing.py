@@ -24,7 +24,7 @@ from ledger.audit.consistency import extended_checkpoint
 from ledger.audit.investigation.graph import Graph
 from ledger.errors import InvalidInputError
 from ledger.log.events import NodeAdded
-from ledger.log.locations import DATABASE_FILE
+from ledger.log.locations import refuse_own_file
 from ledger.log.notes import Checkpoint, Signer
 from ledger.workspace.reach import reachable
 
@@ -55,8 +55,7 @@ def _opened(destination: Destination) -> Iterator[IO[bytes]]:
     path = Path(os.path.realpath(destination))
     if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise InvalidInputError(f"cannot write {destination}: name a regular file in a folder that exists")
-    if path.exists() and (path.name.startswith(DATABASE_FILE) or path.suffix in (".pack", ".key")):
-        raise InvalidInputError(f"{destination} is named as a ledger's own files are, so it is not replaced")
+    refuse_own_file(path)
     temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with temporary.open("xb") as file:
