@@ -152,7 +152,9 @@ class DraftStore:
     def _encode_nodes(self, plan: _Plan, change: Change, work: _Work) -> None:
         target, head = plan.target, plan.target.task.head
         ids = {node.key: identifier for identifier, node in plan.nodes.items()}
+        clock = min((node.start for node in plan.nodes.values() if node.start), default=None)
         for identifier, node in plan.nodes.items():
+            clock = node.start or clock
             row = plan.known.get(identifier)
             if row and not self._has_grown(node, row, target):
                 continue
@@ -163,6 +165,8 @@ class DraftStore:
                 work.updated += row.seq < self._first_event
                 continue
             spec = _spec(node, identifier, values)
+            if spec.ended is None:  # The time of the import would stretch the run to today.
+                spec.started = spec.ended = clock
             spec.parent = target.root if node.parent is None else ids.get(node.parent) or target.id_of(node.parent)
             if node.caller is not None:
                 spec.caller = ids.get(node.caller) or target.id_of(node.caller)
