@@ -2,6 +2,7 @@
 
 import collections
 import datetime as dt
+import importlib
 import pathlib
 import types
 import uuid
@@ -87,6 +88,35 @@ def _array(flat: Any) -> Any:
     return array.reshape(shape)
 
 
+def _class_of(package: str, name: str) -> Any:
+    return getattr(importlib.import_module(package), name)
+
+
+def _url(name: str) -> Standard:
+    return Standard(f"pydantic.{name}", str, lambda text: _class_of("pydantic", name)(text))
+
+
+def _secret(name: str) -> Standard:
+    """Masking seals a field of this name."""
+    return Standard(
+        f"pydantic.{name}",
+        lambda secret: {"secret": secret.get_secret_value()},
+        lambda flat: _class_of("pydantic", name)(flat["secret"]),
+    )
+
+
+def _validation_error(flat: Any) -> Any:
+    title, errors = flat
+    return _class_of("pydantic_core", "ValidationError").from_exception_data(title, errors)
+
+
+def _flatten_validation_error(error: Any) -> Any:
+    flat = [error.title, error.errors(include_url=False)]
+    if str(_validation_error(flat)) != str(error):
+        raise ValueError("it hides its input, or has messages of its own")
+    return flat
+
+
 NUMPY_SCALAR = Standard("numpy", _flatten_array, lambda flat: _array(flat)[()])
 
 # By top-level module, because `pathlib` moves its classes between submodules from release to release.
@@ -118,6 +148,12 @@ STANDARD: dict[tuple[str, str], Standard] = {
     ("collections", "defaultdict"): Standard(
         "defaultdict", _flatten_defaultdict, lambda flat: collections.defaultdict(_FACTORIES[flat[0]], flat[1])
     ),
+    ("subprocess", "CompletedProcess"): Standard(
+        "completed_process", vars, lambda flat: _class_of("subprocess", "CompletedProcess")(**flat)
+    ),
+    **{("pydantic", name): _url(name) for name in ("AnyUrl", "AnyHttpUrl", "HttpUrl", "FileUrl")},
+    **{("pydantic", name): _secret(name) for name in ("SecretStr", "SecretBytes")},
+    ("pydantic_core", "ValidationError"): Standard("validation_error", _flatten_validation_error, _validation_error),
     ("numpy", "ndarray"): Standard("ndarray", _flatten_array, _array),
 }
 BY_TAG = {standard.tag: standard for standard in (*STANDARD.values(), NUMPY_SCALAR)}
