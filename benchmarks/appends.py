@@ -22,9 +22,9 @@ def payloads(count: int) -> list[tuple[dict, dict]]:
     return [({"type": "step", "arguments": {"text": text(2 * n)}}, {"text": text(2 * n + 1)}) for n in range(count)]
 
 
-async def append_all(folder: Path, events: list, writers: int) -> float:
+async def append_all(url: Path | str, events: list, writers: int, key: str | None = None) -> float:
     """Return events a second, timed until a search sees the last one."""
-    async with ledger.open(folder / "ledger") as led:
+    async with ledger.open(url, key=key) as led:
         traces = [await led.trace(f"task-{number}") for number in range(writers)]
 
         async def write(number: int) -> None:
@@ -119,7 +119,7 @@ def medians(contenders: dict[str, Callable[[Path], float | Awaitable[float]]]) -
 
 
 async def verification(folder: Path, events: list) -> float:
-    await append_all(folder, events, WRITERS)
+    await append_all(folder / "ledger", events, WRITERS)
     async with ledger.open(folder / "ledger") as led:
         start = time.perf_counter()
         report = await led.verify()
@@ -154,7 +154,7 @@ async def conversation(folder: Path, turns: int) -> float:
 
 
 def start_up(folder: Path) -> tuple[float, float]:
-    asyncio.run(append_all(folder, payloads(640), WRITERS))
+    asyncio.run(append_all(folder / "ledger", payloads(640), WRITERS))
     commands = (
         [str(Path(sys.executable).with_name("nodeledger")), "--ledger", str(folder / "ledger"), "tasks"],
         [sys.executable, "-c", "import asyncio"],
@@ -175,8 +175,8 @@ def run(quick: bool) -> Iterator[Row]:
     few = many[: 1_280 if quick else 3_840]
     rates = medians(
         {
-            "ours, many": lambda folder: append_all(folder, many, WRITERS),
-            "ours, one": lambda folder: append_all(folder, few, 1),
+            "ours, many": lambda folder: append_all(folder / "ledger", many, WRITERS),
+            "ours, one": lambda folder: append_all(folder / "ledger", few, 1),
             "ours, blocking": lambda folder: append_blocking(folder, few),
             "floor, many": lambda folder: bare_appends(folder, many, WRITERS),
             "floor, one": lambda folder: bare_appends(folder, few, 1),

@@ -9,29 +9,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import blobstore
-import ledger
-from benchmarks.appends import WRITERS, checkpoints, medians, payloads
+from benchmarks.appends import WRITERS, append_all, checkpoints, medians, payloads
 from benchmarks.harness import Row, text
 from blobstore.backends.s3 import S3Packs
 from tests.services import Minio, Postgres
 
 KEY = "a key for benchmarks, and for nothing else"
 CONCURRENT_PUTS = 32
-
-
-async def ours(postgres: Postgres, events: list, writers: int) -> float:
-    """Return events a second, timed until a search sees the last one."""
-    async with ledger.open(postgres.new_url(), key=KEY) as led:
-        traces = [await led.trace(f"task-{number}") for number in range(writers)]
-
-        async def write(number: int) -> None:
-            for action, result in events[number::writers]:
-                await traces[number].add_node(action, result)
-
-        start = time.perf_counter()
-        await asyncio.gather(*map(write, range(writers)))
-        assert await led.search(limit=1)
-        return len(events) / (time.perf_counter() - start)
 
 
 async def postgres_saver(postgres: Postgres, events: list, writers: int, connections: int = 1) -> float:
@@ -94,10 +78,10 @@ def run(quick: bool) -> Iterator[Row]:
     with Postgres() as postgres:
         rates = medians(
             {
-                "ours": lambda _: ours(postgres, many, WRITERS),
+                "ours": lambda _: append_all(postgres.new_url(), many, WRITERS, KEY),
                 "saver": lambda _: postgres_saver(postgres, few, WRITERS),
                 "savers": lambda _: postgres_saver(postgres, few, WRITERS, WRITERS),
-                "ours, one": lambda _: ours(postgres, few, 1),
+                "ours, one": lambda _: append_all(postgres.new_url(), few, 1, KEY),
                 "saver, one": lambda _: postgres_saver(postgres, few, 1),
             }
         )
