@@ -19,7 +19,7 @@ def served(url):
     command = [sys.executable, "-m", "ledger", "--ledger", url, "serve", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            banner = "".join(process.stdout.readline() for _ in range(4))
+            banner = "".join(process.stdout.readline() for _ in range(5))
             banner += process.stdout.readline() if "First token" in banner else ""
             yield process, re.search(r"http://127\.0\.0\.1:\d+", banner)[0], re.findall(r"nlt_\w+", banner)
         finally:
