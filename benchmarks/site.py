@@ -12,11 +12,12 @@ import httpx
 import ledger
 from benchmarks.growth import built
 from benchmarks.harness import Row, text
+from ledger.log.ids import NodeId, format_id
 from ledger.server import Server
 from ledger.trace.change import Change, NodeSpec, commit
 
-SMALL_TASK, LARGE_TASK = 200, 10_000
-"""Both fill a page, so the two sides draw as much as each other."""
+SMALL_TASK, LARGE_TASK = 400, 10_000
+"""Both fill every page, so the two sides draw as much as each other."""
 LIST_MS = 200
 _EDITS, _ROUNDS = 10, 15
 _LISTS = {
@@ -47,17 +48,20 @@ def pages(nodes: int) -> dict[str, str]:
 
 
 async def add_run(led: ledger.Ledger, name: str, nodes: int) -> None:
-    """A chain of calls, a few of which edit a file, and the last of which fails."""
+    """A chain of calls, each of which uses the one before. A few edit a file, and the last fails."""
     trace, source = await led.trace(name, task_input="a long job", force=True), ""
+    used: list[NodeId] = []
     for edit in range(_EDITS):
         change = Change(trace.task)
         for step in range(edit * nodes // _EDITS + 1, (edit + 1) * nodes // _EDITS):
             piece = text(step + 7 * len(name), 200)
             action = {"type": "tool", "arguments": {"text": piece[:100], "step": step}}
-            change.add_node(NodeSpec(name=f"tool_{step % 9}", kind="tool", action=action, result=piece[100:]))
+            spec = NodeSpec(name=f"tool_{step % 9}", kind="tool", action=action, result=piece[100:], uses=used)
+            used = [change.add_node(spec).id]
         await commit(change)
         source += text(edit)
-        await trace.add_node({"type": "edit"}, files={"main.py": source}, error="boom" if edit == _EDITS - 1 else None)
+        error = "boom" if edit == _EDITS - 1 else None
+        await trace.add_node({"type": "edit"}, files={"main.py": source}, error=error, uses=[format_id(used[0])])
 
 
 @asynccontextmanager

@@ -46,17 +46,25 @@ class InvestigationMethods(LedgerBase):
         return await lineage(self._graph(scope, handles), node, down=down, depth=depth, limit=check_limit(limit))
 
     async def why(
-        self, node: str, *, against: str | None = None, scope: Sequence[Condition] = (), handles: Handles = None
+        self,
+        node: str,
+        *,
+        against: str | None = None,
+        limit: int | None = None,
+        scope: Sequence[Condition] = (),
+        handles: Handles = None,
     ) -> "Explanation":
         """Find where a failure began, and the path by which it reached `node`.
 
         `against` is the same node of a good run. The answer is then the first node whose input, prompt, model,
-        parameters or version differs, whether or not anything failed.
+        parameters or version differs, whether or not anything failed. The search stops after `limit`
+        nodes, by default 5,000, and is then `truncated`.
         """
         from ledger.audit.investigation.divergence import explain_difference
         from ledger.audit.investigation.failure import explain_failure
 
         graph = self._graph(scope, handles)
+        graph.reach = check_limit(limit or graph.reach)
         return await (explain_failure(graph, node) if against is None else explain_difference(graph, node, against))
 
     async def compare(

@@ -159,9 +159,9 @@ class ScopedView:
         """See `Ledger.lineage`. A node outside the scope is at most a UUID under `unavailable`."""
         return await self._led.lineage(await self._uuid(node), down=down, depth=depth, limit=limit, **self._walk)
 
-    async def why(self, node: str, *, against: str | None = None) -> Explanation:
+    async def why(self, node: str, *, against: str | None = None, limit: int | None = None) -> Explanation:
         good = await self._uuid(against) if against else None
-        return await self._led.why(await self._uuid(node), against=good, **self._walk)
+        return await self._led.why(await self._uuid(node), against=good, limit=limit, **self._walk)
 
     async def compare(self, left: str, right: str) -> NodeComparison:
         return await self._led.compare(await self._uuid(left), await self._uuid(right), **self._walk)

@@ -84,6 +84,15 @@ async def test_long_runs_are_searched_for_their_first_difference_when_asked(loca
     assert "It began at two:node_001" in await admin.page(html.unescape(offer[1]))
 
 
+async def test_a_distant_root_cause_is_found_when_asked(local, admin):
+    trace = await local.trace("far")
+    for number in range(160):
+        used = [(await trace.get_node(f"{number:03}")).id] if number else []
+        await trace.add_node({"type": "step"}, error="boom" if number in (0, 159) else None, uses=used)
+    offer = re.search(r'href="([^"]+)">Search further', await admin.page("/nodes/far:160/lineage"))
+    assert "It began at far:node_001" in await admin.page(html.unescape(offer[1]))
+
+
 async def test_an_unfinished_call_has_pages(local, admin, sqlite_url):
     @ledger.skill
     async def stuck(what):

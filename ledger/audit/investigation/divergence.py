@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ledger.audit.investigation.compare import differences, fields_of, same, system_prompts
-from ledger.audit.investigation.failure import MAX_LISTED, MAX_VISITED, Trail, Walk, spread
+from ledger.audit.investigation.failure import MAX_LISTED, Trail, Walk, spread
 from ledger.audit.investigation.flow import Flow, Link
 from ledger.audit.investigation.graph import Graph, Spot
 from ledger.audit.investigation.results import Difference, Divergence, Explanation
@@ -93,7 +93,7 @@ async def _align(flow: Flow, bad: Spot, good: Spot) -> tuple[list[Pair], set[Spo
         return [each for each in callees if each not in placed], sources
 
     placed = {spot for pair in enclosing for spot in pair}
-    while waiting and len(pairs) < MAX_VISITED:
+    while waiting and len(pairs) < graph.reach:
         pair = waiting.popleft()
         if (pair.bad or pair.good) in seen or pair.bad == pair.good:
             continue
@@ -154,7 +154,7 @@ async def _trail(flow: Flow, start: Spot, origin: Spot, affected: set[Spot | Non
             caller = await flow.graph.caller(spot)
             return [*found, *([Link(caller, "called")] if caller else []), *flow.parents(spot)]
 
-        walk = Walk(start, links)
+        walk = Walk(start, links, flow.graph.reach)
         async for spot in walk:
             if spot == origin:
                 return walk.trail_to(origin)

@@ -12,7 +12,6 @@ from ledger.audit.investigation.results import Edge, Explanation, Step
 from ledger.log.index import FAULTY
 from ledger.values.display import one_line
 
-MAX_VISITED = 5000
 MAX_LISTED = 20
 
 Trail = list[Link]
@@ -22,8 +21,8 @@ Trail = list[Link]
 class Walk:
     """Breadth first. It remembers how each node was reached."""
 
-    def __init__(self, start: Spot, links: Callable[[Spot, Link | None], Awaitable[list[Link]]]) -> None:
-        self._start, self._links = start, links
+    def __init__(self, start: Spot, links: Callable[[Spot, Link | None], Awaitable[list[Link]]], reach: int) -> None:
+        self._start, self._links, self._reach = start, links, reach
         self._reached: dict[Spot, tuple[Spot, Link]] = {}
         self.truncated = False
 
@@ -36,7 +35,7 @@ class Walk:
                     self._reached[link.spot] = spot, link
                     waiting.append((link.spot, link))
                     yield link.spot
-            self.truncated = len(self._reached) > MAX_VISITED
+            self.truncated = len(self._reached) > self._reach
 
     def trail_to(self, spot: Spot) -> Trail:
         trail = []
@@ -98,7 +97,7 @@ async def _cause(flow: Flow, spot: Spot, passed: set[Spot]) -> tuple[Trail, bool
         found += [link for link in flow.parents(near) if arrival is None and _went_wrong(link.spot)]
         return found + ([Link(caller, "called")] if (caller := await graph.caller(near)) else [])
 
-    walk = Walk(spot, links)
+    walk = Walk(spot, links, graph.reach)
     async for other in walk:
         # A caller that failed did so later, and is an effect.
         if _went_wrong(other) and other not in passed and (trail := walk.trail_to(other))[-1].relation != "called":

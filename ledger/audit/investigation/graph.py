@@ -108,6 +108,8 @@ class Graph:
     def __init__(self, storage: Storage, handles: Callable[[TaskRow], Task], scope: Sequence[Condition]) -> None:
         self.storage, self.scope, self._handles = storage, scope, handles
         self.unavailable: dict[NodeId, None] = {}
+        self.reach = 5000
+        """How many nodes a search for a cause may visit."""
         self._tasks: dict[TaskId, tuple[Task, TaskTree, LoadedTask]] = {}
 
     async def find(self, reference: str) -> Spot:

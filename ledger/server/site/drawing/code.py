@@ -8,7 +8,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 from pygments.lexer import Lexer
 from pygments.lexers import find_lexer_class_for_filename
-from pygments.token import Token, _TokenType
+from pygments.token import Token, _TokenType, is_token_subtype
 from rapidfuzz.distance import Indel, Postfix, Prefix
 
 from ledger.server.site.drawing.values import text
@@ -40,7 +40,7 @@ def _lexer(name: str) -> Lexer | None:
 
 @lru_cache(maxsize=256)
 def _style(kind: _TokenType) -> str | None:
-    return next((style for family, style in _STYLES if kind in family), None)
+    return next((style for family, style in _STYLES if is_token_subtype(kind, family)), None)
 
 
 def _clipped(line: str) -> str:

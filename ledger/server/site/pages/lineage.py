@@ -11,6 +11,7 @@ from ledger.server.site.drawing.layers import HEIGHT, WIDTH, lay_out
 from ledger.server.site.visit import SIGNED_IN, Page, visit_of
 
 DEPTH, MOST_DEPTH, MOST_NODES = 3, 50, 150
+_SEARCHED_UNASKED = 150
 _DIRECTIONS = {"both": (False, True), "up": (False,), "down": (True,)}
 
 
@@ -21,7 +22,9 @@ async def lineage(request: AnyRequest, node: FromPath[str]) -> Page:
     if direction not in _DIRECTIONS:
         raise InvalidInputError(f"show is one of {', '.join(_DIRECTIONS)}")
     focus, depth = format_id(subject.node.id), DEPTH if asked is None else min(asked, MOST_DEPTH)
-    why = await visit.view.why(focus, against=visit.text("against") or None)
+    against = visit.text("against") or None
+    in_full = bool(against or visit.text("why"))
+    why = await visit.view.why(focus, against=against, limit=None if in_full else _SEARCHED_UNASKED)
     found = [
         await visit.view.lineage(focus, down=down, depth=depth, limit=MOST_NODES) for down in _DIRECTIONS[direction]
     ]
@@ -41,6 +44,7 @@ async def lineage(request: AnyRequest, node: FromPath[str]) -> Page:
         "lineage",
         subject=subject,
         why=why,
+        in_full=in_full,
         path=path,
         on_path={step.id for step in path},
         steps=[steps[identifier] for identifier in order],
