@@ -75,7 +75,7 @@ class Catalog:
         if settings.get("blob_format") != FORMAT:
             raise FormatVersionError(f"the blobs are in format {settings.get('blob_format')}; upgrade nodeledger")
         generation, indexed = settings.get("blob_generation"), settings.get("frames_indexed")
-        if not isinstance(generation, int) or not isinstance(indexed, int):
+        if not isinstance(generation, int) or not isinstance(indexed, int) or not 0 <= indexed < 2**62:
             raise IntegrityError("the blob store's settings are damaged")
         self.owner = str(settings.get("blob_owner", ""))
         if generation != self.generation or session.rollbacks != self._rollbacks:

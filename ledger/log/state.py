@@ -48,7 +48,7 @@ def read_watermark(session: Session) -> tuple[int, int]:
     if settings.get("log_format") != FORMAT:
         raise FormatVersionError(f"the ledger is in format {settings.get('log_format')}; upgrade nodeledger")
     indexed, generation = settings.get("indexed"), settings.get("log_generation")
-    if not isinstance(indexed, int) or not isinstance(generation, int) or indexed < 0:
+    if not isinstance(indexed, int) or not isinstance(generation, int) or not 0 <= indexed < 2**62:
         raise IntegrityError("the ledger's settings are damaged; run `nodeledger rebuild`")
     return indexed, generation
 

@@ -94,7 +94,7 @@ def decode(
         return _Rebuild(originals, classes, strict=strict).value(plain)
     except LedgerError:
         raise
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise IntegrityError(f"a stored value is malformed: {error}") from error
 
 

@@ -6,7 +6,9 @@ from msgspec import msgpack
 import blobstore
 import ledger
 from blobstore.frames import Copy, Recipe, build_frame, recipe_record
+from ledger.log.keys import Secret
 from ledger.log.notes import Signer, VerifierKey, open_note
+from ledger.values import decode
 from ledger.workspace.tree import FILE_MODE, decode_folder
 from tests.fuzz.stored import plant
 from tests.support import sql
@@ -18,6 +20,8 @@ def test_a_note_or_key_that_was_not_utf8_is_refused():
         open_note("\udcff" + signer.note("text\n"), [signer.key])
     with pytest.raises(ledger.InvalidInputError, match="verifier key"):
         VerifierKey.parse(f"\udcff{signer.key}")
+    with pytest.raises(ledger.InvalidInputError, match="UTF-8"):
+        Secret.parse("\udcff" * 40)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +39,20 @@ async def test_a_recipe_with_an_impossible_range_is_refused_before_it_is_assembl
         await plant(store, build_frame([record], 1))
         with pytest.raises(blobstore.BlobCorruptError, match=r"past the end|recipe is damaged"):
             await store.get(record.digest)
+
+
+def test_a_float_that_is_too_large_is_refused():
+    with pytest.raises(ledger.IntegrityError, match="malformed"):
+        decode(b'{"$type":"float","value":1%s}' % (b"0" * 400), None)
+
+
+@pytest.mark.parametrize("name", ["indexed", "frames_indexed"])
+def test_a_watermark_that_is_too_large_is_reported(sqlite_url, name):
+    with ledger.open(sqlite_url) as led:
+        led.trace("task", "input")
+    sql(sqlite_url, "UPDATE settings SET value = ? WHERE name = ?", str(2**70), name)
+    with ledger.open(sqlite_url) as led:
+        assert not led.verify().ok
 
 
 @pytest.mark.parametrize("checks", ["text", 7])
