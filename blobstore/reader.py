@@ -176,7 +176,8 @@ class Reader:
     async def _assemble(self, digest: Digest, recipe: Recipe, start: int, stop: int, check: bool) -> bytes:
         output = bytearray(stop - start)
         wanted = _place(recipe, start, stop, 0, output)
-        for _ in range(MAX_DEPTH + 2):
+        met: set[Digest] = set()
+        for layer in range(MAX_DEPTH + 2):
             if not wanted:
                 return bytes(output)
             sources: dict[Digest, bytes | Recipe] = {}
@@ -189,6 +190,9 @@ class Reader:
                     raise BlobCorruptError(digest, _MISMATCH)
                 else:
                     sources[source] = recipe_of(stored) if stored.is_recipe else stored.data
+            met.update(sources)
+            if len(met) <= layer:  # More layers than blobs, so the copies go in a circle.
+                break
             sizes = {source: each.size if isinstance(each, Recipe) else len(each) for source, each in sources.items()}
             deeper = []
             for copy, at in wanted:

@@ -1,7 +1,6 @@
 """The secret, where it is kept, and the chain of public keys that the log declares."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -59,8 +58,6 @@ class Secret:
                 f"a ledger's key is at least {_MIN_SECRET} random characters on one line, without a colon: "
                 "use the output of `nodeledger keys export` or, for a new ledger, of `openssl rand -hex 32`"
             )
-        if re.search(r"[\ud800-\udfff]", text):
-            raise InvalidInputError("a ledger's key is UTF-8 text, and this one has other bytes")
         return cls(root, signing)
 
     def export(self) -> str:

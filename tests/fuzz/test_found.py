@@ -20,7 +20,7 @@ def test_a_note_or_key_that_was_not_utf8_is_refused():
         open_note("\udcff" + signer.note("text\n"), [signer.key])
     with pytest.raises(ledger.InvalidInputError, match="verifier key"):
         VerifierKey.parse(f"\udcff{signer.key}")
-    with pytest.raises(ledger.InvalidInputError, match="UTF-8"):
+    with pytest.raises(ledger.InvalidInputError, match="random characters"):
         Secret.parse("\udcff" * 40)
 
 
@@ -39,6 +39,16 @@ async def test_a_recipe_with_an_impossible_range_is_refused_before_it_is_assembl
         await plant(store, build_frame([record], 1))
         with pytest.raises(blobstore.BlobCorruptError, match=r"past the end|recipe is damaged"):
             await store.get(record.digest)
+
+
+@pytest.mark.timeout(30)
+async def test_a_recipe_that_copies_itself_is_refused_at_once(tmp_path):
+    digest = bytes(32)
+    pieces = [Copy(digest, at, 1) for at in range(500)]
+    async with blobstore.open(tmp_path / "store") as store:
+        await plant(store, build_frame([recipe_record(digest, Recipe(1, pieces))], 1))
+        with pytest.raises(blobstore.BlobCorruptError, match="never ends"):
+            await store.get(digest)
 
 
 def test_a_float_that_is_too_large_is_refused():
