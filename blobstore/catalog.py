@@ -182,7 +182,7 @@ class Catalog:
             session.execute_in("DELETE FROM frames WHERE id IN (?)", merged)
             for group in group_records(records):
                 self._insert(session, build_frame(group, BALANCED), [record.digest for record in group])
-        session.put(BLOB_INDEX, list({(index_key(digest), frame) for digest, frame in self._tail.items()}))
+        session.put(BLOB_INDEX, sorted({(index_key(digest), frame) for digest, frame in self._tail.items()}))
         write_settings(session, frames_indexed=self._last_frame)
         self._start_tail(self._last_frame)
 

@@ -6,7 +6,8 @@ edits. That is stored as copies and literals. A large value with no such kin is 
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from blobstore.blob import Blob, Digest, digest_of
 from blobstore.frames import FRAME_SIZE, Copy, Recipe, Record, recipe_record
@@ -23,7 +24,7 @@ _MAX_PROBES = 256
 _CHUNK = 64 * 1024
 
 
-class Source(NamedTuple):
+class Source(Struct, eq=False, gc=False):
     data: bytes
     digest: Digest
     depth: int

@@ -34,8 +34,6 @@ class Writer:
     def _reset(self) -> None:
         self._waiting: deque[Draft] = deque()
         self._committing = threading.Lock()
-        self._alone = False
-        """The last commit had one draft, so there is probably nobody to wait for."""
         self._scheduled_on: asyncio.AbstractEventLoop | None = None
 
     def append(self, draft: Draft) -> "asyncio.Future[None]":
@@ -46,9 +44,7 @@ class Writer:
         loop = asyncio.get_running_loop()
         waiter = draft.waiter = loop.create_future()
         self._waiting.append(draft)
-        if self._alone and len(self._waiting) == 1:
-            self._submit()
-        elif self._scheduled_on is not loop:
+        if self._scheduled_on is not loop:
             # Not at once: the other tasks that are ready to run should get into the same commit.
             self._scheduled_on = loop
             loop.call_soon(self._submit)
@@ -79,7 +75,6 @@ class Writer:
                     if not isinstance(error, Exception):
                         raise
                 finally:
-                    self._alone = len(batch) == 1
                     _wake(batch)
 
     def change_key(self, reason: Literal["created", "rotated", "adopted"], **settings: object) -> None:
