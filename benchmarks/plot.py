@@ -18,13 +18,13 @@ def main() -> None:
     figure = Figure(figsize=(11, 0.28 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
     colours = ["#c2571a" if "missed" in target else "#2f5bd0" for _, _, target in rows]
-    bars = axes.barh(range(len(rows)), [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.6)
-    axes.bar_label(
-        bars, [f"{ratio}{' missed' * ('missed' in target)}" for _, ratio, target in rows], padding=6, fontsize=8
-    )
+    axes.barh(range(len(rows)), [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.6)
+    for place, (_, ratio, target) in enumerate(rows):
+        end = max(ratios[place], targets[place], 1) * 1.15
+        axes.text(end, place, f"{ratio}{' missed' * ('missed' in target)}", verticalalignment="center", fontsize=8)
     axes.scatter(targets, range(len(rows)), marker="|", color="black", s=130, zorder=3, label="target")
     axes.set_yticks(range(len(rows)), [row[0] for row in rows], fontsize=8)
-    axes.set(xscale="log", xlabel="times better than the peer", xlim=(min(ratios) / 5, max(ratios) * 3))
+    axes.set(xscale="log", xlabel="times better than the peer", xlim=(min(ratios) / 1.5, max(ratios) * 8))
     axes.margins(y=0.02)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
