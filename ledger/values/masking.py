@@ -15,7 +15,9 @@ Originals = dict[str, bytes]
 """What each token stands for, by the token's hex id. Masking fills it; the trace seals it."""
 
 Finder = Callable[[str], Iterable[tuple[int, int]]]
-TOKEN_START = "[masked:"
+TOKEN_PATTERN = r"\[masked:([a-z0-9_]+):([0-9a-f]{20})\]"
+"""Matches a token, with its kind and its id as groups."""
+_ESCAPES = ("lookalike", "surrogate")
 _TOKEN = re.compile(rb"\[masked:(?::|char:([0-9a-f]{2,6})\]|[a-z0-9_]+:([0-9a-f]{20})\])")
 _UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # What PowerShell writes.
 _MEMORY = 48 * 2**20
@@ -41,6 +43,8 @@ class MaskingRules:
         for name, pattern in self.patterns.items():
             if not re.fullmatch(r"[a-z0-9_]{1,32}", name):
                 raise InvalidInputError(f"masking rule {name!r}: a name is 1 to 32 of a-z, 0-9 and _")
+            if name in _ESCAPES:
+                raise InvalidInputError(f"masking rule {name!r}: that name is reserved")
             try:
                 _finder(pattern)
             except re.error as error:
@@ -175,9 +179,6 @@ class Masker:
         return b"".join([*parts, data[position:]]) if parts else data
 
 
-_ESCAPES = ("lookalike", "surrogate")
-
-
 def token_ids(data: bytes) -> set[str]:
     """Return the ids of the tokens in stored bytes: those whose originals `unmask_bytes` will need."""
     return {match[2].decode() for match in _TOKEN.finditer(data) if match[2]} if b"[masked:" in data else set()
@@ -201,6 +202,6 @@ def unmask_bytes(data: bytes, originals: Mapping[str, bytes] | None) -> bytes:
 
 
 def unmask_text(text: str, originals: Mapping[str, bytes] | None) -> str:
-    if TOKEN_START not in text:
+    if "[masked:" not in text:
         return text
     return unmask_bytes(text.encode(), originals).decode("utf-8", "surrogatepass")

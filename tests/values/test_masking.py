@@ -220,7 +220,16 @@ def test_a_rule_that_raises_leaks_nothing():
     assert decode(data, originals) == value
 
 
-@pytest.mark.parametrize("rules", [{"patterns": {"x": "("}}, {"patterns": {"Bad Name": "x"}}, {"fields": "ssn"}])
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"patterns": {"x": "("}},
+        {"patterns": {"Bad Name": "x"}},
+        {"fields": "ssn"},
+        {"patterns": {"lookalike": "x"}},
+        {"patterns": {"surrogate": "x"}},
+    ],
+)
 def test_a_bad_rule_is_refused(rules):
     with pytest.raises(InvalidInputError, match="masking"):
         MaskingRules(**rules)

@@ -21,13 +21,14 @@ from ledger.log import Logged
 from ledger.log.events import MAX_EVENT_SIZE, decode_event
 from ledger.log.merkle import Frontier, leaf_hash
 from ledger.values import fingerprint_of_stored
+from ledger.values.masking import TOKEN_PATTERN
 from ledger.workspace.tree import Folder, decode_folder
 
 Source = str | os.PathLike[str] | IO[bytes]
 _MAX_NOTE = 8 * 2**20
 _MAX_ZIP_EXPANSION = 50
 _PART = 4 * 2**20
-_TOKEN = re.compile(rb"\[masked:([a-z0-9_]+):([0-9a-f]{20})\]")
+_TOKEN = re.compile(TOKEN_PATTERN.encode())
 _DAMAGE = (zipfile.BadZipFile, zlib.error, zstandard.ZstdError, DecodeError, EOFError, ValueError, RuntimeError)
 _decode_line = json.Decoder(format.Line).decode
 

@@ -10,6 +10,7 @@ from ledger.audit.finding.words import Phrase, Text, clean_cut, query_terms
 from ledger.errors import InvalidInputError, LimitError
 from ledger.projections.search import NodeQuery, NodeSummary
 from ledger.trace.storage import Storage
+from ledger.values.masking import TOKEN_PATTERN
 
 MAX_QUERY = 10_000
 _MAX_PHRASES = 64
@@ -17,7 +18,7 @@ _LARGE = 16 * 1024
 _OVERLAP = 8 * MAX_QUERY
 _PHRASES = re.compile(r'(?<!\S)"([^"]+)"(?!\S)|(\S+)')
 # Its id alone finds a token, whichever rule named its kind.
-_TOKEN = re.compile(r"\[masked:[a-z0-9_]+:([0-9a-f]{20})\]")
+_TOKEN = re.compile(TOKEN_PATTERN)
 
 
 def _phrases(storage: Storage, text: str, *, anywhere: bool) -> list[Phrase]:
@@ -29,7 +30,7 @@ def _phrases(storage: Storage, text: str, *, anywhere: bool) -> list[Phrase]:
     found = dict.fromkeys(filter(str.strip, (quoted or word for quoted, word in _PHRASES.findall(masked))))
     if len(found) > _MAX_PHRASES:
         raise LimitError(f"a search has at most {_MAX_PHRASES} words; put a longer passage in double quotes")
-    return [Phrase(token[1] if (token := _TOKEN.fullmatch(each)) else each, anywhere=anywhere) for each in found]
+    return [Phrase(token[2] if (token := _TOKEN.fullmatch(each)) else each, anywhere=anywhere) for each in found]
 
 
 async def search_text(
