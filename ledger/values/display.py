@@ -37,7 +37,8 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, StoredObject):
         return {"$type": value.form, "class": value.class_name, "value": jsonable(value.value)}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return {name: jsonable(getattr(value, name)) for name in names}
     return json.loads(encode(value, UNMASKED, {}).blob.data.replace(b"[masked::", b"[masked:"))
 
 

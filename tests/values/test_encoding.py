@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 
 from ledger import LimitError, ReplayError, StoredObject
 from ledger.values import ClassRegistry, Masker, decode, encode, fingerprint_of_stored
+from ledger.values.display import jsonable
 
 
 class Colour(enum.IntEnum):
@@ -214,3 +215,12 @@ def test_a_stand_in_is_stored_as_what_it_stands_for():
 def test_a_value_past_the_limit_is_refused(make):
     with pytest.raises(LimitError, match="512 MiB"):
         stored(make())
+
+
+def test_a_dataclass_is_shown_without_its_unset_fields():
+    @dataclasses.dataclass
+    class Job:
+        name: str
+        result: int = dataclasses.field(init=False)
+
+    assert jsonable(Job("build")) == {"name": "build"}
