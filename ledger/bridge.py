@@ -1,11 +1,15 @@
-"""Calling the async API from blocking code. One background loop serves the whole process."""
+"""Between threads and event loops. One background loop serves all the blocking code of a process."""
 
 import asyncio
 import functools
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from weakref import WeakKeyDictionary
+
+import anyio
 
 from ledger.errors import InvalidInputError
 
@@ -57,6 +61,25 @@ def iterate_blocking(items: AsyncIterator[T]) -> Iterator[T]:
 
     while taken := run_blocking(step()):
         yield taken[0]
+
+
+class Turns:
+    """A lock for tasks on any number of loops. Those of one loop get it in the order in which they asked."""
+
+    def __init__(self) -> None:
+        self._queues: WeakKeyDictionary[asyncio.AbstractEventLoop, anyio.Lock] = WeakKeyDictionary()
+        self._held = threading.Lock()
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        # An async lock cannot wake a task of another loop, so the first in each loop's queue polls.
+        async with self._queues.setdefault(asyncio.get_running_loop(), anyio.Lock()):
+            while not self._held.acquire(blocking=False):
+                await anyio.sleep(0.005)
+            try:
+                yield
+            finally:
+                self._held.release()
 
 
 class Twin(Protocol):

@@ -14,7 +14,6 @@ from ledger.log.ids import NodeId, label_of, parse_id
 from ledger.projections.tree import NodeRef
 from ledger.trace.base import TraceBase
 from ledger.trace.change import Change, NodeSpec, commit, commit_blocking
-from ledger.trace.files import add_node_with_files
 from ledger.trace.models import Metrics
 from ledger.trace.views import name_of
 
@@ -43,7 +42,9 @@ class _Addition(Struct, gc=False):
 
     async def commit(self) -> str:
         if self.files:
-            await add_node_with_files(self.change, self.files, self.parent, once=self.once)
+            from ledger.trace.files.contents import commit_with_files  # Most programs never load it.
+
+            await commit_with_files(self.change, self.files, self.parent, once=self.once)
         else:
             if self.parent is not None:
                 self.added.parent = (await self.change.task.node(self.parent)).id

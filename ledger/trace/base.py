@@ -1,9 +1,12 @@
 """What each group of a trace's methods stands on."""
 
+import os
 from typing import Any
 
 from ledger.log.ids import format_id
 from ledger.trace.task import Task
+
+PathName = str | os.PathLike[str]
 
 
 class TraceBase:

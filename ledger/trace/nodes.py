@@ -93,7 +93,7 @@ class NodeMethods(TraceBase):
         parts = {
             name: value if name == "status" or value is None else change.encode(value) for name, value in parts.items()
         }
-        async with self.task.ordering:
+        async with self.task.ordering.take():
             node = await self.task.node(node_id)
             if metrics:
                 digest = node.blobs.get("metrics")

@@ -88,7 +88,7 @@ class StateMethods(TraceBase):
 
     async def mark_tool_completed(self, id: NodeRef, tool_call_id: str) -> bool:
         """Say whether the node had an unfinished tool call with this id."""
-        async with self.task.ordering:
+        async with self.task.ordering.take():
             node = await self.task.node(id)
             tools = await StateMethods(self.task.revealing())._pending_tools(node, exact=True)
             found = tools.mark_completed(tool_call_id)

@@ -1,13 +1,11 @@
 """A handle on one task: its checked tree, its values, and where this writer is in it."""
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from typing import Any, Self
-
-import anyio
 
 from blobstore import Digest
 from blobstore.sql import Session
+from ledger.bridge import Turns
 from ledger.errors import IntegrityError, MissingKeyError, TraceNotInitializedError
 from ledger.log.ids import NodeId, TaskId, new_node_id, new_task_id
 from ledger.log.index import TaskRow
@@ -59,6 +57,8 @@ class Task:
         """As stored. It goes on each node that names no agent of its own."""
         self.baggage: Mapping[str, Any] = {}
         """Given on resuming, too late for the root, so it goes on each node that `add_node` adds."""
+        self.ordering = Turns()
+        """Held from reading the tree to committing what depends on it."""
         self.has_written = False
         self.sealed_tokens: set[str] = set()
         self.primed = False
@@ -89,11 +89,6 @@ class Task:
     @head.setter
     def head(self, node: NodeId) -> None:
         self.position.durable = self.position.admitted = node
-
-    @cached_property
-    def ordering(self) -> anyio.Lock:
-        """Held from reading the tree to committing what depends on it, so that concurrent callers take turns."""
-        return anyio.Lock()
 
     def revealing(self) -> "Task":
         """Return a handle whose reads are unmasked: needed to store a value again, since tokens would be escaped."""

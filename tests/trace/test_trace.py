@@ -180,6 +180,17 @@ def test_threads_that_share_a_blocking_trace_form_one_chain(url):
     assert len(trace.list_code_files(trace.get_current_node())) == 30
 
 
+async def test_loops_on_several_threads_can_share_a_trace(trace):
+    node = await trace.add_node(step("a"))
+
+    async def measure(worker):
+        for number in range(5):
+            await asyncio.wait_for(trace.update_node_result(node, metrics={f"m{worker}_{number}": number}), 10)
+
+    await asyncio.gather(*(asyncio.to_thread(asyncio.run, measure(worker)) for worker in range(3)))
+    assert len((await trace.get_node(node)).metrics) == 15
+
+
 async def test_a_repeated_id_moves_nothing_and_loses_no_later_value(trace):
     identifier = uuid.uuid4()
     await trace.add_node(step("a"), "first", id=identifier)

@@ -4,10 +4,9 @@ Events go before blobs, so that no stored event ever refers to a blob that has g
 """
 
 import os
-import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from uuid import UUID
 
@@ -21,6 +20,7 @@ from blobstore.sql.cells import Count
 from blobstore.sql.settings import read_setting
 from ledger.audit.upkeep.paging import pages_of
 from ledger.audit.upkeep.references import LogRoots
+from ledger.bridge import Turns
 from ledger.errors import FileSystemStateError, IntegrityError
 from ledger.log import Log, segments
 from ledger.log.events import Erased
@@ -32,7 +32,7 @@ from ledger.trace.storage import Storage
 from ledger.workspace.cache import TaskCache
 
 _ROWS_PER_COMMIT = 64
-_turns: weakref.WeakKeyDictionary[Log, threading.Lock] = weakref.WeakKeyDictionary()
+_turns: weakref.WeakKeyDictionary[Log, Turns] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_turns.clear)
 
 
@@ -74,14 +74,10 @@ async def purge_events(storage: Storage) -> int | None:
         while done < len(leaves):
             done += await log.database.write(partial(blank_leaves, log, leaves[done:]))
         # Only now: until its entries are blank, a search could index an event again.
-        await log.database.write(partial(_forget_words, leaves))
+        await log.database.write(partial(forget_text, leaves=leaves))
         drop_caches(storage, {body.task for body in erased})
         reached = page[-1].seq + 1
     return reached
-
-
-def _forget_words(leaves: Sequence[int], session: Session) -> None:
-    forget_text(session, leaves)
 
 
 def drop_caches(storage: Storage, tasks: Iterable[TaskId]) -> None:
@@ -154,16 +150,9 @@ async def scrub(log: Log) -> None:
     await anyio.to_thread.run_sync(log.database.scrub)
 
 
-@asynccontextmanager
-async def taking_turns(log: Log) -> AsyncIterator[None]:
-    """Two collections at once are safe, but undo each other's planning. One ledger serves any number of loops."""
-    turn = _turns.setdefault(log, threading.Lock())
-    while not turn.acquire(blocking=False):
-        await anyio.sleep(0.01)
-    try:
-        yield
-    finally:
-        turn.release()
+def taking_turns(log: Log) -> AbstractAsyncContextManager[None]:
+    """Two collections at once are safe, but undo each other's planning."""
+    return _turns.setdefault(log, Turns()).take()
 
 
 async def purge(storage: Storage) -> None:

@@ -3,28 +3,15 @@
 Every command imports this file, so each method imports the part that it needs.
 """
 
-import os
 from typing import TYPE_CHECKING, Literal
 
 from ledger.bridge import blocking
 from ledger.projections.tree import NodeRef
-from ledger.trace.base import BlockingTraceBase, TraceBase
-from ledger.trace.change import Change
+from ledger.trace.base import BlockingTraceBase, PathName, TraceBase
 
 if TYPE_CHECKING:
     from ledger.trace.files.blame import BlameLine, FileVersion
     from ledger.trace.files.directories import RestoreReport
-
-PathName = str | os.PathLike[str]
-
-
-async def add_node_with_files(
-    change: Change, files: dict[str, str | bytes | None], parent: NodeRef | None, *, once: bool
-) -> None:
-    """Commit `change`, whose last event adds a node, with the parent's files edited by `files`."""
-    from ledger.trace.files.contents import commit_with_files
-
-    await commit_with_files(change, files, parent, once=once)
 
 
 class FileMethods(TraceBase):

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from ledger.errors import InvalidInputError, LimitError
 from ledger.log.events import Kind
 from ledger.projections.tree import Node, NodeRef, TaskTree
-from ledger.trace.files import PathName
+from ledger.trace.base import PathName
 from ledger.trace.files.contents import find_file
 from ledger.trace.files.revisions import Revisions, cache_of, revealer
 from ledger.trace.task import Task

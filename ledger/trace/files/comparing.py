@@ -44,7 +44,7 @@ async def changed_files(task: Task, old: NodeRef, new: NodeRef) -> list[dict[str
 async def merge(task: Task, target: NodeRef, source: NodeRef, strategy: Side | None) -> str:
     if strategy not in (None, "ours", "theirs"):
         raise InvalidInputError(f"a merge strategy is 'ours' or 'theirs', not {strategy!r}")
-    async with task.ordering:
+    async with task.ordering.take():
         while True:
             if merged := await _try_merge(task, target, source, strategy):
                 return merged

@@ -8,8 +8,8 @@ from blobstore import Digest
 from ledger.errors import InvalidInputError
 from ledger.log.events import Call
 from ledger.projections.tree import NodeRef
+from ledger.trace.base import PathName
 from ledger.trace.change import Change
-from ledger.trace.files import PathName
 from ledger.trace.files.revisions import commit_unless_outdated, revealer
 from ledger.trace.task import Task
 from ledger.workspace.paths import parse_path
@@ -44,10 +44,11 @@ def _as_bytes(name: PathName, content: object) -> bytes:
 async def commit_with_files(
     change: Change, files: Mapping[str, str | bytes | None], parent: NodeRef | None, *, once: bool
 ) -> None:
+    """Commit `change`, whose last event adds a node, with the parent's files edited by `files`."""
     task, event, values = change.task, change.events[-1], change.blobs
     assert isinstance(event.body, Call)
     contents = mask_files(change, files)
-    async with task.ordering:
+    async with task.ordering.take():
         while True:
             tree, node, trees = await task.tree(), await task.node(parent), Trees(task.storage.blobs)
             seen = tree.last
@@ -59,7 +60,7 @@ async def commit_with_files(
 
 
 async def save_file(task: Task, reference: NodeRef, name: PathName, content: str | bytes | None) -> None:
-    async with task.ordering:
+    async with task.ordering.take():
         while True:
             change, trees, tree = Change(task), Trees(task.storage.blobs), await task.tree()
             seen, before = tree.last, (node := tree.find(reference)).snapshot

@@ -12,8 +12,8 @@ from blobstore.backends.directory import DirectoryPacks
 from ledger.errors import InvalidInputError, NodeNotFoundError
 from ledger.log.ids import label_of
 from ledger.projections.tree import Node, NodeRef
+from ledger.trace.base import PathName
 from ledger.trace.change import Change, NodeSpec
-from ledger.trace.files import PathName
 from ledger.trace.files.revisions import cache_of, revealer
 from ledger.trace.task import Task
 from ledger.workspace.directory import Capture, RestorePlan, Scan, Workspace
