@@ -84,7 +84,7 @@ class Catalog:
             self._start_tail(indexed)
         rows = session.execute("SELECT id, header FROM frames WHERE id > ? ORDER BY id", (self._last_frame,))
         for frame, header in rows:
-            self._extend_tail(frame, _digests_or_none(header))
+            self._extend_tail(frame, _readable_digests(header))
         self.generation, self._rollbacks, self._revision = generation, session.rollbacks, session.revision
 
     def invalidate(self) -> None:
@@ -110,7 +110,7 @@ class Catalog:
             if hits:
                 frames = {frame for candidates in hits.values() for frame in candidates}
                 rows = session.execute_in("SELECT id, header FROM frames WHERE id IN (?)", frames)
-                contents = {frame: set(_digests_or_none(header)) for frame, header in rows}
+                contents = {frame: set(_readable_digests(header)) for frame, header in rows}
                 for digest in sought:
                     for frame in hits.get(index_key(digest), ()):
                         if digest in contents.get(frame, ()):
@@ -161,10 +161,6 @@ class Catalog:
             self._extend_tail(self._last_frame + 1, read_header(frame.header).digests)
         self._settle_if_long(session)
 
-    @property
-    def has_tail(self) -> bool:
-        return self._tail_frames > 0
-
     def settle(self, session: Session) -> None:
         self.refresh(session)
         if not self._tail_frames:
@@ -191,7 +187,7 @@ class Catalog:
         session.empty(BLOB_INDEX)
         last = 0
         while rows := session.execute("SELECT id, header FROM frames WHERE id > ? ORDER BY id LIMIT 256", (last,)):
-            keys = {(index_key(digest), frame) for frame, header in rows for digest in _digests_or_none(header)}
+            keys = {(index_key(digest), frame) for frame, header in rows for digest in _readable_digests(header)}
             session.put(BLOB_INDEX, sorted(keys))
             last = rows[-1][0]
         # An id is never used again, even if a collection has removed the newest frames.
@@ -217,7 +213,7 @@ class Catalog:
             self.settle(session)
 
 
-def _digests_or_none(header: bytes) -> list[Digest]:
+def _readable_digests(header: bytes) -> list[Digest]:
     """One damaged header must not hide the other frames. Its own blobs then count as missing."""
     try:
         return read_header(header).digests

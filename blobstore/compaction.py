@@ -24,7 +24,7 @@ from blobstore.scratch import scratch_tables
 from blobstore.sql import Database, Session, write_settings
 from blobstore.sql.cells import Count, checked
 from blobstore.sql.settings import read_setting
-from blobstore.store import PACK_SIZE, BlobStore
+from blobstore.store import PACK_SIZE, BlobStore, pack_owner
 
 T = TypeVar("T")
 _ROUNDS = 5
@@ -188,7 +188,7 @@ class _Round:
             report.frames_rewritten += len(batch)
             report.frames_moved += sum(map(self._policy.moves, batch))
             packs.update(frame.pack for frame in batch if frame.pack)
-        report.packs_removed = sum(_owner_of(pack) in self._owners for pack in packs)
+        report.packs_removed = sum(pack_owner(pack) in self._owners for pack in packs)
 
     async def sweep(self, progress: Callable[[int, int], None] | None) -> None:
         batches = list(plan(self._census, self._policy))
@@ -323,7 +323,7 @@ class _Round:
 
     async def _delete(self, packs: Collection[str]) -> None:
         for name in packs:
-            if _owner_of(name) in self._owners:
+            if pack_owner(name) in self._owners:
                 await self._store.packs.delete(name)
                 self._report.packs_removed += 1
 
@@ -345,12 +345,8 @@ class _Round:
 
 async def unlisted_packs(store: BlobStore, owners: Collection[str]) -> set[str]:
     """List the packs of these owners that hold no frame of the store."""
-    names = {name async for name in store.packs.names() if _owner_of(name) in owners}
+    names = {name async for name in store.packs.names() if pack_owner(name) in owners}
     return await store.database.read(lambda session: _unlisted(session, names))
-
-
-def _owner_of(pack: str) -> str:
-    return pack.partition("-")[0]
 
 
 def _unlisted(session: Session, names: set[str]) -> set[str]:

@@ -262,6 +262,10 @@ def new_pack_name(owner: str) -> str:
     return f"{owner}-{os.urandom(16).hex()}.pack"
 
 
+def pack_owner(name: str) -> str:
+    return name.partition("-")[0]
+
+
 async def build_frames(records: Iterable[Record], level: int, size: int = FRAME_SIZE) -> list[Frame]:
     """Compress on several cores: zstd releases the GIL."""
     groups = list(group_records(records, size))

@@ -76,7 +76,7 @@ class Client:
                 if not _is_passing(error):
                     raise FileSystemStateError(f"{self._label}: {error}") from error
                 if time.monotonic() - started > (self.patience if self._reached else _PATIENCE_AT_FIRST):
-                    raise UnavailableError(f"{self._label}: {error or type(error).__name__}") from error
+                    raise UnavailableError(f"{self._label}: {str(error) or type(error).__name__}") from error
             else:
                 self._reached = True
                 return outcome

@@ -16,6 +16,7 @@ import anyio
 from blobstore import PackBackend, PackNotFoundError
 from blobstore.catalog import Catalog
 from blobstore.sql import Database, Session, read_settings, write_settings
+from blobstore.store import pack_owner
 from ledger.audit.mirror import BLOBS, EVENTS, copy_packs, mirror_page, mirror_table, packs_in_use
 from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
 from ledger.log import Log
@@ -25,6 +26,7 @@ from ledger.log.segments import SEGMENTS
 from ledger.log.standing import Standing, predecessors, read_standing, write_standing
 from ledger.log.state import LogState, create_tables
 from ledger.log.witness import Sighting, Witness
+from ledger.projections.text import forget_text
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
@@ -88,8 +90,6 @@ class _Source:
         blobs = [count("blob_generation"), count("blob_repacks")]
         before = ours.get("copied_generations") or ([log, blobs] if ours.get("copying") else [None, None])
         if before[0] != log:
-            from ledger.projections.text import forget_text
-
             destination.empty(SEGMENTS)
             forget_text(destination)
         rewritten = before != [log, blobs]
@@ -229,7 +229,7 @@ class _Transfer:
         settings = await self._database.read(self._own_settings)
         owners = {source.settings.get("blob_owner"), *(file_name(declared.key.name) for declared in source.state.keys)}
         for name in self._present - source.packs:
-            if name.partition("-")[0] in owners:
+            if pack_owner(name) in owners:
                 await packs.delete(name)
                 self._present.remove(name)
         if settings.get("copy_is_unscrubbed"):

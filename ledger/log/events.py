@@ -41,7 +41,7 @@ class KeyDeclared(_Body, tag="key"):
 
 
 class TaskStarted(_Body, tag="task"):
-    """Creates a task and its root node. Roles: input, context."""
+    """Creates a task and its root node. Roles: input, context, baggage."""
 
     name: str
     alias: bytes

@@ -110,14 +110,14 @@ def read_ranges(session: Session, starts: Collection[int], length: int) -> dict[
     return found
 
 
-def merge(session: Session, run: Sequence[Segment], level: int = BALANCED) -> None:
+def merge(session: Session, run: Sequence[Segment]) -> None:
     """Rewrite neighbouring rows as few. The entries are unchanged, and the last signature covers them all."""
     with suppress(IntegrityError):  # A damaged row stays as it is, for `verify` to report.
         entries = [entry for segment in run for entry in segment.entries()]
         if len(entries) == run[-1].stop - run[0].start:
             session.execute("DELETE FROM segments WHERE stop >= ? AND stop <= ?", (run[0].stop, run[-1].stop))
             checks = b"".join([segment.checks for segment in run])
-            write(session, run[0].start, entries, checks, run[-1].signature, level)
+            write(session, run[0].start, entries, checks, run[-1].signature, BALANCED)
 
 
 def merge_short(session: Session, start: int) -> None:

@@ -6,10 +6,11 @@ It guards against mistakes, and is not signed: whoever could misuse it needs the
 
 from typing import Literal
 
-from msgspec import Struct, ValidationError, convert
+from msgspec import Struct
 
-from blobstore.sql import Session, read_settings, write_settings
-from ledger.errors import AdoptionRequiredError, IntegrityError
+from blobstore.sql import Session, write_settings
+from blobstore.sql.settings import read_setting
+from ledger.errors import AdoptionRequiredError
 
 
 class Standing(Struct):
@@ -23,10 +24,7 @@ class Standing(Struct):
 
 
 def read_standing(session: Session, origin: str) -> Standing | None:
-    try:
-        standing = convert(read_settings(session).get("standing"), Standing | None)
-    except ValidationError as error:
-        raise IntegrityError(f"the ledger's settings are damaged: {error}") from error
+    standing: Standing | None = read_setting(session, "standing", Standing | None)
     return standing if standing and standing.origin == origin else None
 
 

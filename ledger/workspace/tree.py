@@ -17,7 +17,7 @@ from blobstore import Blob, BlobStore, Digest, digest_of
 from blobstore.blob import DIGEST_SIZE
 from blobstore.sharing import MIN_SPLICED
 from ledger.errors import IntegrityError, InvalidInputError, LimitError
-from ledger.workspace.paths import MAX_DEPTH, is_safe_name, parse_path
+from ledger.workspace.paths import MAX_DEPTH, is_safe_name
 
 FILE_MODE = stat.S_IFREG | 0o644
 FOLDER_MODE = stat.S_IFDIR | 0o755
@@ -257,12 +257,3 @@ def _leaf_or_branch(entry: Entry | None) -> tuple[Entry | None, Digest]:
 
 def _clash(path: bytes) -> InvalidInputError:
     return InvalidInputError(f"{os.fsdecode(path)!r} cannot be both a file and a folder; delete the old one with None")
-
-
-async def edit_tree(
-    store: BlobStore, root: Digest | None, changes: Mapping[str, bytes | None]
-) -> tuple[Digest, list[Blob]]:
-    """The root after writing already masked files (None deletes), and the blobs to store with it."""
-    trees = Trees(store)
-    edited = await trees.write_files(root, {parse_path(path): content for path, content in changes.items()})
-    return edited, trees.new_blobs

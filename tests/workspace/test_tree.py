@@ -2,8 +2,15 @@ import pytest
 
 from blobstore import Blob
 from ledger.errors import IntegrityError, InvalidInputError
+from ledger.workspace.paths import parse_path
 from ledger.workspace.reach import reachable
-from ledger.workspace.tree import EMPTY, FILE_MODE, Entry, Trees, edit_tree, folder_blob
+from ledger.workspace.tree import EMPTY, FILE_MODE, Entry, Trees, folder_blob
+
+
+async def edit_tree(store, root, changes):
+    trees = Trees(store)
+    edited = await trees.write_files(root, {parse_path(path): content for path, content in changes.items()})
+    return edited, trees.new_blobs
 
 
 async def saved(store, root, changes):

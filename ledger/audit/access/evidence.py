@@ -58,7 +58,7 @@ class Durations:
                 "FROM task_events e CROSS JOIN nodes n WHERE n.seq = e.seq AND n.seq != e.task AND e.task IN (?) "
                 "GROUP BY e.task"
             )
-            spans = dict(await self._log.query(lambda session: session.execute_in(sql, wanted)))
+            spans: dict[int, int] = dict(await self._log.query(lambda session: session.execute_in(sql, wanted)))
             found |= {task: spans[key] / 1000 if key in spans else None for key, task in wanted.items()}
             self._kept = self._kept | found if len(self._kept) < _KEPT_DURATIONS else dict(found)
         return found
