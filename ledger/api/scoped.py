@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
-import anyio.to_thread
-
 from blobstore import BlobNotFoundError, Digest
 from ledger.api.ledger import Ledger
 from ledger.api.tasks import When, check_limit, parse_digest, parse_when
@@ -22,8 +20,8 @@ from ledger.audit.investigation.results import Explanation, Lineage, NodeCompari
 from ledger.audit.report import VerifyReport
 from ledger.audit.upkeep import ErasureRecord, Hold
 from ledger.errors import AdoptionRequiredError, MissingKeyError, TraceNotInitializedError
-from ledger.formats.spans import Span, draft_spans
-from ledger.formats.storing import DraftStore, Stored
+from ledger.formats.spans import Span, store_spans
+from ledger.formats.storing import Stored
 from ledger.log.ids import format_id, parse_id
 from ledger.projections.search import (
     Condition,
@@ -250,10 +248,8 @@ class ScopedWriter:
 
     async def store_spans(self, spans: Sequence[Span]) -> Stored:
         """Store the spans whose tasks are in the scope, and count the others as `refused`. If that is all, raise."""
-        token, stored, nodes = self.token, Stored(), await anyio.to_thread.run_sync(draft_spans, spans)
-        for node in nodes:
-            node.agent, node.task.agent = token.stamp(node.agent), token.stamp(node.task.agent)
-        await DraftStore(self._led.storage, {"format": "otlp"}, stored, admit=token.scope.covers).store(nodes)
+        token = self.token
+        stored = await store_spans(self._led.storage, spans, stamp=token.stamp, admit=token.scope.covers)
         if stored.refused and not stored.tasks:
             raise ForbiddenError(f"these spans are for tasks outside the token's scope, which is {token.scope}")
         return stored

@@ -1,7 +1,7 @@
 """Opening tasks, and finding tasks and nodes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +51,19 @@ def parse_digest(text: str) -> bytes:
     if not re.fullmatch(rf"[0-9a-fA-F]{{{2 * DIGEST_SIZE}}}", text):
         raise InvalidInputError(f"a digest or fingerprint is {2 * DIGEST_SIZE} hex digits, not {text[:80]!r}")
     return bytes.fromhex(text)
+
+
+def parse_pairs(items: Iterable[str], option: str) -> dict[str, str]:
+    """Read the values of a repeated `KEY=VALUE` option. A key that came twice would lose one, so it is refused."""
+    found = {}
+    for item in items:
+        key, separator, value = item.partition("=")
+        if not key or not separator:
+            raise InvalidInputError(f"{option} takes KEY=VALUE, not {item[:80]!r}")
+        if key in found:
+            raise InvalidInputError(f"{option} names {key[:80]!r} twice, and each name takes one value")
+        found[key] = value
+    return found
 
 
 def check_limit(limit: int) -> int:

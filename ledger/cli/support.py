@@ -2,27 +2,19 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
+from contextlib import aclosing
 from typing import Any
 
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.errors import InvalidInputError
+from ledger.api.tasks import parse_pairs
 from ledger.values import MaskingRules
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-def pairs(items: Iterable[str], option: str) -> dict[str, str]:
-    """Read repeated `KEY=VALUE` options."""
-    found = {}
-    for item in items:
-        key, separator, value = item.partition("=")
-        if not key or not separator:
-            raise InvalidInputError(f"{option} takes KEY=VALUE, not {item!r}")
-        found[key] = value
-    return found
+note_file = click.File(encoding="utf-8", errors="replace")
+"""A checkpoint or a receipt."""
 
 
 def ledger_url() -> str | None:
@@ -33,7 +25,7 @@ def ledger_url() -> str | None:
 async def open_ledger(*, create: bool = False, url: str | None = None) -> Ledger:
     """Open the ledger that the global options name. Its reads give mask tokens, never originals."""
     options = click.get_current_context().find_root().params
-    masking = MaskingRules(pairs(options["mask"], "--mask"), options["mask_field"])
+    masking = MaskingRules(parse_pairs(options["mask"], "--mask"), options["mask_field"])
     return await Ledger.open(url or options["url"], masking=masking, reveal=False, create=create)
 
 
@@ -44,11 +36,8 @@ def with_ledger(
 
     def decorate(body: Callable[..., Coroutine[Any, Any, int | None]]) -> Callable[..., None]:
         async def run(options: dict[str, Any]) -> int | None:
-            led = await open_ledger(create=create)
-            try:
+            async with aclosing(await open_ledger(create=create)) as led:
                 return await body(led, **options)
-            finally:
-                await led.aclose()
 
         @functools.wraps(body)
         def command(**options: Any) -> None:

@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
@@ -29,6 +30,15 @@ def read_records(stream: IO[bytes]) -> Iterator[Record]:
     encoding = json.detect_encoding(buffered.peek(4)[:4])
     # Bytes that are not text stay visible as damage to their own line only.
     reader = io.TextIOWrapper(buffered, encoding, errors="surrogateescape", newline="\n")
+    try:
+        yield from _records(reader)
+    finally:
+        # Or the wrappers would close the caller's stream when they are collected.
+        with suppress(ValueError):  # It is closed already.
+            reader.detach().detach()
+
+
+def _records(reader: IO[str]) -> Iterator[Record]:
     lines = _lines(reader)
     head = list(islice(lines, 1))
     if not head:

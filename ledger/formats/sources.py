@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ledger.errors import InvalidInputError
+from ledger.formats.akg import TRACE_FILE
 from ledger.formats.records import Record, read_records
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
@@ -48,7 +49,7 @@ def find_sources(given: str | os.PathLike[str] | IO[bytes]) -> list[Source]:
     if not path.exists():
         raise InvalidInputError(f"{path}: no such file or folder")
     if not path.is_dir():
-        return [_akg(path.parent) if path.name == "trace.json" and _is_akg(path.parent) else _file(path, named=True)]
+        return [_akg(path.parent) if path.name == TRACE_FILE and _is_akg(path.parent) else _file(path, named=True)]
     found = list(_walk(path))
     if not found:
         raise InvalidInputError(f"{path}: the folder has no {', '.join(_SUFFIXES)} files")
@@ -79,11 +80,11 @@ def _unreadable(error: OSError) -> None:
 
 
 def _is_akg(folder: Path) -> bool:
-    return (folder / "trace.json").is_file() and (folder / "nodes").is_dir()
+    return (folder / TRACE_FILE).is_file() and (folder / "nodes").is_dir()
 
 
 def _akg(folder: Path) -> Source:
-    return Source(str(folder), _folder_stem(folder), (folder / "trace.json").stat().st_size, akg_folder=folder)
+    return Source(str(folder), _folder_stem(folder), (folder / TRACE_FILE).stat().st_size, akg_folder=folder)
 
 
 def _folder_stem(folder: Path) -> str:

@@ -4,9 +4,10 @@ A trace is a task. A span joins the tree when it arrives, as a recorded call doe
 its `caller` is its parent span, which may arrive later or never.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import anyio.to_thread
 from msgspec import Struct
 
 from ledger.formats.drafts import Json, Key, NodeDraft, TaskDraft
@@ -87,17 +88,18 @@ async def store_spans(
     spans: Iterable[Span],
     *,
     task: str | None = None,
-    agent: str | None = None,
+    stamp: Callable[[str | None], str | None] | None = None,
     admit: Admit | None = None,
 ) -> Stored:
     """Record a batch of spans in one commit, and return when it is durable. Spans on record are passed over.
 
     Batches may be stored at the same time, from any process. `task` takes the spans that name no task themselves,
-    and `agent` replaces whatever agent they name.
+    and `stamp` turns the agent that a span names into the one to record.
     """
-    nodes, stored = draft_spans(spans, task), Stored()
-    for node in nodes if agent else ():
-        node.agent = node.task.agent = agent
+    nodes, stored = await anyio.to_thread.run_sync(draft_spans, list(spans), task), Stored()
+    if stamp:
+        for node in nodes:
+            node.agent, node.task.agent = stamp(node.agent), stamp(node.task.agent)
     await DraftStore(storage, {"format": "otlp"}, stored, admit).store(nodes)
     return stored
 

@@ -14,7 +14,7 @@ from ledger.formats.fields import present, token_metrics
 from ledger.integrations import needing
 from ledger.log.events import Kind, Status
 from ledger.recording import Call, abegin_call, afinish_call, current
-from ledger.recording.generators import first_step as first_step
+from ledger.recording.generators import first_step
 from ledger.recording.lifecycle import Inside
 
 with needing("autogen", "Recording AutoGen"):

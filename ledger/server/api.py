@@ -10,12 +10,12 @@ from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, Path
 from litestar.response import Stream
 
 from ledger.api.scoped import Counts
+from ledger.api.tasks import parse_pairs
 from ledger.audit.access.appending import NewNode, Receipt
 from ledger.audit.access.errors import NotFoundError
 from ledger.audit.access.tokens import Token
 from ledger.audit.investigation.results import Explanation, Lineage, NodeComparison
 from ledger.audit.report import VerifyReport
-from ledger.errors import InvalidInputError
 from ledger.log.events import Kind, Status
 from ledger.projections.search import NodeSummary, TaskSummary
 from ledger.server.responses import as_json
@@ -122,8 +122,6 @@ async def search(
     before: Before = None,
 ) -> Response[list[NodeSummary]]:
     """The newest nodes that pass every filter, oldest first."""
-    if not all("=" in pair for pair in baggage or ()):
-        raise InvalidInputError("baggage takes KEY=VALUE")
     found = await view(request).search(
         text,
         task=task,
@@ -135,7 +133,7 @@ async def search(
         fingerprint=fingerprint,
         since=since,
         until=until,
-        baggage=dict(pair.split("=", 1) for pair in baggage or ()),
+        baggage=parse_pairs(baggage or (), "baggage"),
         limit=limit,
         before=before,
     )

@@ -179,12 +179,20 @@ async def test_spans_join_the_task_that_they_name(led, trace):
 async def test_spans_are_stored_only_where_they_are_admitted(led):
     async def send(agent, *spans):
         batch = otlp_spans(otlp(*spans))
-        return await store_spans(led.storage, batch, agent=agent, admit=lambda _, owner: owner == agent)
+        return await store_spans(led.storage, batch, stamp=lambda _: agent, admit=lambda _, owner: owner == agent)
 
     await send("first", span(1))
     stored = await send("second", span(2), span(3, trace="cd" * 16))
     assert (stored.added, stored.refused) == (1, 1)
     assert [node.agent for node in await led.search()] == ["first", "second"]
+
+
+async def test_a_stream_is_left_open_for_its_owner(led):
+    stream = io.BytesIO(lines(*claude_session()))
+    await led.import_files(stream)
+    stream.seek(0)
+    [again] = await led.import_files(stream)
+    assert (again.tasks, again.added, stream.closed) == (["s1"], 0, False)
 
 
 def test_the_command_reads_standard_input_and_reports_damage(cli):

@@ -26,6 +26,7 @@ async def test_what_is_appended_can_be_read_every_way(api):
     assert (await api.get(f"/v1/blobs/{node['digests']['output']}")).json() == node["result"]
     assert (await api.read("/v1/nodes/task:root"))["action"]["arguments"] == {"content": "go"}
     assert [found["name"] for found in await api.read("/v1/search", baggage="user=a=b")] == ["edit"]
+    assert (await api.get("/v1/search?baggage=user=c&baggage=user=a=b")).status_code == 400
     assert [found["name"] for found in await api.read("/v1/search", text="1075053", task="task")] == ["step"]
     compared = await api.read("/v1/compare", left="task:1", right="task:2")
     assert {"name": "name", "left": "step", "right": "edit", "same": False} in compared["fields"]

@@ -3,16 +3,15 @@ from typing import TextIO
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.cli.commands.verify import checkpoint_file
-from ledger.cli.output import say, say_json
-from ledger.cli.support import json_option, with_ledger
+from ledger.cli.output import counted, say, say_json
+from ledger.cli.support import json_option, note_file, with_ledger
 
 
 @click.command("bundle")
 @click.argument("tasks", nargs=-1, required=True, metavar="TASK...")
 @click.option("-o", "--output", required=True, type=click.Path(dir_okay=False), help="The zip file to write.")
 @click.option("--no-lineage", is_flag=True, help="Leave out the nodes of other tasks that these use.")
-@click.option("--checkpoint", type=checkpoint_file, help="Also prove that the log extends this checkpoint.")
+@click.option("--checkpoint", type=note_file, help="Also prove that the log extends this checkpoint.")
 @json_option
 @with_ledger()
 async def command(
@@ -25,5 +24,5 @@ async def command(
         return
     say(f"Wrote {output}: {made.events:,} events of {', '.join(made.tasks)}, and {made.blobs:,} blobs.")
     if made.lineage_nodes:
-        say(f"It discloses {made.lineage_nodes:,} used node{'s' * (made.lineage_nodes != 1)} of other tasks.")
+        say(f"It discloses {counted(made.lineage_nodes, 'used node')} of other tasks.")
     say(f"Check it with `nodeledger verify FILE --key VKEY`. Send the key by another route:\n{made.key}")

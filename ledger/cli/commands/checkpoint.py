@@ -5,16 +5,12 @@ import click
 
 from ledger.api.ledger import Ledger
 from ledger.cli.output import say_bytes, say_json
-from ledger.cli.support import json_option, with_ledger
+from ledger.cli.support import json_option, note_file, with_ledger
 from ledger.log.notes import unchecked_checkpoint
 
 
 @click.command("checkpoint")
-@click.option(
-    "--since",
-    type=click.File(encoding="utf-8", errors="replace"),
-    help="Print a proof that the log extends this earlier checkpoint.",
-)
+@click.option("--since", type=note_file, help="Print a proof that the log extends this earlier checkpoint.")
 @json_option
 @with_ledger()
 async def command(led: Ledger, since: TextIO | None, as_json: bool) -> None:

@@ -2,8 +2,8 @@ import click
 
 from ledger.api.ledger import Ledger
 from ledger.audit.upkeep import Compaction
-from ledger.cli.commands.erase import count, say_tasks
-from ledger.cli.output import progress_bar, say, say_json
+from ledger.cli.commands.erase import say_tasks
+from ledger.cli.output import counted, progress_bar, say, say_json
 from ledger.cli.support import json_option, with_ledger
 
 
@@ -12,21 +12,21 @@ def _say_compaction(report: Compaction) -> None:
         return f"Would {planned}" if report.dry_run else done
 
     if report.expired:
-        say_tasks(f"{did('erase', 'Erased')} {count(len(report.expired), 'task')} past retention:", report.expired)
+        say_tasks(f"{did('erase', 'Erased')} {counted(len(report.expired), 'task')} past retention:", report.expired)
     if report.held:
-        say_tasks(f"Past retention, but kept by a legal hold, {count(len(report.held), 'task')}:", report.held)
+        say_tasks(f"Past retention, but kept by a legal hold, {counted(len(report.held), 'task')}:", report.held)
     say(
-        f"{did('remove', 'Removed')} {count(report.blobs_removed, 'unused blob')} "
-        f"({count(report.bytes_removed, 'byte')}) and {count(report.packs_removed, 'pack')}."
+        f"{did('remove', 'Removed')} {counted(report.blobs_removed, 'unused blob')} "
+        f"({counted(report.bytes_removed, 'byte')}) and {counted(report.packs_removed, 'pack')}."
     )
     say(
-        f"{did('rewrite', 'Rewrote')} {count(report.frames_rewritten, 'frame')}, "
+        f"{did('rewrite', 'Rewrote')} {counted(report.frames_rewritten, 'frame')}, "
         f"and {'move' if report.dry_run else 'moved'} {report.frames_moved:,} from the database to packs."
     )
     if report.bytes_after is None:
-        say(f"Blobs take {count(report.bytes_before, 'byte')}.")
+        say(f"Blobs take {counted(report.bytes_before, 'byte')}.")
     else:
-        say(f"Blobs took {count(report.bytes_before, 'byte')}, and now take {report.bytes_after:,}.")
+        say(f"Blobs took {counted(report.bytes_before, 'byte')}, and now take {report.bytes_after:,}.")
     for note in report.notes:
         say(f"Left alone: {note}")
 

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import aclosing
 
 import click
 
@@ -21,12 +22,9 @@ def command(source: str, destination: str, blobs: str | None, hand_over: bool, a
     """
 
     async def run() -> CopyReport:
-        led = await open_ledger(url=source)
-        try:
+        async with aclosing(await open_ledger(url=source)) as led:
             with progress_bar("Copying") as progress:
                 return await led.copy_to(destination, blobs=blobs, hand_over=hand_over, progress=progress)
-        finally:
-            await led.aclose()
 
     report = asyncio.run(run())
     if as_json:

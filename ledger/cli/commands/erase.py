@@ -6,18 +6,15 @@ from typing import Any, TextIO
 import click
 
 from ledger.api.ledger import Ledger
+from ledger.api.tasks import parse_pairs
 from ledger.audit.upkeep import Erasure, LegalHoldError, open_receipt
 from ledger.audit.upkeep.erasure import OUT_OF_REACH
 from ledger.audit.upkeep.selection import SelectedTask
-from ledger.cli.output import local_time, say, say_json, say_table, warn
-from ledger.cli.support import json_option, pairs, with_ledger
+from ledger.cli.output import counted, local_time, say, say_json, say_table, warn
+from ledger.cli.support import json_option, note_file, with_ledger
 from ledger.errors import InvalidInputError
 
 _SHOWN = 50
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def say_tasks(heading: str, tasks: Sequence[SelectedTask]) -> None:
@@ -36,11 +33,11 @@ def say_rest(items: Sequence[object]) -> None:
 def _say_erasure(result: Erasure, receipt: Path | None) -> None:
     if result.tasks:
         verb = "Would erase" if result.dry_run else "Erased"
-        say_tasks(f"{verb} {count(len(result.tasks), 'task')}, {count(result.events, 'event')}:", result.tasks)
+        say_tasks(f"{verb} {counted(len(result.tasks), 'task')}, {counted(result.events, 'event')}:", result.tasks)
     elif not result.held:
         say("No task matches.")
     if result.held:
-        say_tasks(f"Kept by a legal hold, {count(len(result.held), 'task')}:", result.held)
+        say_tasks(f"Kept by a legal hold, {counted(len(result.held), 'task')}:", result.held)
     if not result.tasks:
         for line in result.out_of_reach[: -len(OUT_OF_REACH)]:
             say(f"Out of reach: {line}")
@@ -92,9 +89,7 @@ async def _erase(
     if check is not None:
         say_json(await led.check_receipt(check))
         return 0
-    values = pairs(baggage, "--baggage")
-    if len(values) < len(baggage):
-        raise InvalidInputError("--baggage names a key twice; erase one value at a time")
+    values = parse_pairs(baggage, "--baggage")
     if receipt and (receipt.exists() or not os.access(receipt.parent, os.W_OK)):
         raise InvalidInputError(f"--receipt needs a new file in a writable folder, not {receipt}")
     try:
@@ -118,7 +113,7 @@ async def _erase(
 @click.option("--defer", is_flag=True, help="Leave the blobs to the next `compact`, which is much faster.")
 @click.option("--receipt", type=click.Path(path_type=Path), metavar="FILE", help="Write the signed receipt here.")
 @click.option("--list", "history", is_flag=True, help="List past erasures.")
-@click.option("--check", type=click.File(encoding="utf-8", errors="replace"), help="Check a receipt, and print it.")
+@click.option("--check", type=note_file, help="Check a receipt, and print it.")
 @click.option("--key", metavar="VKEY", help="With --check: a verifier key that you trust. No ledger is needed.")
 @json_option
 def command(check: TextIO | None, key: str | None, **options: Any) -> None:

@@ -1,9 +1,10 @@
 import click
 
 from ledger.api.ledger import Ledger
+from ledger.api.tasks import parse_pairs
 from ledger.audit.upkeep import Hold
 from ledger.cli.output import local_time, say, say_json, say_table
-from ledger.cli.support import json_option, pairs, with_ledger
+from ledger.cli.support import json_option, with_ledger
 
 
 def _subject(hold: Hold) -> str:
@@ -28,8 +29,8 @@ async def command(
     as_json: bool,
 ) -> None:
     """Place, release or list legal holds, which keep tasks from `erase` and from retention."""
-    placing, values = task is not None or bool(baggage) or bool(reason), pairs(baggage, "--baggage")
-    if (placing and release is not None) or len(values) < len(baggage):
+    placing, values = task is not None or bool(baggage) or bool(reason), parse_pairs(baggage, "--baggage")
+    if placing and release is not None:
         raise click.UsageError("Place or release one hold at a time.")
     if release is not None:
         hold = await led.release_hold(release)

@@ -3,6 +3,7 @@ import os
 import re
 import shlex
 import sys
+from contextlib import aclosing
 
 import click
 
@@ -53,14 +54,10 @@ def command(task: str | None, workspace: str | None, no_files: bool, settings: b
     async def record() -> None:
         # Hooks run wherever the agent has moved to, and the record must not follow.
         project, url = project_directory(payload), resolve_url(ledger_url())
-        led = await open_ledger(
-            create=True, url=url if "://" in url else os.path.join(project, os.path.expanduser(url))
-        )
-        try:
+        url = url if "://" in url else os.path.join(project, os.path.expanduser(url))
+        async with aclosing(await open_ledger(create=True, url=url)) as led:
             directory = workspace and os.path.join(project, os.path.expanduser(workspace))
             await record_hook(led, payload, task_id=task, workspace=directory, files=not no_files)
-        finally:
-            await led.aclose()
 
     try:
         if sys.stdin.isatty():

@@ -1,23 +1,19 @@
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.cli.output import progress_bar, say, say_json, warn
+from ledger.cli.output import counted, progress_bar, say, say_json, warn
 from ledger.cli.support import json_option, with_ledger
 from ledger.formats.importing import FileReport, ImportFailedError
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _summary(report: FileReport) -> str:
     if report.skipped:
         return f"{report.source}: skipped, not in a known format"
-    tasks = f"task {report.tasks[0]}" if len(report.tasks) == 1 else _counted(len(report.tasks), "task")
+    tasks = f"task {report.tasks[0]}" if len(report.tasks) == 1 else counted(len(report.tasks), "task")
     if not (report.added or report.updated or report.new_tasks):
         return f"{report.source} ({report.format}): nothing new for {tasks}"
     updated = f", updated {report.updated:,}" if report.updated else ""
-    added = f"{_counted(report.added, 'node')} ({_counted(report.tool_calls, 'tool call')})"
+    added = f"{counted(report.added, 'node')} ({counted(report.tool_calls, 'tool call')})"
     return f"{report.source} ({report.format}): added {added} to {tasks}{updated}"
 
 

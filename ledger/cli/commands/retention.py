@@ -1,8 +1,7 @@
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.cli.commands.erase import count
-from ledger.cli.output import say, say_json
+from ledger.cli.output import counted, say, say_json
 from ledger.cli.support import json_option, with_ledger
 
 
@@ -23,4 +22,4 @@ async def command(led: Ledger, period: str | None, as_json: bool) -> None:
     else:
         seconds = int(kept.total_seconds())
         size, unit = next(pair for pair in ((86400, "day"), (3600, "hour"), (1, "second")) if seconds % pair[0] == 0)
-        say(f"`compact` erases each task that has had no event for {count(seconds // size, unit)}.")
+        say(f"`compact` erases each task that has had no event for {counted(seconds // size, unit)}.")

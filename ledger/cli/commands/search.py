@@ -3,8 +3,9 @@ from typing import Any
 import click
 
 from ledger.api.ledger import Ledger
+from ledger.api.tasks import parse_pairs
 from ledger.cli.output import local_time, say, say_json, say_table, warn
-from ledger.cli.support import json_option, pairs, with_ledger
+from ledger.cli.support import json_option, with_ledger
 from ledger.log.events import KINDS, STATUSES
 
 
@@ -29,7 +30,7 @@ async def command(
     led: Ledger, words: tuple[str, ...], baggage: tuple[str, ...], limit: int, as_json: bool, **filters: Any
 ) -> None:
     """Find nodes, oldest first. Each word of TEXT, or '"quoted phrase"', must be in the input or the output."""
-    nodes = await led.search(" ".join(words), baggage=pairs(baggage, "--baggage"), limit=limit, **filters)
+    nodes = await led.search(" ".join(words), baggage=parse_pairs(baggage, "--baggage"), limit=limit, **filters)
     if as_json:
         say_json(nodes)
     elif not nodes:

@@ -1,7 +1,7 @@
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.cli.output import say, say_json
+from ledger.cli.output import counted, say, say_json
 from ledger.cli.support import json_option, with_ledger
 from ledger.values.display import one_line
 
@@ -22,8 +22,7 @@ async def command(
     if as_json:
         say_json({"task_id": node.task_id, "node_id": node.node_id, "id": node.id, **node.result})
         return
-    count = node.result["files"]
-    say(f"{one_line(node.task_id)} {node.node_id}: {count:,} file{'s' * (count != 1)}")
+    say(f"{one_line(node.task_id)} {node.node_id}: {counted(node.result['files'], 'file')}")
     for item in node.result["skipped"]:
         if item["reason"] not in ("ignored", "git", "ledger"):
             hint = "; name it in .traceconfig to include it" if item["reason"] in ("too large", "generated") else ""

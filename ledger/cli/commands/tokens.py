@@ -27,7 +27,13 @@ def command() -> None:
 @json_option
 @with_ledger(create=True)
 async def create(
-    led: Ledger, name: str, role: Role, agents: tuple[str, ...], tasks: tuple[str, ...], expires: str, as_json: bool
+    led: Ledger,
+    name: str,
+    role: Role,
+    agents: tuple[str, ...],
+    tasks: tuple[str, ...],
+    expires: str | None,
+    as_json: bool,
 ) -> None:
     """Print a new token. It cannot be shown again. Without --agent, a writer writes as the agent NAME."""
     issued = await led.create_token(name, role, agents=agents, tasks=tasks, expires=expires)

@@ -1,16 +1,17 @@
 import asyncio
+from contextlib import aclosing
 from typing import TextIO
 
 import click
 
 from ledger.audit.report import VerifyReport
-from ledger.cli.output import progress_bar, say, say_json
-from ledger.cli.support import json_option, open_ledger
+from ledger.cli.output import counted, progress_bar, say, say_json
+from ledger.cli.support import json_option, note_file, open_ledger
 
 
 def say_report(report: VerifyReport) -> None:
     count = len(report.problems) + report.more_problems
-    verdict = "OK" if report.ok else f"FAILED with {count} problem{'s' * (count != 1)}"
+    verdict = "OK" if report.ok else f"FAILED with {counted(count, 'problem')}"
     say(
         f"{verdict}: {report.events:,} events, {report.blobs:,} blobs"
         + f", {report.erased:,} erased" * bool(report.erased)
@@ -27,22 +28,16 @@ def say_report(report: VerifyReport) -> None:
                 say(f"  - {line}")
 
 
-checkpoint_file = click.File(encoding="utf-8", errors="replace")
-
-
 async def _verify_ledger(key: str | None, note: str | None, only_new: bool) -> VerifyReport:
-    led = await open_ledger()
-    try:
+    async with aclosing(await open_ledger()) as led:
         with progress_bar("Verifying") as progress:
             return await led.verify(key=key, checkpoint=note, only_new=only_new, progress=progress)
-    finally:
-        await led.aclose()
 
 
 @click.command("verify")
 @click.argument("bundle", required=False, type=click.Path(exists=True, dir_okay=False))
 @click.option("--key", metavar="VKEY", help="A verifier key that you trust, from `keys show`.")
-@click.option("--checkpoint", type=checkpoint_file, help="A checkpoint kept elsewhere, which the log must extend.")
+@click.option("--checkpoint", type=note_file, help="A checkpoint kept elsewhere, which the log must extend.")
 @click.option("--only-new", is_flag=True, help="Read only the events that follow --checkpoint.")
 @json_option
 def command(bundle: str | None, key: str | None, checkpoint: TextIO | None, only_new: bool, as_json: bool) -> None:

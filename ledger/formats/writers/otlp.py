@@ -10,10 +10,10 @@ from ledger.formats.fields import as_text, mapping, present, text
 from ledger.formats.readers.otlp import SPAN_KINDS
 from ledger.formats.spans import KIND_ATTRIBUTE
 from ledger.formats.writers.rows import Row, count, to_json
+from ledger.log.index import FAULTY
 
 _OPERATIONS = {"model": "chat", "tool": "execute_tool", "agent": "invoke_agent"}
 _OPENINFERENCE_KINDS = {"model": "LLM", "tool": "TOOL", "agent": "AGENT"}
-_FAILED = ("failed", "timeout", "conflict")
 _STATUS_ERROR = 2
 _OWN_CONTEXT = {
     *("model", "parameters", "prompt", "tools", "call_id", "span_name", "span_kind"),
@@ -84,7 +84,7 @@ def _span(row: Row, references: dict[str, _SpanRef], root: Row) -> Json:
         "startTimeUnixNano": str(start * 1000),
         "endTimeUnixNano": str(max(row.end or 0, start) * 1000),
         "attributes": _attributes(_described(row) | mapping(context.get("attributes"))),
-        "status": {"code": _STATUS_ERROR, "message": row.error or row.status} if row.status in _FAILED else {},
+        "status": {"code": _STATUS_ERROR, "message": row.error or row.status} if row.status in FAULTY else {},
     } | present(
         parentSpanId=parent,
         events=[_event(event) for event in context.get("events", ())] if was_span else None,

@@ -35,8 +35,8 @@ class Row(Struct, kw_only=True):
     imported: bool = False
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=indent, separators=None if indent else (",", ":"))
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def count(metrics: Json, name: str) -> int | None:

@@ -96,8 +96,8 @@ class Visit:
         """Return this page's URL with some parameters changed. None removes one."""
         return links.url(self.path, **{**self.query, **changes})
 
-    def page(self, template: str, status: int = 200, /, **facts: Any) -> Page:
-        return render(template, self, status, **facts)
+    def page(self, template: str, /, **facts: Any) -> Page:
+        return render(template, self, **facts)
 
 
 def visit_of(request: AnyRequest) -> Visit:
