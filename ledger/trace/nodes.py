@@ -6,9 +6,10 @@ from typing import Any
 from ledger.bridge import blocking
 from ledger.errors import InvalidInputError, InvalidNodeStateError, LimitError
 from ledger.log.ids import label_of
-from ledger.projections.tree import NodeRef
+from ledger.projections.tree import Node, NodeRef
 from ledger.trace import adding
 from ledger.trace.adding import MetricsLike, flat_metrics
+from ledger.trace.amending import amend
 from ledger.trace.base import BlockingTraceBase, TraceBase
 from ledger.trace.change import Change, NodeSpec
 from ledger.trace.models import TraceNode, TraceTree
@@ -89,18 +90,22 @@ class NodeMethods(TraceBase):
         await self._update(id, metrics, status="completed", result=result)
 
     async def _update(self, node_id: NodeRef, metrics: MetricsLike, **parts: Any) -> None:
-        change = Change(self.task)
+        captured = Change(self.task)
         parts = {
-            name: value if name == "status" or value is None else change.encode(value) for name, value in parts.items()
+            name: part if name == "status" or part is None else captured.encode(part) for name, part in parts.items()
         }
-        async with self.task.ordering.take():
-            node = await self.task.node(node_id)
+
+        async def edit(node: Node) -> Change:
+            change = Change(self.task)
+            change.originals.update(captured.originals)
             if metrics:
                 digest = node.blobs.get("metrics")
                 earlier = (await self.task.revealing().values([digest], exact=True)).get(digest, {})
                 parts["metrics"] = {**earlier, **(flat_metrics(metrics) or {})}
             change.update(node.id, **parts)
-            await change.commit()
+            return change
+
+        await amend(self.task, node_id, edit)
 
 
 class BlockingNodeMethods(BlockingTraceBase):

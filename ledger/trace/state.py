@@ -12,6 +12,7 @@ from ledger.log.events import Attached, CallStarted, NodeUpdated
 from ledger.log.ids import format_id
 from ledger.projections.search import moment
 from ledger.projections.tree import APPENDED_ACTION, Node, NodeRef
+from ledger.trace.amending import amend
 from ledger.trace.base import BlockingTraceBase, TraceBase
 from ledger.trace.change import Change
 from ledger.trace.models import (
@@ -88,13 +89,16 @@ class StateMethods(TraceBase):
 
     async def mark_tool_completed(self, id: NodeRef, tool_call_id: str) -> bool:
         """Say whether the node had an unfinished tool call with this id."""
-        async with self.task.ordering.take():
-            node = await self.task.node(id)
+
+        async def edit(node: Node) -> Change | None:
             tools = await StateMethods(self.task.revealing())._pending_tools(node, exact=True)
-            found = tools.mark_completed(tool_call_id)
-            if found:
-                await self._attach(node.id, PENDING_TOOLS, tools)
-            return found
+            if not tools.mark_completed(tool_call_id):
+                return None
+            change = Change(self.task)
+            change.attach(node.id, PENDING_TOOLS, tools)
+            return change
+
+        return await amend(self.task, id, edit)
 
     async def save_system_prompt(self, id: NodeRef, turn: int, prompt: str) -> None:
         await self._attach(id, f"{PROMPT}{int(turn)}", prompt)

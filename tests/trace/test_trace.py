@@ -225,6 +225,15 @@ async def test_baggage_given_on_a_resume_is_kept_and_a_uuid_beats_a_name(led, tr
     assert (await led.find_trace(trace.id)).task_id == "task"
 
 
+async def test_writers_that_amend_one_node_at_once_lose_nothing(led, trace):
+    await trace.save_pending_tools("root", [{"tool_call_id": f"c{number}"} for number in range(6)])
+    writers = list(enumerate([await led.trace("task") for _ in range(6)]))
+    await asyncio.gather(*(writer.mark_tool_completed("root", f"c{number}") for number, writer in writers))
+    await asyncio.gather(*(writer.mark_node_completed("root", {f"m{number}": 1}) for number, writer in writers))
+    assert list(await trace.load_pending_tools("root")) == []
+    assert len((await trace.get_node("root")).metrics) == 6
+
+
 async def test_racing_creators_get_one_task(led):
     assert len({trace.id for trace in await asyncio.gather(*(led.trace("same") for _ in range(10)))}) == 1
 
