@@ -53,6 +53,10 @@ def cli(url: str | None, mask: tuple[str, ...], mask_field: tuple[str, ...]) -> 
 
 
 def main() -> None:
-    logging.basicConfig(format="%(message)s", level=os.environ.get("NODELEDGER_LOG", "WARNING").upper())
+    level = (os.environ.get("NODELEDGER_LOG") or "WARNING").upper()
+    if level not in logging.getLevelNamesMapping():
+        print(f"error: NODELEDGER_LOG is debug, info, warning or error, not {level!r}", file=sys.stderr)
+        sys.exit(2)
+    logging.basicConfig(format="%(message)s", level=level)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     cli(prog_name="nodeledger")
