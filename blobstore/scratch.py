@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from blobstore.sql import Row, Session, Table
-from blobstore.sql.sqlite import _Session
+from blobstore.sql.sqlite import SqliteSession
 
 
-class _Scratch(_Session):
+class _Scratch(SqliteSession):
     """A cancelled job closes it while one of its threads may still be in a statement, so the two take turns."""
 
     def __init__(self) -> None:

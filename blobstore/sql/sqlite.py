@@ -47,7 +47,7 @@ def _translate(path: Path, error: Exception) -> Exception:
     return FileSystemStateError(f"{path}: {error}")
 
 
-class _Session:
+class SqliteSession:
     def __init__(self, path: Path, connection: sqlite3.Connection, rollbacks: int, revision: int) -> None:
         self._path, self._connection = path, connection
         self.rollbacks = rollbacks
@@ -177,7 +177,7 @@ class SqliteDatabase(Database):
                     (data_version,) = connection.execute("PRAGMA data_version").fetchone()
                     self._revision += data_version != self._data_version
                     self._data_version = data_version
-                    yield _Session(self.path, connection, self._rollbacks, self._revision)
+                    yield SqliteSession(self.path, connection, self._rollbacks, self._revision)
                     if not self._frozen:
                         connection.execute("COMMIT" if write else "ROLLBACK")
                 except BaseException:
@@ -261,7 +261,7 @@ class SqliteDatabase(Database):
                 with self._exclusively():
                     for pragma in _PRAGMAS:
                         # Fetched to the end: a change to WAL that cannot be committed fails only after its row.
-                        _Session(self.path, connection, 0, 0).execute(f"PRAGMA {pragma}")
+                        SqliteSession(self.path, connection, 0, 0).execute(f"PRAGMA {pragma}")
             connection.execute("PRAGMA cache_size = -32768")
             connection.execute("PRAGMA temp_store = MEMORY" if self.read_only else "PRAGMA temp_store = DEFAULT")
         except BaseException:

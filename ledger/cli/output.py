@@ -32,10 +32,6 @@ def say_bytes(data: bytes) -> None:
         sys.stdout.buffer.write(data)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 

@@ -3,11 +3,11 @@
 from rich.cells import cell_len
 from rich.text import Text
 
-from ledger.display.phrases import STATUS_MARKS, View, counted, exchange, pad
+from ledger.display.phrases import STATUS_MARKS, View, exchange, pad
 from ledger.projections.tree import NodeRef
 from ledger.trace.trace import Trace
 from ledger.trace.views import action_history
-from ledger.values.display import one_line
+from ledger.values.display import counted, one_line
 
 DEFAULT_NODES = 200
 _WIDEST_NAME = 32

@@ -7,12 +7,12 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
-from ledger.display.phrases import QUESTION, STATUS_MARKS, View, counted, pad
+from ledger.display.phrases import QUESTION, STATUS_MARKS, View, pad
 from ledger.projections.tree import NodeRef
 from ledger.trace.models import TraceNode
 from ledger.trace.trace import Trace
 from ledger.trace.views import arguments_of
-from ledger.values.display import json_text, one_line, printable
+from ledger.values.display import counted, json_text, one_line, printable
 
 _MOST_LINES = 40
 _LONGEST_VALUE = 2000

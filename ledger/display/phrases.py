@@ -34,10 +34,6 @@ class View(NamedTuple):
     data: Any
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
-
-
 def clip(text: str, width: int) -> str:
     if cell_len(text) <= width:
         return text

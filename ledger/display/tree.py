@@ -4,12 +4,12 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from ledger.display.outline import Gap, Outline, Row
-from ledger.display.phrases import STATUS_MARKS, View, brief, clip, counted, exchange, pad
+from ledger.display.phrases import STATUS_MARKS, View, brief, clip, exchange, pad
 from ledger.projections.tree import NodeRef
 from ledger.trace.models import TraceNode
 from ledger.trace.trace import Trace
 from ledger.trace.views import arguments_of, trace_nodes
-from ledger.values.display import one_line
+from ledger.values.display import counted, one_line
 
 _WIDEST_NAME = 32
 

@@ -15,7 +15,7 @@ from ledger.log import segments
 from ledger.log.custody import Custody
 from ledger.log.events import Event, decode_event
 from ledger.log.ids import TaskId, format_id
-from ledger.log.index import TABLES
+from ledger.log.index import TABLES, TaskRow
 from ledger.log.keys import Keyring
 from ledger.log.locations import (
     Url,
@@ -115,6 +115,19 @@ class Log:
         entries = self.state.entries(session, indexes)
         return [Logged(seq, decode_event(entries[seq])) for seq in indexes if not segments.is_erased(entries[seq])]
 
+    def task_page(self, session: Session, row: TaskRow, after: int, position: int | None, length: int) -> list[Logged]:
+        """Inside `read`, return a task's next events after log index `after`, or raise if any is left out.
+
+        `position` is the one that the first must have, if that is known.
+        """
+        found = self.events_at(session, self.state.index.events_of(session, row.id, after, length))
+        first = position if position is not None else found[0].event.position if found else row.events
+        expected = [(row.uuid, place) for place in range(first, min(first + length, row.events))]
+        if first > row.events or [(event.task, event.position) for _, event in found] != expected:
+            name = row.name or format_id(row.uuid)
+            raise IntegrityError(f"events of task {name} are missing; run `nodeledger verify`")
+        return found
+
     async def task_events(self, task: TaskId, after: Logged | None = None) -> list[Logged] | None:
         """Return a task's or stream's events that follow `after`, with none left out. None means no such task."""
         found: list[Logged] = []
@@ -127,14 +140,7 @@ class Log:
             position = last.event.position + 1 if last else 0
             if position == row.events:
                 return True
-            logged = self.events_at(
-                session, self.state.index.events_of(session, row.id, last.seq if last else -1, PAGE)
-            )
-            expected = [(task, position + offset) for offset in range(len(logged))]
-            if not logged or [(event.task, event.position) for _, event in logged] != expected:
-                raise IntegrityError(
-                    f"events of task {row.name or format_id(task)} are missing; run `nodeledger verify`"
-                )
+            logged = self.task_page(session, row, last.seq if last else -1, position, PAGE)
             found.extend(logged)
             return position + len(logged) == row.events
 

@@ -6,15 +6,10 @@ from ledger.trace.base import BlockingTraceBase, TraceBase
 from ledger.trace.metrics import along_path, is_number
 from ledger.trace.models import Comparison
 from ledger.trace.views import trace_nodes
-from ledger.values import UNMASKED, encode
+from ledger.values import same
 
 _UNSUCCESSFUL = ("failed", "timeout", "cancelled")
 _COMPARED = ("name", "kind", "status", "action", "result", "error", "context", "state_snapshot", "agent", "version")
-
-
-def _differ(first: object, second: object) -> bool:
-    """Compare by fingerprint: `==` says that NaN differs from itself, and raises for arrays."""
-    return encode(first, UNMASKED, {}).fingerprint != encode(second, UNMASKED, {}).fingerprint
 
 
 class QueryMethods(TraceBase):
@@ -62,7 +57,7 @@ class QueryMethods(TraceBase):
             metrics_2=metrics[1],
             only_1=labels[0][fork.depth + 1 :],
             only_2=labels[1][fork.depth + 1 :],
-            differences={name: pair for name, pair in pairs.items() if _differ(*pair)},
+            differences={name: pair for name, pair in pairs.items() if not same(*pair)},
         )
 
 

@@ -17,6 +17,10 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u206
 _MAY_BE_EMPTY = (str, list, dict, type(None))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
 def printable(text: str) -> str:
     """Make text safe for a terminal: escapes in it are shown, not obeyed. Newlines and tabs stay."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -240,6 +240,11 @@ def encode(
     return Encoded(Blob(digest, data, group), digest if canonical == data else digest_of(canonical), walk.exact)
 
 
+def same(left: object, right: object) -> bool:
+    """By fingerprint: `==` says that NaN differs from itself and that 1 is True, and raises for arrays."""
+    return encode(left, UNMASKED, {}).fingerprint == encode(right, UNMASKED, {}).fingerprint
+
+
 def fingerprint_of_stored(data: bytes, digest: Digest | None = None) -> Digest:
     """Compute the fingerprint of a stored value: the BLAKE3 of its JSON with keys sorted. `digest` may save a hash."""
     canonical = _encode_sorted(_decode(data))

@@ -12,17 +12,12 @@ from ledger.audit.investigation.graph import Graph, Spot
 from ledger.audit.investigation.results import ComparedField, Difference, NodeComparison
 from ledger.projections.tree import Node
 from ledger.trace.state import PROMPT
-from ledger.values import UNMASKED, encode
+from ledger.values import same
 
 _MAX_DIFFERENCES = 50
 _MAX_DIFFED_LINES = 2000
 _EMBEDDED = ("input", "prompt", "output")
 _ABSENT = object()
-
-
-def same(left: object, right: object) -> bool:
-    """By fingerprint: `==` says that NaN differs from itself and that 1 is True, and raises for arrays."""
-    return encode(left, UNMASKED, {}).fingerprint == encode(right, UNMASKED, {}).fingerprint
 
 
 def system_prompts(node: Node) -> dict[str, Digest]:

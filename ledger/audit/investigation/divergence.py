@@ -4,12 +4,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from ledger.audit.investigation.compare import differences, fields_of, same, system_prompts
+from ledger.audit.investigation.compare import differences, fields_of, system_prompts
 from ledger.audit.investigation.failure import MAX_LISTED, Trail, Walk, spread
 from ledger.audit.investigation.flow import Flow, Link
 from ledger.audit.investigation.graph import Graph, Spot
 from ledger.audit.investigation.results import Difference, Divergence, Explanation
 from ledger.projections.tree import Node, common_ancestor
+from ledger.values import same
 
 # Not every entry of a context: most others, such as the id of a request, differ between any two runs.
 _SETTINGS = (

@@ -3,8 +3,9 @@ from typing import TextIO
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.cli.output import counted, say, say_json
+from ledger.cli.output import say, say_json
 from ledger.cli.support import json_option, note_file, with_ledger
+from ledger.values.display import counted
 
 
 @click.command("bundle")

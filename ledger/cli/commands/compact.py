@@ -3,8 +3,9 @@ import click
 from ledger.api.ledger import Ledger
 from ledger.audit.upkeep import Compaction
 from ledger.cli.commands.erase import say_tasks
-from ledger.cli.output import counted, progress_bar, say, say_json
+from ledger.cli.output import progress_bar, say, say_json
 from ledger.cli.support import json_option, with_ledger
+from ledger.values.display import counted
 
 
 def _say_compaction(report: Compaction) -> None:

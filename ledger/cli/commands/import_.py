@@ -1,9 +1,10 @@
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.cli.output import counted, progress_bar, say, say_json, warn
+from ledger.cli.output import progress_bar, say, say_json, warn
 from ledger.cli.support import json_option, with_ledger
 from ledger.formats.importing import FileReport, ImportFailedError
+from ledger.values.display import counted
 
 
 def _summary(report: FileReport) -> str:

@@ -1,8 +1,9 @@
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.cli.output import counted, say, say_json
+from ledger.cli.output import say, say_json
 from ledger.cli.support import json_option, with_ledger
+from ledger.values.display import counted
 
 
 @click.command("retention")

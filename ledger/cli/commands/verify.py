@@ -5,8 +5,9 @@ from typing import TextIO
 import click
 
 from ledger.audit.report import VerifyReport
-from ledger.cli.output import counted, progress_bar, say, say_json
+from ledger.cli.output import progress_bar, say, say_json
 from ledger.cli.support import json_option, note_file, open_ledger
+from ledger.values.display import counted
 
 
 def say_report(report: VerifyReport) -> None:

@@ -11,7 +11,6 @@ from litestar import MediaType, Response
 from markupsafe import Markup
 
 from ledger.api.scoped import ScopedView
-from ledger.display.phrases import counted
 from ledger.errors import InvalidInputError
 from ledger.log.ids import format_id
 from ledger.log.index import FAULTY
@@ -19,7 +18,7 @@ from ledger.server.service import AnyRequest, needs
 from ledger.server.site import links
 from ledger.server.site.drawing import units
 from ledger.server.site.sessions import Session
-from ledger.values.display import one_line, printable
+from ledger.values.display import counted, one_line, printable
 
 SIGNED_IN = needs("session")
 Page = Response[str]

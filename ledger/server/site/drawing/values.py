@@ -11,15 +11,16 @@ from typing import Any
 
 from markupsafe import Markup, escape
 
-from ledger.display.phrases import brief, counted
+from ledger.display.phrases import brief
 from ledger.errors import InvalidInputError
-from ledger.values.display import jsonable, one_line, printable
+from ledger.values.display import counted, jsonable, one_line, printable
+from ledger.values.masking import TOKEN_PATTERN
 
 Path = tuple[int, ...]
 More = Callable[[Path, int], str]
 """Gives the URL of the part at a path, from some item or character on."""
 
-_MASK = re.compile(r"\[masked:[a-z0-9_]+:[0-9a-f]{20}\]")
+_MASK = re.compile(TOKEN_PATTERN)
 _ITEMS, _CHARACTERS = 100, 3000
 _OPEN_DEPTH, _DEEPEST = 2, 12
 _TEXT_BLOCKS = ("text", "input_text", "output_text")

@@ -12,7 +12,6 @@ from markupsafe import Markup
 from rapidfuzz.distance import Indel
 
 from ledger.audit.access.calls import Subject, ancestry
-from ledger.audit.investigation.compare import same
 from ledger.audit.investigation.results import Difference, NodeComparison
 from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError
 from ledger.log.ids import format_id
@@ -22,6 +21,7 @@ from ledger.server.site import links
 from ledger.server.site.drawing.code import marked
 from ledger.server.site.pages.files import patches
 from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
+from ledger.values import same
 from ledger.values.display import json_text, one_line
 
 STEPS = 60
