@@ -296,7 +296,8 @@ async def _append(changes: Sequence[Change], draft: Draft) -> Draft:
 def _committed(changes: Sequence[Change], draft: Draft) -> Draft:
     if draft.added == len(draft.events):  # Otherwise the events that carried the sealed blob may be the ones left out.
         for change in changes:
-            change.task.sealed_tokens.update(change.originals)
+            if change.events:
+                change.task.sealed_tokens.update(change.originals)
     return draft
 
 

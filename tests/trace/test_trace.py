@@ -12,6 +12,7 @@ import pytest
 
 import ledger
 from ledger import ActionRecord, NodeState, PendingTool, PendingToolsState, ThinkingState
+from ledger.trace.change import Change
 from tests.support import sql
 
 
@@ -232,6 +233,13 @@ async def test_writers_that_amend_one_node_at_once_lose_nothing(led, trace):
     await asyncio.gather(*(writer.mark_node_completed("root", {f"m{number}": 1}) for number, writer in writers))
     assert list(await trace.load_pending_tools("root")) == []
     assert len((await trace.get_node("root")).metrics) == 6
+
+
+async def test_a_change_with_no_events_seals_nothing_and_loses_no_later_value(trace):
+    change = Change(trace.task)
+    change.encode("bob@example.com")
+    await change.commit()
+    assert (await trace.get_node(await trace.add_node(step("a"), "bob@example.com"))).result == "bob@example.com"
 
 
 async def test_racing_creators_get_one_task(led):
