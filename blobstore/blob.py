@@ -1,7 +1,8 @@
 """Blobs and their addresses."""
 
 import struct
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from operator import itemgetter
 from typing import NewType, Self
 
 from blake3 import blake3
@@ -20,6 +21,10 @@ def digest_of(data: bytes | bytearray | memoryview) -> Digest:
 def index_key(digest: bytes) -> int:
     """Shorten a hash to a signed 64-bit key. Keys can collide, so a hit must be confirmed."""
     return _first_eight(digest)[0]  # type: ignore[no-any-return]
+
+
+def index_keys(digests: Iterable[Digest]) -> list[int]:
+    return list(map(itemgetter(0), map(_first_eight, digests)))
 
 
 class Blob(Struct, gc=False):

@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 from blobstore.backends.database import PACKS
-from blobstore.blob import Blob, Digest, index_key
+from blobstore.blob import Blob, Digest, index_keys
 from blobstore.compression import BALANCED, FAST, PROVISIONAL
 from blobstore.errors import FormatVersionError, IntegrityError
 from blobstore.frames import FRAME_SIZE, Frame, Record, build_frame, group_records, read_frame, read_header
@@ -94,36 +94,28 @@ class Catalog:
     def locate(self, session: Session, digests: Iterable[Digest]) -> dict[Digest, int]:
         """Return the frame of each blob that is present."""
         self.refresh(session)
-        tail = self._tail
-        found: dict[Digest, int] = {}
-        sought = []
-        for digest in digests:
-            if digest in tail:
-                found[digest] = tail[digest]
-            else:
-                sought.append(digest)
-        if sought and self._indexed:
-            keys = {index_key(digest) for digest in sought}
-            hits: dict[int, list[int]] = {}
-            for key, frame in session.execute_in("SELECT key, frame FROM blob_index WHERE key IN (?)", keys):
-                hits.setdefault(key, []).append(frame)
-            if hits:
-                frames = {frame for candidates in hits.values() for frame in candidates}
-                rows = session.execute_in("SELECT id, header FROM frames WHERE id IN (?)", frames)
-                contents = {frame: set(_readable_digests(header)) for frame, header in rows}
-                for digest in sought:
-                    for frame in hits.get(index_key(digest), ()):
-                        if digest in contents.get(frame, ()):
-                            found[digest] = frame
+        sought = set(digests)
+        found = {digest: self._tail[digest] for digest in sought & self._tail.keys()}
+        if self._indexed and len(found) < len(sought):
+            sought.difference_update(found)
+            hits = set(session.execute_in("SELECT key, frame FROM blob_index WHERE key IN (?)", index_keys(sought)))
+            frames = {frame for _, frame in hits}
+            for frame, header in session.execute_in(
+                "SELECT id, header FROM frames WHERE id IN (?) ORDER BY id", frames
+            ):
+                held = sought.intersection(_readable_digests(header))
+                found |= {
+                    digest: frame for digest, key in zip(held, index_keys(held), strict=True) if (key, frame) in hits
+                }
         return found
 
     def absent(self, session: Session, digests: Iterable[Digest]) -> set[Digest]:
         self.refresh(session)
         unknown = set(digests) - self._present
-        found = self.locate(session, unknown)
-        if len(self._present) > _REMEMBERED:
-            self._present.clear()
-        self._present.update(found)
+        if found := self.locate(session, unknown):
+            if len(self._present) > _REMEMBERED:
+                self._present.clear()
+            self._present.update(found)
         return unknown.difference(found)
 
     def frames(self, session: Session, ids: Collection[int]) -> list[StoredFrame]:
@@ -132,25 +124,18 @@ class Catalog:
 
     def add(self, session: Session, blobs: Sequence[Blob]) -> None:
         """Store the blobs that are new, in the database and in this transaction."""
-        new = self.absent(session, [blob.digest for blob in blobs])
-        records: dict[Digest, Record] = {}
-        chunks: dict[Digest, Record] = {}
-        for blob in blobs:
-            if blob.digest in new and blob.digest not in records:
-                *parts, records[blob.digest] = self.recent.records_for(blob)
-                for part in parts:
-                    chunks[part.digest] = part
-        if chunks:
-            new_chunks = self.absent(session, chunks)
+        distinct = {blob.digest: blob for blob in blobs}
+        for digest in distinct.keys() - self.absent(session, distinct):
+            del distinct[digest]
+        records, parts = self.recent.records_for(distinct.values())
+        if parts:
+            new = self.absent(session, [chunk.digest for chunk in parts])
             # A chunk wins over a recipe for the same bytes, which could lead back to the blob it is part of.
-            records |= {digest: chunk for digest, chunk in chunks.items() if digest in new_chunks}
-        for group in group_records(records.values()):
-            level = (
-                PROVISIONAL
-                if len(group) <= 8 and sum([len(record.data) for record in group]) < _SMALL_FRAME // 2
-                else FAST
-            )
-            self._insert(session, build_frame(group, level), [record.digest for record in group])
+            chunks = [chunk for chunk in parts if chunk.digest in new]
+            records = list({record.digest: record for record in records + chunks}.values())
+        for group in group_records(records):
+            is_tiny = len(group) <= 8 and sum([len(record.data) for record in group]) < _SMALL_FRAME // 2
+            self._insert(session, group, PROVISIONAL if is_tiny else FAST)
         self._settle_if_long(session)
 
     def add_pack(self, session: Session, name: str, frames: Sequence[Frame], offsets: Sequence[int]) -> None:
@@ -177,8 +162,8 @@ class Catalog:
                     merged.append(frame)
             session.execute_in("DELETE FROM frames WHERE id IN (?)", merged)
             for group in group_records(records):
-                self._insert(session, build_frame(group, BALANCED), [record.digest for record in group])
-        session.put(BLOB_INDEX, sorted({(index_key(digest), frame) for digest, frame in self._tail.items()}))
+                self._insert(session, group, BALANCED)
+        session.put(BLOB_INDEX, sorted(set(zip(index_keys(self._tail), self._tail.values(), strict=True))))
         write_settings(session, frames_indexed=self._last_frame)
         self._start_tail(self._last_frame)
 
@@ -187,7 +172,7 @@ class Catalog:
         session.empty(BLOB_INDEX)
         last = 0
         while rows := session.execute("SELECT id, header FROM frames WHERE id > ? ORDER BY id LIMIT 256", (last,)):
-            keys = {(index_key(digest), frame) for frame, header in rows for digest in _readable_digests(header)}
+            keys = {(key, frame) for frame, header in rows for key in index_keys(_readable_digests(header))}
             session.put(BLOB_INDEX, sorted(keys))
             last = rows[-1][0]
         # An id is never used again, even if a collection has removed the newest frames.
@@ -195,9 +180,10 @@ class Catalog:
         write_settings(session, frames_indexed=max(last, before) if isinstance(before, int) else last)
         self.invalidate()
 
-    def _insert(self, session: Session, frame: Frame, digests: list[Digest]) -> None:
+    def _insert(self, session: Session, records: list[Record], level: int) -> None:
+        frame = build_frame(records, level)
         session.put(FRAMES, [(self._last_frame + 1, None, None, len(frame.body), frame.header, frame.body)])
-        self._extend_tail(self._last_frame + 1, digests)
+        self._extend_tail(self._last_frame + 1, [record.digest for record in records])
 
     def _start_tail(self, indexed: int) -> None:
         self._indexed = self._last_frame = indexed

@@ -1,9 +1,13 @@
 """The stored form of blobs: records, compressed together in frames, which are joined into packs."""
 
+import struct
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from io import BytesIO
+from itertools import compress as select
+from operator import itemgetter
 
 from msgspec import DecodeError, Struct, msgpack
+from msgspec.structs import astuple
 
 from blobstore.blob import DIGEST_SIZE, Digest
 from blobstore.compression import DENSE, compress, decompress
@@ -58,8 +62,7 @@ class Header(Struct, array_like=True):
 
     @property
     def digests(self) -> list[Digest]:
-        joined = self.joined_digests
-        return [joined[at : at + DIGEST_SIZE] for at in range(0, len(joined), DIGEST_SIZE)]  # type: ignore[misc]
+        return list(map(itemgetter(0), _each_digest(self.joined_digests)))
 
 
 class Frame(Struct, array_like=True):
@@ -67,6 +70,7 @@ class Frame(Struct, array_like=True):
     body: bytes
 
 
+_each_digest = struct.Struct(f"{DIGEST_SIZE}s").iter_unpack
 _decode_recipe = msgpack.Decoder(Recipe).decode
 _decode_linked = msgpack.Decoder(tuple[int, list[bytes | tuple[bytes | int, int, int]]]).decode
 _decode_header = msgpack.Decoder(Header).decode
@@ -85,6 +89,8 @@ def read_header(data: bytes) -> Header:
         raise IntegrityError("a frame's header is damaged (its lists differ in length)")
     if min(header.lengths, default=0) < 0 or sum(header.lengths) >= 2**32:
         raise IntegrityError("a frame's header is damaged (a length is impossible)")
+    if header.recipes and not 0 <= min(header.recipes) <= max(header.recipes) < len(header.lengths):
+        raise IntegrityError("a frame's header is damaged (a recipe has no place)")
     return header
 
 
@@ -119,12 +125,9 @@ def _unlink(records: list[Record], place: int) -> None:
 def build_frame(records: Sequence[Record], level: int) -> Frame:
     linked = level >= DENSE and any(record.is_recipe for record in records)
     records = _link(records) if linked else records
-    header = (
-        b"".join([record.digest for record in records]),
-        [len(record.data) for record in records],
-        [position for position, record in enumerate(records) if record.is_recipe],
-    )
-    body = compress(b"".join([record.data for record in records]), level)
+    digests, contents, are_recipes = zip(*map(astuple, records), strict=True)
+    header = b"".join(digests), list(map(len, contents)), list(select(range(len(records)), are_recipes))
+    body = compress(b"".join(contents), level)
     return Frame(msgpack.encode((*header, True) if linked else header), body)
 
 
@@ -132,14 +135,11 @@ def read_frame(frame: Frame) -> list[Record]:
     header, body = read_header(frame.header), decompress(frame.body)
     if sum(header.lengths) != len(body):
         raise IntegrityError("a frame's body does not match its header")
-    recipes = set(header.recipes)
-    spans = pairwise(accumulate(header.lengths, initial=0))
-    records = [
-        Record(digest, body[start:stop], position in recipes)
-        for position, (digest, (start, stop)) in enumerate(zip(header.digests, spans, strict=True))
-    ]
-    for place in recipes if header.linked else ():
-        _unlink(records, place)
+    records = list(map(Record, header.digests, map(BytesIO(body).read, header.lengths)))
+    for place in set(header.recipes):
+        records[place].is_recipe = True
+        if header.linked:
+            _unlink(records, place)
     return records
 
 

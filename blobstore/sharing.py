@@ -4,8 +4,8 @@ An agent sends its whole conversation at each step, so a value is usually a rece
 edits. That is stored as copies and literals. A large value with no such kin is cut by content.
 """
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec import Struct
 
@@ -17,6 +17,7 @@ MAX_SPLICED = 32 * 2**20
 MIN_SPLICED = 4096
 _MIN_SOURCE = 256
 _SOURCES_PER_GROUP = 6
+_SMALL_GROUPS = 1024
 _MEMORY = 64 * 2**20
 _PROBE = 48
 _MIN_COPY = 128
@@ -117,54 +118,79 @@ def standalone_records(blob: Blob) -> list[Record]:
 
 
 class RecentBlobs:
-    """The last few stored blobs of each group, within a bound on memory."""
+    """The last few stored blobs of each group, within a bound on memory.
+
+    Small and large ones are kept apart: a conversation must outlast the small values between two of its turns.
+    """
 
     def __init__(self) -> None:
-        self._groups: OrderedDict[Hashable, list[Source]] = OrderedDict()
+        self._small: dict[Hashable, deque[Blob]] = {}
+        self._large: OrderedDict[Hashable, list[Source]] = OrderedDict()
         self._size = 0
 
     def largest(self, group: Hashable) -> int:
-        return max([len(source.data) for source in self._groups.get(group, ())], default=0)
+        return max([len(source.data) for source in self._sources(group)], default=0)
 
-    def records_for(self, blob: Blob) -> list[Record]:
-        """Choose how to store `blob`, and remember it. Forget everything if the records are then not stored."""
+    def records_for(self, blobs: Iterable[Blob]) -> tuple[list[Record], list[Record]]:
+        """Choose how to store each blob, and remember it. Forget everything if the records are then not stored.
+
+        Return the blobs' own records, and the chunks that those need.
+        """
+        records, chunks = [], []
+        for blob in blobs:
+            if len(blob.data) < MIN_SPLICED:
+                self.remember(blob, 0)
+                records.append(Record(blob.digest, blob.data))
+            else:
+                *parts, record = self._records_for_large(blob)
+                records.append(record)
+                chunks += parts
+        return records, chunks
+
+    def remember(self, blob: Blob, depth: int) -> None:
         size = len(blob.data)
-        if size < MIN_SPLICED:
-            self.remember(blob, 0)
-            return [Record(blob.digest, blob.data)]
-        sources = self._groups.get(blob.group, [])
+        if _MIN_SOURCE <= size < MIN_SPLICED:
+            try:
+                self._small[blob.group].append(blob)
+            except KeyError:
+                if len(self._small) >= _SMALL_GROUPS:
+                    del self._small[next(iter(self._small))]
+                self._small[blob.group] = deque([blob], _SOURCES_PER_GROUP)
+        elif MIN_SPLICED <= size <= MAX_SPLICED:
+            self._remember_large(blob, depth)
+
+    def _sources(self, group: Hashable) -> list[Source]:
+        small = [Source(blob.data, blob.digest, 0) for blob in self._small.get(group, ())]
+        return small + self._large.get(group, [])
+
+    def _records_for_large(self, blob: Blob) -> list[Record]:
         # Large before small and, among those of like size, new before old.
-        recipe = splice(blob.data, sorted(sources, key=lambda source: len(source.data).bit_length())[::-1])
+        sources = sorted(self._sources(blob.group), key=lambda source: len(source.data).bit_length())[::-1]
+        recipe = splice(blob.data, sources)
         if recipe is None:
             records = standalone_records(blob)
             self.remember(blob, int(records[-1].is_recipe))
             return records
         # The new blob replaces the one that it mostly repeats.
         main = max((piece for piece in recipe.pieces if isinstance(piece, Copy)), key=lambda copy: copy.length)
-        for source in sources:
+        large = self._large.get(blob.group, [])
+        for source in large:
             if source.digest == main.source and main.length * 2 > len(source.data):
-                self._drop(sources, source)
+                self._drop(large, source)
                 break
         self.remember(blob, recipe.depth)
         return [recipe_record(blob.digest, recipe)]
 
-    def remember(self, blob: Blob, depth: int) -> None:
-        size = len(blob.data)
-        if not _MIN_SOURCE <= size <= MAX_SPLICED:
-            return
-        sources = self._groups.get(blob.group)
-        if sources is None:
-            sources = self._groups[blob.group] = []
-        else:
-            self._groups.move_to_end(blob.group)
+    def _remember_large(self, blob: Blob, depth: int) -> None:
+        sources = self._large.setdefault(blob.group, [])
+        self._large.move_to_end(blob.group)
         sources.append(Source(blob.data, blob.digest, depth))
-        self._size += size
+        self._size += len(blob.data)
         if len(sources) > _SOURCES_PER_GROUP:
-            # A conversation must outlast the many small values that pass between two of its turns.
             first, second = sources[0], sources[1]
             self._drop(sources, second if len(first.data) > 2 * len(second.data) + MIN_SPLICED else first)
         while self._size > _MEMORY:
-            self._size -= sum(len(source.data) for source in self._groups.popitem(last=False)[1])
+            self._size -= sum(len(source.data) for source in self._large.popitem(last=False)[1])
 
     def _drop(self, sources: list[Source], source: Source) -> None:
         sources.remove(source)

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -31,13 +32,20 @@ _PRAGMAS = (
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-def _batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
+@lru_cache(maxsize=1024)
+def _batches(count: int) -> tuple[slice, ...]:
     """Cut into lengths that are powers of two, so that few distinct statements are ever prepared."""
-    start = 0
-    while start < len(items):
-        length = min(_BATCH, 1 << ((len(items) - start).bit_length() - 1))
-        yield items[start : start + length]
-        start += length
+    slices, start = [], 0
+    while start < count:
+        stop = start + min(_BATCH, 1 << ((count - start).bit_length() - 1))
+        slices.append(slice(start, stop))
+        start = stop
+    return tuple(slices)
+
+
+@cache
+def _insertion(table: str, columns: int, rows: int) -> str:
+    return f"INSERT OR REPLACE INTO {table} VALUES " + ",".join([f"(?{',?' * (columns - 1)})"] * rows)
 
 
 def _translate(path: Path, error: Exception) -> Exception:
@@ -61,18 +69,18 @@ class SqliteSession:
 
     def execute_in(self, sql: str, values: Collection[Any], parameters: Sequence[Any] = ()) -> list[Row]:
         rows: list[Row] = []
-        for batch in _batches(list(values)):
+        items = list(values)
+        for span in _batches(len(items)):
+            batch = items[span]
             rows += self.execute(sql.replace("IN (?)", f"IN (?{',?' * (len(batch) - 1)})"), [*parameters, *batch])
         return rows
 
     def put(self, table: Table, rows: Sequence[Row]) -> None:
         # Not `executemany`: it gives up the GIL at every row, and a busy thread then keeps it for 5 ms.
-        marks = f"(?{',?' * (len(table.columns) - 1)})"
-        for batch in _batches(rows):
-            self.execute(
-                f"INSERT OR REPLACE INTO {table.name} VALUES {marks}{f',{marks}' * (len(batch) - 1)}",
-                list(chain.from_iterable(batch)),
-            )
+        for span in _batches(len(rows)):
+            batch = rows[span]
+            cells = batch[0] if len(batch) == 1 else list(chain.from_iterable(batch))
+            self.execute(_insertion(table.name, len(table.columns), len(batch)), cells)
 
     def create(self, table: Table) -> None:
         columns = ", ".join(f"{name} {_TYPES[kind]}" for name, kind in table.columns.items())
@@ -152,6 +160,9 @@ class SqliteDatabase(Database):
 
     @property
     def _link(self) -> _Link:
+        return self._started or self._start()
+
+    def _start(self) -> _Link:
         with self._starting:
             if self._closed:
                 raise FileSystemStateError(f"{self.path} has been closed")

@@ -1,7 +1,6 @@
 """The Merkle tree of RFC 6962, section 2.1. Pure: stored hashes come in through a function."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 from hashlib import sha256
 
 from ledger.errors import IntegrityError
@@ -36,7 +35,10 @@ def subtrees(start: int, stop: int) -> Iterator[Subtree]:
 
 
 def _join(peaks: Sequence[bytes]) -> bytes:
-    return reduce(lambda right, left: node_hash(left, right), reversed(peaks)) if peaks else EMPTY_ROOT
+    root = peaks[-1] if peaks else EMPTY_ROOT
+    for peak in peaks[-2::-1]:
+        root = node_hash(peak, root)
+    return root
 
 
 def range_hash(start: int, stop: int, read: HashReader) -> bytes:

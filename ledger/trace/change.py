@@ -1,7 +1,7 @@
 """Turning values into events. Every write to a task goes through a `Change`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import UNSET, Struct
 
@@ -35,8 +35,7 @@ from ledger.values import Encoded, Originals, encode, seal
 MAX_NAME = 512
 _MAX_STORED_NAME = 2600  # PostgreSQL cannot index much more.
 _LATEST_TIME = 253_402_300_799_999_999  # The end of the year 9999.
-_OPTIONAL_ROLES = ("error", "metrics", "context", "baggage", "state")
-_MAPPING_ROLES = ("metrics", "context", "baggage")
+C = TypeVar("C", CallStarted, NodeAdded)
 
 
 class NodeSpec(Struct, kw_only=True, gc=False):
@@ -128,21 +127,17 @@ class Change:
             role: self._digest(_as_dict(value)) for role, value in (("context", context), ("baggage", baggage)) if value
         }
         if task_input is not None:
-            blobs["input"], body.input_fingerprint = self._fingerprinted(task_input)
+            body.input_fingerprint, _ = self._place(blobs, "input", task_input)
         if baggage:
             body.terms = task.storage.baggage_terms(_as_dict(baggage))
         self.add(body, blobs)
 
     def add_node(self, spec: NodeSpec) -> NodeAdded:
         """Return the event's body, whose `number` is set once it is committed."""
-        body = NodeAdded(spec.id or new_node_id(spec.started), self.label(spec.name), spec.kind, spec.status)
-        self._add_call(body, spec)
-        return body
+        return self._add_call(NodeAdded, spec, spec.status)
 
     def start_call(self, spec: NodeSpec) -> CallStarted:
-        body = CallStarted(spec.id or new_node_id(spec.started), self.label(spec.name), spec.kind, "running")
-        self._add_call(body, spec)
-        return body
+        return self._add_call(CallStarted, spec, "running")
 
     def update(
         self,
@@ -160,7 +155,7 @@ class Change:
         body = NodeUpdated(node, status, ended=_time(ended))
         blobs = {role: self._digest(value) for role, value in roles.items() if value is not None}
         if result is not UNSET:
-            blobs["output"], body.output_fingerprint = self._fingerprinted(result)
+            body.output_fingerprint, _ = self._place(blobs, "output", result)
         if "metrics" in blobs:
             body.tokens = tokens_of(roles["metrics"])
         self.add(body, blobs | {"snapshot": snapshot} if snapshot else blobs)
@@ -187,44 +182,61 @@ class Change:
     def _digest(self, value: object) -> Digest:
         return self.encode(value).blob.digest
 
-    def _fingerprinted(self, value: object) -> tuple[Digest, Digest | None]:
+    def _place(self, blobs: dict[str, Digest], role: str, value: object) -> tuple[Digest | None, bool]:
+        """Give the value a role. Return its fingerprint, unless that is its digest, and whether it is exact."""
         encoded = self.encode(value)
-        return encoded.blob.digest, None if encoded.fingerprint == encoded.blob.digest else encoded.fingerprint
+        digest = blobs[role] = encoded.blob.digest
+        return None if encoded.fingerprint == digest else encoded.fingerprint, encoded.exact
 
-    def _add_call(self, call: CallStarted | NodeAdded, spec: NodeSpec) -> None:
+    def _add_call(self, body: type[C], spec: NodeSpec, status: Status) -> C:
         if spec.kind not in KINDS or spec.status not in STATUSES:
             raise InvalidInputError(
                 f"kind {spec.kind!r} must be one of {', '.join(KINDS)}, "
                 f"and status {spec.status!r} one of {', '.join(STATUSES)}"
             )
-        blobs = {}
+        call = body(
+            spec.id or new_node_id(spec.started),
+            self.label(spec.name),
+            spec.kind,
+            status,
+            parent=spec.parent,
+            agent=self.label(spec.agent, "an agent") if spec.agent else self.task.agent,
+            caller=spec.caller,
+            announced=spec.announced,
+            key=spec.key,
+            occurrence=spec.occurrence,
+            trace_id=spec.trace_id,
+            span_id=spec.span_id,
+            merged=spec.merged,
+            moves_head=spec.moves_head,
+        )
+        blobs: dict[str, Digest] = {}
         if spec.action is not UNSET:
-            blobs["input"], call.input_fingerprint = self._fingerprinted(_as_dict(spec.action))
+            call.input_fingerprint, _ = self._place(blobs, "input", _as_dict(spec.action))
         if spec.result is not UNSET:
-            output = self.encode(spec.result)
-            blobs["output"], call.replayable = output.blob.digest, output.exact
-            if output.fingerprint != output.blob.digest:
-                call.output_fingerprint = output.fingerprint
-        for role in _OPTIONAL_ROLES:
-            if (value := getattr(spec, role)) is not None:
-                blobs[role] = self._digest(_as_dict(value) if role in _MAPPING_ROLES else value)
+            call.output_fingerprint, call.replayable = self._place(blobs, "output", spec.result)
+        if spec.error is not None:
+            blobs["error"] = self._digest(spec.error)
         if spec.metrics is not None:
-            call.tokens = tokens_of(spec.metrics)
-        if spec.baggage and not spec.announced:
-            call.terms = self.task.storage.baggage_terms(_as_dict(spec.baggage))
+            blobs["metrics"], call.tokens = self._digest(_as_dict(spec.metrics)), tokens_of(spec.metrics)
+        if spec.context is not None:
+            blobs["context"] = self._digest(_as_dict(spec.context))
+        if spec.baggage is not None:
+            blobs["baggage"] = self._digest(_as_dict(spec.baggage))
+            if spec.baggage and not spec.announced:
+                call.terms = self.task.storage.baggage_terms(_as_dict(spec.baggage))
+        if spec.state is not None:
+            blobs["state"] = self._digest(spec.state)
         if spec.snapshot:
             blobs["snapshot"] = spec.snapshot
-        call.agent = self.label(spec.agent, "an agent") if spec.agent else self.task.agent
         if spec.version:
             call.version = self.label(spec.version, "a version")
         if spec.started or spec.ended:
             call.started, call.ended = _time(spec.started or spec.ended), _time(spec.ended)
-        call.parent, call.caller, call.merged, call.moves_head = spec.parent, spec.caller, spec.merged, spec.moves_head
-        call.announced, call.key, call.occurrence = spec.announced, spec.key, spec.occurrence
-        call.trace_id, call.span_id = spec.trace_id, spec.span_id
         if spec.uses or spec.in_flight:
             call.uses, call.in_flight = tuple(spec.uses), tuple(spec.in_flight)
         self.add(call, blobs)
+        return call
 
     def _seal(self) -> None:
         task, secret = self.task, self.task.storage.require_secret()
@@ -285,34 +297,36 @@ async def commit(*changes: Change, once: bool = False, decide: Decision | None =
     If the caller is cancelled while it waits, the commit still happens.
     """
     draft = _draft(changes, once, decide)
-    return await (_append if _is_small(draft) else _commit_sizeable)(changes, draft)
-
-
-async def _append(changes: Sequence[Change], draft: Draft) -> Draft:
-    await changes[0].task.storage.log.writer.append(draft)
+    if _is_small(draft):
+        await changes[0].task.storage.log.writer.append(draft)
+    else:
+        draft = await _commit_sizeable(changes, draft)
     return _committed(changes, draft)
 
 
 def _committed(changes: Sequence[Change], draft: Draft) -> Draft:
     if draft.added == len(draft.events):  # Otherwise the events that carried the sealed blob may be the ones left out.
         for change in changes:
-            if change.events:
+            if change.originals and change.events:
                 change.task.sealed_tokens.update(change.originals)
     return draft
 
 
 async def _commit_sizeable(changes: Sequence[Change], draft: Draft) -> Draft:
-    blobs = changes[0].task.storage.blobs
+    blobs, writer = changes[0].task.storage.blobs, changes[0].task.storage.log.writer
     for task in _unprimed(changes):
         await task.prime()
     if blobs.fits_inline(draft.blobs):
-        return await _append(changes, draft)
+        await writer.append(draft)
+        return draft
     while True:
         # Blobs first: a crash here strands bytes, never a reference.
         generation = await blobs.current_generation() if draft.generation is None else draft.generation
         await blobs.put_many(draft.blobs)
+        referring = Draft(draft.events, (), generation, draft.once, draft.decide, draft.heads)
         try:
-            return await _append(changes, Draft(draft.events, (), generation, draft.once, draft.decide, draft.heads))
+            await writer.append(referring)
+            return referring
         except CollectedError:
             if draft.generation is not None:  # What the caller relied on is not ours to write again.
                 raise
@@ -328,6 +342,7 @@ def commit_blocking(
     storage = changes[0].task.storage
     draft = _draft(changes, once, decide)
     if not inline and not _is_small(draft) and (_unprimed(changes) or not storage.blobs.fits_inline(draft.blobs)):
-        return run_blocking(_commit_sizeable(changes, draft))
-    storage.log.writer.append_blocking(draft)
+        draft = run_blocking(_commit_sizeable(changes, draft))
+    else:
+        storage.log.writer.append_blocking(draft)
     return _committed(changes, draft)

@@ -47,14 +47,15 @@ class Premasked(str):
     __slots__ = ()
 
 
-class _Walk:
-    __slots__ = ("active", "cyclic", "exact", "fallback", "masker", "originals", "size", "walked")
-
-    def __init__(self, masker: Masker, originals: Originals, fallback: Fallback | None) -> None:
-        self.masker, self.originals, self.fallback = masker, originals, fallback
-        self.active: set[int] = set()
-        self.walked: dict[int, tuple[object, Any, int, int]] = {}
-        self.size, self.exact, self.cyclic = 0, True, False
+class _Walk(Struct, gc=False):
+    masker: Masker
+    originals: Originals
+    fallback: Fallback | None
+    size: int = 0
+    exact: bool = True
+    cyclic: bool = False
+    active: set[int] = set()
+    walked: dict[int, tuple[object, Any, int, int]] = {}
 
     def plain(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -63,12 +64,13 @@ class _Walk:
             if self.size > MAX_VALUE_SIZE:
                 raise _too_large()
             return self.masker.text(value, self.originals)
-        if value is None or kind is bool:
-            return value
-        if kind is int:
-            return value if -(2**63) <= value < 2**63 else {TAG: "int", "value": hex(value)}
-        if kind is float:
-            return value if isfinite(value) else {TAG: "float", "value": repr(value)}
+        if kind is not dict:
+            if value is None or kind is bool:
+                return value
+            if kind is int:
+                return value if -(2**63) <= value < 2**63 else {TAG: "int", "value": hex(value)}
+            if kind is float:
+                return value if isfinite(value) else {TAG: "float", "value": repr(value)}
         if depth < _UNWATCHED and not self.cyclic:
             return self.container(value, depth + 1)
         identity = id(value)
