@@ -23,6 +23,7 @@ from blobstore.sql import Database, Session
 
 T = TypeVar("T")
 WINDOW = 4 * 2**20
+_SPAN = WINDOW // 64
 _CACHE = 24 * 2**20
 _CONCURRENT_READS = 8
 _MISMATCH = "is damaged: its bytes have another digest"
@@ -56,6 +57,7 @@ class Reader:
         self._packs.forget()
         self._records: _Cache[Record] = _Cache()
         self._assembled: _Cache[bytes] = _Cache()
+        self._spans: _Cache[list[Digest]] = _Cache()
 
     async def records(
         self, digests: Collection[Digest], *, via_index: bool = False
@@ -141,12 +143,25 @@ class Reader:
                 raise BlobCorruptError(digest, _MISMATCH)
             yield data
 
-    async def assemble(self, digest: Digest, recipe: Recipe, start: int, stop: int, *, check: bool = False) -> bytes:
-        """Follow copies down, one layer at a time. With `check`, hash each stored part that is used."""
+    async def part(self, record: Record, start: int, stop: int) -> bytes:
+        """Return a range of a large blob. One pass over the whole gives each span a digest, for later reads."""
+        digest, recipe = record.digest, recipe_of(record)
+        known = self._spans.get(digest)
+        if known is None:
+            known = [each async for window in self.stream(digest, recipe) for each in _span_digests(window)]
+            self._spans.add({digest: known}, 100 * len(known))
+        first, last = start // _SPAN, -(-stop // _SPAN)
+        data = await self.assemble(digest, recipe, first * _SPAN, min(last * _SPAN, recipe.size))
+        if _span_digests(data) != known[first:last]:
+            raise BlobCorruptError(digest, _MISMATCH)
+        return data[start - first * _SPAN : stop - first * _SPAN]
+
+    async def assemble(self, digest: Digest, recipe: Recipe, start: int, stop: int) -> bytes:
+        """Follow copies down, one layer at a time."""
         tried_at = None
         while True:
             try:
-                return await self._assemble(digest, recipe, start, stop, check)
+                return await self._assemble(digest, recipe, start, stop)
             except BlobCorruptError:
                 # A collection may have stored this blob, or one under it, again without a source that has gone.
                 if tried_at == self._generation:
@@ -173,7 +188,7 @@ class Reader:
         data = b"".join(parts)
         return data if digest_of(data) == digest else None
 
-    async def _assemble(self, digest: Digest, recipe: Recipe, start: int, stop: int, check: bool) -> bytes:
+    async def _assemble(self, digest: Digest, recipe: Recipe, start: int, stop: int) -> bytes:
         output = bytearray(stop - start)
         wanted = _place(recipe, start, stop, 0, output)
         met: set[Digest] = set()
@@ -186,8 +201,6 @@ class Reader:
                     raise BlobCorruptError(digest, f"cannot be assembled: {stored}")
                 if isinstance(stored, bytes):
                     sources[source] = stored
-                elif check and not stored.is_recipe and digest_of(stored.data) != source:
-                    raise BlobCorruptError(digest, _MISMATCH)
                 else:
                     sources[source] = recipe_of(stored) if stored.is_recipe else stored.data
             met.update(sources)
@@ -250,6 +263,10 @@ class Reader:
         if stored.pack is None:
             return Frame(stored.header, stored.body or b"")
         return Frame(stored.header, await self._packs.read(stored.pack, stored.at or 0, stored.length))
+
+
+def _span_digests(data: bytes) -> list[Digest]:
+    return [digest_of(memoryview(data)[at : at + _SPAN]) for at in range(0, len(data), _SPAN)]
 
 
 def recipe_of(record: Record) -> Recipe:

@@ -132,16 +132,15 @@ class BlobStore:
     async def read_range(self, digest: Digest, offset: int, length: int) -> bytes:
         """Read part of a blob, cut short at its end.
 
-        A blob of up to 4 MiB is checked whole. Of a larger one, each chunk that is read is checked.
+        Only the whole can be checked against the digest, so the first read of a large blob takes all of it.
         """
         if offset < 0 or length < 0:
             raise ValueError(f"a range cannot be negative: offset {offset}, length {length}")
         record = await self.reader.record(digest)
         recipe = recipe_of(record) if record.is_recipe else None
-        if recipe is None or recipe.size <= WINDOW or recipe.depth > 1:
+        if recipe is None or recipe.size <= WINDOW:
             return (await self.get(digest))[offset : offset + length]
-        stop = min(offset + length, recipe.size)
-        return await self.reader.assemble(digest, recipe, min(offset, stop), stop, check=True)
+        return await self.reader.part(record, min(offset, recipe.size), min(offset + length, recipe.size))
 
     async def size(self, digest: Digest) -> int:
         return (await self.sizes([digest]))[digest]

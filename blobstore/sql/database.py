@@ -88,8 +88,8 @@ class Database(ABC):
         """Queue `job` for the database's thread, from any thread. The job must not raise."""
 
     @abstractmethod
-    def frozen(self) -> "Database":
-        """Return a second connection whose transactions all see the snapshot that its first one saw. Close it."""
+    def snapshot_opener(self) -> Callable[[], "Database"]:
+        """Return what `frozen` calls. It can be pickled for another process, and may hold a password."""
 
     @abstractmethod
     def structural_faults(self) -> list[str]:
@@ -102,6 +102,10 @@ class Database(ABC):
     @abstractmethod
     def close(self) -> None:
         """Block until the connection is closed. Later transactions raise."""
+
+    def frozen(self) -> "Database":
+        """Return a second connection whose transactions all see the snapshot that its first one saw. Close it."""
+        return self.snapshot_opener()()
 
     def is_in_place(self) -> bool:
         """Say whether the location still leads to the storage that was opened."""

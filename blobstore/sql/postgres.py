@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -118,8 +119,8 @@ class PostgresDatabase(Database):
     def is_in_place(self) -> bool:
         return not self._replaced
 
-    def frozen(self) -> Database:
-        return PostgresDatabase(self._address, frozen=True)
+    def snapshot_opener(self) -> Callable[[], Database]:
+        return partial(PostgresDatabase, self._address, frozen=True)
 
     def structural_faults(self) -> list[str]:
         """The server checks its own pages as it reads them, if it has checksums on."""

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -211,8 +211,8 @@ class SqliteDatabase(Database):
         except OSError:
             return False
 
-    def frozen(self) -> Database:
-        return SqliteDatabase(self.path, frozen=True)
+    def snapshot_opener(self) -> Callable[[], Database]:
+        return partial(SqliteDatabase, self.path, frozen=True)
 
     def structural_faults(self) -> list[str]:
         with self.transaction(write=False) as session:

@@ -2,73 +2,84 @@
 
 from collections.abc import Callable, Sequence
 
-from msgspec import DecodeError
-
 from blobstore import BlobError, BlobStore, Digest
-from ledger.audit.report import ProblemKind
+from ledger.audit.fingerprints import Inspector, Sound, Wanted, inspect
+from ledger.audit.report import MAX_PROBLEMS, ProblemKind, VerifyReport
 from ledger.errors import IntegrityError
 from ledger.log import Logged
-from ledger.values import fingerprint_of_stored
+from ledger.log.ids import TaskId
 from ledger.workspace.reach import reachable
 
-Fault = Callable[[ProblemKind, str, Logged], None]
-_REMEMBERED = 200_000
+_REMEMBERED = 100_000
+_STATED = {"input": "input_fingerprint", "output": "output_fingerprint"}
 
 
 class ContentCheck:
-    def __init__(self, blobs: BlobStore, fault: Fault) -> None:
-        self._blobs, self._fault = blobs, fault
-        self.count = 0
-        # Each blob that was found sound, with its fingerprint if that was needed.
-        self._sound: dict[Digest, Digest | None] = {}
+    """Several calls of `check` may run at once."""
+
+    def __init__(self, blobs: BlobStore) -> None:
+        self._blobs = blobs
+        self._count = self._unlisted = 0
+        self._faults: list[tuple[int, TaskId, ProblemKind, str]] = []
+        self._sound: Sound = {}
         self._folders: set[Digest] = set()
 
-    async def check(self, events: Sequence[Logged]) -> None:
+    async def check(self, events: Sequence[Logged], inspector: Inspector | None = None) -> None:
         if len(self._sound) > _REMEMBERED:
-            self._sound.clear()
-            self._folders.clear()
+            self._sound, self._folders = {}, set()
         sound = self._sound
         wanted: dict[Digest, bool] = {}
         for _, event in events:
             for role, digest in event.blobs.items():
-                if role == "input" or role == "output":
+                if role in _STATED:
                     if sound.get(digest) is None:
                         wanted[digest] = True
                 elif digest not in sound:
                     wanted.setdefault(digest, False)
-        errors = await self._read(wanted)
+        if inspector:
+            self._note(sound, vouched := await inspector.vouch(wanted))
+            wanted = {digest: both for digest, both in wanted.items() if digest not in vouched}
+        errors = await self._read(sound, wanted)
         for logged in events:
             event = logged.event
             for role, digest in event.blobs.items():
                 if digest in errors:
                     self._fault("blob", f"its {role}, {errors[digest]}", logged)
-                elif role == "input" or role == "output":
-                    if (getattr(event.body, f"{role}_fingerprint", None) or digest) != sound[digest]:
+                elif role in _STATED:
+                    if (getattr(event.body, _STATED[role], None) or digest) != sound[digest]:
                         self._fault("fingerprint", f"its {role} does not have the fingerprint on record", logged)
                 elif role == "snapshot" and digest not in self._folders:
                     await self._check_snapshot(digest, logged)
 
-    async def _read(self, wanted: dict[Digest, bool]) -> dict[Digest, BlobError]:
-        """Check blobs. Those mapped to True have their fingerprints taken as well."""
-        errors = {}
-        async for outcomes in self._blobs.check(wanted):
-            self.count += len(outcomes)
-            for digest, outcome in outcomes.items():
-                if isinstance(outcome, BlobError):
-                    errors[digest] = outcome
-                elif not wanted[digest]:
-                    self._sound[digest] = None
-                else:
-                    try:
-                        self._sound[digest] = fingerprint_of_stored(outcome or await self._blobs.get(digest), digest)
-                    except (DecodeError, RecursionError, UnicodeDecodeError):
-                        self._sound[digest] = Digest(b"")
+    def report_to(self, report: VerifyReport, name_of: Callable[[TaskId], str | None]) -> None:
+        report.blobs = self._count
+        for seq, task, kind, message in sorted(self._faults):
+            report.add(kind, message, seq, name_of(task))
+        report.more_problems += self._unlisted
+
+    def _fault(self, kind: ProblemKind, message: str, logged: Logged) -> None:
+        if len(self._faults) < MAX_PROBLEMS:
+            self._faults.append((logged.seq, logged.event.task, kind, message))
+        else:
+            self._unlisted += 1
+
+    async def _read(self, sound: Sound, wanted: Wanted) -> dict[Digest, BlobError]:
+        found, errors = await inspect(self._blobs, wanted)
+        self._note(sound, found)
+        self._count += len(errors)
         return errors
+
+    def _note(self, sound: Sound, found: Sound) -> None:
+        known = {digest: sound[digest] for digest in found.keys() & sound.keys()}
+        self._count += len(found) - len(known)
+        sound |= found
+        sound |= {digest: fingerprint for digest, fingerprint in known.items() if fingerprint is not None}
 
     async def _check_snapshot(self, root: Digest, logged: Logged) -> None:
         try:
             async for digests in reachable(self._blobs, root, self._folders):
-                for error in (await self._read({d: False for d in digests if d not in self._sound})).values():
+                wanted = {digest: False for digest in digests if digest not in self._sound}
+                for error in (await self._read(self._sound, wanted)).values():
                     self._fault("blob", f"in its files, {error}", logged)
         except IntegrityError as error:
             self._fault("blob", f"in its files, {error}", logged)

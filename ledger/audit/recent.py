@@ -6,7 +6,7 @@ from functools import partial
 from blobstore import BlobStore
 from blobstore.sql import Session
 from ledger.audit.contents import ContentCheck
-from ledger.audit.report import ProblemKind, VerifyReport
+from ledger.audit.report import VerifyReport
 from ledger.audit.trust import Anchor, LedgerEvents
 from ledger.errors import IntegrityError
 from ledger.log import Logged, segments
@@ -30,8 +30,7 @@ class RecentPass:
 
     async def run(self, store: BlobStore, progress: Callable[[int, int], None] | None) -> None:
         report, database = self.report, store.database
-        faults: list[tuple[ProblemKind, str, Logged]] = []
-        contents = ContentCheck(store, lambda *fault: faults.append(fault))
+        contents = ContentCheck(store)
         try:
             await database.read(self._begin)
         except IntegrityError as error:
@@ -40,12 +39,9 @@ class RecentPass:
         for start in range(self._start, report.events, _PAGE):
             stop = min(start + _PAGE, report.events)
             await contents.check(await database.read(partial(self._page, start, stop)))
-            for kind, message, (seq, event) in faults:
-                report.add(kind, message, seq, await database.read(partial(self._name, event.task)))
-            faults.clear()
             if progress:
                 progress(stop - self._start, report.events - self._start)
-        report.blobs = contents.count
+        await database.read(lambda session: contents.report_to(report, partial(self._name, session)))
         self._ledger.judge(report, lambda seq: None, start=self._start)
 
     def _begin(self, session: Session) -> None:
@@ -72,6 +68,6 @@ class RecentPass:
             self.report.add("event", f"among events {start} to {stop - 1}, {error}", start)
         return events
 
-    def _name(self, task: TaskId, session: Session) -> str:
+    def _name(self, session: Session, task: TaskId) -> str:
         row = self._state.index.task(session, task)
         return (row and row.name) or format_id(task)

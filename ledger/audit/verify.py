@@ -1,5 +1,7 @@
 """Verifying a whole ledger in one streaming pass over one snapshot. It writes nothing to the ledger."""
 
+import asyncio
+from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
@@ -10,6 +12,7 @@ from blobstore.catalog import BLOB_INDEX, FRAMES
 from blobstore.sql import Database, Session, read_settings
 from ledger.audit.consistency import given_checkpoint
 from ledger.audit.contents import ContentCheck
+from ledger.audit.fingerprints import Inspector
 from ledger.audit.recent import RecentPass
 from ledger.audit.report import ALWAYS_UNPROVED, ProblemKind, VerifyReport
 from ledger.audit.tables import TableCheck
@@ -33,10 +36,14 @@ from ledger.log.notes import Checkpoint, VerifierKey, format_note, open_checkpoi
 from ledger.log.segments import Segment
 from ledger.log.state import BLOCK_LEVEL, PROJECTIONS, read_watermark
 from ledger.log.witness import Sighting
+from ledger.worker import has_spare_core
 
 Progress = Callable[[int, int], None]
 """Called with the number of events checked so far, and their total."""
 _PAGE = 2048
+WORTH_A_PROCESS = 16384
+_HANDED_OVER = 2
+"""Pages with the second process at once. While it has its fill, this one checks contents too."""
 _ATTEMPTS = 5
 _REBUILD = "; `nodeledger rebuild` mends that"
 
@@ -93,8 +100,9 @@ class _Pass:
                 self._stop_comparing(f"the tables cannot be read: {error}")
         return events
 
-    def finish(self, session: Session) -> None:
+    def finish(self, session: Session, contents: ContentCheck) -> None:
         self._session, report = session, self.report
+        contents.report_to(report, self._task_name)
         if self._comparing and self._watermark == 0:
             self._tables_are_empty(session)
         if report.events < self._watermark:
@@ -114,12 +122,6 @@ class _Pass:
     def fault(self, kind: ProblemKind, message: str, logged: Logged) -> None:
         task = logged.event.task
         self.report.add(kind, message, logged.seq, self._task_name(task))
-
-    def take_faults(self, session: Session, faults: list[tuple[ProblemKind, str, Logged]]) -> None:
-        self._session = session
-        for fault in faults:
-            self.fault(*fault)
-        faults.clear()
 
     def _segment(self, segment: Segment, stop: int, events: list[Logged], hashes: dict[Subtree, bytes]) -> None:
         report = self.report
@@ -233,17 +235,28 @@ def _remembered(log: Log, session: Session) -> Sighting | None:
 
 
 async def _scan(log: Log, database: Database, scan: _Pass, progress: Progress | None) -> None:
-    faults: list[tuple[ProblemKind, str, Logged]] = []
-    contents = ContentCheck(BlobStore(database, log.blobs.packs), lambda *fault: faults.append(fault))
+    contents = ContentCheck(BlobStore(database, log.blobs.packs))
     await database.read(scan.begin)
-    while (events := await database.read(scan.page)) is not None:
-        await contents.check(events)
-        if faults:
-            await database.read(lambda session: scan.take_faults(session, faults))
-        scan.report.blobs = contents.count
-        if progress:
-            progress(scan.report.events, scan.total)
-    await database.read(scan.finish)
+    inspector = Inspector(database, log.packs_url) if scan.total >= WORTH_A_PROCESS and has_spare_core() else None
+    handed_over: deque[asyncio.Task[None]] = deque()
+    try:
+        while (events := await database.read(scan.page)) is not None:
+            while handed_over and handed_over[0].done():
+                await handed_over.popleft()
+            if inspector and len(handed_over) < _HANDED_OVER:
+                handed_over.append(asyncio.create_task(contents.check(events, inspector)))
+            else:
+                await contents.check(events)
+            if progress:
+                progress(scan.report.events, scan.total)
+        while handed_over:
+            await handed_over.popleft()
+    finally:
+        for task in handed_over:
+            task.cancel()
+        if inspector:
+            inspector.close()
+    await database.read(lambda session: scan.finish(session, contents))
 
 
 async def _check_structure(database: Database, report: VerifyReport) -> None:

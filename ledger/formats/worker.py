@@ -1,24 +1,16 @@
-"""Reads, masks and encodes a large file in a second process, while the first one stores it.
+"""Reads, masks and encodes a large file in a second process, while the first one stores it."""
 
-Threads would not help, since both halves are Python code. Only drafts made by this module cross the
-pipe: nothing from a file or a ledger is unpickled.
-"""
-
-import os
-import pickle
-import subprocess
-import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
-from ledger.errors import FileSystemStateError, InvalidInputError
+from ledger.errors import InvalidInputError
 from ledger.formats.drafts import NodeDraft, TaskDraft, capture
 from ledger.formats.reading import Reading
 from ledger.formats.sources import Source
 from ledger.values import Masker, MaskingRules
+from ledger.worker import Receive, Send, Worker, has_spare_core, serve
 
 WORTH_A_PROCESS = 8 * 2**20
 
@@ -26,7 +18,7 @@ WORTH_A_PROCESS = 8 * 2**20
 def is_worthwhile(source: Source, rules: MaskingRules) -> bool:
     """A rule that is a function cannot be sent to another process."""
     portable = not any(map(callable, rules.patterns.values()))
-    return source.size >= WORTH_A_PROCESS and portable and (os.cpu_count() or 1) > 1
+    return source.size >= WORTH_A_PROCESS and portable and has_spare_core()
 
 
 class WorkerReading:
@@ -37,27 +29,14 @@ class WorkerReading:
         self.warnings: list[str] = []
         self._shared = shared
         plain_rules = MaskingRules(dict(rules.patterns), list(rules.fields), rules.credentials, rules.personal)
-        self._job = pickle.dumps((source, shared, masking_key, plain_rules))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,  # An interrupt is for this process to handle.
-        )
+        self._job = source, shared, masking_key, plain_rules
+        self._worker = Worker(__name__)
 
     def __iter__(self) -> Iterator[list[NodeDraft]]:
-        assert self._process.stdin and self._process.stdout
-        with self._process.stdin as pipe:
-            pipe.write(self._job)
+        self._worker.send(self._job)
         known: dict[int, TaskDraft] = {}
         while True:
-            try:
-                message = pickle.load(self._process.stdout)
-            except (EOFError, pickle.UnpicklingError) as error:
-                raise FileSystemStateError(
-                    "the process that read the file stopped; import again to carry on"
-                ) from error
+            message = self._worker.receive()
             if isinstance(message, Exception):
                 raise message
             if isinstance(message, dict):
@@ -71,8 +50,7 @@ class WorkerReading:
             yield nodes
 
     def close(self) -> None:
-        with self._process:
-            self._process.kill()
+        self._worker.close()
 
 
 def _messages(source: Source, shared: dict[Any, Any], masking_key: bytes, rules: MaskingRules) -> Iterator[object]:
@@ -89,8 +67,10 @@ def _messages(source: Source, shared: dict[Any, Any], masking_key: bytes, rules:
         yield error
 
 
+def _work(receive: Receive, send: Send) -> None:
+    for message in _messages(*receive()):
+        send(message)
+
+
 if __name__ == "__main__":
-    with suppress(BrokenPipeError), open(sys.stdout.fileno(), "wb") as output:
-        for each in _messages(*pickle.load(sys.stdin.buffer)):
-            output.write(pickle.dumps(each))
-            output.flush()
+    serve(_work)

@@ -1,5 +1,7 @@
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from msgspec import msgpack
 import ledger
 from blobstore.compression import compress, decompress
 from blobstore.frames import Frame, build_frame, read_frame
+from ledger.audit.fingerprints import Inspector
 from ledger.log import segments
 from ledger.log.events import Erased, decode_event, encode_event, new_event
 from ledger.log.ids import ERASURES
@@ -137,6 +140,53 @@ def test_a_cut_tail_fails_here_and_wherever_the_checkpoint_is_known(sqlite_url, 
     monkeypatch.setenv("NODELEDGER_HOME", str(tmp_path))
     assert verify(sqlite_url).ok
     assert kinds(sqlite_url, checkpoint=filled[1]) == {"checkpoint"}
+
+
+def test_the_last_commit_of_a_killed_writer_cannot_vanish_unnoticed(sqlite_url, filled):
+    script = f"""
+import os, ledger
+trace = ledger.open({sqlite_url!r}).__enter__().trace("alpha")
+for number in range(3):
+    trace.add_node({{"type": "last"}}, number)
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    sql(sqlite_url, "DELETE FROM segments WHERE stop = 83")
+    assert kinds(sqlite_url) == {"checkpoint"}
+    with ledger.open(sqlite_url) as led, pytest.raises(ledger.AdoptionRequiredError):
+        led.trace("alpha").add_node({"type": "another history"})
+
+
+@pytest.fixture
+def vouched(monkeypatch):
+    """Use a second process for any ledger, and collect how many blobs it vouches for."""
+    counts, vouch = [], Inspector.vouch
+
+    async def counting(self, wanted):
+        counts.append(len(sound := await vouch(self, wanted)))
+        return sound
+
+    monkeypatch.setattr(Inspector, "vouch", counting)
+    monkeypatch.setattr("ledger.audit.verify.WORTH_A_PROCESS", 0)
+    monkeypatch.setattr("ledger.audit.verify.has_spare_core", lambda: True)
+    return counts
+
+
+def test_a_second_process_checks_contents(url, vouched):
+    fill(url)
+    with ledger.open(url) as led:
+        led.trace("beta").add_node({"type": "large"}, random.Random(1).randbytes(2_000_000))
+    report = verify(url)
+    assert report.ok and sum(vouched) == report.blobs > 80
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_second_process_hides_no_fault(sqlite_url, filled, vouched, monkeypatch, dies):
+    if dies:
+        monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    edit_blob(sqlite_url, b'"the beta result"', b'"the beta resulT"')
+    assert faults(sqlite_url) == {("blob", 5, "beta")}
+    assert bool(sum(vouched)) is not dies
 
 
 def test_a_removed_task_fails(sqlite_url, filled):

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import blobstore
 from blobstore import Blob, BlobCorruptError, BlobNotFoundError, digest_of
-from blobstore.frames import Copy
-from blobstore.sharing import Source, splice
+from blobstore.frames import Copy, Recipe, recipe_record
+from blobstore.sharing import Source, cut, splice, whole
 
 SOURCE = b"".join(path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
 
@@ -145,3 +145,14 @@ async def test_streams_need_flat_memory(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 110 * 2**20
+
+
+async def test_a_range_of_a_large_blob_is_checked_against_its_digest(store):
+    first, second = (random.Random(seed).randbytes(3_000_000) for seed in (1, 2))
+    await store.put_many([Blob.of(first), Blob.of(second)])
+    # Every chunk is sound, and only their order is wrong.
+    forged = digest_of(first + second)
+    record = recipe_record(forged, Recipe(1, [whole(chunk) for chunk in cut(second) + cut(first)]))
+    await store.database.write(lambda session: store.catalog._insert(session, [record], 1))
+    with pytest.raises(BlobCorruptError):
+        await store.read_range(forged, 0, 10)

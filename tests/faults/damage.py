@@ -56,8 +56,7 @@ class Damage:
                     for nodes in (await contents(led)).values():
                         assert written.issuperset(nodes.values()), "a reader was given a value that was never written"
             return "detected"
-        if not await self._verifies(checkpoint=self._checkpoint):
-            return "detected only with a kept checkpoint"
+        assert await self._verifies(checkpoint=self._checkpoint), "only a kept checkpoint shows it"
         assert await self._read_everything() == self._expected, "it verifies, but a reader sees something else"
         return "harmless"
 
