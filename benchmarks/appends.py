@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 import ledger
-from benchmarks.floor import bare_appends
+from benchmarks.floor import bare_appends, findable_appends
 from benchmarks.harness import Row, disk_usage, scratch, text
 
 WRITERS = 64
@@ -180,6 +180,8 @@ def run(quick: bool) -> Iterator[Row]:
             "ours, blocking": lambda folder: append_blocking(folder, few),
             "floor, many": lambda folder: bare_appends(folder, many, WRITERS),
             "floor, one": lambda folder: bare_appends(folder, few, 1),
+            "findable, many": lambda folder: findable_appends(folder, many, WRITERS),
+            "findable, one": lambda folder: findable_appends(folder, few, 1),
             "verify": lambda folder: verification(folder, many),
             "AsyncSqliteSaver, one": lambda folder: async_sqlite_saver(folder, few, 1),
             "AsyncSqliteSaver": lambda folder: async_sqlite_saver(folder, few, WRITERS),
@@ -191,10 +193,12 @@ def run(quick: bool) -> Iterator[Row]:
     for work, ours, peer, theirs, target in (
         ("Durable appends, 64 async tasks", "ours, many", f"{best}, the best peer", best, 10),
         ("Durable appends, 64 async tasks", "ours, many", "AsyncSqliteSaver", "AsyncSqliteSaver", None),
-        ("Durable appends, 64 async tasks", "ours, many", "the library calls alone", "floor, many", None),
         ("Durable appends, one writer", "ours, one", "AsyncSqliteSaver", "AsyncSqliteSaver, one", 1.2),
-        ("Durable appends, one writer", "ours, one", "the library calls alone", "floor, one", None),
         ("Durable appends, one blocking writer", "ours, blocking", "SqliteSaver", "SqliteSaver", None),
+        ("Limit: bare library calls, 64 a commit", "floor, many", f"{best}, the best peer", best, None),
+        ("Limit: with the index and the tree", "findable, many", f"{best}, the best peer", best, None),
+        ("Limit: bare library calls, one a commit", "floor, one", "AsyncSqliteSaver", "AsyncSqliteSaver, one", None),
+        ("Limit: with the index and the tree, one", "findable, one", "AsyncSqliteSaver", "AsyncSqliteSaver, one", None),
         ("Full verification", "verify", "eventsourcing's single writes", "eventsourcing", 10),
     ):
         yield Row(work, "events/s", rates[ours], peer, rates[theirs], target, higher_is_better=True)

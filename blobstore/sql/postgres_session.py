@@ -16,7 +16,7 @@ _TYPES = {"integer": "bigint", "text": 'text COLLATE "C"', "bytes": "bytea"}
 # Lost connection, shutdown, too many clients, deadlock, idle for too long, no longer the primary, lock timeout.
 _PASSING = ("08", "57P", "53300", "40", "25P03", "25006", "55P03")
 _DAMAGE = ("XX001", "XX002", "42P01", "42703")  # A bad page, or a table or column that has gone.
-_ROWS_AT_ONCE = 16384
+_ROWS_AT_ONCE = 1024  # Few, so that the server inserts one batch while the next is being packed.
 
 
 def translate(error: Exception, label: str) -> LedgerError:

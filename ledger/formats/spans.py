@@ -132,7 +132,6 @@ def _span_key(trace_id: str, span_id: str) -> Key:
 def _node(span: Span, task: TaskDraft) -> NodeDraft:
     attributes = _unflattened(span.attributes)
     kind = _kind(attributes)
-    metrics = token_metrics(*(_tokens(attributes, names) for names in (_INPUT_TOKENS, _OUTPUT_TOKENS, _CACHED_TOKENS)))
     arguments, result = _take(attributes, _INPUTS), _take(attributes, _OUTPUTS)
     if not isinstance(arguments, dict):
         field = "messages" if kind == "model" and isinstance(arguments, list) else "input"
@@ -155,7 +154,7 @@ def _node(span: Span, task: TaskDraft) -> NodeDraft:
         result=result,
         error=_error(span) if failed else None,
         # An agent's span gives the sum of its model calls, which have spans of their own.
-        metrics=metrics if kind == "model" else {},
+        metrics=_metrics(attributes) if kind == "model" else {},
         baggage={name: str(attributes[name]) for name in _BAGGAGE if name in attributes},
         context=_context(span, attributes),
         trace_id=span.trace_id,
@@ -208,8 +207,11 @@ def _take(attributes: Json, names: tuple[str, ...]) -> Any:
     return None
 
 
-def _tokens(attributes: Json, names: tuple[str, ...]) -> int:
-    return next((whole_number(attributes[name]) for name in names if name in attributes), 0)
+def _metrics(attributes: Json) -> Json:
+    def tokens(names: tuple[str, ...]) -> int:
+        return next((whole_number(attributes[name]) for name in names if name in attributes), 0)
+
+    return token_metrics(tokens(_INPUT_TOKENS), tokens(_OUTPUT_TOKENS), tokens(_CACHED_TOKENS))
 
 
 def _error(span: Span) -> str:

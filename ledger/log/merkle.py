@@ -1,6 +1,6 @@
 """The Merkle tree of RFC 6962, section 2.1. Pure: stored hashes come in through a function."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from hashlib import sha256
 
 from ledger.errors import IntegrityError
@@ -75,6 +75,21 @@ def root_of(leaves: Sequence[bytes]) -> bytes:
     frontier = Frontier()
     frontier.extend(leaves)
     return frontier.root
+
+
+def climb(starts: Iterable[Subtree], peaks: Container[Subtree]) -> tuple[list[Subtree], list[Subtree]]:
+    """Plan the way up from subtrees of one level, each of which is a peak or under one.
+
+    Return the subtrees to compute, lowest first, and the others whose hashes that takes.
+    """
+    parents: list[Subtree] = []
+    siblings: list[Subtree] = []
+    reached = set(starts)
+    while below := [subtree for subtree in reached if subtree not in peaks]:
+        siblings += [(level, index ^ 1) for level, index in below if (level, index ^ 1) not in reached]
+        reached = {(level + 1, index >> 1) for level, index in below}
+        parents += reached
+    return parents, siblings
 
 
 def _siblings(index: int, size: int, *, until_edge: bool) -> tuple[list[tuple[int, int]], int]:

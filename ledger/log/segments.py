@@ -1,5 +1,6 @@
 """The stored log: runs of entries, one row for each commit until small rows are merged."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ledger.log.merkle import HASH_SIZE, leaf_hash
 SEGMENTS = Table("segments", {"stop": "integer", "signature": "bytes", "checks": "bytes", "entries": "bytes"})
 SEGMENT_LENGTH = 256
 CHECK_SIZE = 3
+_RANGES_PER_QUERY = 128
 _SHORT = SEGMENT_LENGTH // 8
 
 _decode_entries = msgpack.Decoder(list[bytes]).decode
@@ -94,20 +96,32 @@ def scan(session: Session, index: int) -> Iterator[tuple[Segment, list[bytes]]]:
 
 def read_ranges(session: Session, starts: Collection[int], length: int) -> dict[int, list[bytes]]:
     """Return the `length` entries from each of `starts`, unchecked."""
-    found: dict[int, list[bytes]] = {}
-    low = high = 0
-    entries: list[bytes] = []
-    for start in sorted(starts):
-        run = found[start] = []
-        while len(run) < length:
-            index = start + len(run)
-            if not low <= index < high:
-                page = after(session, index, 1)
-                if not page or page[0].start > index:
-                    raise IntegrityError(f"event {index} is missing from the log")
-                low, high, entries = page[0].start, page[0].stop, page[0].entries()
-            run += entries[index - low : start + length - low]
+    found: dict[int, list[bytes]] = {start: [] for start in starts}
+    ordered = sorted(found) if length else []
+    for first in range(0, len(ordered), _RANGES_PER_QUERY):
+        batch = ordered[first : first + _RANGES_PER_QUERY]
+        for segment in _holding(session, batch, length):
+            low, entries = segment.start, segment.entries()
+            for start in batch[bisect_right(batch, low - length) : bisect_left(batch, segment.stop)]:
+                if low <= (index := start + len(found[start])):
+                    found[start] += entries[index - low : start + length - low]
+    for start, run in found.items():
+        if len(run) < length:
+            raise IntegrityError(f"event {start + len(run)} is missing from the log")
     return found
+
+
+def _holding(session: Session, starts: list[int], length: int) -> list[Segment]:
+    """Return the rows that hold these ranges, in one query: over a network, each costs a round trip."""
+    # Padded to a power of two, so that few distinct statements are ever prepared.
+    starts = starts + starts[-1:] * ((1 << (len(starts) - 1).bit_length()) - len(starts))
+    last = "coalesce((SELECT min(stop) FROM segments WHERE stop >= r.column1 + ?), 0)"
+    stops = (
+        f"SELECT s.stop FROM (VALUES {', '.join(['(?)'] * len(starts))}) AS r CROSS JOIN segments s "
+        f"WHERE s.stop > r.column1 AND s.stop <= {last}"
+    )
+    rows = session.execute(f"SELECT * FROM segments WHERE stop IN ({stops}) ORDER BY stop", [*starts, length])
+    return [Segment(*row) for row in rows]
 
 
 def merge(session: Session, run: Sequence[Segment]) -> None:

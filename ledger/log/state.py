@@ -241,15 +241,15 @@ class LogState:
         return merkle.root_of(segments.leaves_of(segments.read_ranges(session, [start], 1 << level)[start]))
 
     def _check_blocks(self, session: Session, blocks: dict[int, list[bytes]]) -> None:
-        """Climb from the blocks, a level at a time, until each reaches a peak of the signed tree."""
+        """Climb from the blocks until each reaches a peak of the signed tree."""
         peaks = dict(zip(merkle.subtrees(0, self.size), self.frontier.peaks, strict=True))
-        known = {start >> BLOCK_LEVEL: merkle.root_of(segments.leaves_of(block)) for start, block in blocks.items()}
-        level = BLOCK_LEVEL
-        while known:
-            for index in [index for index in known if (level, index) in peaks]:
-                if known.pop(index) != peaks[level, index]:
-                    raise IntegrityError(f"an event is not the one that was signed; {_ADVICE}")
-            siblings = self._stored_hashes(session, [(level, index ^ 1) for index in known if index ^ 1 not in known])
-            known |= {index: value for (_, index), value in siblings.items()}
-            known = {index >> 1: merkle.node_hash(known[index], known[index + 1]) for index in known if not index & 1}
-            level += 1
+        known = {
+            (BLOCK_LEVEL, start >> BLOCK_LEVEL): merkle.root_of(segments.leaves_of(block))
+            for start, block in blocks.items()
+        }
+        parents, siblings = merkle.climb(known, peaks)
+        known |= self._stored_hashes(session, siblings)
+        for level, index in parents:
+            known[level, index] = merkle.node_hash(known[level - 1, 2 * index], known[level - 1, 2 * index + 1])
+        if any(known.get(subtree, peak) != peak for subtree, peak in peaks.items()):
+            raise IntegrityError(f"an event is not the one that was signed; {_ADVICE}")

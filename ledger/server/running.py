@@ -1,6 +1,7 @@
 """Listening on a socket."""
 
 import asyncio
+import gc
 import ipaddress
 import signal
 import socket
@@ -16,6 +17,7 @@ from ledger.errors import InvalidInputError
 from ledger.server.app import create_app
 from ledger.server.limits import Limits
 
+_GC_THRESHOLD = 20_000  # A batch of spans makes about this many objects, and frees them all.
 _BACKLOG = 2048
 _GRACE_SECONDS = 10
 
@@ -91,7 +93,9 @@ class Server:
         await self._serving
 
     async def until_signalled(self) -> None:
-        """Wait for SIGINT or SIGTERM. Only the main thread can."""
+        """Wait for SIGINT or SIGTERM. Only the main thread can, so the process is taken to be the server's own."""
+        gc.freeze()  # Or each full collection would walk every module that was imported.
+        gc.set_threshold(_GC_THRESHOLD)
         loop, signals = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
         for number in signals:
             loop.add_signal_handler(number, self._stop)
