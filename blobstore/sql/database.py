@@ -107,6 +107,9 @@ class Database(ABC):
         """Return a second connection whose transactions all see the snapshot that its first one saw. Close it."""
         return self.snapshot_opener()()
 
+    def trim(self) -> None:  # noqa: B027
+        """Give back free space, if there is much of it and that takes only a moment."""
+
     def is_in_place(self) -> bool:
         """Say whether the location still leads to the storage that was opened."""
         return True
@@ -137,6 +140,10 @@ class Database(ABC):
 
     async def write(self, work: Callable[[Session], T]) -> T:
         return await self.run(lambda: self._transact(work, write=True))
+
+    def read_blocking(self, work: Callable[[Session], T]) -> T:
+        """Like `read`, on the calling thread."""
+        return self._transact(work, write=False)
 
     async def aclose(self) -> None:
         await self.run(self.close)

@@ -21,6 +21,7 @@ from blobstore.sql.database import Database, Row, Session, Table
 _TYPES = {"integer": "INTEGER", "text": "TEXT", "bytes": "BLOB"}
 _BATCH = 512
 _PATIENCE = 60.0
+_TRIMMED_PAGES = 2048
 _PRAGMAS = (
     "page_size = 2048",  # Each commit rewrites a few whole pages, and each table and index takes at least one.
     "journal_mode = WAL",
@@ -229,6 +230,12 @@ class SqliteDatabase(Database):
                     "run `nodeledger compact` when it has finished"
                 )
             time.sleep(0.2)
+
+    def trim(self) -> None:
+        # A settled tail leaves its pages free for the next one. In a small file, they can be a third of it.
+        ((free, pages),) = self._maintain("SELECT * FROM pragma_freelist_count, pragma_page_count")
+        if pages < _TRIMMED_PAGES and free * 8 > pages:
+            self._maintain("VACUUM")
 
     def _maintain(self, statement: str, wait: float = _PATIENCE) -> list[Row]:
         """Run a statement outside any transaction, with the write lock held."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import anyio
@@ -84,13 +85,11 @@ class Log:
 
     async def read(self, work: Callable[[Session], T]) -> T:
         """Run `work` with `state` up to date, checked, and unchanging."""
+        return await self.database.read(partial(self._checked, work))
 
-        def checked(session: Session) -> T:
-            self.state.refresh(session)
-            self.custody.check_trust()
-            return work(session)
-
-        return await self.database.read(checked)
+    def read_blocking(self, work: Callable[[Session], T]) -> T:
+        """Like `read`, on the calling thread."""
+        return self.database.read_blocking(partial(self._checked, work))
 
     async def query(self, work: Callable[[Session], T]) -> T:
         """Run SQL on the projection tables, which then reflect every write acknowledged before the call."""
@@ -216,6 +215,11 @@ class Log:
             finally:
                 self.database.close()
 
+    def _checked(self, work: Callable[[Session], T], session: Session) -> T:
+        self.state.refresh(session)
+        self.custody.check_trust()
+        return work(session)
+
     def _settle(self, session: Session) -> None:
         self.state.settle(session)
         self.blobs.catalog.settle(session)
@@ -235,6 +239,7 @@ class Log:
                         self._settle(session)
                     sighting = custody.sighting()
                 custody.witness.record(sighting, as_writer=True)
+                self.database.trim()
             elif state.keys:
                 with self.database.transaction(write=False) as session:
                     state.refresh(session)

@@ -211,3 +211,12 @@ def test_read_only_storage_shows_every_acknowledged_write(sqlite_url, ending, mo
         with pytest.raises(ledger.FileSystemStateError, match="read-only"):
             led.trace("task").add_node({"type": "step"})
     assert Path(sqlite_url, "ledger.db").read_bytes() == before
+
+
+def test_a_small_ledger_keeps_few_free_pages_once_it_is_closed(sqlite_url):
+    with ledger.open(sqlite_url) as led:
+        trace = led.trace("task")
+        for number in range(260):
+            trace.add_node({"type": "step"}, os.urandom(300).hex() + str(number))
+    ((free, pages),) = sql(sqlite_url, "SELECT * FROM pragma_freelist_count, pragma_page_count")
+    assert free * 8 <= pages
