@@ -15,6 +15,7 @@ from ledger.recording.arguments import CHANGED, State, Watched, exact_fingerprin
 from ledger.recording.call import Call, Replayed, Scope, collector
 from ledger.recording.files import RunFiles
 from ledger.recording.journal import Entry, Journal
+from ledger.recording.lost_step import LostStep
 from ledger.recording.nodes import describe, encode_input, shown_arguments
 from ledger.recording.records import DIGEST_SIZE, PASSED_OVER, RUN_ENDED, Key, Records, new_session, slot_of
 from ledger.recording.replay import Policy, Replay
@@ -48,6 +49,8 @@ class DurableTask:
         self.id, self.pid = task.id, os.getpid()
         self.session, self.policy = new_session(), Policy()
         self.replay: Replay | None = None
+        self.lost_step: LostStep | None = None
+        """None in a fork, which never does the last step of an interrupted run again."""
         self.job = b""
         """Tells the calls of a guest from the same calls in another job."""
         self.moves_current = False
@@ -144,6 +147,8 @@ class DurableTask:
         replay.returned(record)
 
     def start(self, call: Call) -> Steps:
+        if not call.continues:
+            yield from self._put_strays_back(call, finished=False)
         entry = Entry()
         if call.announced:
             self._adopted.add(call)
@@ -180,6 +185,17 @@ class DurableTask:
                 yield from self._unless_collecting(self._amendment(call))
         else:
             yield from self._unless_collecting(self._finish_entry(call))
+            yield from self._put_strays_back(call, finished=True)
+
+    def _put_strays_back(self, call: Call, *, finished: bool) -> Steps:
+        """Between calls, so that blame gives them to an `external` node."""
+        files, step = self.files, self.lost_step
+        if not (files and step and files.has_strays_away) or collector.running:
+            return
+        if step.ends_with(call, self.replay, finished=finished):
+            if self.journal.before_scanning:
+                yield self.journal.before_scanning
+            yield files.put_back
 
     def edits(self, scope: Scope | None, *, in_session: bool = True) -> NodeSpec:
         """The node for changes to the files that no call made."""
@@ -203,11 +219,14 @@ class DurableTask:
             if self._refusal and error is None:
                 logger.error("the run was not finished, because %s", self._refusal)
             error = self._refusal or error
-            stopped_early = replay is not None and not self._is_writing and (replay.outstanding or error is not None)
+            has_failed = error is not None and (replay is not None or not self._occurrences)
+            stopped_early = not self._is_writing and (has_failed or bool(replay and replay.outstanding))
             if files and replay and (stopped_early or self.policy.strict):
                 files.advance(replay.records.target)  # The directory must not be left in the past.
             if not self.policy.strict:
                 self._write_ending(error, look=files is not None and not stopped_early)
+                if files:
+                    files.leave(is_snapshotted=not stopped_early)
             self._last_head = self.task.head
             self._failures.clear()
             self._other_tasks.clear()

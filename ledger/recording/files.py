@@ -4,10 +4,12 @@ import fcntl
 import logging
 import os
 import threading
+from collections.abc import Collection
 
 from ledger.bridge import run_blocking
-from ledger.errors import InvalidInputError
-from ledger.projections.tree import Node
+from ledger.errors import FileSystemStateError, InvalidInputError
+from ledger.projections.tree import Node, TaskTree
+from ledger.recording.strays import Strays
 from ledger.trace.files.directories import restore_node, workspace_of
 from ledger.trace.task import Task
 from ledger.workspace.directory import Scan
@@ -33,6 +35,8 @@ class RunFiles:
         self.directory = self.workspace.directory
         self.lock = threading.RLock()
         self._at: Node | None = None
+        self._strays = Strays(task, self.workspace)
+        self._knows_strays = True
         try:
             os.makedirs(self.directory, exist_ok=True)
             self._claim = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
@@ -57,6 +61,46 @@ class RunFiles:
 
     def scan(self) -> Scan:
         return run_blocking(self.workspace.scan(self._task.storage.masker))
+
+    def enter(self, tree: TaskTree, start: Node | None, keep: Collection[bytes], *, resumes: bool) -> None:
+        """Note that a run has the directory, and give that the files of `start`, if there is one."""
+        strays = self._strays
+        run_blocking(strays.recall(tree, may_have_moved=resumes))
+        if start and start.snapshot:
+            run_blocking(strays.gather(start, keep))
+        elif start:
+            self._knows_strays = False
+        run_blocking(strays.note(running=True))
+        if start:
+            self.restore(start)
+        if strays.are_away:
+            run_blocking(strays.put_back_kept())
+            if not start:
+                self.put_back()
+
+    @property
+    def has_strays_away(self) -> bool:
+        return self._strays.are_away
+
+    def put_back(self) -> None:
+        with self.lock:
+            if self._strays.are_away:
+                run_blocking(self._strays.put_back())
+                run_blocking(self._strays.note(running=True))
+
+    def leave(self, *, is_snapshotted: bool) -> None:
+        """Note that what appears in the directory from now on is not the run's work."""
+        with self.lock:
+            is_accounted_for = True
+            try:
+                if not is_snapshotted and self._knows_strays:
+                    run_blocking(self._strays.claim_new_files())
+            except (FileSystemStateError, InvalidInputError) as error:  # It must not hide why the run ended.
+                logger.error("the workspace could not be snapshotted: %s", error)
+                is_accounted_for = False
+            if self._strays.are_away:
+                run_blocking(self._strays.put_back())
+            run_blocking(self._strays.note(running=not is_accounted_for))
 
     def restore(self, node: Node) -> None:
         """Give the directory the node's files. Unsaved edits are kept in a node of their own first."""
@@ -89,7 +133,7 @@ class RunFiles:
             rest = path[self._at.depth + 1 :]
             if any(node.call.key is None and node.snapshot != path[node.depth - 1].snapshot for node in rest):
                 self.advance(path[-1])
-            elif rest and rest[0].call.kind == "external" and self.scan().root == self._at.snapshot:
+            elif rest and rest[0].call.kind == "external" and run_blocking(self._strays.is_as(self._at)):
                 self.advance(rest[0])
             self._at = None
 

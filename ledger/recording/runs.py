@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextvars import Context
 from typing import Any, Generic, TypeVar, cast, get_args
 
@@ -14,11 +14,12 @@ from ledger.api.blocking import TraceSystem
 from ledger.api.ledger import Ledger
 from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError, ReplayError, TraceNotInitializedError
-from ledger.projections.tree import NodeRef
+from ledger.projections.tree import Node, NodeRef, TaskTree
 from ledger.recording.call import Scope, active
 from ledger.recording.durable import DurableTask, running_tasks
 from ledger.recording.files import RunFiles
 from ledger.recording.journal import Entry, Journal
+from ledger.recording.lost_step import LostStep
 from ledger.recording.pools import carry_context
 from ledger.recording.propagation import own_baggage
 from ledger.recording.queue import queue
@@ -29,6 +30,7 @@ from ledger.recording.steps import in_thread
 from ledger.trace.change import MAX_NAME
 from ledger.trace.lookup import task_named
 from ledger.trace.trace import Trace
+from ledger.workspace.paths import parse_path
 
 T = TypeVar("T", Trace, TraceSystem)
 
@@ -68,6 +70,7 @@ class RunContext:
         self,
         task_id: str,
         workspace: str | os.PathLike[str] | None,
+        keep: Collection[bytes],
         start: NodeRef | None,
         policy: Policy | None,
         agent: str | None,
@@ -76,6 +79,7 @@ class RunContext:
     ) -> None:
         self._task_id, self._workspace, self._start, self._policy = task_id, workspace, start, policy
         self._agent, self._baggage, self._task_input = agent, baggage, task_input
+        self._keep = keep
         self._durable: DurableTask | None = None
 
     def __enter__(self) -> Run[TraceSystem]:
@@ -123,23 +127,32 @@ class RunContext:
         task.has_written = True  # From now on the head is this run's own.
         try:
             if tree and node:
-                journal.continue_from(node)
-                durable.moves_current = node is not tree.current
-                records = Records(tree, node) if policy else None
-                if policy and records and (records.by_slot or policy.strict):
-                    start = durable.resume(records, policy).reached
-                    if files:
-                        files.restore(start)
-                elif files:
-                    if policy or self._start is not None or files.is_unused():
-                        files.restore(node)
-                        files.stop_following()
-                    edits, is_first = durable.edits(None, in_session=False), len(tree.nodes) == 1 and not node.snapshot
-                    journal.post(Entry(wants_files=True, edits=edits, is_first=is_first))()
+                self._begin_at(node, tree, durable)
         except BaseException:
             self._release()
             raise
         return led, trace
+
+    def _begin_at(self, node: Node, tree: TaskTree, durable: DurableTask) -> None:
+        policy, files = self._policy, durable.files
+        durable.journal.continue_from(node)
+        durable.moves_current = node is not tree.current
+        resumes = policy is not None and node is tree.current
+        durable.lost_step = LostStep() if resumes else None
+        records = Records(tree, node) if policy else None
+        if policy and records and (records.by_slot or policy.strict):
+            start = durable.resume(records, policy).reached
+            if files and policy.strict:
+                files.restore(start)
+            elif files:
+                files.enter(tree, start, self._keep, resumes=resumes)
+        elif files:
+            is_first = len(tree.nodes) == 1 and not node.snapshot
+            rewinds = node.snapshot and (policy or self._start is not None or files.is_unused())
+            files.enter(tree, node if rewinds else None, self._keep, resumes=resumes)
+            files.stop_following()
+            edits = durable.edits(None, in_session=False)
+            durable.journal.post(Entry(wants_files=True, edits=edits, is_first=is_first))()
 
     def _require_task(self, led: Ledger) -> None:
         if run_blocking(led.log.read(lambda session: task_named(led.storage, session, self._task_id))) is None:
@@ -180,6 +193,7 @@ def run(
     task_id: str,
     *,
     workspace: str | os.PathLike[str] | None = None,
+    keep: Collection[str | os.PathLike[str]] = (),
     resume: bool | NodeRef = False,
     at: NodeRef | None = None,
     strict: bool = False,
@@ -193,7 +207,8 @@ def run(
 
     `resume` replays the record up to the current node, or to a given one, and then runs live; with `strict`,
     nothing runs live. `at` forks from a node and replays nothing. The files of `workspace` are snapshotted around
-    each call, and follow the record during a replay.
+    each call, and follow the record during a replay. After a kill, files there that no snapshot has are set aside
+    while the interrupted step is done again, except those that `keep` names.
     """
     for name, value, allowed in (("on_pending", on_pending, OnPending), ("on_mismatch", on_mismatch, OnMismatch)):
         if value not in get_args(allowed):
@@ -204,7 +219,9 @@ def run(
         raise InvalidInputError(f"an agent is a name of at most {MAX_NAME} characters, not {agent!r:.80}")
     if baggage is not None and not isinstance(baggage, Mapping):
         raise InvalidInputError(f"baggage must be a mapping, not {type(baggage).__name__}")
+    if isinstance(keep, str | os.PathLike):
+        raise InvalidInputError(f"keep takes a list of paths in the workspace, such as [{os.fspath(keep)!r}]")
     carry_context()
     policy = Policy(strict, on_pending, on_mismatch) if resume or strict else None
     start = at if isinstance(resume, bool) or not resume else resume
-    return RunContext(task_id, workspace, start, policy, agent, baggage or {}, task_input)
+    return RunContext(task_id, workspace, list(map(parse_path, keep)), start, policy, agent, baggage or {}, task_input)

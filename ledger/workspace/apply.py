@@ -1,6 +1,7 @@
 """Carrying out a restore: first every new file is written beside its place, and only then is anything changed."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -10,6 +11,11 @@ from ledger.workspace.paths import folders_above
 from ledger.workspace.survey import Cursor, Steps, restored_mode
 
 _CHANGED = "changed during the restore"
+
+
+def is_stand_in(name: bytes) -> bool:
+    """Whether this is a new file on its way into place, such as a restore that is killed leaves behind."""
+    return re.fullmatch(rb"\.nodeledger-[0-9a-f]{12}-\d+", name) is not None
 
 
 class Application:

@@ -106,13 +106,16 @@ class Workspace:
         root = walked.entry.digest if walked.entry else EMPTY
         return Scan(root, blobs, originals, generation, walked.file_count, walked.skipped, walked, intake)
 
-    def accept(self, scan: Scan, node: str) -> None:
-        """Remember a scan once its root is committed, as the files of `node` in this workspace's task."""
+    def accept(self, scan: Scan, node: str, *, unknown: Iterable[bytes] = ()) -> None:
+        """Remember a scan once its root is committed, as the files of `node` in this workspace's task.
+
+        The next restore treats the `unknown` paths as if the scan had not taken them.
+        """
         if self._walked is None:
             self._stat_cache = {}  # A first walk meets every path, so what it did not meet is gone.
         self._walked = scan.walked
         self._remember(scan.intake.seen, scan.intake)
-        self._mark_synced(Synced(scan.root, node))
+        self._mark_synced(Synced(scan.root, node, frozenset(map(short_hash, unknown))))
 
     async def synced(self) -> Synced:
         """Where the last snapshot or restore, by any process on this machine, left the directory."""
@@ -190,6 +193,25 @@ class Workspace:
 
         If content cannot be read or written, no file has changed.
         """
+        blocked = await self._carry_out(plan, reveal)
+        self._mark_synced(Synced(plan.root, node, frozenset(map(short_hash, blocked))))
+        return blocked
+
+    async def fill_in(self, root: Digest | None, paths: list[bytes], masker: Masker, reveal: Reveal) -> list[bytes]:
+        """Write those of these leaves of `root` that have nothing in their way, and return their stored paths."""
+        leaves = {path: entry for path in paths if (entry := await self._trees.find(root, path))}
+        wanted = await _on_disk(leaves, reveal)
+
+        def survey() -> Steps:
+            with self._cursor() as cursor:
+                return Steps(write={path: entry for path, entry in wanted.items() if not cursor.nearest(path)[2]})
+
+        steps = await run_sync(survey)
+        modes = await self._folder_modes(root, steps, Intake(None, masker, {}))
+        written = steps.write.keys() - await self._carry_out(RestorePlan(root, steps, [], modes), reveal)
+        return [stored for stored, path in zip(leaves, wanted, strict=True) if path in written]
+
+    async def _carry_out(self, plan: RestorePlan, reveal: Reveal) -> dict[bytes, str]:
         with self._explained():
             os.makedirs(self._path, exist_ok=True)
         # One thread, which is waited for: on cancellation the step under way ends before the clean-up begins.
@@ -203,9 +225,7 @@ class Workspace:
         (await self._known()).update(
             {short_hash(path): Seen(None, entry) for path, entry in plan.steps.write.items() if not entry.is_folder}
         )
-        blocked = plan.steps.blocked | application.blocked
-        self._mark_synced(Synced(plan.root, node, frozenset(map(short_hash, blocked))))
-        return blocked
+        return plan.steps.blocked | application.blocked
 
     async def _stage(self, application: Application, steps: Steps, reveal: Reveal, thread: Executor) -> None:
         small = {path: entry for path, entry in steps.write.items() if not entry.is_folder and entry.size <= WINDOW}

@@ -106,9 +106,9 @@ class Trees:
     A root of None means the same as `EMPTY`.
     """
 
-    def __init__(self, store: BlobStore) -> None:
+    def __init__(self, store: BlobStore, unstored: Iterable[Blob] = ()) -> None:
         self.store = store
-        self._unstored: dict[Digest, Blob] = {}
+        self._unstored = {blob.digest: blob for blob in unstored}
         self._folders: dict[Digest, Folder] = {}
         self._cached_entries = 0
 

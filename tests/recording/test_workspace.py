@@ -37,13 +37,14 @@ def attempt(task, folder, dies_at):
     @ledger.skill
     def edit(text):
         append("code.txt", text)
+        append(f"{text.strip()}.log", "edited\\n")
         effect(f"edit {text.strip()}")
 
     @ledger.skill(kind="agent")
     def turn():
         text = think((folder / "code.txt").read_text())
-        point()
         append("notes.txt", "planned\\n")
+        point()
         edit(text)
         point()
         return text
@@ -51,6 +52,7 @@ def attempt(task, folder, dies_at):
     with ledger.run(task, workspace=folder, resume=True, on_pending="retry"):
         texts = [turn() for _ in range(2)]
         append("notes.txt", "done\\n")
+        append("report.txt", "done\\n")
         point()
     (effects / f"{task}.json").write_text(json.dumps(texts))
 
@@ -58,11 +60,11 @@ for dies_at in range(-1, 9):
     folder = work / str(dies_at)
     folder.mkdir()
     (folder / "code.txt").write_text("start\\n")
-    (folder / "notes.txt").write_text("")
     if not (pid := os.fork()):
         attempt(str(dies_at), folder, dies_at)
         os._exit(0)
     assert os.waitpid(pid, 0)[1] == (9 if dies_at >= 0 else 0)
+    (folder / "mine.txt").write_text("mine")
     attempt(str(dies_at), folder, -1)
 """
 
@@ -75,7 +77,14 @@ def test_killed_at_each_step_and_resumed_it_ends_as_an_unbroken_run(book, tmp_pa
     work, effects = tmp_path / "work", tmp_path / "effects"
     work.mkdir(), effects.mkdir()
     subprocess.run(python(AGENT, book.url, work, effects), check=True, timeout=120)
-    assert files(work / "-1") == {"code.txt": "start\nline 6\nline 13\n", "notes.txt": "planned\nplanned\ndone\n"}
+    assert files(work / "-1") == {
+        "code.txt": "start\nline 6\nline 13\n",
+        "notes.txt": "planned\nplanned\ndone\n",
+        "line 6.log": "edited\n",
+        "line 13.log": "edited\n",
+        "report.txt": "done\n",
+        "mine.txt": "mine",
+    }
     for point in range(9):
         assert files(work / str(point)) == files(work / "-1"), point
         for suffix in ("", ".json"):

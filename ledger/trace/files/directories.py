@@ -116,7 +116,7 @@ async def restore_node(
     undo, blocked = None, plan.steps.blocked
     if not preview:
         if plan.steps.displace:
-            undo = await _undo_point(task, workspace, plan, current)
+            undo = await _undo_point(task, workspace, plan)
         blocked = await workspace.restore(plan, reveal, node.label)
 
     def shown(path: bytes) -> str:
@@ -131,24 +131,31 @@ async def restore_node(
     return RestoreReport(node.label, workspace.directory, added, changed, deleted, unsaved, left, undo)
 
 
-async def _undo_point(task: Task, workspace: Workspace, plan: RestorePlan, current: Node) -> str:
-    """Return a node that holds what the restore displaces, adding one beside the current path if none does."""
-    tree, synced = await task.tree(), await workspace.synced()
-    origin = current
-    with suppress(NodeNotFoundError):
-        origin = tree.find(synced.node or current.id)
+async def _undo_point(task: Task, workspace: Workspace, plan: RestorePlan) -> str:
+    """Return a node that holds what the restore displaces, adding one if none does."""
+    origin = await origin_of(task, workspace)
     while True:
-        try:
+        with suppress(CollectedError):
             capture = await workspace.capture_displaced(plan, task.storage.masker)
             if capture.root == origin.snapshot:
                 return origin.label
-            change = Change(task)
-            add_capture(change, capture)
-            action = {"type": "unsaved_edits", "arguments": {"directory": workspace.directory}}
-            spec = NodeSpec(name="unsaved_edits", action=action, kind="external", parent=origin.id, moves_head=False)
-            spec.snapshot = capture.root
-            added = change.add_node(spec)
-            await change.commit()
-        except CollectedError:
-            continue
-        return label_of(added.number)
+            return await keep_unsaved(task, workspace, capture, origin)
+
+
+async def origin_of(task: Task, workspace: Workspace) -> Node:
+    """The node whose files the directory last had or, if that is not known, the current one."""
+    with suppress(NodeNotFoundError):
+        return await task.node((await workspace.synced()).node)
+    return await task.node(None)
+
+
+async def keep_unsaved(task: Task, workspace: Workspace, capture: Capture, origin: Node) -> str:
+    """Add a node with these files beside the current path, and return its label."""
+    change = Change(task)
+    add_capture(change, capture)
+    action = {"type": "unsaved_edits", "arguments": {"directory": workspace.directory}}
+    spec = NodeSpec(name="unsaved_edits", action=action, kind="external", parent=origin.id, moves_head=False)
+    spec.snapshot = capture.root
+    added = change.add_node(spec)
+    await change.commit()
+    return label_of(added.number)

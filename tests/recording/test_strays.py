@@ -1,0 +1,202 @@
+"""Files that no snapshot has, when a run is resumed or forked in the directory that holds them."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import ledger
+
+WORK = Path("work")
+
+
+@pytest.fixture(autouse=True)
+def in_folder(book, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    WORK.mkdir()
+
+
+def files(folder=WORK):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def add(name, text):
+    (WORK / name).parent.mkdir(parents=True, exist_ok=True)
+    with open(WORK / name, "a") as file:
+        file.write(text)
+
+
+def die():
+    os.kill(os.getpid(), 9)
+
+
+def fail():
+    raise RuntimeError
+
+
+@ledger.skill(exclude=["then"], key=lambda name, then=None: name)
+def append(name, then=None):
+    add(name, "x")
+    if then:
+        then()
+    return files()
+
+
+def resumed(**options):
+    return ledger.run("task", workspace=WORK, **{"resume": True, "on_pending": "retry"} | options)
+
+
+def killed(program):
+    if not (pid := os.fork()):
+        try:
+            with resumed():
+                program()
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 9
+
+
+def agent(then=None):
+    append("first")
+    return append("new/second", then)
+
+
+@pytest.mark.parametrize("loses_cache", [False, True])
+def test_the_runs_file_is_made_once_and_the_users_comes_back(book, home, caplog, loses_cache):
+    killed(lambda: agent(die))
+    add("new/mine", "mine")
+    (WORK / "new/mine").chmod(0o700)
+    if loses_cache:
+        shutil.rmtree(home / "cache")
+    with resumed() as run:
+        assert agent() == {"first": "x", "new/second": "x"}
+        assert files() == {"first": "x", "new/second": "x", "new/mine": "mine"}
+    assert (WORK / "new/mine").stat().st_mode & 0o777 == 0o700
+    (line,) = run.trace.blame_file(run.head, "new/mine")
+    assert line.kind == "external"
+    assert re.search(r"set aside until.*'new/mine'.*'new/second'", caplog.text)
+    assert re.search(r"are back.*: 'new/mine' \(in node_\d+\)\.", caplog.text)
+    assert book.verify().ok
+
+
+def test_a_users_file_whose_place_the_run_takes_is_in_the_node_that_is_named(caplog):
+    killed(lambda: agent(die))
+    (WORK / "new/second").write_text("mine")
+    with resumed() as run:
+        agent()
+    assert files() == {"first": "x", "new/second": "x"}
+    label = re.search(r"'new/second' \(in (node_\d+)\)", caplog.text)[1]
+    assert run.trace.load_code_file(label, "new/second") == "mine"
+
+
+def test_a_kill_while_files_are_aside_loses_none():
+    killed(lambda: agent(die))
+    add("mine", "mine")
+    killed(die)
+    assert files() == {}
+    killed(lambda: agent(die))
+    killed(lambda: (agent(), append("third", die)))
+    with resumed():
+        agent(), append("third")
+    assert files() == {"first": "x", "new/second": "x", "third": "x", "mine": "mine"}
+
+
+def test_a_run_that_does_not_resume_also_brings_them_back():
+    killed(lambda: agent(die))
+    add("mine", "mine")
+    killed(die)
+    with resumed(resume=False):
+        assert files()["mine"] == "mine"
+
+
+def test_a_refused_resume_leaves_all_to_be_inspected_and_the_next_is_still_right():
+    killed(lambda: agent(die))
+    add("mine", "mine")
+    before = files()
+    for _ in range(2):
+        with pytest.raises(ledger.ReplayError, match="unknown"), resumed(on_pending="raise"):
+            agent()
+        assert files() == before
+    with resumed():
+        agent()
+    assert files() == before
+
+
+def test_kept_files_rule_files_and_ignored_files_stay_in_place():
+    killed(lambda: agent(die))
+    mine = {"config/key": "k", ".gitignore": "*.secret\n", "a.secret": "s"}
+    for name, text in mine.items():
+        add(name, text)
+    add(".nodeledger-0123456789ab-0", "left by a restore that was killed")
+    inode = (WORK / "config/key").stat().st_ino
+    with resumed(keep=["config"]) as run:
+        assert files() == mine
+        agent()
+    assert files() == mine | {"first": "x", "new/second": "x"} and (WORK / "config/key").stat().st_ino == inode
+    assert "a.secret" not in run.trace.list_code_files(run.head)
+    with pytest.raises(ledger.InvalidInputError, match="list of paths"):
+        resumed(keep="config")
+
+
+def test_a_file_added_after_a_failure_is_the_users_through_every_later_attempt():
+    with suppress(RuntimeError), resumed():
+        agent(fail)
+    for text in ("wrong", ", mended"):
+        add("config", text)
+        with suppress(RuntimeError), resumed():
+            assert files()["config"].endswith(text)
+            agent(fail)
+    killed(lambda: agent(lambda: (add("config", " and half a line"), die())))
+    with resumed():
+        assert files() == {"config": "wrong, mended"}
+        agent()
+    assert files() == {"config": "wrong, mended", "first": "x", "new/second": "x"}
+    (WORK / "config").unlink()
+    with resumed(resume=False, at="root"):
+        assert files() == {}
+
+
+def test_a_failure_outside_any_call_leaves_nothing_to_be_added_to():
+    for calls in (0, 1, 1):
+        with suppress(RuntimeError), resumed():
+            for _ in range(calls):
+                append("first")
+            add("log", "x")
+            fail()
+    with resumed():
+        append("first")
+        add("log", "x")
+    assert files() == {"first": "x", "log": "x"}
+
+
+@pytest.mark.parametrize("loses_cache", [False, True])
+def test_a_fork_in_the_same_directory_has_only_its_nodes_files(home, loses_cache):
+    killed(lambda: (agent(), append("third", die)))
+    add("mine", "mine")
+    if loses_cache:
+        shutil.rmtree(home / "cache")
+    with resumed(resume=False, at="node_001"):
+        append("new/second")
+        assert append("third") == {"first": "x", "new/second": "x", "third": "x"}
+    assert files() == {"first": "x", "new/second": "x", "third": "x", "mine": "mine"}
+
+
+def test_files_of_another_branch_go_even_without_the_cache(home):
+    with resumed() as run:
+        agent()
+    run.trace.switch_node("root")
+    shutil.rmtree(home / "cache")
+    with resumed(resume=False, at="node_001"):
+        assert files() == {"first": "x"}
+
+
+def test_a_directory_that_was_moved_after_the_kill(tmp_path, monkeypatch):
+    killed(lambda: agent(die))
+    shutil.copytree(WORK, tmp_path / "moved" / WORK)
+    monkeypatch.chdir(tmp_path / "moved")
+    with resumed():
+        agent()
+    assert files() == {"first": "x", "new/second": "x"}
