@@ -93,7 +93,7 @@ class Strays:
     async def _unknown(self, scan: Scan, trees: Trees, start: Node) -> tuple[bool, list[bytes]]:
         """Say whether a restore of `start` would leave unsaved files that it should not. List the strays."""
         current, synced = (await self._task.tree()).current, await self._workspace.synced()
-        roots = [start.snapshot, synced.root, current.snapshot, self._left_at and self._left_at.snapshot]
+        roots = [start.snapshot, synced.root, current.snapshot, (self._left_at or current).snapshot]
         changes = await trees.compare(start.snapshot, scan.root)
         replaced = {path for path, old, _ in changes if old and not old.is_folder}
         unsaved, strays = False, []
