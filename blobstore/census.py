@@ -2,6 +2,9 @@
 
 A blob is live if it is a root, or if a live recipe copies all of it. Any other is dead. A dead blob cannot go
 while a recipe copies from it, so the copies from dead blobs are kept as edges. A live blob never dies here.
+
+The roots that are known before any frame is seen go into `Marks`, while it has room. Such a blob is never dead, nor
+the source of an edge, so the queries need it in the table `live` only if it is the recipe of one.
 """
 
 from collections import defaultdict
@@ -11,6 +14,7 @@ from typing import NamedTuple
 
 from blobstore.blob import Digest
 from blobstore.frames import Copy, Header, Record
+from blobstore.marks import Marks
 from blobstore.sql import Index, Session, Table
 
 _LIVE = Table("live", {"digest": "bytes", "recent": "integer", "found": "integer", "kin": "integer"}, key_length=2)
@@ -61,18 +65,23 @@ def copies_in(record: Record) -> list[Copy]:
 class Census:
     def __init__(self, scratch: Session) -> None:
         self._scratch = scratch
+        self._marks, self._has_frames = Marks(), False
 
     def mark(self, digests: Iterable[Digest], *, recent: bool = False, kin: Mapping[Digest, int] | None = None) -> None:
         kin = kin or {}
-        self._scratch.put(_LIVE, [(digest, int(recent), 0, kin.get(digest, 0)) for digest in sorted(set(digests))])
+        if not self._has_frames:
+            digests = self._marks.add(digests, recent, kin)
+        rows = [(digest, int(recent), 0, kin.get(digest, 0)) for digest in sorted(set(digests))]
+        self._scratch.put(_LIVE, rows)
 
     def kin_of(self, digests: Collection[Digest]) -> dict[Digest, int]:
-        return dict(self._scratch.execute_in("SELECT digest, kin FROM live WHERE digest IN (?)", digests))
+        """It leaves out those that are not live."""
+        kin = self._marks.kin_of(digests)
+        others = [digest for digest in digests if digest not in kin]
+        return kin | dict(self._scratch.execute_in("SELECT digest, kin FROM live WHERE digest IN (?)", others))
 
     def live(self, digests: Collection[Digest]) -> set[Digest]:
-        return {
-            digest for (digest,) in self._scratch.execute_in("SELECT digest FROM live WHERE digest IN (?)", digests)
-        }
+        return set(self.kin_of(digests))
 
     def any_dead(self, digests: Collection[Digest]) -> bool:
         query = "SELECT 1 FROM dead WHERE digest NOT IN (SELECT digest FROM live) AND digest IN (?)"
@@ -81,13 +90,16 @@ class Census:
     def add_frame(self, frame: int, pack: str | None, stored: int, header: Header, *, dense: bool) -> None:
         """Call it after the roots are marked, and then `add_recipes` if any blob is dead."""
         scratch, digests = self._scratch, header.digests
-        marks = scratch.execute_in("SELECT digest, recent FROM live WHERE digest IN (?)", digests)
+        self._has_frames = True
+        others, recent = self._marks.note_found(digests)
+        marks = scratch.execute_in("SELECT digest, recent FROM live WHERE digest IN (?)", others)
         live = {digest for digest, _ in marks}
         scratch.execute_in("UPDATE live SET found = 1 WHERE digest IN (?)", live)
-        lengths = dict(zip(digests, header.lengths, strict=True))
-        scratch.put(_DEAD, [(frame, digest, size, size) for digest, size in lengths.items() if digest not in live])
+        if dead := set(others) - live:
+            lengths = dict(zip(digests, header.lengths, strict=True))
+            scratch.put(_DEAD, [(frame, digest, lengths[digest], lengths[digest]) for digest in dead])
         size, largest = sum(header.lengths) + len(header.joined_digests), max(header.lengths, default=0)
-        recent = any(recent for _, recent in marks)
+        recent = recent or any(is_recent for _, is_recent in marks)
         facts = FrameFacts(frame, pack, stored, size, len(digests), len(header.recipes), largest, recent, dense)
         scratch.put(_FRAMES, [facts])
 
@@ -101,6 +113,8 @@ class Census:
         live = self.live({*recipes, *(source for _, source in prefixes)})
         edges = [(frame, recipe, source, prefix) for (recipe, source), prefix in prefixes.items() if source not in live]
         self._scratch.put(_EDGES, edges)
+        leaning = self._marks.kin_of({recipe for _, recipe, _, _ in edges})
+        self._scratch.put(_LIVE, [(recipe, 0, 1, kin) for recipe, kin in leaning.items()])
         dead = [record for digest, record in recipes.items() if digest not in live]
         self._scratch.put(_DEAD, [(frame, record.digest, len(record.data), record.recipe().size) for record in dead])
 
@@ -119,6 +133,8 @@ class Census:
 
     def unaccounted(self) -> Iterator[list[Digest]]:
         """Yield the roots, and the sources of live recipes, that no frame seen so far holds."""
+        if digests := self._marks.not_found():
+            yield digests
         sources = "SELECT source, 0, 0, 0 FROM edges WHERE recipe IN (SELECT digest FROM live)"
         self._scratch.execute(f"INSERT OR IGNORE INTO live {sources} AND source NOT IN (SELECT digest FROM dead)")
         last = b""

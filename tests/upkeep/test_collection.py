@@ -6,16 +6,18 @@ import random
 import pytest
 
 import blobstore
-from blobstore import BlobNotFoundError, CollectedError, IntegrityError, repacking
+from blobstore import BlobNotFoundError, CollectedError, IntegrityError, marks, repacking
 from blobstore.compaction import Roots, compact
 from blobstore.frames import Copy
 from blobstore.repacking import Policy
 from tests.upkeep.support import prose
 
 
-@pytest.fixture(params=["store", "store.db"])
-async def store(request, tmp_path):
-    async with blobstore.open(tmp_path / request.param) as opened:
+@pytest.fixture(params=[("store", 2**20), ("store.db", 2**20), ("store", 2)], ids=["folder", "file", "little memory"])
+async def store(request, tmp_path, monkeypatch):
+    name, most_held = request.param
+    monkeypatch.setattr(marks, "_MOST_HELD", most_held)
+    async with blobstore.open(tmp_path / name) as opened:
         yield opened
 
 
@@ -124,7 +126,7 @@ async def test_a_read_that_began_before_its_blob_was_stored_again_finishes(store
 async def test_nothing_is_removed_while_a_root_is_missing(store):
     dead = await store.put(b"dead")
     with pytest.raises(BlobNotFoundError, match="nothing was removed"):
-        await compact(store, keeping([blobstore.digest_of(b"lost")]))
+        await compact(store, keeping([await store.put(b"a"), await store.put(b"b"), blobstore.digest_of(b"lost")]))
     assert await store.get(dead) == b"dead"
 
 

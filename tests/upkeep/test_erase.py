@@ -6,6 +6,8 @@ import pytest
 
 import ledger
 from ledger.audit.upkeep import LegalHoldError, erasure, open_receipt, purge
+from ledger.log import segments
+from ledger.log.events import decode_event, encode_event
 from tests.support import everything_stored
 from tests.upkeep.support import MARKER, assert_verifies, names, prose, stored_bytes
 
@@ -81,6 +83,36 @@ async def test_a_preview_changes_nothing(led):
     assert (len(preview.tasks), preview.events, preview.receipt) == (1, 5, None)
     assert [holder.task_id for holder in preview.still_held_by] == ["kept"]
     assert await led.checkpoint() == before
+
+
+async def test_a_task_that_used_an_erased_node_is_named(led):
+    doomed, user, _ = [await led.trace(name) for name in ("doomed", "user", "bystander")]
+    used = await doomed.get_node(await doomed.add_node({"type": "find"}, MARKER))
+    await user.add_node({"type": "read"}, "other", uses=[used.id])
+    (holder,) = (await led.erase("doomed")).still_held_by
+    assert (holder.task_id, holder.shared, holder.uses) == ("user", 0, 1)
+
+
+async def test_a_changed_event_of_another_task_costs_it_no_blob_and_gets_no_receipt(sqlite_url):
+    async with ledger.open(sqlite_url) as led:
+        kept = await led.trace("kept")
+        await asyncio.gather(*(kept.add_node({"type": "step"}, number) for number in range(600)))
+        await led.trace("doomed", MARKER)
+        await led.log.settle()
+
+        def tamper(session):
+            (row,) = segments.after(session, 300, 1)
+            entries = row.entries()
+            event = decode_event(entries[300 - row.start])
+            digest = event.blobs.pop("output")
+            entries[300 - row.start] = encode_event(event)
+            segments.write(session, row.start, entries, row.checks, row.signature)
+            return digest
+
+        digest = await led.log.database.write(tamper)
+        with pytest.raises(ledger.IntegrityError):
+            await led.erase("doomed")
+        assert not await led.log.blobs.missing([digest])
 
 
 async def test_a_prefix_never_erases(led):

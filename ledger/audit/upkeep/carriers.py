@@ -63,13 +63,11 @@ class Carriers:
         if not stop:
             return
         keyed = storage.require_secret().keyed_hash
-        async for page in EventReader(log).pages(log.blobs):
-            carried = {(e.task, e.blobs["baggage"]) for seq, e in page if seq < stop and "baggage" in e.blobs}
+        async for page in EventReader(log).pages(log.blobs, stop):
+            carried = {(e.task, e.blobs["baggage"]) for e in page if "baggage" in e.blobs}
             stored = await log.blobs.get_many({digest for _, digest in carried})
             for task, digest in carried:
                 if found := self._terms & {baggage_term(keyed(entry)) for entry in baggage_entries(stored[digest])}:
                     self._by_uuid[task] |= found
                 if token_ids(stored[digest]):
                     self.unreadable.add(task)
-            if page and page[-1].seq >= stop:
-                return
