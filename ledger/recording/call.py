@@ -88,6 +88,7 @@ class Call(Scope, Copier):
     watched: "Watched | None" = None
     key: bytes | None = None
     occurrence = 0
+    is_lost = False
     replayed: Replayed | None = None
     is_async = False
     suspended = False

@@ -8,22 +8,28 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
+from pathlib import Path
 
 from ledger.bridge import run_blocking
 from ledger.errors import FileSystemStateError, InvalidInputError, LedgerError, TraceSystemError
 from ledger.log.ids import NodeId, TaskId, new_task_id, now
 from ledger.recording.call import Call, collector
+from ledger.recording.losses import Loss
 from ledger.recording.nodes import add_call, describe
 from ledger.recording.settings import Settings
-from ledger.recording.steps import Steps, in_thread
+from ledger.recording.steps import Steps, Wait, in_thread
 from ledger.trace.change import MAX_NAME, Change, commit_blocking
 from ledger.trace.storage import Storage
 from ledger.trace.task import Task
 
 MAX_QUEUED = 64 * 2**20
 """Bytes. Past it, callers wait for the disk."""
+_PATIENCE, _PATIENCE_WHILE_FAILING = 600.0, 30.0
+"""Seconds for which they wait while nothing at all is written. A lock may be held for long with nothing wrong."""
 _CALL_COST = 1024
 _BATCH_SIZE = 8 * 2**20
 _MOST_RETRIED = 1000
@@ -117,20 +123,27 @@ class Queue:
         self._unwritten: dict[QueuedTask, list[_Event]] = {}
         self._size = self._lost = 0
         self._failure: Exception | None = None
-        self._counting, self.writing, self._wake = threading.Lock(), threading.RLock(), threading.Event()
+        self._progress: Future[None] = Future()
+        self._is_stuck = False
+        """A caller has waited for room in vain. Until something is written, calls that do not fit are dropped."""
+        self._losses: dict[Settings, Loss] = {}
+        self._untold: list[tuple[Settings, Loss]] = []
+        """Losses on their way to the log. They no longer grow, so writing one again is harmless."""
+        self._words_left: list[Path] = []
+        self._counting, self.writing, self._wake = threading.RLock(), threading.RLock(), threading.Event()
         self._thread: threading.Thread | None = None
 
     def start(self, call: Call) -> None:
         """The start is written only if the call is still running when the writer comes to it."""
-        if self._failure is None:
+        if self._failure is None and not self._is_stuck:
             self._started.append(call)
             if self.idle:
                 self._rouse(call)
 
     def finish(self, call: Call) -> Steps | None:
         """Return what the caller has to wait for, if anything."""
-        if self._failure is not None and self._size > MAX_QUEUED:
-            self._lose(1, f"the queue is full and the ledger cannot be written: {self._failure}")
+        if self._is_stuck and self._size > MAX_QUEUED:
+            self._lose(call, f"the queue is full and the ledger cannot be written: {self._failure or 'no answer'}")
             return None
         call.queued_size = size = call.size + _CALL_COST
         with self._counting:
@@ -139,7 +152,7 @@ class Queue:
         if self.idle:
             self._rouse(call)
         if (self._size > MAX_QUEUED or call.destination.synchronous) and not collector.running:
-            return self._make_room(0 if call.destination.synchronous else MAX_QUEUED)
+            return self._write_all() if call.destination.synchronous else self._await_room()
         return None
 
     def flush(self) -> None:
@@ -149,9 +162,10 @@ class Queue:
                 remaining -= self._write_batch()
                 if remaining <= 0 or self._failure or not self._finished:
                     break
-            lost, self._lost = self._lost, 0
+            with self._counting:
+                lost, self._lost = self._lost, 0
             if self._failure:
-                waiting = len(self._finished) + sum(map(len, self._unwritten.values()))
+                waiting = len(self._waiting())
                 raise FileSystemStateError(f"{waiting + lost} calls are not recorded: {self._failure}")
             if lost:
                 raise FileSystemStateError(f"{lost} calls were not recorded; the log of `ledger` says why")
@@ -164,15 +178,40 @@ class Queue:
 
     def flush_at_exit(self) -> None:
         self._is_exiting = True
-        self.flush_or_log()
+        with self.writing:
+            self.flush_or_log()
+            # This runs more than once, and what could not be written the last time may have been by now.
+            while self._words_left:
+                with suppress(OSError):
+                    self._words_left.pop().unlink()
+            waiting: dict[Settings, Loss] = {}
+            _count_in(waiting, self._waiting() if self._failure else ())
+            losses = [*self._untold, *self._losses.copy().items(), *waiting.items()]
+            self._words_left = [loss.leave_word(settings.url) for settings, loss in losses]
 
-    def _make_room(self, size: int) -> Steps:
+    def _waiting(self) -> list[Call]:
+        held = [call for events in self._unwritten.values() for call, finished in events if finished]
+        return [call for call in (*held, *self._finished.copy()) if not call.is_lost]
+
+    def _write_all(self) -> Steps:
         def work() -> None:
             with self.writing:
-                while self._size > size and self._failure is None and self._write_batch():
+                while self._size and self._failure is None and self._write_batch():
                     pass
 
         yield work
+        yield from self._await_room()
+
+    def _await_room(self) -> Steps:
+        """The writer's thread makes it, since a caller that did so could be held by the storage for ever."""
+        waited = 0.0
+        while self._size > MAX_QUEUED and not self._is_stuck and self._thread and self._thread.is_alive():
+            progress = self._progress
+            if self._size > MAX_QUEUED:  # Again, since the writer may have got on just before `progress` was read.
+                yield Wait(progress, pause := _PATIENCE_WHILE_FAILING / 30)
+                waited = 0.0 if progress.done() else waited + pause
+                if waited >= (_PATIENCE_WHILE_FAILING if self._failure else _PATIENCE):
+                    self._is_stuck = True
 
     def _rouse(self, call: Call) -> None:
         self.idle = False
@@ -195,7 +234,7 @@ class Queue:
                 self._write_batch()
             self._wake.clear()
             self.idle = True  # Before looking, so that a call that comes now rouses us.
-            if not (self._started or self._finished or self._unwritten):
+            if not (self._started or self._finished or self._unwritten or self._untold or self._losses):
                 self._wake.wait()
             self.idle = False
 
@@ -228,6 +267,7 @@ class Queue:
                     self._write(settings.ledger().storage, destinations, repeat=repeat)
                 except Exception as error:
                     failure = error
+            failure = failure or self._tell_losses()
             if failure is None or pause is None:
                 break
             time.sleep(pause)
@@ -236,6 +276,20 @@ class Queue:
             logger.error("calls cannot be recorded, and are kept in memory until they can: %s", failure)
         self._failure = failure
         return taken
+
+    def _tell_losses(self) -> Exception | None:
+        if self._losses and not self._untold:
+            with self._counting:
+                losses, self._losses = self._losses, {}
+            self._untold = list(losses.items())
+        try:
+            while self._untold:
+                settings, loss = self._untold[-1]
+                loss.record(settings.ledger().log)
+                self._untold.pop()
+        except Exception as error:
+            return error
+        return None
 
     def _write(self, storage: Storage, destinations: list[QueuedTask], *, repeat: bool) -> None:
         storage.require_secret()
@@ -253,7 +307,8 @@ class Queue:
             try:
                 self._commit(storage, destinations, repeat=repeat)
             except (TraceSystemError, InvalidInputError) as refusal:
-                self._lose(len(self._unwritten[destinations[0]]), str(refusal))
+                for call in [call for call, finished in self._unwritten[destinations[0]] if finished]:
+                    self._lose(call, str(refusal))
                 self._release(destinations)
 
     def _commit(self, storage: Storage, destinations: list[QueuedTask], *, repeat: bool) -> None:
@@ -282,7 +337,8 @@ class Queue:
         try:
             add_call(change, call, describe(call, change.task, change.originals, finished=finished))
         except Exception as error:
-            self._lose(finished, f"a call of {call.name} could not be encoded: {error!r}")
+            if finished:
+                self._lose(call, f"a call of {call.name} could not be encoded: {error!r}")
         else:
             call.announced = call.announced or not finished
 
@@ -296,11 +352,26 @@ class Queue:
                     call.output = call.input = None
         with self._counting:
             self._size -= size
+        self._is_stuck = False
+        progress, self._progress = self._progress, Future()
+        progress.set_result(None)
 
-    def _lose(self, count: int, reason: str) -> None:
+    def _lose(self, call: Call, reason: str) -> None:
+        if call.is_lost:  # A commit that is tried again meets it again.
+            return
+        call.is_lost = True
         if self._lost % 1000 == 0:
             logger.error("a call was NOT recorded: %s", reason)
-        self._lost += count
+        with self._counting:
+            self._lost += 1
+            _count_in(self._losses, [call])
+
+
+def _count_in(losses: dict[Settings, Loss], calls: Iterable[Call]) -> None:
+    for call in calls:
+        settings = call.destination.settings
+        loss = losses.get(settings) or losses.setdefault(settings, Loss(0, call.ended, call.ended))
+        loss.calls, loss.first, loss.last = loss.calls + 1, min(loss.first, call.ended), max(loss.last, call.ended)
 
 
 queue = Queue()

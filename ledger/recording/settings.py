@@ -3,17 +3,19 @@
 import os
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ledger.api.blocking import shared_ledger
 from ledger.api.ledger import Ledger
 from ledger.bridge import run_blocking
-from ledger.errors import InvalidInputError
+from ledger.errors import FileSystemStateError, InvalidInputError
 from ledger.log import Draft
 from ledger.log.events import Noted, new_event
 from ledger.log.ids import POLICIES
 from ledger.log.locations import Url, resolve_url
+from ledger.recording.losses import record_earlier_losses
 from ledger.values import MaskingRules, registered
 
 Sampling = Literal["all", "errors", "critical"] | float
@@ -38,6 +40,9 @@ class Settings:
             with _process.opening:
                 led = shared_ledger(self.url, masking=self.masking)
                 _log_policy(led, self.sampling)
+                if led.storage.secret:
+                    with suppress(FileSystemStateError):  # They keep, and must not stop the ledger from opening.
+                        record_earlier_losses(led.log, self.url)
                 self._ledger = led
         return led
 

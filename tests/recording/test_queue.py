@@ -1,8 +1,9 @@
+import asyncio
 import os
 import subprocess
 import threading
 import time
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 
@@ -111,13 +112,87 @@ def test_a_full_queue_holds_callers_back(book, monkeypatch):
     assert results(book) == done and len(done) == 30
 
 
-def test_a_full_disk_is_reported_and_nothing_is_lost(book, errors, monkeypatch):
+def limit(pages):
+    with configured_ledger().log.database.transaction(write=False) as session:
+        session.execute(f"PRAGMA max_page_count = {pages}")
+
+
+def losses(book):
+    with ledger.open(book.url) as led:
+        return [event.data["facts"]["calls"] for event in led.events() if event.data.get("topic") == "calls_lost"]
+
+
+@contextmanager
+def full_disk():
+    limit(1)
+    yield
+    limit(2**30)
+
+
+def locked():
+    return configured_ledger().log.database.transaction(write=True)
+
+
+@pytest.fixture
+def small_queue(monkeypatch):
+    monkeypatch.setattr(queue, "MAX_QUEUED", 100_000)
     monkeypatch.setattr(queue, "_RETRY_PAUSES", (0.01,))
     monkeypatch.setattr(queue, "_PAUSE_WHILE_FAILING", 0.01)
 
-    def limit(pages):
-        with configured_ledger().log.database.transaction(write=False) as session:
-            session.execute(f"PRAGMA max_page_count = {pages}")
+
+def test_a_short_outage_with_a_full_queue_loses_nothing(book, errors, small_queue):
+    done = []
+    caller = threading.Thread(target=lambda: [done.append(echo(os.urandom(20_000).hex())) for _ in range(10)])
+    with full_disk():
+        caller.start()
+        until(errors)
+        caller.join(0.2)
+        assert len(done) < 4
+    caller.join()
+    assert results(book) == sorted(done) and len(done) == 10 and losses(book) == []
+
+
+@pytest.mark.parametrize("outage", [full_disk, locked])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_long_outage_frees_the_callers_and_the_log_counts_what_was_lost(
+    book, small_queue, monkeypatch, outage, is_async
+):
+    monkeypatch.setattr(queue, "_PATIENCE", 0.2)
+    monkeypatch.setattr(queue, "_PATIENCE_WHILE_FAILING", 0.1)
+
+    @ledger.skill("echo")
+    async def aecho(value):
+        return value
+
+    with outage():
+        for value in (os.urandom(20_000).hex() for _ in range(10)):
+            assert (asyncio.run(aecho(value)) if is_async else echo(value)) == value
+    until(lambda: losses(book))
+    (lost,) = losses(book)
+    with pytest.raises(ledger.FileSystemStateError, match=f"{lost} calls were not recorded"):
+        ledger.flush()
+    assert len(results(book)) == 10 - lost < 4
+    echo("afterwards")
+    assert "afterwards" in results(book) and losses(book) == [lost] and book.verify().ok
+
+
+def test_the_next_program_tells_the_log_what_one_could_not_write_before_it_ended(book):
+    code = """
+with ledger.recording.configured_ledger().log.database.transaction(write=False) as session:
+    session.execute("PRAGMA max_page_count = 1")
+for _ in range(3):
+    echo(os.urandom(50_000))
+"""
+    run_python(PRELUDE + code, book.url)
+    assert (results(book), losses(book)) == ([], [])
+    for _ in range(2):
+        run_python(PRELUDE, book.url)
+    assert losses(book) == [3]
+
+
+def test_a_full_disk_is_reported_and_nothing_is_lost(book, errors, monkeypatch):
+    monkeypatch.setattr(queue, "_RETRY_PAUSES", (0.01,))
+    monkeypatch.setattr(queue, "_PAUSE_WHILE_FAILING", 0.01)
 
     limit(1)
     values = sorted(os.urandom(20_000).hex() for _ in range(5))

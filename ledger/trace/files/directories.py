@@ -56,7 +56,7 @@ def _own_files(task: Task) -> list[Path]:
     """Each folder, and also its contents in case the workspace is that very folder."""
     log = task.storage.log
     home, database = log.custody.keyring.home, log.database.location
-    paths = [home, *(home / name for name in ("keys", "seen", "cache"))]
+    paths = [home, *(home / name for name in ("keys", "seen", "cache", "lost"))]
     if "://" not in database:
         paths += [Path(database + suffix) for suffix in ("", "-wal", "-shm", "-journal", ".lock")]
         paths.append(Path(database).parent)
