@@ -19,6 +19,7 @@ from blobstore.catalog import StoredFrame
 from blobstore.census import TABLES, Census, FrameFacts, copies_in
 from blobstore.errors import BlobNotFoundError, CollectedError, FileSystemStateError, IntegrityError
 from blobstore.frames import Record, read_frame, read_header
+from blobstore.progress import Progress
 from blobstore.repacking import DENSE_FRAMES, Policy, Swap, detach, plan, prepare
 from blobstore.scratch import scratch_tables
 from blobstore.sql import Database, Session, write_settings
@@ -74,7 +75,7 @@ async def compact(
     *,
     owners: Collection[str] | None = None,
     dry_run: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Compacted:
     """Remove each blob that is not a root or part of one, and repack. With no finder, every blob is kept.
 
@@ -190,7 +191,7 @@ class _Round:
             packs.update(frame.pack for frame in batch if frame.pack)
         report.packs_removed = sum(pack_owner(pack) in self._owners for pack in packs)
 
-    async def sweep(self, progress: Callable[[int, int], None] | None) -> None:
+    async def sweep(self, progress: Progress | None) -> None:
         batches = list(plan(self._census, self._policy))
         done, first = 0, True
         while batches:

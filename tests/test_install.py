@@ -63,8 +63,8 @@ def test_the_demo_and_the_site_run_from_a_clean_install(uv, tmp_path, monkeypatc
     run(uv, "pip", "install", f"nodeledger @ {location}")
     assert not [name for name in HEAVY if name in run(uv, "pip", "list")]
     assert "Caught" in run(command, "demo")
-    assert "nodeledger[server]" in run(command, "serve", status=2)
-    assert "nodeledger[postgres]" in run(command, "--ledger", "postgresql://127.0.0.1:1/none", "tasks", status=2)
+    assert "'.[server]'" in run(command, "serve", status=2)
+    assert "'.[postgres]'" in run(command, "--ledger", "postgresql://127.0.0.1:1/none", "tasks", status=2)
 
     run(uv, "pip", "install", f"nodeledger[server] @ {location}")
     with subprocess.Popen([command, "serve", "--port", "0"], stdout=subprocess.PIPE, text=True) as server:

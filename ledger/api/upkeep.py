@@ -1,9 +1,10 @@
 """Erasure, holds, retention, compaction and backup."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from blobstore.progress import Progress
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.api.tasks import When, check_limit, parse_when
 from ledger.bridge import blocking, run_blocking
@@ -133,7 +134,7 @@ class UpkeepMethods(LedgerBase):
         move_after: When | None = "30d",
         move_over: int | None = 256 * 1024,
         own_packs: bool = False,
-        progress: Callable[[int, int], None] | None = None,
+        progress: Progress | None = None,
     ) -> "Compaction":
         """Apply the retention policy, finish erasures, remove unused blobs, and store the rest densely.
 
@@ -160,7 +161,7 @@ class UpkeepMethods(LedgerBase):
         *,
         include_key: bool = False,
         verify: bool = True,
-        progress: Callable[[int, int], None] | None = None,
+        progress: Progress | None = None,
     ) -> "Backup":
         """Copy the ledger, packs included, to a directory while it is in use, and verify the copy.
 

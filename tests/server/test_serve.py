@@ -56,5 +56,5 @@ def test_a_failed_start_does_not_use_up_the_first_token(sqlite_url):
 def test_without_the_extra_it_says_what_to_install(tmp_path):
     code = "import sys; sys.modules['litestar'] = None; from ledger.cli import main; main()"
     done = subprocess.run(python(code, "serve", "--port", 0), capture_output=True, text=True, cwd=tmp_path, timeout=60)
-    assert done.returncode == 2 and "pip install 'nodeledger[server]'" in done.stderr
+    assert done.returncode == 2 and "pip install '.[server]'" in done.stderr
     assert list(tmp_path.iterdir()) == []

@@ -1,10 +1,12 @@
 import asyncio
 import json
+import random
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import ledger
+from blobstore.sql.sqlite import SqliteDatabase
 from ledger.audit.upkeep import LegalHoldError, erasure, open_receipt, purge
 from ledger.log import segments
 from ledger.log.events import decode_event, encode_event
@@ -76,6 +78,37 @@ async def test_no_file_holds_the_marker_even_while_others_have_the_ledger_open(s
         await assert_kept_is_exact(bystander)
 
 
+async def test_no_copy_of_a_row_stays_where_sqlite_once_had_it(sqlite_url):
+    """`secure_delete` misses the copies that balancing a tree leaves in the unused part of a page."""
+    async with ledger.open(sqlite_url) as led:
+        doomed, kept = await led.trace("doomed"), await led.trace("kept")
+        names = [f"{random.Random(n).getrandbits(32):08x}{'other' if n % 3 else MARKER}" for n in range(6000)]
+        await asyncio.gather(*((doomed if MARKER in name else kept).add_node({"type": name}) for name in names))
+        assert await led.search(names[0])
+        assert (await led.erase("doomed")).purged
+        assert MARKER.encode() not in everything_stored(sqlite_url)
+        await assert_verifies(led)
+
+
+async def test_the_database_is_rewritten_once_for_many_erasures_and_never_for_none(sqlite_url, monkeypatch):
+    scrub, scrubs, collect = SqliteDatabase.scrub, [], purge.collect
+    monkeypatch.setattr(SqliteDatabase, "scrub", lambda database: (scrubs.append(1), scrub(database)))
+    async with ledger.open(sqlite_url) as led, ledger.open(sqlite_url) as other:
+        for name in "abc":
+            await led.trace(name, f"{MARKER} {name}")
+        await led.erase("absent", missing_ok=True), await led.erase("a", defer=True)
+        assert not scrubs
+
+        async def overtaken(*arguments):
+            monkeypatch.setattr(purge, "collect", collect)
+            await other.erase("c")
+            return await collect(*arguments)
+
+        monkeypatch.setattr(purge, "collect", overtaken)
+        assert (await led.erase("b")).purged and len(scrubs) == 1
+        assert MARKER.encode() not in everything_stored(sqlite_url)
+
+
 async def test_a_preview_changes_nothing(led):
     await plant(led)
     before = await led.checkpoint()
@@ -118,7 +151,7 @@ async def test_a_changed_event_of_another_task_costs_it_no_blob_and_gets_no_rece
 async def test_a_prefix_never_erases(led):
     await led.trace("run-1"), await led.trace("run-10")
     await led.erase("run-1")
-    with pytest.raises(ledger.TraceNotInitializedError, match="whole id"):
+    with pytest.raises(ledger.TraceNotInitializedError, match=r"whole id.*'run-10'"):
         await led.erase("run-1")
     assert (await led.erase("run-1", missing_ok=True)).tasks == []
     assert await names(led) == ["run-10"]
@@ -275,6 +308,7 @@ def test_the_commands(cli, url, tmp_path):
             led.trace(name, MARKER, baggage={"user": "7"})
         key = led.verifier_key()
     assert "Would erase 2 tasks" in cli("erase", "--baggage", "user=7").stdout
+    assert "--yes and the whole id, one." in cli("erase", "--task", "on").stdout
     hold = json.loads(cli("hold", "--task", "two", "--reason", "case 12", "--json").stdout)["id"]
     assert "case 12" in cli("hold").stdout
     assert cli("erase", "--task", "two", "--yes").exit_code == 1

@@ -61,3 +61,14 @@ def test_bad_input_exits_2_and_names_the_cause(cli, work):
     ]:
         done = cli(*arguments)
         assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr
+
+
+def test_snapshot_takes_a_prefix_and_says_so_unless_the_task_is_new(cli, work):
+    cli("snapshot", "run-10", work)
+    done = cli("snapshot", "run-1", work)
+    assert done.stdout.startswith("run-10 node_002") and "stands for the task run-10" in done.stderr
+    assert cli("snapshot", "run-1", work, "--new").stdout.startswith("run-1 node_001")
+    assert cli("snapshot", "run-1", work).stdout.startswith("run-1 node_002")
+    for arguments in (["run-1", work, "--new"], ["run", work], ["other", work, "--parent", "001"]):
+        assert cli("snapshot", *arguments).exit_code == 2
+    assert len(json.loads(cli("tasks", "--json").stdout)) == 2

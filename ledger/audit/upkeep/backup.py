@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blobstore.files import write_durably
+from blobstore.progress import Progress
 from blobstore.sql import Session
-from ledger.audit.transfer import Progress, copy_ledger
+from ledger.audit.transfer import copy_ledger
 from ledger.audit.verify import verify
 from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
 from ledger.log import Log

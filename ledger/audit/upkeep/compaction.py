@@ -1,10 +1,10 @@
 """`compact`: retention, unfinished erasures, collection, repacking, and the log's own short rows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from blobstore.compaction import Compacted
+from blobstore.progress import Progress
 from blobstore.repacking import Policy
 from blobstore.sql import Session
 from ledger.audit.upkeep.erasure import record_erasures
@@ -39,7 +39,7 @@ async def compact(
     *,
     dry_run: bool,
     own_packs: bool,
-    progress: Callable[[int, int], None] | None,
+    progress: Progress | None,
 ) -> Compaction:
     log = storage.log
     async with taking_turns(log):

@@ -14,8 +14,9 @@ import anyio
 
 from blobstore.compaction import Compacted, compact, unlisted_packs
 from blobstore.compression import BALANCED
+from blobstore.progress import Progress
 from blobstore.repacking import Policy
-from blobstore.sql import Session, read_settings, write_settings
+from blobstore.sql import Session, write_settings
 from blobstore.sql.cells import Count
 from blobstore.sql.settings import read_setting
 from ledger.audit.upkeep.paging import pages_of
@@ -59,13 +60,18 @@ def blank_leaves(log: Log, leaves: Sequence[int], session: Session) -> int:
     return done
 
 
+def _erasures_finished(session: Session) -> int:
+    finished: int = read_setting(session, "erasures_finished", Count, 0)
+    return finished
+
+
 async def purge_events(storage: Storage) -> int | None:
     """Remove erased events and what is cached of them.
 
     Return the log index to pass to `finish` once the blobs are collected, or None if no erasure is unfinished.
     """
     log = storage.log
-    finished = await log.database.read(lambda session: read_setting(session, "erasures_finished", Count, 0))
+    finished = await log.database.read(_erasures_finished)
     reached = None
     async for page in pages_of(log, ERASURES, start=finished, length=256):
         erased = [event.body for _, event in page if isinstance(event.body, Erased)]
@@ -93,7 +99,7 @@ async def collect(
     new_roots: Callable[[], LogRoots],
     *,
     dry_run: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Compacted:
     if not dry_run:
         # A copy, or an older state put back, would take the real ledger's newer packs for garbage.
@@ -137,10 +143,12 @@ async def finish(log: Log, reached: int, collected: Compacted) -> None:
     if not collected.complete:
         raise FileSystemStateError("writers keep building on erased blobs; run `nodeledger compact` to finish erasing")
     log.blobs.reader.forget()
+    if await log.database.read(_erasures_finished) >= reached:
+        return  # Another program has done it meanwhile, and it stops every writer.
     await scrub(log)
 
     def record(session: Session) -> None:
-        write_settings(session, erasures_finished=max(reached, read_settings(session).get("erasures_finished", 0)))
+        write_settings(session, erasures_finished=max(reached, _erasures_finished(session)))
 
     await log.database.write(record)
 

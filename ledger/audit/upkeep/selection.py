@@ -77,9 +77,16 @@ async def chosen_task(storage: Storage, reference: str, *, exact: bool) -> TaskR
 
     if row := await storage.log.read(named):
         return row
-    if exact:
-        raise TraceNotInitializedError(f"there is no task {reference!r}; erasing takes a task's whole id or its UUID")
-    return await find_task_row(storage, reference)
+    if not exact:
+        return await find_task_row(storage, reference)
+    advice = "erasing takes a task's whole id or its UUID"
+    try:
+        advice += f", and the one task that begins so is {(await find_task_row(storage, reference)).name!r}"
+    except InvalidInputError as ambiguous:
+        advice += f", and {ambiguous}"
+    except TraceNotInitializedError:
+        pass
+    raise TraceNotInitializedError(f"there is no task {reference!r}; {advice}")
 
 
 def with_holds(session: Session, holds: Holds, rows: Sequence[TaskRow]) -> Family:

@@ -31,7 +31,7 @@ def say_rest(items: Sequence[object]) -> None:
     say(f"… and {len(items) - _SHOWN:,} more; --json lists them all.\n" if len(items) > _SHOWN else "")
 
 
-def _say_erasure(result: Erasure, receipt: Path | None) -> None:
+def _say_erasure(result: Erasure, task: str | None, receipt: Path | None) -> None:
     if result.tasks:
         verb = "Would erase" if result.dry_run else "Erased"
         say_tasks(f"{verb} {counted(len(result.tasks), 'task')}, {counted(result.events, 'event')}:", result.tasks)
@@ -51,7 +51,9 @@ def _say_erasure(result: Erasure, receipt: Path | None) -> None:
     for line in result.out_of_reach:
         say(f"  - {line}")
     if result.dry_run:
-        say("\nNothing was erased. To erase for good, repeat this with --yes.")
+        name = result.tasks[-1].task_id
+        whole = f" and the whole id, {name}" if task and name != task and name.startswith(task) else ""
+        say(f"\nNothing was erased. To erase for good, repeat this with --yes{whole}.")
         return
     if not result.purged:
         say("\nSome of their bytes are still stored, until `nodeledger compact` removes them.")
@@ -100,7 +102,7 @@ async def _erase(
         return 1
     if receipt and result.receipt:
         receipt.write_text(result.receipt, "utf-8")
-    say_json(result) if as_json else _say_erasure(result, receipt)
+    say_json(result) if as_json else _say_erasure(result, task, receipt)
     return 1 if result.held else 0
 
 

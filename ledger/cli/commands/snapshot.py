@@ -1,8 +1,9 @@
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.cli.output import say, say_json
+from ledger.cli.output import say, say_json, warn
 from ledger.cli.support import json_option, with_ledger
+from ledger.errors import TraceNotInitializedError
 from ledger.values.display import counted, one_line
 
 
@@ -11,13 +12,21 @@ from ledger.values.display import counted, one_line
 @click.argument("directory", metavar="DIR", type=click.Path(exists=True, file_okay=False))
 @click.option("--parent", metavar="ID", help="Add it under this node instead of the current one.")
 @click.option("-m", "--message", help="A note to keep with it.")
+@click.option("--new", is_flag=True, help="Start a task of this id, even if another's begins with it.")
 @json_option
 @with_ledger(create=True)
 async def command(
-    led: Ledger, task: str, directory: str, parent: str | None, message: str | None, as_json: bool
+    led: Ledger, task: str, directory: str, parent: str | None, message: str | None, new: bool, as_json: bool
 ) -> None:
-    """Add a node that holds a directory's files. TASK is a whole id, and a new one starts a task."""
-    trace = await led.trace(task)
+    """Add a node that holds a directory's files. A TASK that matches none starts a task."""
+    try:
+        trace = await (led.trace(task, exist_ok=False) if new else led.find_trace(task))
+    except TraceNotInitializedError:
+        if parent not in (None, "root"):
+            raise
+        trace = await led.trace(task)
+    if trace.task_id != task and trace.task_id.startswith(task):
+        warn(f"note: {task} stands for the task {trace.task_id}. To start a task called {task}, pass --new.")
     node = await trace.get_node(await trace.snapshot(directory, parent=parent, message=message))
     if as_json:
         say_json({"task_id": node.task_id, "node_id": node.node_id, "id": node.id, **node.result})
