@@ -36,11 +36,13 @@ def declared_key(logged: Logged, body: KeyDeclared, due: int) -> DeclaredKey:
 
 
 def is_sampling(event: Event) -> bool:
-    return event.task == POLICIES and isinstance(event.body, Noted) and event.body.topic == "sampling"
+    return event.task == POLICIES and isinstance(event.body, Noted) and event.body.topic in ("sampling", "calls_lost")
 
 
 def sampling_note(logged: Logged) -> str:
     facts = getattr(logged.event.body, "facts", {})
+    if "calls" in facts:
+        return f"At event {logged.seq}, a program reported that it could not record {facts['calls']} of its calls."
     policy = ", ".join(f"{name} {value}" for name, value in facts.items())
     warning = "" if facts.get("policy") == "all" else " Calls may have gone unrecorded."
     return (
@@ -82,7 +84,7 @@ class LedgerEvents:
                 "Only their hashes remain."
             )
         if earlier := self._sampling[:-_SAMPLING_NOTES]:
-            report.notes.append(f"Sampling was changed {len(earlier):,} times before the following.")
+            report.notes.append(f"Sampling was changed or calls were lost {len(earlier):,} times before the following.")
         report.notes += self._sampling[-_SAMPLING_NOTES:]
 
 

@@ -187,7 +187,7 @@ for _ in range(3):
     assert (results(book), losses(book)) == ([], [])
     for _ in range(2):
         run_python(PRELUDE, book.url)
-    assert losses(book) == [3]
+    assert losses(book) == [3] and "could not record 3 of its calls" in book.verify().notes[0]
 
 
 def test_a_full_disk_is_reported_and_nothing_is_lost(book, errors, monkeypatch):
