@@ -5,18 +5,19 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from blobstore.progress import Progress
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.bridge import blocking
 from ledger.projections.tree import NodeRef
 
 if TYPE_CHECKING:
-    from ledger.formats.importing import FileReport, Importable, Progress
+    from ledger.formats.importing import FileReport, Importable
     from ledger.formats.spans import Span
     from ledger.formats.storing import Stored
 
 
 class FormatMethods(LedgerBase):
-    async def import_files(self, *sources: "Importable", progress: "Progress | None" = None) -> "list[FileReport]":
+    async def import_files(self, *sources: "Importable", progress: Progress | None = None) -> "list[FileReport]":
         """Import files, folders, binary streams or `-`, recognising each one's format. Only what is new is added.
 
         A file that cannot be imported does not stop the others; `ImportFailedError` is raised after them.

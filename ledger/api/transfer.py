@@ -1,8 +1,8 @@
 """Moving a ledger between backends."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from blobstore.progress import Progress
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.bridge import blocking
 from ledger.log.locations import Url
@@ -18,7 +18,7 @@ class TransferMethods(LedgerBase):
         *,
         blobs: Url | None = None,
         hand_over: bool = False,
-        progress: Callable[[int, int], None] | None = None,
+        progress: Progress | None = None,
     ) -> "CopyReport":
         """Copy the ledger, while it is in use, to a directory or a postgresql:// URL. The root hash is the same.
 

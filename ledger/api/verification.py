@@ -1,9 +1,10 @@
 """Verifying the ledger, and giving others what they need to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from blobstore.progress import Progress
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.audit.report import VerifyReport
 from ledger.bridge import blocking
@@ -21,7 +22,7 @@ class VerificationMethods(LedgerBase):
         key: str | None = None,
         checkpoint: str | None = None,
         only_new: bool = False,
-        progress: Callable[[int, int], None] | None = None,
+        progress: Progress | None = None,
     ) -> VerifyReport:
         """Check the signatures, the tree, every blob, and the projections against the log.
 

@@ -5,12 +5,12 @@ from base64 import b64encode
 from blobstore.sql import Session
 from ledger.errors import IntegrityError, InvalidInputError
 from ledger.log import Log
-from ledger.log.notes import Checkpoint, InvalidNoteError, open_checkpoint, unchecked_checkpoint
+from ledger.log.notes import Checkpoint, InvalidNoteError, as_signed, open_checkpoint, unchecked_checkpoint
 
 
 def given_checkpoint(text: str) -> str:
-    """Undo what editors and shells do to a saved note, and refuse what is no checkpoint at all."""
-    note = "".join(f"{line.rstrip()}\n" for line in text.removeprefix("\ufeff").strip().split("\n"))
+    """Return a saved checkpoint as it was signed, and refuse what is no checkpoint at all."""
+    note = as_signed(text)
     try:
         unchecked_checkpoint(note)
     except InvalidNoteError as error:

@@ -1,9 +1,10 @@
 """Verifying only what was added since a checkpoint, in time that does not depend on what came before."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from blobstore import BlobStore
+from blobstore.progress import Progress
 from blobstore.sql import Session
 from ledger.audit.contents import ContentCheck
 from ledger.audit.report import VerifyReport
@@ -28,7 +29,7 @@ class RecentPass:
         self._anchors, self._start = anchors, start
         self._state, self._ledger = LogState(), LedgerEvents()
 
-    async def run(self, store: BlobStore, progress: Callable[[int, int], None] | None) -> None:
+    async def run(self, store: BlobStore, progress: Progress | None) -> None:
         report, database = self.report, store.database
         contents = ContentCheck(store)
         try:

@@ -15,6 +15,7 @@ import anyio
 
 from blobstore import PackBackend, PackNotFoundError
 from blobstore.catalog import Catalog
+from blobstore.progress import Progress
 from blobstore.sql import Database, Session, read_settings, write_settings
 from blobstore.store import pack_owner
 from ledger.audit.mirror import BLOBS, EVENTS, copy_packs, mirror_page, mirror_table, packs_in_use
@@ -29,7 +30,6 @@ from ledger.log.witness import Sighting, Witness
 from ledger.projections.text import forget_text
 
 T = TypeVar("T")
-Progress = Callable[[int, int], None]
 """Called with how many packs and events have been dealt with, and their total."""
 _CARRIED = ("origin", "blob_owner")
 # An update that adds no more than this extends the projections. A larger one rebuilds them, in flat memory.

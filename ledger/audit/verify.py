@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 
 import anyio
 
 from blobstore import BlobStore
 from blobstore.catalog import BLOB_INDEX, FRAMES
+from blobstore.progress import Progress
 from blobstore.sql import Database, Session, read_settings
 from ledger.audit.consistency import given_checkpoint
 from ledger.audit.contents import ContentCheck
@@ -38,7 +39,6 @@ from ledger.log.state import BLOCK_LEVEL, PROJECTIONS, read_watermark
 from ledger.log.witness import Sighting
 from ledger.worker import has_spare_core
 
-Progress = Callable[[int, int], None]
 """Called with the number of events checked so far, and their total."""
 _PAGE = 2048
 WORTH_A_PROCESS = 16384

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import anyio.to_thread
 
+from blobstore.progress import Progress
 from ledger.errors import InvalidInputError
 from ledger.formats.reading import Reading, UnknownFormatError
 from ledger.formats.sources import Source, find_sources
@@ -16,7 +17,6 @@ from ledger.formats.worker import WorkerReading, is_worthwhile
 from ledger.trace.storage import Storage
 
 Importable = str | os.PathLike[str] | IO[bytes]
-Progress = Callable[[int, int], None]
 
 
 @dataclass

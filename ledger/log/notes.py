@@ -84,6 +84,11 @@ def format_note(text: str, key: VerifierKey, signature: bytes) -> str:
     return f"{text}\n— {key.name} {_base64(key.key_id + signature)}\n"
 
 
+def as_signed(saved: str) -> str:
+    """Undo what editors and shells do to a saved note."""
+    return "".join(f"{line.rstrip()}\n" for line in saved.removeprefix("\ufeff").strip().split("\n"))
+
+
 def open_note(note: str, keys: Iterable[VerifierKey]) -> tuple[str, VerifierKey]:
     """Return the note's text and a key that signed it, or raise."""
     body, _, signatures = note.rpartition("\n\n")

@@ -7,7 +7,7 @@ from msgspec import json
 from blobstore.sql import Session
 from ledger.errors import IntegrityError
 from ledger.log import Log
-from ledger.log.notes import VerifierKey, open_note
+from ledger.log.notes import VerifierKey, as_signed, open_note
 
 # An origin has no spaces, so no receipt can pass for a checkpoint.
 _HEADING = "nodeledger erasure receipt 1\n"
@@ -25,8 +25,7 @@ async def sign_receipt(log: Log, facts: dict[str, Any]) -> str:
 
 def open_receipt(receipt: str, *keys: str) -> dict[str, Any]:
     """Return what a receipt states, or raise `IntegrityError` unless one of these verifier keys signed it."""
-    note = "".join(f"{line}\n" for line in receipt.removeprefix("\ufeff").strip().replace("\r\n", "\n").split("\n"))
-    text, _ = open_note(note, [VerifierKey.parse(key) for key in keys])
+    text, _ = open_note(as_signed(receipt), [VerifierKey.parse(key) for key in keys])
     if not text.startswith(_HEADING):
         raise IntegrityError("that note is signed, but it is not an erasure receipt")
     return json.decode(text.removeprefix(_HEADING), type=dict[str, Any])

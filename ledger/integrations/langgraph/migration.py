@@ -17,6 +17,7 @@ from langgraph.checkpoint.serde.jsonplus import EXT_DELTA_SNAPSHOT, JsonPlusSeri
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from msgspec import msgpack
 
+from blobstore.progress import Progress
 from ledger.errors import InvalidInputError
 from ledger.integrations.langgraph.codec import named_classes, serialized
 from ledger.integrations.langgraph.reading import standing_writes
@@ -53,9 +54,7 @@ def _reader() -> Callable[[tuple[str, bytes]], Any]:
     return read
 
 
-def migrate(
-    database: str | os.PathLike[str], saver: LedgerSaver, *, progress: Callable[[int, int], None] | None = None
-) -> Migrated:
+def migrate(database: str | os.PathLike[str], saver: LedgerSaver, *, progress: Progress | None = None) -> Migrated:
     """Copy every thread, and leave the database as it is. Running it again adds only what is new."""
     path = Path(database)
     if not path.is_file():
@@ -76,7 +75,7 @@ def _reading(key: tuple[str, str, str]) -> Iterator[None]:
         raise InvalidInputError(f"checkpoint {key[2]} of thread {key[0]} is damaged: {error}") from error
 
 
-def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Callable[[int, int], None]) -> Migrated:
+def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Progress) -> Migrated:
     forms = {form for (form,) in connection.execute("SELECT type FROM checkpoints UNION SELECT type FROM writes")}
     if unreadable := sorted(map(str, forms.difference(_READABLE))):
         raise InvalidInputError(f"the database holds pickled or encrypted values ({', '.join(unreadable)})")
