@@ -194,10 +194,23 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
 
     def delete_thread(self, thread_id: str) -> None:
         """Erase the thread's task for good. A legal hold on it raises, and a task that is no thread is left alone."""
-        with self.thread(thread_id) as thread:
-            if thread.task is not None and (thread.events or thread.task.agent == AGENT):
-                run_blocking(self.ledger.erase(format_id(thread.task.id), missing_ok=True))
-                thread.refresh()
+        self._erase([thread_id])
+
+    def _erase(self, thread_ids: Sequence[str]) -> None:
+        """The purge reads the whole log and rewrites the database, so all the threads share one."""
+        from ledger.audit.upkeep.purge import purge
+
+        has_erased = False
+        try:
+            for thread_id in thread_ids:
+                with self.thread(thread_id) as thread:
+                    if thread.task is not None and (thread.events or thread.task.agent == AGENT):
+                        run_blocking(self.ledger.erase(format_id(thread.task.id), missing_ok=True, defer=True))
+                        has_erased = True
+                        thread.refresh()
+        finally:
+            if has_erased:
+                run_blocking(purge(self.ledger.storage))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Hide the checkpoints of these runs. Their values stay in the log until the thread is deleted."""
@@ -215,10 +228,10 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
             raise InvalidInputError(f'strategy is "keep_latest" or "delete", not {strategy!r}')
         if isinstance(thread_ids, str):
             raise InvalidInputError(f"prune takes a list of thread ids, such as [{thread_ids!r}]")
+        if strategy == "delete":
+            self._erase(thread_ids)
+            return
         for thread_id in thread_ids:
-            if strategy == "delete":
-                self.delete_thread(thread_id)
-                continue
             with self.thread(thread_id) as thread:
                 thread.hide(saved for saved in thread.visible() if saved is not thread.latest[saved.address[0]])
 
