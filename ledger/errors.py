@@ -19,9 +19,7 @@ class MissingExtraError(LedgerError, ImportError):
     """The feature needs an optional dependency."""
 
     def __init__(self, feature: str, extra: str) -> None:
-        super().__init__(
-            f"{feature} needs the '{extra}' extra. In nodeledger's clone: pip install '.[{extra}]'"
-        )
+        super().__init__(f"{feature} needs the '{extra}' extra. In nodeledger's clone: pip install '.[{extra}]'")
 
 
 class TraceSystemError(LedgerError):
