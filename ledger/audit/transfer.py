@@ -30,7 +30,6 @@ from ledger.log.witness import Sighting, Witness
 from ledger.projections.text import forget_text
 
 T = TypeVar("T")
-"""Called with how many packs and events have been dealt with, and their total."""
 _CARRIED = ("origin", "blob_owner")
 # An update that adds no more than this extends the projections. A larger one rebuilds them, in flat memory.
 _FEW_EVENTS, _FEW_FRAMES = 50_000, 1024

@@ -13,7 +13,7 @@ from ledger.log.keys import DeclaredKey, Keyring, first_unendorsed, handed_over
 from ledger.log.notes import Checkpoint, VerifierKey
 from ledger.projections.search import moment
 
-_SAMPLING_NOTES = 20
+_GAP_NOTES = 20
 
 
 class Anchor(NamedTuple):
@@ -35,11 +35,11 @@ def declared_key(logged: Logged, body: KeyDeclared, due: int) -> DeclaredKey:
     return DeclaredKey.of(logged.seq, body)
 
 
-def is_sampling(event: Event) -> bool:
+def tells_of_gaps(event: Event) -> bool:
     return event.task == POLICIES and isinstance(event.body, Noted) and event.body.topic in ("sampling", "calls_lost")
 
 
-def sampling_note(logged: Logged) -> str:
+def gap_note(logged: Logged) -> str:
     facts = getattr(logged.event.body, "facts", {})
     if "calls" in facts:
         return f"At event {logged.seq}, a program reported that it could not record {facts['calls']} of its calls."
@@ -58,7 +58,7 @@ class LedgerEvents:
         """The events of which only the hash remains."""
         self._permitted: set[int] = set()
         self._erased: set[TaskId] = set()
-        self._sampling: list[str] = []
+        self._gaps: list[str] = []
 
     def take(self, logged: Logged) -> None:
         event, body = logged.event, logged.event.body
@@ -67,8 +67,8 @@ class LedgerEvents:
                 raise IntegrityError("it erases what cannot be erased")
             self._permitted.update(body.leaves)
             self._erased.add(body.task)
-        elif is_sampling(event):
-            self._sampling.append(sampling_note(logged))
+        elif tells_of_gaps(event):
+            self._gaps.append(gap_note(logged))
 
     def judge(self, report: VerifyReport, task_at: Callable[[int], str | None], start: int = 0) -> None:
         """Tell erased from missing, among the events from `start`."""
@@ -83,9 +83,9 @@ class LedgerEvents:
                 f"Signed erasures removed {count:,} task{'s' * (count != 1)}, of {len(self._permitted):,} events. "
                 "Only their hashes remain."
             )
-        if earlier := self._sampling[:-_SAMPLING_NOTES]:
+        if earlier := self._gaps[:-_GAP_NOTES]:
             report.notes.append(f"Sampling was changed or calls were lost {len(earlier):,} times before the following.")
-        report.notes += self._sampling[-_SAMPLING_NOTES:]
+        report.notes += self._gaps[-_GAP_NOTES:]
 
 
 def held_key(chain: Sequence[DeclaredKey], keyring: Keyring) -> Trusted | None:

@@ -39,7 +39,6 @@ from ledger.log.state import BLOCK_LEVEL, PROJECTIONS, read_watermark
 from ledger.log.witness import Sighting
 from ledger.worker import has_spare_core
 
-"""Called with the number of events checked so far, and their total."""
 _PAGE = 2048
 WORTH_A_PROCESS = 16384
 _HANDED_OVER = 2

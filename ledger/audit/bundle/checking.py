@@ -12,7 +12,7 @@ from ledger.audit.bundle import format
 from ledger.audit.bundle.reading import ShownBlobs, ShownLog, Source, open_bundle, read_blobs, read_log, read_note
 from ledger.audit.consistency import given_checkpoint
 from ledger.audit.report import ALWAYS_UNPROVED, VerifyReport
-from ledger.audit.trust import Trusted, declared_key, is_sampling, judge_chain, judge_key, sampling_note
+from ledger.audit.trust import Trusted, declared_key, gap_note, judge_chain, judge_key, tells_of_gaps
 from ledger.errors import FormatVersionError, IntegrityError
 from ledger.log import Logged
 from ledger.log.events import KeyDeclared, NodeAdded
@@ -128,7 +128,7 @@ def _notes(statement: format.Statement, log: ShownLog, trees: dict[str, TaskTree
     kinds = Counter(kind.decode() for kind, _ in log.masks | blobs.masks)
     if masks := [f"{count} {kind}" for kind, count in sorted(kinds.items())]:
         yield f"Masked values, whose originals are not here: {_listed(masks)}."
-    yield from (sampling_note(logged) for logged in log.events if is_sampling(logged.event))
+    yield from (gap_note(logged) for logged in log.events if tells_of_gaps(logged.event))
     added = [event for _, event in log.events if isinstance(event.body, NodeAdded)]
     if count := sum(format_id(event.task) not in trees for event in added):
         yield f"It also has {count} node{'s' * (count != 1)} of other tasks, on whose output it relies."

@@ -8,7 +8,7 @@ from itertools import pairwise
 from blobstore.sql import Session
 from ledger.audit.bundle.format import Line, TaskEnd, cover, graft
 from ledger.audit.investigation.graph import Graph
-from ledger.audit.trust import is_sampling
+from ledger.audit.trust import tells_of_gaps
 from ledger.errors import IntegrityError, TraceNotInitializedError
 from ledger.log import Log, Logged, segments
 from ledger.log.events import Call, Erased, NodeAdded, NodeUpdated, decode_event
@@ -78,7 +78,7 @@ async def select(graph: Graph, rows: Sequence[TaskRow], size: int, *, lineage: b
     await _confirm_ends(log, last, size)
     chosen.lineage = await _used_nodes(graph, chosen.own, size) if lineage else []
     chosen.ledger = await _events(log, KEYS, size)
-    chosen.ledger += [logged for logged in await _events(log, POLICIES, size) if is_sampling(logged.event)]
+    chosen.ledger += [logged for logged in await _events(log, POLICIES, size) if tells_of_gaps(logged.event)]
     erasures = (event.body for _, event in await _events(log, ERASURES, size))
     chosen.erased_tasks = len({body.task for body in erasures if isinstance(body, Erased)})
     return chosen
