@@ -1,10 +1,10 @@
-"""The tables of the text index: for each term and each block of the log, the events that may hold it.
+"""The tables of the text index: for each block of the log and each term, the events that hold it.
 
 Each block has a watermark of its own. So an erasure discards only the blocks that it touched, and a search
 indexes only those that it reaches. A row is a hint, and never evidence: every hit is confirmed from the log.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,11 +12,13 @@ from blobstore.compression import FAST, compress, decompress
 from blobstore.sql import Session, Table
 from ledger.errors import IntegrityError
 
-TEXT_TERMS = Table("text_terms", {"term": "bytes", "block": "integer", "events": "bytes"}, key_length=2)
+# Block first: a block's rows are then written, checked and discarded together, whatever the size of the rest.
+TEXT_TERMS = Table("text_terms", {"block": "integer", "term": "bytes", "events": "bytes"}, key_length=2)
 TEXT_BLOCKS = Table("text_blocks", {"block": "integer", "stop": "integer"})
 BLOCK = 4096
 EVERY_EVENT = (1 << BLOCK) - 1
 _FEW = 8
+_PAGE = 16384
 
 Events = int
 """A set of the events of one block, as bits."""
@@ -34,7 +36,12 @@ def offsets(events: Events) -> Iterator[int]:
         events ^= 1 << offset
 
 
-def _pack(events: Events) -> bytes:
+def between(start: int, stop: int) -> Events:
+    """Return the events from log index `start` to `stop`, which lie in one block."""
+    return ((1 << stop - start) - 1) << start % BLOCK
+
+
+def pack(events: Events) -> bytes:
     if events.bit_count() <= _FEW:
         return b"".join([offset.to_bytes(2) for offset in offsets(events)])
     return b"\xff" + compress(events.to_bytes(BLOCK // 8), FAST, checksum=False)
@@ -59,42 +66,53 @@ def watermarks(session: Session) -> dict[int, int]:
     return dict(session.execute("SELECT block, stop FROM text_blocks")) if session.has_table(TEXT_BLOCKS.name) else {}
 
 
-def look_up(session: Session, term: Term, block: int | None = None) -> dict[int, list[bytes]]:
+def watermark(stored: Mapping[int, object], block: int) -> int:
+    """Return the log index up to which a block is indexed. Whatever is stored, it lies in the block."""
+    stop = stored.get(block)
+    return min(max(stop if isinstance(stop, int) else 0, block * BLOCK), (block + 1) * BLOCK)
+
+
+def look_up(session: Session, term: Term, blocks: Collection[int]) -> dict[int, list[bytes]]:
     """Return the term's stored sets, by block."""
-    sql, parameters = "SELECT block, events FROM text_terms WHERE term = ?", list[object]([term.text])
-    if term.is_prefix:
-        sql, parameters = sql.replace("term = ?", "term >= ? AND term < ?"), [term.text, term.text + b"\xff"]
-    if block is not None:
-        sql, parameters = f"{sql} AND block = ?", [*parameters, block]
+    sql = "SELECT block, events FROM text_terms WHERE term >= ? AND term <= ? AND block IN (?)"
     found: dict[int, list[bytes]] = {}
-    for number, events in session.execute(sql, parameters):
-        found.setdefault(number, []).append(events)
+    for block, events in session.execute_in(sql, blocks, [term.text, term.text + b"\xff" * term.is_prefix]):
+        found.setdefault(block, []).append(events)
     return found
 
 
-def extend(session: Session, block: int, terms: Mapping[bytes, Events], start: int, stop: int) -> None:
-    """Add the terms of the events from `start`, and move the block's watermark to `stop`."""
+def rows_of(session: Session, block: int) -> Iterator[tuple[bytes, bytes]]:
+    """Yield each term of a block with its stored set, in flat memory."""
+    sql, last = "SELECT term, events FROM text_terms WHERE block = ? AND term > ? ORDER BY term LIMIT ?", b""
+    while rows := session.execute(sql, (block, last, _PAGE)):
+        yield from rows
+        last = rows[-1][0]
+
+
+def extend(session: Session, terms: Mapping[bytes, bytes], start: int, stop: int) -> None:
+    """Add the packed sets of the events from `start`, and move their block's watermark to `stop`."""
     if not session.has_table(TEXT_BLOCKS.name):
         session.create(TEXT_TERMS)
         session.create(TEXT_BLOCKS)
-    reached = watermarks(session).get(block)
-    if (reached or block * BLOCK) < start:
-        return  # The block was discarded meanwhile.
+    block = start // BLOCK
+    reached = watermark(watermarks(session), block)
+    if not start <= reached < stop:
+        return  # Meanwhile the block was discarded, or another search indexed these events.
     merged = dict(terms)
-    if reached is not None:
+    if reached % BLOCK:
         sql = "SELECT term, events FROM text_terms WHERE block = ? AND term IN (?)"
         for term, events in session.execute_in(sql, terms, [block]):
-            merged[term] |= unpack([events])
-    packed = {events: _pack(events) for events in set(merged.values())}
-    session.put(TEXT_TERMS, [(term, block, packed[merged[term]]) for term in sorted(merged)])
-    session.put(TEXT_BLOCKS, [(block, max(stop, reached or 0))])
+            merged[term] = pack(unpack([events, terms[term]]))
+    session.put(TEXT_TERMS, [(block, term, events) for term, events in merged.items()])
+    session.put(TEXT_BLOCKS, [(block, stop)])
 
 
 def forget_text(session: Session, leaves: Iterable[int] | None = None) -> None:
     """Discard every term of the events at these log indexes or, by default, the whole index."""
     blocks = None if leaves is None else {seq // BLOCK for seq in leaves}
-    for table in (TEXT_TERMS, TEXT_BLOCKS):
+    tables = (TEXT_TERMS, TEXT_BLOCKS)
+    for table in tables if any(session.has_table(table.name) for table in tables) else ():
         if blocks is None:
-            session.execute(f"DROP TABLE IF EXISTS {table.name}")
+            session.empty(table)
         elif session.has_table(table.name):
             session.execute_in(f"DELETE FROM {table.name} WHERE block IN (?)", blocks)

@@ -103,7 +103,7 @@ async def test_a_growing_conversation_is_cut_into_words_once(sqlite_url, monkeyp
             for word in (messages[turn].split()[0], messages[turn].split()[-1]):
                 labels = [hit.node_id for hit in await led.search(word, limit=0)]
                 assert labels == [f"node_{each + 1:03d}" for each in range(turn, min(turn + 81, 120))]
-    assert sum(read) < 2 * sum(map(len, messages))
+    assert sum(read) < 120 * 4 * words.PIECE  # The pieces at its two ends, and not the 80 messages between.
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ async def indexed(sqlite_url):
 
 
 async def test_a_changed_index_forges_no_hit(sqlite_url, indexed):
-    sql(sqlite_url, "INSERT INTO text_terms SELECT CAST('forged' AS BLOB), 0, events FROM text_terms LIMIT 1")
+    sql(sqlite_url, "INSERT INTO text_terms SELECT 0, CAST('forged' AS BLOB), events FROM text_terms LIMIT 1")
     sql(sqlite_url, "UPDATE text_terms SET events = x'ff00' WHERE term = CAST('forged' AS BLOB)")
     assert await found(indexed, "forged") == []
     sql(sqlite_url, "DELETE FROM text_terms")

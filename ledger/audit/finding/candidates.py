@@ -15,14 +15,13 @@ from ledger.errors import FileSystemStateError
 from ledger.log import Log
 from ledger.log.ids import format_id
 from ledger.projections.search import NodeQuery, NodeSummary, find_nodes
-from ledger.projections.text import BLOCK, EVERY_EVENT, Events, Term, look_up, offsets, unpack, watermarks
+from ledger.projections.text import BLOCK, EVERY_EVENT, Events, Term, look_up, offsets, unpack, watermark, watermarks
 
 T = TypeVar("T")
 _MOST_TERMS = 8
 _WORTH_INDEXING = 32
 _FIRST_PAGE, _LARGEST_PAGE = 64, 512
 _FEW_NODES = 2000
-_FEW_BLOCKS = 4
 
 
 class _Hints:
@@ -30,22 +29,20 @@ class _Hints:
 
     def __init__(self, session: Session, terms: Sequence[Term], block: int | None = None) -> None:
         self.watermarks = watermarks(session) if terms else {}
-        self._unindexed = look_up(session, UNINDEXED, block) if self.watermarks else {}
-        self._rows: list[dict[int, list[bytes]]] = []
-        self._blocks = set(self.watermarks)
+        self._blocks = {number for number in self.watermarks if block in (None, number)}
         """Those that have every term."""
-        for term in terms if self.watermarks else ():
-            narrowed = self._blocks if block is None and len(self._blocks) <= _FEW_BLOCKS else [block]
-            self._rows.append({n: rows for each in narrowed for n, rows in look_up(session, term, each).items()})
-            self._blocks.intersection_update(self._rows[-1])
+        self._unindexed = look_up(session, UNINDEXED, self._blocks)
+        self._rows: list[dict[int, list[bytes]]] = []
+        for term in terms:
+            self._rows.append(look_up(session, term, self._blocks))
+            self._blocks = set(self._rows[-1])
 
     def rules_out(self, block: int) -> bool:
         complete = self.watermarks.get(block) == (block + 1) * BLOCK
         return complete and block not in self._blocks and block not in self._unindexed
 
     def reached(self, block: int) -> int:
-        stop = self.watermarks.get(block)
-        return min(max(stop if isinstance(stop, int) else 0, block * BLOCK), (block + 1) * BLOCK)
+        return watermark(self.watermarks, block)
 
     def events(self, block: int) -> Events:
         """Whatever is past the block's watermark is a candidate too."""

@@ -15,6 +15,8 @@ from ledger.values.encoding import TAG
 
 Match = Literal["exact", "loose", "within"]
 LARGEST_LOOSE_FILE = 2**20
+FILE_MARK = b"\x01"
+"""Begins the term of a file, and no word."""
 _SHORTEST_QUOTE = 16
 _SAMPLE = 20_000
 _TOKENS = re.compile(r"\w+|\S")
@@ -51,7 +53,7 @@ def file_term(content: bytes) -> Term:
 
 
 def large_file_term(digest: Digest) -> Term:
-    return Term(b"\x01" + digest[:8])
+    return Term(FILE_MARK + digest[:8])
 
 
 def _simplified(plain: Any) -> Any:

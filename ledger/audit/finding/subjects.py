@@ -36,20 +36,29 @@ def _is_current(event: Event, row: NodeRow) -> bool:
     return row.output_key == (index_key(output) if output else None)
 
 
+def _rows(log: Log, session: Session, nodes: set[NodeId]) -> dict[NodeId, NodeRow]:
+    recent = log.state.index.nodes
+    stored = session.execute_in("SELECT * FROM nodes WHERE id IN (?)", [node for node in nodes if node not in recent])
+    return {row.id: row for row in map(NodeRow.stored, stored)} | {n: recent[n] for n in nodes if n in recent}
+
+
+def values_of(log: Log, session: Session, events: Sequence[Logged]) -> dict[int, dict[str, Digest]]:
+    """Inside `Log.read`, return by log index the input and output that each event left its node with."""
+    updated = {event.body.id for _, event in events if type(event.body) is NodeUpdated and _node_of(event)}
+    first = sorted(row.seq for row in _rows(log, session, updated).values())
+    first_blobs = {_node_of(event): event.blobs for _, event in log.events_at(session, first)}
+    values: dict[int, dict[str, Digest]] = {}
+    for seq, event in events:
+        if node := _node_of(event):
+            blobs = first_blobs.get(node, {}) | event.blobs if type(event.body) is NodeUpdated else event.blobs
+            values[seq] = {role: blobs[role] for role in ("input", "output") if role in blobs}
+    return values
+
+
 def subjects_of(log: Log, session: Session, events: Sequence[Logged]) -> list[Subject]:
     """Inside `Log.read`, keep the events that no later one has superseded."""
     about = [(logged, node) for logged in events if (node := _node_of(logged.event))]
-    recent = log.state.index.nodes
-    stored = session.execute_in("SELECT * FROM nodes WHERE id IN (?)", {n for _, n in about if n not in recent})
-    rows = {row.id: row for row in (NodeRow.stored(columns) for columns in stored)}
-    current = [
-        (logged, row) for logged, n in about if (row := recent.get(n) or rows.get(n)) and _is_current(logged.event, row)
-    ]
-    updated = sorted({row.seq for logged, row in current if type(logged.event.body) is NodeUpdated})
-    first_events = {_node_of(event): event for _, event in log.events_at(session, updated)}
-    subjects = []
-    for (seq, event), row in current:
-        blobs = {**first_events[row.id].blobs, **event.blobs} if row.id in first_events else event.blobs
-        values: dict[str, Digest] = {role: blobs[role] for role in ("input", "output") if role in blobs}
-        subjects.append(Subject(seq, event.task, row.id, row.seq, values))
-    return subjects
+    rows = _rows(log, session, {node for _, node in about})
+    current = [(logged, row) for logged, node in about if (row := rows.get(node)) and _is_current(logged.event, row)]
+    values = values_of(log, session, [logged for logged, _ in current])
+    return [Subject(seq, event.task, row.id, row.seq, values[seq]) for (seq, event), row in current]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ledger.projections.text import Term
 
+PIECE = 2048
 _LONGEST_TERM = 24
 _EXCERPT = 60
 _NEARBY = 1000
@@ -17,24 +18,26 @@ _WORDS = re.compile(f"({_LETTER}+)|([{_UNSPACED}]+)")
 _HUMPS = re.compile(_HUMP)
 _WORD_START = re.compile(f"(?<!{_LETTER})|(?!{_LETTER})|{_HUMP}|(?<=\\\\[nrt])")
 _SPACED = bytes(byte if byte >= 0x80 or chr(byte).isalnum() else 0x20 for byte in range(256))
+_BACKSLASH = ord("\\")
 _ESCAPES = ((b"\\n", b"\n"), (b'\\"', b'"'), (b"\\t", b"\t"), (b"\\r", b"\r"))
 _RARE_ESCAPE = re.compile(rb"\\(?:u[0-9a-f]{4}|.)")
 _BREAK = re.compile(rb"[ ,]")
 # JSON that is itself stored as text, as the arguments of tool calls often are, has escapes of its own.
-_INNER_UNICODE = re.compile(rb"(?:\\u[0-9a-fA-F]{4})+")
+_INNER_UNICODE = re.compile(rb"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*")  # A literal start is found faster.
 _INNER_SPACE = re.compile(rb"\\[nrt]")
 _COLOUR = re.compile(rb"\\u001b\[[0-9;]*m")
 
 
 def unescape(stored: bytes) -> bytes:
     """Return stored JSON with its strings as they read, without terminal colours."""
-    if b"\\" not in stored:
+    if _BACKSLASH not in stored:
         return stored
     stored = stored.replace(b"\\\\", b"\0")
     for escape, character in _ESCAPES:
         stored = stored.replace(escape, character)
-    stored = _RARE_ESCAPE.sub(b" ", _COLOUR.sub(b"", stored)).replace(b"\0", b"\\")
-    return _INNER_UNICODE.sub(_spelled, stored)
+    if _BACKSLASH in stored:
+        stored = _RARE_ESCAPE.sub(b" ", _COLOUR.sub(b"", stored))
+    return _INNER_UNICODE.sub(_spelled, stored.replace(b"\0", b"\\")) if 0 in stored else stored
 
 
 def _spelled(escapes: re.Match[bytes]) -> bytes:
@@ -50,11 +53,21 @@ def clean_cut(stored: bytes, at: int, *, forwards: bool) -> int:
     return max(space, stored.rfind(b",", max(space, 0), at), 0)
 
 
+def pieces_of(stored: bytes) -> Iterator[bytes]:
+    """Cut between words, where the content says, so that each turn of a conversation has mostly the same pieces."""
+    from pyfastcdc import FastCDC
+
+    done = 0
+    for chunk in FastCDC(PIECE).cut_buf(stored):
+        if (stop := chunk.offset + chunk.length) > done:
+            yield stored[done : (done := clean_cut(stored, stop, forwards=True))]
+
+
 def chunks_of(stored: bytes) -> set[bytes]:
     """Split at ASCII punctuation alone, which is fast. `terms_of` finishes the job, once for each distinct chunk."""
     text = unescape(stored)
     chunks = set(text.translate(_SPACED).split())
-    if _INNER_SPACE.search(text):  # It may be a line break, or a path such as C:\new.
+    if _BACKSLASH in text and _INNER_SPACE.search(text):  # It may be a line break, or a path such as C:\new.
         chunks.update(_INNER_SPACE.sub(b" ", text).translate(_SPACED).split())
     return chunks
 
