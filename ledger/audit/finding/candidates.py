@@ -132,9 +132,9 @@ async def examine(
     log: Log,
     subjects: Sequence[Subject],
     judge: Callable[[bytes], T],
-    oversized: Callable[[Digest], AsyncIterator[bytes]],
+    oversized: Callable[[Digest], AsyncIterator[bytes]] | None = None,
 ) -> dict[Digest, list[T]]:
-    """Judge each value of the subjects, checked against its digest. `oversized` cuts up one too large to hold."""
+    """Judge each value of the subjects, checked against its digest. `oversized` cuts up a very large one."""
     tasks = {digest: subject.task for subject in reversed(subjects) for digest in subject.values.values()}
     verdicts = defaultdict[Digest, list[T]](list)
     async for outcomes in log.blobs.check(tasks):
@@ -142,8 +142,8 @@ async def examine(
             if isinstance(stored, BlobError):
                 if await log.read(lambda session, task=tasks[digest]: log.state.index.task(session, task)):  # type: ignore[misc]
                     raise stored  # Its task was not erased meanwhile.
-            elif stored is None:
+            elif stored is None and oversized:
                 verdicts[digest] = [judge(part) async for part in oversized(digest)]
             else:
-                verdicts[digest] = [judge(stored)]
+                verdicts[digest] = [judge(stored or await log.blobs.get(digest))]
     return verdicts

@@ -13,7 +13,6 @@ from blobstore import BlobError, Digest, digest_of
 from blobstore.sql import Session
 from ledger.audit.finding.candidates import Candidates, examine
 from ledger.audit.finding.likeness import LARGEST_LOOSE_FILE, Match, Sought, file_essence, file_term, parsed
-from ledger.audit.finding.subjects import Subject
 from ledger.errors import LimitError
 from ledger.log.ids import NodeId, TaskId
 from ledger.projections.search import Condition, NodeQuery, NodeSummary, find_nodes
@@ -53,19 +52,14 @@ def _forms(storage: Storage, value: Any) -> list[Any]:
     return [json.decode(data) for data in dict.fromkeys(encode(form, storage.masker, {}).blob.data for form in forms)]
 
 
-async def _in_values(
-    storage: Storage, forms: Sequence[Sought], query: NodeQuery, *, start: int = 0
-) -> AsyncIterator[tuple[Subject, list[Location]]]:
-    async def whole(digest: Digest) -> AsyncIterator[bytes]:
-        yield await storage.blobs.get(digest)
-
+async def _in_values(storage: Storage, forms: Sequence[Sought], query: NodeQuery) -> AsyncIterator[list[Location]]:
     def places(stored: bytes) -> list[tuple[str, Match]]:
         found = [place for form in forms for place in form.places(stored)]
         return sorted(found, key=lambda place: place[1])[:1]  # The closest match.
 
     terms = set.intersection(*(set(form.terms) for form in forms))
-    async for page in Candidates(storage.log, terms, query, start=start, before=None).nodes():
-        verdicts = await examine(storage.log, [subject for subject, _ in page], places, whole)
+    async for page in Candidates(storage.log, terms, query, before=None).nodes():
+        verdicts = await examine(storage.log, [subject for subject, _ in page], places)
         for subject, summary in page:
             found = [
                 Location(summary, "consumed" if role == "input" else "produced", f"{role}{path}", match)
@@ -74,17 +68,7 @@ async def _in_values(
                 for path, match in verdict
             ]
             if found:
-                yield subject, found
-
-
-async def suggest_consumers(storage: Storage, plain: Any, query: NodeQuery, start: int, limit: int) -> list[NodeId]:
-    """Return up to `limit` nodes from log index `start` on whose input holds a stored value."""
-    found: list[NodeId] = []
-    async for subject, locations in _in_values(storage, [Sought(plain, loose=False)], query, start=start):
-        found += [subject.node] * any(location.role == "consumed" for location in locations)
-        if len(found) == limit:
-            break
-    return found
+                yield found
 
 
 async def _writers(task: Task, content: bytes, *, loose: bool) -> dict[NodeId, tuple[str, Match]]:
@@ -151,7 +135,7 @@ async def locate(storage: Storage, value: Any, query: NodeQuery, *, loose: bool,
     found: list[Location] = []
     for group in filter(None, passes):
         count = len(found)
-        async for _, locations in _in_values(storage, group, query):
+        async for locations in _in_values(storage, group, query):
             found += locations
             if len(found) - count >= limit > 0:
                 break

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ledger.audit.investigation.compare import differences, fields_of, system_prompts
 from ledger.audit.investigation.failure import MAX_LISTED, Trail, Walk, spread
-from ledger.audit.investigation.flow import Flow, Link
+from ledger.audit.investigation.flow import Flow, Followed, Link
 from ledger.audit.investigation.graph import Graph, Spot
 from ledger.audit.investigation.results import Difference, Divergence, Explanation
 from ledger.projections.tree import Node, common_ancestor
@@ -86,11 +86,13 @@ async def _align(flow: Flow, bad: Spot, good: Spot) -> tuple[list[Pair], set[Spo
     waiting = deque([*enclosing, *_match(*_lead_up(chains[0][-1], chains[1][-1]))])
     pairs, seen = list[Pair](), set[Spot | None]()
 
-    async def around(spot: Spot, end: Spot) -> tuple[list[Spot], list[Spot]]:
+    async def around(spot: Spot, end: Spot, *, alike: bool) -> tuple[list[Spot], list[Spot]]:
         callees = [c for c in await graph.callees(spot) if end.unfinished or c.node.started <= end.node.ended]
-        sources = [
-            link.spot for link in await flow.sources(spot) if link.relation == "uses" or link.spot.home is not end.home
-        ]
+        if alike:  # No difference came in by way of two equal inputs, so those are not read.
+            links = await flow.declared(spot)
+        else:
+            links = await (flow.outside_sources(spot) if spot.home is end.home else flow.sources(spot))
+        sources = [link.spot for link in links if link.relation == "uses" or link.spot.home is not end.home]
         return [each for each in callees if each not in placed], sources
 
     placed = {spot for pair in enclosing for spot in pair}
@@ -101,10 +103,9 @@ async def _align(flow: Flow, bad: Spot, good: Spot) -> tuple[list[Pair], set[Spo
         seen.add(pair.bad or pair.good)
         pairs.append(pair)
         if pair.bad and pair.good:
-            (bad_calls, bad_sources), (good_calls, good_sources) = (
-                await around(pair.bad, bad),
-                await around(pair.good, good),
-            )
+            alike = pair.bad.node.fingerprint("input") == pair.good.node.fingerprint("input")
+            bad_calls, bad_sources = await around(pair.bad, bad, alike=alike)
+            good_calls, good_sources = await around(pair.good, good, alike=alike)
             waiting += _match(bad_calls, good_calls)
             # A value that merely equals one of the other run's outputs did not come from there.
             ours, theirs = (
@@ -142,20 +143,23 @@ async def _differences(finding: Finding) -> list[Difference]:
 
 async def _trail(flow: Flow, start: Spot, origin: Spot, affected: set[Spot | None]) -> Trail:
     """Find how a difference spread: by data and returns if it can, and otherwise through a shared caller."""
-    for through_callers in (False, True):
+    graph, followed, followed_again = flow.graph, Followed(), Followed()
 
-        async def links(spot: Spot, _: Link | None, through_callers: bool = through_callers) -> list[Link]:
-            found = [*await flow.sources(spot), *(Link(each, "returned") for each in await flow.graph.callees(spot))]
-            if not through_callers:
-                found = [link for link in found if link.spot in affected]
-                # A call whose output went into a later one reached its caller that way.
-                callees = [link.spot for link in found if link.relation == "returned"]
-                passed_on = {link.spot for callee in callees for link in await flow.sources(callee)}
-                return [link for link in found if link.relation != "returned" or link.spot not in passed_on]
-            caller = await flow.graph.caller(spot)
-            return [*found, *([Link(caller, "called")] if caller else []), *flow.parents(spot)]
+    async def direct(spot: Spot, _: Link | None) -> list[Link]:
+        sources = [link for link in await flow.sources(spot, followed) if link.spot in affected]
+        callees, among_callees = [each for each in await graph.callees(spot) if each in affected], Followed()
+        # A call whose output went into a later one reached its caller that way.
+        passed_on = {link.spot for callee in callees for link in await flow.sources(callee, among_callees)}
+        return [*sources, *(Link(each, "returned") for each in callees if each not in passed_on)]
 
-        walk = Walk(start, links, flow.graph.reach)
+    async def through_callers(spot: Spot, _: Link | None) -> list[Link]:
+        found = await flow.sources(spot, followed_again)
+        found += [Link(each, "returned") for each in await graph.callees(spot)]
+        caller = await graph.caller(spot)
+        return [*found, *([Link(caller, "called")] if caller else []), *flow.parents(spot)]
+
+    for links in (direct, through_callers):
+        walk = Walk(start, links, graph.reach)
         async for spot in walk:
             if spot == origin:
                 return walk.trail_to(origin)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from itertools import pairwise
 from typing import Any
 
-from ledger.audit.investigation.flow import Flow, Link
+from ledger.audit.investigation.flow import Flow, Followed, Link
 from ledger.audit.investigation.graph import Graph, Spot
 from ledger.audit.investigation.lineage import edge
 from ledger.audit.investigation.results import Edge, Explanation, Step
@@ -90,8 +90,10 @@ async def _cause(flow: Flow, spot: Spot, passed: set[Spot]) -> tuple[Trail, bool
         chosen = min(callees, key=lambda c: (not error or _gist(steps[c].error) != error, c.node.status == "cancelled"))
         return [Link(chosen, "returned")], False
 
+    followed = Followed()
+
     async def links(near: Spot, arrival: Link | None) -> list[Link]:
-        found = list(await flow.sources(near))
+        found = await flow.sources(near, followed)
         if arrival is None or arrival.relation != "called":
             found += [Link(callee, "returned") for callee in _without_retried(await graph.callees(near))]
         found += [link for link in flow.parents(near) if arrival is None and _went_wrong(link.spot)]

@@ -1,51 +1,39 @@
 """Data edges: declared with `uses`, or inferred when an output turns up in a later input."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import json
 
 from blobstore import Digest
 from blobstore.blob import index_key
-from ledger.audit.investigation.graph import Graph, LoadedTask, Spot
-from ledger.audit.investigation.parts import Part, Parts
+from ledger.audit.investigation.graph import Graph, LoadedTask, ReadAhead, Spot
+from ledger.audit.investigation.inputs import ACROSS_TASKS, BATCH, Inputs, could_be_passed, quotation
+from ledger.audit.investigation.parts import Parts, Sizes
 from ledger.audit.investigation.results import Relation
 from ledger.log.events import term
+from ledger.log.ids import NodeId
 from ledger.projections.search import Condition, NodeQuery
 from ledger.projections.tree import Node
 
-# The shorter a value, the likelier that two nodes have it by chance. These are sizes as stored.
-_ANYWHERE_IN_TASK = 10
-_QUOTED = 20
-_ACROSS_TASKS = 32
-_ARGUMENT_DEPTH = 3
-_QUOTING_REACH = 16
-_PRODUCERS_TRIED = 64
 _CONSUMERS_TRIED = 200
-_BATCH = 32
-_LONG_WALK = 8
+_NO_EARLIER_MAKER = (
+    "NOT EXISTS (SELECT 1 FROM nodes o WHERE o.output_key = ? AND o.task = n.task "
+    "AND o.seq < n.seq AND o.started + o.duration <= n.started)"
+)
+
+
+class Followed(defaultdict[LoadedTask, set[Digest]]):
+    """The outputs that have led a walk to the one node of their task that made them, and so can lead it no further."""
+
+    def __init__(self) -> None:
+        super().__init__(set)
 
 
 class Link(NamedTuple):
     spot: Spot
     relation: Relation
-
-
-def _ancestors(node: Node) -> Iterator[Node]:
-    while node.parent is not None:
-        yield (node := node.parent)
-
-
-def _callers(home: LoadedTask, node: Node) -> Iterator[Node]:
-    while node.call.caller and (caller := home.by_id.get(node.call.caller)):
-        yield (node := caller)
-
-
-def _came_before(producer: Node, node: Node) -> bool:
-    """By the clock, or for a node with no times of its own, by the log."""
-    return producer.ended <= node.started if node.call.started else producer.added.seq < node.changes[0].seq
 
 
 def _is_step(node: Node) -> bool:
@@ -56,39 +44,46 @@ def _is_step(node: Node) -> bool:
 class Flow:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._parts = Parts()
-        self._ahead: dict[Node, tuple[list[Node], list[Part]]] = {}
-        self._visits = Counter[LoadedTask]()
-        self._unmade: set[Digest] = set()
-        """Fingerprints that no node anywhere has as its output."""
-        self._sources: dict[Spot, list[Link]] = {}
+        self._parts = Parts(could_be_passed)
+        self._ahead = ReadAhead(BATCH)
+        self._imports: dict[Node, list[Digest]] = {}
+        """The large parts of each input that are the output of a node in another task, and of none in its own."""
+        self._asked = defaultdict[LoadedTask, set[Digest]](set)
+        self._made_elsewhere = defaultdict[LoadedTask, set[Digest]](set)
+        self._last_makers: dict[tuple[LoadedTask, Digest], list[Spot]] = {}
 
-    async def sources(self, spot: Spot) -> list[Link]:
-        """Return the nodes whose output this one consumed."""
-        if spot not in self._sources:
-            home, node = spot
-            links = dict.fromkeys(await self.graph.named(spot, node.call.uses), "uses")
-            producers, unexplained = await self._matched(spot)
-            for producer in [*(Spot(home, each) for each in producers), *await self._elsewhere(spot, unexplained)]:
-                links.setdefault(producer, "data")
-            self._sources[spot] = [Link(*pair) for pair in links.items()]  # type: ignore[arg-type]
-        return self._sources[spot]
+    async def declared(self, spot: Spot) -> list[Link]:
+        return [Link(each, "uses") for each in dict.fromkeys(await self.graph.named(spot, spot.node.call.uses))]
+
+    async def sources(self, spot: Spot, followed: Followed | None = None) -> list[Link]:
+        """Return the nodes whose output this one consumed.
+
+        Each turn of a conversation consumes all before it. A walk that wants each node once passes one `followed`.
+        """
+        home, node = spot
+        await self._read(spot)
+        producers = Inputs.of(home).producers(node, set() if followed is None else followed[home])
+        if followed is not None:
+            outputs = (home.outputs[each] for each in producers)
+            followed[home].update(output for output in outputs if len(home.by_output[output]) == 1)
+        inferred = [*(Spot(home, each) for each in producers), *await self._elsewhere(spot)]
+        return _joined(await self.declared(spot), inferred)
+
+    async def outside_sources(self, spot: Spot) -> list[Link]:
+        """As `sources`, but inferring only those in other tasks."""
+        return _joined(await self.declared(spot), await self._elsewhere(spot))
 
     async def consumers(self, spot: Spot) -> list[Link]:
         """Return the nodes that consumed this one's output."""
         home, node = spot
-        declared = await self.graph.select(
-            "n.seq IN (SELECT seq FROM terms WHERE term IN (?))", [term("uses", node.id)]
-        )
-        links = {each: Link(each, "uses") for each in declared if node.id in each.node.call.uses}
-        if node.fingerprint("output"):
-            found = [Spot(home, each) for each in (await self._consumers_within(home)).get(node, ())]
-            for each in await self._mentioning(spot):
-                if each.home is not home and Link(spot, "data") in await self.sources(each):
-                    found.append(each)
-            for each in found:
-                links.setdefault(each, Link(each, "data"))
-        return sorted(links.values(), key=lambda link: link.spot.order)
+        named = await self.graph.select("n.seq IN (SELECT seq FROM terms WHERE term IN (?))", [term("uses", node.id)])
+        found = []
+        if output := node.fingerprint("output"):
+            within = await Inputs.of(home).consumers(self.graph.storage.blobs, self._parts, node, output)
+            found = [Spot(home, each) for each in within]
+            found += [each for each in await self._holding(spot, output) if spot in await self._elsewhere(each)]
+        declared = [Link(each, "uses") for each in named if node.id in each.node.call.uses]
+        return sorted(_joined(declared, found), key=lambda link: link.spot.order)
 
     async def handed_back(self, caller: Spot, callees: Sequence[Spot]) -> list[Link]:
         """Return those of `callees` whose output is in their caller's."""
@@ -97,12 +92,13 @@ class Flow:
             return []
         blobs = self.graph.storage.blobs
         stored = await blobs.get(output)
-        parts = {part.fingerprint for part in self._parts.of(stored)}
-        texts = await blobs.get_many(filter(None, (each.node.blobs.get("output") for each in callees[-_BATCH:])))
+        parts = Parts().of(stored)
+        texts = await blobs.get_many(filter(None, (each.node.blobs.get("output") for each in callees[-BATCH:])))
+        quoted = {digest for digest, text in texts.items() if (words := quotation(text)) and words in stored}
         return [
             Link(each, "returned")
             for each in callees
-            if each.node.fingerprint("output") in parts or _quotes(stored, each.node, texts)
+            if each.node.fingerprint("output") in parts or each.node.blobs.get("output") in quoted
         ]
 
     def parents(self, spot: Spot) -> list[Link]:
@@ -122,104 +118,75 @@ class Flow:
         ]
         return [Link(each, "parent") for each in following if Link(spot, "parent") in self.parents(each)]
 
-    async def _matched(self, spot: Spot) -> tuple[list[Node], list[Part]]:
+    async def _read(self, spot: Spot) -> None:
         """A long walk back reads neighbours together, oldest first: a conversation is stored as a chain of edits."""
         home, node = spot
-        if node not in self._ahead:
-            self._visits[home] += 1
-            nodes = [node]
-            if self._visits[home] > _LONG_WALK and not spot.unfinished:
-                start = node.call.number - node.call.number % _BATCH
-                nodes = home.nodes[start : start + _BATCH]
-            self._ahead |= dict(zip(nodes, await self._within_task(home, nodes), strict=True))
-        return self._ahead.pop(node)
+        if node not in self._imports:
+            parts = await Inputs.of(home).read(self.graph.storage.blobs, self._parts, self._ahead.around(spot))
+            made = await self._outputs_elsewhere(home, parts.values())
+            for each, sizes in parts.items():
+                self._imports[each] = Inputs.of(home).unexplained(each, sizes.keys() & made)
 
-    async def _within_task(self, home: LoadedTask, nodes: Sequence[Node]) -> list[tuple[list[Node], list[Part]]]:
-        """For each node, return its producers in its task, and the large parts of its input that have none."""
-        recent = {node: list(islice(_ancestors(node), _QUOTING_REACH)) for node in nodes if "input" in node.blobs}
-        wanted = {node.blobs["input"] for node in recent}
-        wanted.update(each.blobs["output"] for near in recent.values() for each in near if "output" in each.blobs)
-        stored = await self.graph.storage.blobs.get_many(wanted)
-        return [self._match(home, node, recent[node], stored) if node in recent else ([], []) for node in nodes]
-
-    def _match(
-        self, home: LoadedTask, node: Node, recent: list[Node], stored: dict[Digest, bytes]
-    ) -> tuple[list[Node], list[Part]]:
-        given, by_output = stored[node.blobs["input"]], home.by_output
-        producers: dict[Digest | None, Node] = {}
-        unexplained = []
-        for part in self._parts.of(given):
-            if part.fingerprint in by_output and (producer := self._producer(home, node, part)):
-                producers[part.fingerprint] = producer
-            elif part.size >= _ACROSS_TASKS:
-                unexplained.append(part)
-        for each in recent:
-            if (
-                each.fingerprint("output") not in producers
-                and _came_before(each, node)
-                and _quotes(given, each, stored)
-            ):
-                producers[each.fingerprint("output")] = each
-        # The output of a call inside another producer came by way of that one.
-        found = set(producers.values())
-        direct = [each for each in found if found.isdisjoint(islice(_callers(home, each), _QUOTING_REACH))]
-        return sorted(direct, key=lambda each: -each.call.number), unexplained
-
-    def _producer(self, home: LoadedTask, node: Node, part: Part) -> Node | None:
-        """Choose the latest node with this output, on the node's own branch if there is one."""
-        earlier = (each for each in home.outputs_before(part.fingerprint, node) if _came_before(each, node))
-        if part.size < _ANYWHERE_IN_TASK:
-            if part.depth > _ARGUMENT_DEPTH:
-                return None
-            earlier = (each for each in earlier if each.call.caller == node.call.caller)
-        other_branch = None
-        for each in islice(earlier, _PRODUCERS_TRIED):
-            if home.is_ancestor(each, node):
-                return each
-            other_branch = other_branch or each
-        return other_branch if part.size >= _ACROSS_TASKS else None
-
-    async def _elsewhere(self, spot: Spot, parts: Sequence[Part]) -> list[Spot]:
-        keys = {index_key(part.fingerprint): part.fingerprint for part in parts if part.fingerprint not in self._unmade}
-        self._unmade.update(keys.values())
-        sql = "SELECT DISTINCT output_key FROM nodes WHERE output_key IN (?)"
-        found = []
-        for (key,) in await self.graph.storage.log.query(lambda session: session.execute_in(sql, keys)) if keys else ():
-            self._unmade.discard(keys[key])
-            earlier = Condition(
-                "n.output_key = ? AND n.started + n.duration <= ? AND t.uuid != ?",
-                [key, spot.node.started, spot.home.task.id],
-            )
-            found += [s for s in await self.graph.newest([earlier], 1) if s.node.fingerprint("output") == keys[key]]
-        return found
-
-    async def _consumers_within(self, home: LoadedTask) -> dict[Node, list[Node]]:
-        if home.consumers is None:
-            consumers: dict[Node, list[Node]] = {}
-            nodes = list(home.by_id.values())
-            for start in range(0, len(nodes), _BATCH):
-                batch = nodes[start : start + _BATCH]
-                for node, (producers, _) in zip(batch, await self._within_task(home, batch), strict=True):
-                    for producer in producers:
-                        consumers.setdefault(producer, []).append(node)
-            home.consumers = consumers
-        return home.consumers
-
-    async def _mentioning(self, spot: Spot) -> list[Spot]:
-        """Return later nodes of other tasks whose input may hold this node's output."""
-        from ledger.audit.finding.locate import suggest_consumers
-
-        stored = await self.graph.storage.blobs.get(spot.node.blobs["output"])
-        if len(stored) < _ACROSS_TASKS:
-            return []
-        query = NodeQuery(conditions=[Condition("t.uuid != ?", [spot.home.task.id]), *self.graph.scope], roots=True)
-        found = await suggest_consumers(
-            self.graph.storage, json.decode(stored), query, spot.node.changes[0].seq, _CONSUMERS_TRIED
+    async def _outputs_elsewhere(self, home: LoadedTask, inputs: Iterable[Sizes]) -> set[Digest]:
+        """Ask the index about the parts that are new, and return all that it has found in tasks other than `home`."""
+        asked = self._asked[home]
+        new = {output for sizes in inputs for output in sizes.keys() - asked if sizes[output] >= ACROSS_TASKS}
+        keys = {index_key(output): output for output in new}
+        sql = (
+            "SELECT DISTINCT output_key FROM nodes "
+            "WHERE task NOT IN (SELECT id FROM tasks WHERE uuid = ?) AND output_key IN (?)"
         )
-        return await self.graph.select("n.id IN (?)", found)
+        if keys:
+            rows = await self.graph.storage.log.query(lambda session: session.execute_in(sql, keys, [home.task.id]))
+            self._made_elsewhere[home].update(keys[key] for (key,) in rows)
+        asked |= new
+        return self._made_elsewhere[home]
+
+    async def _elsewhere(self, spot: Spot) -> list[Spot]:
+        """Return the nodes of other tasks that made what no node of this one did."""
+        home, node = spot
+        await self._read(spot)
+        found = []
+        for output in self._imports[node]:
+            # The last to make it before this task's end is nearly always the last before this node too.
+            if (home, output) not in self._last_makers:
+                self._last_makers[home, output] = await self._last_maker(home, output, home.last_start)
+            if makers := self._last_makers[home, output]:
+                in_time = makers[0].node.ended <= node.started
+                found += makers if in_time else await self._last_maker(home, output, node.started)
+        return sorted(found, key=lambda each: each.order, reverse=True)
+
+    async def _last_maker(self, home: LoadedTask, output: Digest, time: int) -> list[Spot]:
+        earlier = "n.output_key = ? AND n.started + n.duration <= ? AND t.uuid != ?"
+        found = await self.graph.newest([Condition(earlier, [index_key(output), time, home.task.id])], 1)
+        return [each for each in found if each.node.fingerprint("output") == output]
+
+    async def _holding(self, spot: Spot, output: Digest) -> list[Spot]:
+        """Return later nodes of other tasks whose input holds this node's output, which their own had not made."""
+        from ledger.audit.finding.candidates import Candidates, examine
+        from ledger.audit.finding.likeness import Sought
+
+        storage = self.graph.storage
+        stored = await storage.blobs.get(spot.node.blobs["output"])
+        if len(stored) < ACROSS_TASKS:
+            return []
+
+        def holds(given: bytes) -> bool:
+            return output in self._parts.of(given)
+
+        foreign = Condition(f"t.uuid != ? AND {_NO_EARLIER_MAKER}", [spot.home.task.id, index_key(output)])
+        query = NodeQuery(conditions=[foreign, *self.graph.scope])
+        terms = Sought(json.decode(stored), loose=False).terms
+        found: list[NodeId] = []
+        async for page in Candidates(storage.log, terms, query, start=spot.node.changes[0].seq, before=None).nodes():
+            given = [s._replace(values={"input": s.values["input"]}) for s, _ in page if "input" in s.values]
+            verdicts = await examine(storage.log, given, holds)
+            found += [each.node for each in given if any(verdicts[each.values["input"]])]
+            if len(found) >= _CONSUMERS_TRIED:
+                break
+        return await self.graph.select("n.id IN (?)", found[:_CONSUMERS_TRIED])
 
 
-def _quotes(value: bytes, producer: Node, stored: dict[Digest, bytes]) -> bool:
-    """Say whether the producer's output is a text that was pasted into `value`, as into a prompt."""
-    text = stored.get(producer.blobs["output"], b"") if "output" in producer.blobs else b""
-    return len(text) >= _QUOTED and text.startswith(b'"') and text[1:-1] in value
+def _joined(declared: list[Link], inferred: list[Spot]) -> list[Link]:
+    named = {link.spot for link in declared}
+    return [*declared, *(Link(each, "data") for each in dict.fromkeys(inferred) if each not in named)]

@@ -3,6 +3,7 @@ whose events were checked against the signed log."""
 
 import weakref
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -22,6 +23,8 @@ from ledger.trace.storage import Storage
 from ledger.trace.task import Task
 
 _IDENTIFYING = ("model", "prompt_hash", "source_hash", "git_commit")
+_LONG_WALK = 8
+_CALLERS_AT_ONCE = 128
 
 
 class LoadedTask:
@@ -31,7 +34,6 @@ class LoadedTask:
         self.task: Task = weakref.proxy(task)
         self.last = tree.last
         self.nodes, self.unfinished = tree.nodes[:], set(tree.pending)
-        self.consumers: dict[Node, list[Node]] | None = None
         self.by_id = dict(tree.by_id)
         """Unfinished calls too."""
         for identifier, logged in tree.pending.items():
@@ -42,12 +44,23 @@ class LoadedTask:
             self.by_id[identifier] = Node(call, parent, parent.depth + 1, call.status, 0, blobs, [logged], logged)
 
     @cached_property
+    def outputs(self) -> dict[Node, Digest]:
+        return {node: fingerprint for node in self.nodes if (fingerprint := node.fingerprint("output"))}
+
+    @cached_property
     def by_output(self) -> dict[Digest, list[Node]]:
         found: dict[Digest, list[Node]] = {}
-        for node in self.nodes:
-            if fingerprint := node.fingerprint("output"):
-                found.setdefault(fingerprint, []).append(node)
+        for node, fingerprint in self.outputs.items():
+            found.setdefault(fingerprint, []).append(node)
         return found
+
+    @cached_property
+    def ends(self) -> dict[Node, int]:
+        return {node: node.ended for node in self.outputs}
+
+    @cached_property
+    def last_start(self) -> int:
+        return max(node.started for node in self.by_id.values())
 
     @cached_property
     def merges(self) -> dict[NodeId, list[Node]]:
@@ -101,6 +114,21 @@ class Spot(NamedTuple):
         return self.node.started, self.node.changes[0].seq
 
 
+class ReadAhead:
+    """A walk that has stayed long in a task will want a node's neighbours too, so they are fetched with it."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._visits = length, Counter[LoadedTask]()
+
+    def around(self, spot: Spot) -> list[Node]:
+        home, node = spot
+        self._visits[home] += 1
+        if self._visits[home] <= _LONG_WALK or spot.unfinished:
+            return [node]
+        start = node.call.number - node.call.number % self._length
+        return home.nodes[start : start + self._length]
+
+
 _KEPT = weakref.WeakKeyDictionary[Task, LoadedTask]()
 
 
@@ -111,6 +139,8 @@ class Graph:
         self.reach = 5000
         """How many nodes a search for a cause may visit."""
         self._tasks: dict[TaskId, tuple[Task, TaskTree, LoadedTask]] = {}
+        self._callees: dict[NodeId | None, list[Spot]] = {}
+        self._ahead = ReadAhead(_CALLERS_AT_ONCE)
 
     async def find(self, reference: str) -> Spot:
         """Take a UUID, `TASK:ID`, or a task alone for its current node."""
@@ -192,8 +222,12 @@ class Graph:
 
     async def callees(self, spot: Spot) -> list[Spot]:
         """In start order. They may be in other tasks, as when a call hands work to another process."""
-        found = await self.select("n.caller IN (?)", [spot.node.id])
-        return sorted((each for each in found if each.node.call.caller == spot.node.id), key=lambda each: each.order)
+        if spot.node.id not in self._callees:
+            found: dict[NodeId | None, list[Spot]] = {node.id: [] for node in self._ahead.around(spot)}
+            for each in sorted(await self.select("n.caller IN (?)", found), key=lambda each: each.order):
+                found.get(each.node.call.caller, []).append(each)
+            self._callees |= found
+        return self._callees[spot.node.id]
 
     async def steps(self, spots: Iterable[Spot]) -> dict[Spot, Step]:
         by_task: dict[LoadedTask, list[Node]] = {}

@@ -1,52 +1,66 @@
 """The fingerprints of the parts of a stored value."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable
 
 from msgspec import Raw, json
 
 from blobstore import Digest, digest_of
-from ledger.values import fingerprint_of_stored
+
+Sizes = dict[Digest, int]
+"""The size of each part as stored, by its fingerprint."""
 
 _DEEPEST = 12
-_MEMORY = 32 * 2**20
+_MEMORY = 48 * 2**20
 _SAY_NOTHING = frozenset({b"null", b"true", b"false", b'""', b"[]", b"{}", b"0", b"1"})
 _items = json.Decoder(list[Raw]).decode
 _fields = json.Decoder(dict[str, Raw]).decode
-
-
-class Part(NamedTuple):
-    fingerprint: Digest
-    size: int
-    depth: int
+_sorted = json.Encoder(order="sorted").encode
 
 
 class Parts:
     """Remembers the items of lists, since a conversation repeats nearly all of them at each turn."""
 
-    def __init__(self) -> None:
-        self._known: dict[tuple[bytes, int], list[Part]] = {}
-        self._size = 0
+    def __init__(self, counts: Callable[[int, int], bool] = lambda _size, _depth: True) -> None:
+        """`counts` says whether a part of some size and depth is wanted."""
+        self._counts = counts
+        self._forget()
 
-    def of(self, stored: bytes, depth: int = 0) -> list[Part]:
-        if stored in _SAY_NOTHING:
-            return []
-        opening = stored[:1]
-        if opening not in (b"[", b"{"):
-            return [Part(digest_of(stored), len(stored), depth)]
-        found = [Part(fingerprint_of_stored(stored), len(stored), depth)]
-        if depth < _DEEPEST:
-            inner: Iterable[Raw] = _items(stored) if opening == b"[" else _fields(stored).values()
-            look = self._item if opening == b"[" else self.of
-            for raw in inner:
-                found += look(bytes(raw), depth + 1)
+    def of(self, stored: bytes) -> Sizes:
+        if self._size > _MEMORY:
+            self._forget()
+        found: Sizes = {}
+        self._gather(stored, 0, found)
         return found
 
-    def _item(self, stored: bytes, depth: int) -> list[Part]:
-        known = self._known.get((stored, depth))
-        if known is None:
-            if self._size > _MEMORY:
-                self._known, self._size = {}, 0
-            known = self._known[stored, depth] = self.of(stored, depth)
-            self._size += len(stored) + 150 * len(known)
-        return known
+    def _forget(self) -> None:
+        self._known: list[dict[bytes, tuple[bytes, Sizes]]] = [{} for _ in range(_DEEPEST)]
+        self._size = 0
+
+    def _gather(self, stored: bytes, depth: int, found: Sizes) -> bytes:
+        """Return the value with its keys sorted. That is joined from its parts, so no known item is decoded again."""
+        if len(stored) <= len(b"false") and stored in _SAY_NOTHING:
+            return stored
+        opening = stored[:1]
+        if opening not in (b"[", b"{"):
+            text = stored
+        elif depth == _DEEPEST:
+            text = _sorted(json.decode(stored))
+        elif opening == b"{":
+            fields = _fields(stored).items()
+            text = _sorted({key: Raw(self._gather(bytes(raw), depth + 1, found)) for key, raw in fields})
+        else:
+            texts, known = [], self._known[depth]
+            for item in map(bytes, _items(stored)):
+                text, inner = known.get(item) or known.setdefault(item, self._item(item, depth + 1))
+                texts.append(text)
+                found |= inner
+            text = b"[%b]" % b",".join(texts)
+        if self._counts(len(stored), depth):
+            found[digest_of(text)] = len(stored)
+        return text
+
+    def _item(self, stored: bytes, depth: int) -> tuple[bytes, Sizes]:
+        inner: Sizes = {}
+        text = self._gather(stored, depth, inner)
+        self._size += 2 * len(stored) + 150 * len(inner) + 400
+        return text, inner
