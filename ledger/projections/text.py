@@ -38,7 +38,7 @@ def offsets(events: Events) -> Iterator[int]:
 
 def between(start: int, stop: int) -> Events:
     """Return the events from log index `start` to `stop`, which lie in one block."""
-    return ((1 << stop - start) - 1) << start % BLOCK
+    return ((1 << max(stop - start, 0)) - 1) << start % BLOCK
 
 
 def pack(events: Events) -> bytes:

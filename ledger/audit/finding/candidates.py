@@ -15,7 +15,18 @@ from ledger.errors import FileSystemStateError
 from ledger.log import Log
 from ledger.log.ids import format_id
 from ledger.projections.search import NodeQuery, NodeSummary, find_nodes
-from ledger.projections.text import BLOCK, EVERY_EVENT, Events, Term, look_up, offsets, unpack, watermark, watermarks
+from ledger.projections.text import (
+    BLOCK,
+    EVERY_EVENT,
+    Events,
+    Term,
+    between,
+    look_up,
+    offsets,
+    unpack,
+    watermark,
+    watermarks,
+)
 
 T = TypeVar("T")
 _MOST_TERMS = 8
@@ -85,7 +96,7 @@ class Candidates:
                     await index_block(log, known.reached(block), end)
                 hints = await log.read(lambda session, block=block: _Hints(session, terms, block))  # type: ignore[misc]
             events = hints.events(block) & (EVERY_EVENT if self._allowed is None else self._allowed[block])
-            found = (base + offset for offset in offsets(events) if self._start <= base + offset < stop)
+            found = (base + offset for offset in offsets(events & between(max(self._start, base), min(stop, end))))
             while more := list(islice(found, length - len(page))):
                 page += more
                 if len(page) == length:
