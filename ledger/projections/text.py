@@ -4,7 +4,7 @@ Each block has a watermark of its own. So an erasure discards only the blocks th
 indexes only those that it reaches. A row is a hint, and never evidence: every hit is confirmed from the log.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,11 +12,15 @@ from blobstore.compression import FAST, compress, decompress
 from blobstore.sql import Session, Table
 from ledger.errors import IntegrityError
 
-# Block first: a block's rows are then written, checked and discarded together, whatever the size of the rest.
-TEXT_TERMS = Table("text_terms", {"block": "integer", "term": "bytes", "events": "bytes"}, key_length=2)
+# A shelf is a few neighbouring blocks. By term alone, writing a block would touch the whole table; by block, a search
+# would have to seek in every one.
+TEXT_TERMS = Table(
+    "text_terms", {"shelf": "integer", "term": "bytes", "block": "integer", "events": "bytes"}, key_length=3
+)
 TEXT_BLOCKS = Table("text_blocks", {"block": "integer", "stop": "integer"})
 BLOCK = 4096
 EVERY_EVENT = (1 << BLOCK) - 1
+_SHELF = 8
 _FEW = 8
 _PAGE = 16384
 
@@ -72,19 +76,22 @@ def watermark(stored: Mapping[int, object], block: int) -> int:
     return min(max(stop if isinstance(stop, int) else 0, block * BLOCK), (block + 1) * BLOCK)
 
 
-def look_up(session: Session, term: Term, blocks: Collection[int]) -> dict[int, list[bytes]]:
+def look_up(session: Session, term: Term, blocks: Set[int]) -> dict[int, list[bytes]]:
     """Return the term's stored sets, by block."""
-    sql = "SELECT block, events FROM text_terms WHERE term >= ? AND term <= ? AND block IN (?)"
+    sql = "SELECT shelf, block, events FROM text_terms WHERE term >= ? AND term <= ? AND shelf IN (?)"
     found: dict[int, list[bytes]] = {}
-    for block, events in session.execute_in(sql, blocks, [term.text, term.text + b"\xff" * term.is_prefix]):
-        found.setdefault(block, []).append(events)
+    terms = [term.text, term.text + b"\xff" * term.is_prefix]
+    for shelf, block, events in session.execute_in(sql, {block // _SHELF for block in blocks}, terms):
+        if block in blocks and block // _SHELF == shelf:
+            found.setdefault(block, []).append(events)
     return found
 
 
 def rows_of(session: Session, block: int) -> Iterator[tuple[bytes, bytes]]:
     """Yield each term of a block with its stored set, in flat memory."""
-    sql, last = "SELECT term, events FROM text_terms WHERE block = ? AND term > ? ORDER BY term LIMIT ?", b""
-    while rows := session.execute(sql, (block, last, _PAGE)):
+    sql = "SELECT term, events FROM text_terms WHERE shelf = ? AND block = ? AND term > ? ORDER BY term LIMIT ?"
+    last = b""
+    while rows := session.execute(sql, (block // _SHELF, block, last, _PAGE)):
         yield from rows
         last = rows[-1][0]
 
@@ -100,10 +107,10 @@ def extend(session: Session, terms: Mapping[bytes, bytes], start: int, stop: int
         return  # Meanwhile the block was discarded, or another search indexed these events.
     merged = dict(terms)
     if reached % BLOCK:
-        sql = "SELECT term, events FROM text_terms WHERE block = ? AND term IN (?)"
-        for term, events in session.execute_in(sql, terms, [block]):
+        sql = "SELECT term, events FROM text_terms WHERE shelf = ? AND block = ? AND term IN (?)"
+        for term, events in session.execute_in(sql, terms, [block // _SHELF, block]):
             merged[term] = pack(unpack([events, terms[term]]))
-    session.put(TEXT_TERMS, [(block, term, events) for term, events in merged.items()])
+    session.put(TEXT_TERMS, [(block // _SHELF, term, block, events) for term, events in merged.items()])
     session.put(TEXT_BLOCKS, [(block, stop)])
 
 

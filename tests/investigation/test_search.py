@@ -118,7 +118,7 @@ async def indexed(sqlite_url):
 
 
 async def test_a_changed_index_forges_no_hit(sqlite_url, indexed):
-    sql(sqlite_url, "INSERT INTO text_terms SELECT 0, CAST('forged' AS BLOB), events FROM text_terms LIMIT 1")
+    sql(sqlite_url, "INSERT INTO text_terms SELECT 0, CAST('forged' AS BLOB), 0, events FROM text_terms LIMIT 1")
     sql(sqlite_url, "UPDATE text_terms SET events = x'ff00' WHERE term = CAST('forged' AS BLOB)")
     assert await found(indexed, "forged") == []
     sql(sqlite_url, "DELETE FROM text_terms")

@@ -40,7 +40,7 @@ class _Hints:
 
     def __init__(self, session: Session, terms: Sequence[Term], block: int | None = None) -> None:
         self.watermarks = watermarks(session) if terms else {}
-        self._blocks = {number for number in self.watermarks if block in (None, number)}
+        self._blocks = {number for number in self.watermarks if type(number) is int and block in (None, number)}
         """Those that have every term."""
         self._unindexed = look_up(session, UNINDEXED, self._blocks)
         self._rows: list[dict[int, list[bytes]]] = []

@@ -62,7 +62,7 @@ def _differences(session: Session, postings: Postings, watermark: int) -> Iterat
     """Yield, for each term, the events that it should list and does not, and those that it should not and does."""
     block, expected = postings.start // BLOCK, dict(postings.terms)
     # An event that every search reads needs no terms. A blob may have been unreadable when it was indexed.
-    unindexed = unpack(look_up(session, UNINDEXED, [block]).get(block, ()))
+    unindexed = unpack(look_up(session, UNINDEXED, {block}).get(block, ()))
     # An erased task's terms stay until it is purged, and can be neither checked nor found.
     judged = sum(1 << seq % BLOCK for seq, _ in postings.events) & ~unindexed
     judged |= between(watermark, (block + 1) * BLOCK) if postings.stop == watermark else 0
