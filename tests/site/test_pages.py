@@ -166,3 +166,13 @@ async def test_a_changed_event_fails_its_proof_and_the_verification(local, admin
     assert "The proof fails" in response.text
     await admin.send_form("/integrity/verify")
     assert "changed or damaged" in await admin.page("/integrity")
+
+
+async def test_a_comparison_links_to_files_that_only_one_side_has_and_shows_an_error_by_field(local, admin):
+    error = {"message": "boom", "traceback": "first line\nsecond line"}
+    for name, fault in (("good", None), ("bad", error)):
+        await (await local.trace(name)).add_node({"type": "write"}, files={f"{name}.txt": name}, error=fault)
+    page = await admin.page("/compare", left="good", right="bad")
+    files = re.findall(r'href="([^"]+/file\?path=[^"]+)"', page)
+    assert len(files) == 2 and all([await admin.page(url) for url in files])
+    assert "error.traceback" in page and "first line\\nsecond" not in page

@@ -151,7 +151,7 @@ def _erasures(log: Log, session: Session) -> int:
 
 
 async def index_block(log: Log, start: int, stop: int) -> None:
-    """Index the events from `start` to `stop`, which lie in one block. Appends wait only while rows are written."""
+    """Index the events from `start` to `stop`, which lie in one block. The write lock is held only to store rows."""
     erasures = await log.read(partial(_erasures, log))
 
     def write(terms: dict[bytes, bytes], postings: Postings, session: Session) -> None:

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from rapidfuzz.distance import Indel
 
 from ledger.audit.access.calls import Subject, ancestry
+from ledger.audit.investigation.compare import differences
 from ledger.audit.investigation.results import Difference, NodeComparison
 from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError
 from ledger.log.ids import format_id
@@ -63,12 +64,20 @@ def _marked(difference: Difference) -> Marked:
     return Marked(difference.field, *marked(left, right))
 
 
+def _by_field(difference: Difference) -> list[Difference]:
+    """An error that only one side has is shown as its fields, so that its traceback has lines."""
+    left, right = (side or {} for side in (difference.left, difference.right))
+    if difference.field != "error" or type(left) is not dict or type(right) is not dict:
+        return [difference]
+    return differences({"error": left}, {"error": right}, ["error"]) or [difference]
+
+
 def _differences(comparison: NodeComparison) -> list[Marked]:
     def rank(difference: Difference) -> int:
         name = difference.field.partition(".")[0].partition("[")[0]
         return _FIRST.index(name) if name in _FIRST else len(_FIRST)
 
-    return [_marked(difference) for difference in sorted(comparison.differences, key=rank)]
+    return [_marked(each) for whole in sorted(comparison.differences, key=rank) for each in _by_field(whole)]
 
 
 def _aligned(left: list[Node], right: list[Node]) -> Iterator[tuple[Node | None, Node | None]]:
