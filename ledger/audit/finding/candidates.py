@@ -15,14 +15,24 @@ from ledger.errors import FileSystemStateError
 from ledger.log import Log
 from ledger.log.ids import format_id
 from ledger.projections.search import NodeQuery, NodeSummary, find_nodes
-from ledger.projections.text import BLOCK, EVERY_EVENT, Events, Term, look_up, offsets, unpack, watermarks
+from ledger.projections.text import (
+    BLOCK,
+    EVERY_EVENT,
+    Events,
+    Term,
+    between,
+    look_up,
+    offsets,
+    unpack,
+    watermark,
+    watermarks,
+)
 
 T = TypeVar("T")
 _MOST_TERMS = 8
 _WORTH_INDEXING = 32
 _FIRST_PAGE, _LARGEST_PAGE = 64, 512
 _FEW_NODES = 2000
-_FEW_BLOCKS = 4
 
 
 class _Hints:
@@ -30,22 +40,20 @@ class _Hints:
 
     def __init__(self, session: Session, terms: Sequence[Term], block: int | None = None) -> None:
         self.watermarks = watermarks(session) if terms else {}
-        self._unindexed = look_up(session, UNINDEXED, block) if self.watermarks else {}
-        self._rows: list[dict[int, list[bytes]]] = []
-        self._blocks = set(self.watermarks)
+        self._blocks = {number for number in self.watermarks if type(number) is int and block in (None, number)}
         """Those that have every term."""
-        for term in terms if self.watermarks else ():
-            narrowed = self._blocks if block is None and len(self._blocks) <= _FEW_BLOCKS else [block]
-            self._rows.append({n: rows for each in narrowed for n, rows in look_up(session, term, each).items()})
-            self._blocks.intersection_update(self._rows[-1])
+        self._unindexed = look_up(session, UNINDEXED, self._blocks)
+        self._rows: list[dict[int, list[bytes]]] = []
+        for term in terms:
+            self._rows.append(look_up(session, term, self._blocks))
+            self._blocks = set(self._rows[-1])
 
     def rules_out(self, block: int) -> bool:
         complete = self.watermarks.get(block) == (block + 1) * BLOCK
         return complete and block not in self._blocks and block not in self._unindexed
 
     def reached(self, block: int) -> int:
-        stop = self.watermarks.get(block)
-        return min(max(stop if isinstance(stop, int) else 0, block * BLOCK), (block + 1) * BLOCK)
+        return watermark(self.watermarks, block)
 
     def events(self, block: int) -> Events:
         """Whatever is past the block's watermark is a candidate too."""
@@ -88,7 +96,7 @@ class Candidates:
                     await index_block(log, known.reached(block), end)
                 hints = await log.read(lambda session, block=block: _Hints(session, terms, block))  # type: ignore[misc]
             events = hints.events(block) & (EVERY_EVENT if self._allowed is None else self._allowed[block])
-            found = (base + offset for offset in offsets(events) if self._start <= base + offset < stop)
+            found = (base + offset for offset in offsets(events & between(max(self._start, base), min(stop, end))))
             while more := list(islice(found, length - len(page))):
                 page += more
                 if len(page) == length:
@@ -135,9 +143,9 @@ async def examine(
     log: Log,
     subjects: Sequence[Subject],
     judge: Callable[[bytes], T],
-    oversized: Callable[[Digest], AsyncIterator[bytes]],
+    oversized: Callable[[Digest], AsyncIterator[bytes]] | None = None,
 ) -> dict[Digest, list[T]]:
-    """Judge each value of the subjects, checked against its digest. `oversized` cuts up one too large to hold."""
+    """Judge each value of the subjects, checked against its digest. `oversized` cuts up a very large one."""
     tasks = {digest: subject.task for subject in reversed(subjects) for digest in subject.values.values()}
     verdicts = defaultdict[Digest, list[T]](list)
     async for outcomes in log.blobs.check(tasks):
@@ -145,8 +153,8 @@ async def examine(
             if isinstance(stored, BlobError):
                 if await log.read(lambda session, task=tasks[digest]: log.state.index.task(session, task)):  # type: ignore[misc]
                     raise stored  # Its task was not erased meanwhile.
-            elif stored is None:
+            elif stored is None and oversized:
                 verdicts[digest] = [judge(part) async for part in oversized(digest)]
             else:
-                verdicts[digest] = [judge(stored)]
+                verdicts[digest] = [judge(stored or await log.blobs.get(digest))]
     return verdicts
