@@ -13,6 +13,7 @@ from blobstore.progress import Progress
 from blobstore.sql import Database, Session, read_settings
 from ledger.audit.consistency import given_checkpoint
 from ledger.audit.contents import ContentCheck
+from ledger.audit.finding.checking import check_text_index
 from ledger.audit.fingerprints import Inspector
 from ledger.audit.recent import RecentPass
 from ledger.audit.report import ALWAYS_UNPROVED, ProblemKind, VerifyReport
@@ -284,6 +285,8 @@ async def _run(log: Log, scan: _Pass | RecentPass, progress: Progress | None) ->
                 else:
                     group.start_soon(_check_structure, second, scan.report)
                     await _scan(log, snapshot, scan, progress)
+                    if scan.report.ok:  # The index is compared with the log and its tables, so they come first.
+                        await check_text_index(log, snapshot, scan.report)
             except IntegrityError as error:
                 scan.report.add("storage", str(error))
             except Exception as error:
@@ -323,6 +326,7 @@ async def verify(
         if not report.found("blob") or version == await log.database.read(_blob_version):
             break
 
+    text_is_sound = report.ok and not only_new
     chain = scan.chain
     trusted = Trusted(given_key, "the given key") if given_key else None
     if seen and (given_key is None or (chain and str(chain[0].key) == seen.first_key)):
@@ -349,9 +353,14 @@ async def verify(
             f"Every blob that {which} event refers to is present, whole, and has its recorded fingerprint."
         )
     if only_new:
-        report.not_proved.append(f"That the first {start} events, their blobs and the tables are still stored intact.")
+        report.not_proved.append(
+            f"That the first {start} events, their blobs, the tables and the index of text are still stored intact."
+        )
     elif not report.found("projection", "event", "storage"):
         report.proved.append("The tables of tasks and nodes agree with the log.")
-    report.not_proved.append("That the index of text hides no match: `search --scan` reads every value without it.")
+    if text_is_sound:
+        report.proved.append(
+            "The index of text hides no match: it has the words and files of each event that it covers."
+        )
     report.not_proved.append(ALWAYS_UNPROVED)
     return report
