@@ -1,17 +1,46 @@
 """Checking that the blobs that events refer to are there, whole, and have the fingerprints on record."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import DecodeError
 
 from blobstore import BlobError, BlobStore, Digest
-from ledger.audit.fingerprints import Inspector, Sound, Wanted, inspect
+from ledger.audit.inspector import Inspector
 from ledger.audit.report import MAX_PROBLEMS, ProblemKind, VerifyReport
 from ledger.errors import IntegrityError
-from ledger.log import Logged
+from ledger.log import Log, Logged
 from ledger.log.ids import TaskId
+from ledger.values import fingerprint_of_stored
 from ledger.workspace.reach import reachable
 
 _REMEMBERED = 100_000
 _STATED = {"input": "input_fingerprint", "output": "output_fingerprint"}
+
+Wanted = Mapping[Digest, bool]
+"""Blobs to check. Those mapped to True have their fingerprints taken as well."""
+Sound = dict[Digest, Digest | None]
+"""Blobs that were found whole, each with its fingerprint if that was wanted."""
+
+
+async def _inspect(blobs: BlobStore, wanted: Wanted) -> tuple[Sound, dict[Digest, BlobError]]:
+    sound: Sound = {}
+    errors = {}
+    async for outcomes in blobs.check(wanted):
+        for digest, outcome in outcomes.items():
+            if isinstance(outcome, BlobError):
+                errors[digest] = outcome
+            elif not wanted[digest]:
+                sound[digest] = None
+            else:
+                try:
+                    sound[digest] = fingerprint_of_stored(outcome or await blobs.get(digest), digest)
+                except (DecodeError, RecursionError, UnicodeDecodeError):
+                    sound[digest] = Digest(b"")
+    return sound, errors
+
+
+async def _sound_among(view: Log, wanted: Wanted) -> Sound:
+    return (await _inspect(view.blobs, wanted))[0]
 
 
 class ContentCheck:
@@ -37,7 +66,7 @@ class ContentCheck:
                 elif digest not in sound:
                     wanted.setdefault(digest, False)
         if inspector:
-            self._note(sound, vouched := await inspector.vouch(wanted))
+            self._note(sound, vouched := await inspector.ask(_sound_among, wanted) or {})
             wanted = {digest: both for digest, both in wanted.items() if digest not in vouched}
         errors = await self._read(sound, wanted)
         for logged in events:
@@ -64,7 +93,7 @@ class ContentCheck:
             self._unlisted += 1
 
     async def _read(self, sound: Sound, wanted: Wanted) -> dict[Digest, BlobError]:
-        found, errors = await inspect(self._blobs, wanted)
+        found, errors = await _inspect(self._blobs, wanted)
         self._note(sound, found)
         self._count += len(errors)
         return errors

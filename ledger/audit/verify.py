@@ -1,9 +1,8 @@
 """Verifying a whole ledger in one streaming pass over one snapshot. It writes nothing to the ledger."""
 
-import asyncio
-from collections import deque
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 
 import anyio
 
@@ -14,7 +13,7 @@ from blobstore.sql import Database, Session, read_settings
 from ledger.audit.consistency import given_checkpoint
 from ledger.audit.contents import ContentCheck
 from ledger.audit.finding.checking import check_text_index
-from ledger.audit.fingerprints import Inspector
+from ledger.audit.inspector import SharedWork
 from ledger.audit.recent import RecentPass
 from ledger.audit.report import ALWAYS_UNPROVED, ProblemKind, VerifyReport
 from ledger.audit.tables import TableCheck
@@ -38,12 +37,8 @@ from ledger.log.notes import Checkpoint, VerifierKey, format_note, open_checkpoi
 from ledger.log.segments import Segment
 from ledger.log.state import BLOCK_LEVEL, PROJECTIONS, read_watermark
 from ledger.log.witness import Sighting
-from ledger.worker import has_spare_core
 
 _PAGE = 2048
-WORTH_A_PROCESS = 16384
-_HANDED_OVER = 2
-"""Pages with the second process at once. While it has its fill, this one checks contents too."""
 _ATTEMPTS = 5
 _REBUILD = "; `nodeledger rebuild` mends that"
 
@@ -237,26 +232,15 @@ def _remembered(log: Log, session: Session) -> Sighting | None:
 async def _scan(log: Log, database: Database, scan: _Pass, progress: Progress | None) -> None:
     contents = ContentCheck(BlobStore(database, log.blobs.packs))
     await database.read(scan.begin)
-    inspector = Inspector(database, log.packs_url) if scan.total >= WORTH_A_PROCESS and has_spare_core() else None
-    handed_over: deque[asyncio.Task[None]] = deque()
-    try:
+    with closing(SharedWork(log, scan.total)) as work:
         while (events := await database.read(scan.page)) is not None:
-            while handed_over and handed_over[0].done():
-                await handed_over.popleft()
-            if inspector and len(handed_over) < _HANDED_OVER:
-                handed_over.append(asyncio.create_task(contents.check(events, inspector)))
-            else:
-                await contents.check(events)
+            await work.do(partial(contents.check, events))
             if progress:
                 progress(scan.report.events, scan.total)
-        while handed_over:
-            await handed_over.popleft()
-    finally:
-        for task in handed_over:
-            task.cancel()
-        if inspector:
-            inspector.close()
-    await database.read(lambda session: scan.finish(session, contents))
+        await work.finish()
+        await database.read(lambda session: scan.finish(session, contents))
+        if scan.report.ok:  # The index of text is compared with the log and its tables, so they come first.
+            await check_text_index(log, database, scan.report, work)
 
 
 async def _check_structure(database: Database, report: VerifyReport) -> None:
@@ -285,8 +269,6 @@ async def _run(log: Log, scan: _Pass | RecentPass, progress: Progress | None) ->
                 else:
                     group.start_soon(_check_structure, second, scan.report)
                     await _scan(log, snapshot, scan, progress)
-                    if scan.report.ok:  # The index is compared with the log and its tables, so they come first.
-                        await check_text_index(log, snapshot, scan.report)
             except IntegrityError as error:
                 scan.report.add("storage", str(error))
             except Exception as error:

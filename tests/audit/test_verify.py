@@ -10,7 +10,7 @@ from msgspec import msgpack
 import ledger
 from blobstore.compression import compress, decompress
 from blobstore.frames import Frame, build_frame, read_frame
-from ledger.audit.fingerprints import Inspector
+from ledger.audit.inspector import Inspector
 from ledger.log import segments
 from ledger.log.events import Erased, decode_event, encode_event, new_event
 from ledger.log.ids import ERASURES
@@ -158,35 +158,41 @@ os._exit(0)
 
 
 @pytest.fixture
-def vouched(monkeypatch):
-    """Use a second process for any ledger, and collect how many blobs it vouches for."""
-    counts, vouch = [], Inspector.vouch
+def answers(monkeypatch):
+    """Use a second process for any ledger, and collect what it answers."""
+    given, ask = [], Inspector.ask
 
-    async def counting(self, wanted):
-        counts.append(len(sound := await vouch(self, wanted)))
-        return sound
+    async def listening(self, question, subject):
+        given.append(answer := await ask(self, question, subject))
+        return answer
 
-    monkeypatch.setattr(Inspector, "vouch", counting)
-    monkeypatch.setattr("ledger.audit.verify.WORTH_A_PROCESS", 0)
-    monkeypatch.setattr("ledger.audit.verify.has_spare_core", lambda: True)
-    return counts
+    monkeypatch.setattr(Inspector, "ask", listening)
+    monkeypatch.setattr("ledger.audit.inspector.WORTH_A_PROCESS", 0)
+    monkeypatch.setattr("ledger.audit.inspector.has_spare_core", lambda: True)
+    return given
 
 
-def test_a_second_process_checks_contents(url, vouched):
+def test_a_second_process_checks_contents_and_the_index_of_text(url, answers):
     fill(url)
     with ledger.open(url) as led:
         led.trace("beta").add_node({"type": "large"}, random.Random(1).randbytes(2_000_000))
+        assert led.search("beta result")
     report = verify(url)
-    assert report.ok and sum(vouched) == report.blobs > 80
+    *contents, text = answers
+    assert report.ok and sum(map(len, contents)) == report.blobs > 80 and text is True
 
 
 @pytest.mark.parametrize("dies", [False, True])
-def test_a_second_process_hides_no_fault(sqlite_url, filled, vouched, monkeypatch, dies):
+def test_a_second_process_hides_no_fault(sqlite_url, filled, answers, monkeypatch, dies):
     if dies:
         monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with ledger.open(sqlite_url) as led:
+        assert led.search("beta result")
+    sql(sqlite_url, "DELETE FROM text_terms WHERE term = ?", b"beta")
+    assert kinds(sqlite_url) == {"projection"}
     edit_blob(sqlite_url, b'"the beta result"', b'"the beta resulT"')
     assert faults(sqlite_url) == {("blob", 5, "beta")}
-    assert bool(sum(vouched)) is not dies
+    assert any(answers) is not dies
 
 
 def test_a_removed_task_fails(sqlite_url, filled):

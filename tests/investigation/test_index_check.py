@@ -7,6 +7,7 @@ from msgspec import json
 
 from ledger.audit.finding import indexing, words
 from ledger.audit.finding.checking import check_text_index
+from ledger.audit.inspector import SharedWork
 from ledger.audit.report import VerifyReport
 from ledger.projections.text import BLOCK, pack
 from tests.investigation.test_search import TEXTS, found, pad
@@ -16,7 +17,7 @@ async def problems(led):
     report = VerifyReport(events=await led.log.read(lambda _: led.log.state.size))
     snapshot = led.log.database.frozen()
     try:
-        await check_text_index(led.log, snapshot, report)
+        await check_text_index(led.log, snapshot, report, SharedWork(led.log, 0))
     finally:
         await snapshot.aclose()
     return report.problems

@@ -10,6 +10,7 @@ from blobstore import Digest
 from ledger.audit.investigation.graph import LoadedTask
 from ledger.log.ids import NodeId, parse_id
 from ledger.log.index import FAULTY
+from ledger.projections.callers import callers_of
 from ledger.projections.tree import Node, TaskTree
 from ledger.trace.task import Task, Values
 
@@ -111,10 +112,7 @@ class Calls:
 
     def around(self, node: Node) -> list[Node]:
         """Return the node and the calls of its task that enclose it, innermost first."""
-        chain = {node: None}
-        while node.call.caller in self.by_id and (node := self.by_id[node.call.caller]) not in chain:
-            chain[node] = None
-        return list(chain)
+        return [node, *callers_of(node, self.by_id)]
 
 
 _KEPT: WeakKeyDictionary[TaskTree, Calls] = WeakKeyDictionary()

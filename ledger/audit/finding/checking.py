@@ -7,6 +7,7 @@ from blobstore import BlobError
 from blobstore.sql import Database, Session
 from ledger.audit.finding.indexing import UNINDEXED, Postings, postings_between
 from ledger.audit.finding.likeness import FILE_MARK
+from ledger.audit.inspector import Inspector, SharedWork
 from ledger.audit.report import VerifyReport
 from ledger.errors import IntegrityError
 from ledger.log import Log
@@ -15,21 +16,37 @@ from ledger.projections.text import BLOCK, Events, between, look_up, offsets, ro
 _REBUILD = "; `nodeledger rebuild` mends that"
 
 
-async def check_text_index(log: Log, snapshot: Database, report: VerifyReport) -> None:
+async def check_text_index(log: Log, snapshot: Database, report: VerifyReport, work: SharedWork) -> None:
     """Add to `report` each way in which the index differs from a log and tables that were found sound."""
     view = Log(snapshot, log.packs_url, log.custody.keyring)
+
+    async def check(block: tuple[int, int], inspector: Inspector | None) -> None:
+        is_vouched_for = await inspector.ask(_is_sound, block) if inspector else False
+        if not is_vouched_for:
+            await _check_block(view, *block, report)
+
     try:
-        for block, stop in (await snapshot.read(partial(_indexed_blocks, report))).items():
-            async for postings in postings_between(view, block * BLOCK, stop):
-                if postings.error:
-                    raise postings.error
-                await snapshot.read(partial(_compare, report, postings, stop))
+        for block in (await snapshot.read(partial(_indexed_blocks, report))).items():
+            await work.do(partial(check, block))
+        await work.finish()
     except BlobError as error:
         report.add("blob", str(error))
     except IntegrityError as error:
         report.add("projection", f"the index of text cannot be read: {error}{_REBUILD}")
     finally:
         await view.blobs.packs.aclose()
+
+
+async def _check_block(view: Log, block: int, stop: int, report: VerifyReport) -> None:
+    async for postings in postings_between(view, block * BLOCK, stop):
+        if postings.error:
+            raise postings.error
+        await view.database.read(partial(_compare, report, postings, stop))
+
+
+async def _is_sound(view: Log, block: tuple[int, int]) -> bool:
+    await _check_block(view, *block, report := VerifyReport())
+    return report.ok
 
 
 def _indexed_blocks(report: VerifyReport, session: Session) -> dict[int, int]:

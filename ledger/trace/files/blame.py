@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from ledger.errors import InvalidInputError, LimitError
 from ledger.log.events import Kind
+from ledger.projections.callers import callers_of
 from ledger.projections.tree import Node, NodeRef, TaskTree
 from ledger.trace.base import PathName
 from ledger.trace.files.contents import find_file
@@ -140,7 +141,4 @@ class Origins:
 
     def _with_callers(self, node: Node) -> list[Node]:
         """A tool that names no model ran for that of the nearest call around it."""
-        chain = [node]
-        while node.call.caller and (caller := self._tree.by_id.get(node.call.caller)) and caller not in chain:
-            chain.append(node := caller)
-        return chain
+        return [node, *callers_of(node, self._tree.by_id)]
