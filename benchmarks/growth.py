@@ -97,11 +97,12 @@ async def verify(url: Path) -> dict[str, float]:
         start = time.perf_counter()
         report = await led.verify()
         assert report.ok, report.problems
-    return {"rate": report.events / (time.perf_counter() - start), "memory": peak_megabytes()}
+    memory = peak_megabytes() + peak_megabytes(resource.RUSAGE_CHILDREN)
+    return {"rate": report.events / (time.perf_counter() - start), "memory": memory}
 
 
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+def peak_megabytes(who: int = resource.RUSAGE_SELF) -> float:
+    return resource.getrusage(who).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def in_new_process(*arguments: object) -> str:
@@ -123,8 +124,9 @@ def run(quick: bool) -> Iterator[Row]:
         yield Row(f"{name}, {at}", "ms", large[name], beside, small[name], 0.5)
     yield Row(f"Peak memory of those reads, {at}", "MB", large["memory"], "the target", 300, 1)
     yield Row(f"First text search, which indexes all {at}", "s", indexing[1], beside, indexing[0])
-    yield Row(f"Verification, {at}", "events/s", checked[1]["rate"], beside, checked[0]["rate"], higher_is_better=True)
-    yield Row(f"Peak memory of verification, {at}", "MB", checked[1]["memory"], "the target", 300, 1)
+    work = f"Verification with the text index, {at}"
+    yield Row(work, "events/s", checked[1]["rate"], beside, checked[0]["rate"], higher_is_better=True)
+    yield Row(f"Peak memory of that, both processes, {at}", "MB", checked[1]["memory"], "the target", 300, 1)
 
 
 if __name__ == "__main__":
