@@ -92,7 +92,7 @@ def run(quick: bool) -> Iterator[Row]:
         yield Row(f"{work}: run", "s", mine["run"], "SqliteSaver", peer["run"], faster)
         yield Row(f"{work}: get_state", "ms", mine["read"] * 1000, "SqliteSaver", peer["read"] * 1000, 1)
         yield Row(
-            f"{work}: first get_state after opening", "ms", mine["cold"] * 1000, "SqliteSaver", peer["cold"] * 1000
+            f"{work}: first get_state after opening", "ms", mine["cold"] * 1000, "SqliteSaver", peer["cold"] * 1000, 1
         )
         yield Row(f"{work}: disk", "× unique bytes", mine["disk"], "SqliteSaver", peer["disk"], peer["disk"] / 1.5)
         yield Row(

@@ -18,11 +18,12 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, RootModel, SecretStr
 
 import ledger
 from benchmarks.harness import text
 from blobstore.compression import decompress
+from ledger.audit.upkeep.policies import LegalHoldError
 from ledger.errors import InvalidInputError, ReplayError
 from ledger.integrations.langgraph import LedgerSaver, records
 from tests.integrations.graphs import Holder, chat, history, holder, order, reducers, review, thread
@@ -142,14 +143,15 @@ def test_changing_what_was_read_does_not_change_the_thread(sqlite_url):
 
 
 @pytest.mark.parametrize("reducer", ["add_messages", "delta"])
-def test_each_message_is_stored_once(sqlite_url, reducer):
+def test_a_message_is_stored_when_it_is_written_and_once_more_in_a_page(sqlite_url, reducer):
     with ledger.open(sqlite_url) as led:
         chat(LedgerSaver(led), reducers()[reducer], lambda count: f"turn{count} {text(count)}", until=100).invoke(
             {"messages": []}, thread(), durability="sync"
         )
         assert [node.name for node in led.search(text="turn50")] == ["talk"]
     stored = b"".join(decompress(body) for (body,) in sql(sqlite_url, "SELECT body FROM frames"))
-    assert [stored.count(b'"content":"turn%d ' % number) for number in (0, 50, 99)] == [1, 1, 1]
+    copies = [stored.count(b'"content":"turn%d ' % number) for number in range(100)]
+    assert set(copies[:50]) == {2} and set(copies) <= {1, 2}
 
 
 def test_state_is_masked_and_comes_back_exactly(sqlite_url, cli):
@@ -189,6 +191,29 @@ def test_the_types_that_langgraph_supports_come_back(sqlite_url):
     assert holder(LedgerSaver(sqlite_url)).get_state(thread()).values == {"value": value}
 
 
+def test_models_that_look_alike_come_back_each_as_it_was(sqlite_url):
+    class Open(BaseModel, extra="allow"):
+        count: int = 0
+        held: object = None
+        _note: str | None = None
+
+    class Names(RootModel[list[str]]):
+        pass
+
+    noted = Open(count=1)
+    noted._note = "kept"
+    value = [Open(), Open(count=0), Open(count=1), Open(count=2, more=[1]), Open(count=3, more=[1]), noted]
+    value += [Open(held=(1,)), Open(held=[1]), Open(held="$5 for ann@example.com"), Names(["a"]), Names(["b"])]
+    value += [AIMessage("one"), AIMessage("two"), AIMessage("three", id="3"), AIMessage("$type", extra=1)]
+    holder(LedgerSaver(sqlite_url)).invoke({"value": value}, thread())
+    saver = LedgerSaver(sqlite_url)
+    for _ in range(2):
+        found = saver.get(thread())["channel_values"]["value"]
+        assert [(type(each), each.__getstate__(), vars(each)) for each in found] == [
+            (type(each), each.__getstate__(), vars(each)) for each in value
+        ]
+
+
 def test_a_class_outside_the_allow_list_is_named_and_not_built(sqlite_url):
     holder(LedgerSaver(sqlite_url)).invoke({"value": order()}, thread())
     strict = LedgerSaver(sqlite_url, serde=JsonPlusSerializer(allowed_msgpack_modules=None))
@@ -226,6 +251,18 @@ def test_deleting_a_thread_erases_it_and_nothing_else(sqlite_url):
         writer.put(last.config, last.checkpoint, last.metadata, {})  # A graph that was still running.
         assert deleter.get(thread()) == last.checkpoint
         assert led.verify().ok
+
+
+def test_threads_deleted_before_a_held_one_are_gone_for_good(sqlite_url):
+    with ledger.open(sqlite_url) as led:
+        saver = LedgerSaver(led)
+        for name in ("first", "second", "held"):
+            holder(saver).invoke({"value": f"zebra {name}"}, thread(name))
+        led.hold("held", reason="a dispute")
+        with pytest.raises(LegalHoldError):
+            saver.prune(["first", "absent", "second", "held"], strategy="delete")
+        stored = everything_stored(sqlite_url)
+        assert [name for name in ("first", "second", "held") if f"zebra {name}".encode() in stored] == ["held"]
 
 
 @pytest.mark.parametrize("reducer", reducers())

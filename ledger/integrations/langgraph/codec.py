@@ -1,6 +1,7 @@
 """Graph state in the ledger's own encoding, with classes admitted by LangGraph's allow-list."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -8,15 +9,27 @@ from typing import Any
 from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptRef, _TranscriptWrite
-from msgspec import msgpack
+from msgspec import Raw, Struct, json, msgpack
 
 from ledger.errors import InvalidInputError, ReplayError
+from ledger.integrations.langgraph.stamps import Stamp, build_model, can_be_stamped, has_tags, stamp_of
 from ledger.values import ClassRegistry, Masker, Originals, StoredObject, decode, encode, registered
 from ledger.values.classes import class_name
 
 _SERIALIZED = "langgraph.serialized"
 _SEND = "langgraph.types.Send"
 _SAFE = {".".join(path): path for path in SAFE_MSGPACK_TYPES}
+_MODEL = b'{"$type":"model",'
+_MOULDS = 1024
+
+
+class _Model(Struct, rename={"name": "class"}, gc=False):
+    name: str
+    value: dict[str, Any]
+    state: Raw = Raw()
+
+
+_parse_model = json.Decoder(_Model).decode
 
 
 def serialized(data: bytes) -> StoredObject:
@@ -58,6 +71,7 @@ class Codec(ClassRegistry):
         self.serde = serde
         self._allowed = serde._allowed_msgpack_modules
         self._missing = ""
+        self._moulds: dict[tuple[Any, ...], tuple[type, frozenset[str], bool]] = {}
 
     def get(self, name: str) -> Any:
         if name == _SERIALIZED:
@@ -76,7 +90,7 @@ class Codec(ClassRegistry):
             )
         return encoded.blob.data
 
-    def decode(self, data: bytes, originals: Originals) -> Any:
+    def decode(self, data: bytes, originals: Mapping[str, bytes]) -> Any:
         try:
             return decode(data, originals, classes=self, strict=True)
         except ReplayError as error:
@@ -87,6 +101,24 @@ class Codec(ClassRegistry):
                 f"a checkpoint holds a {name}, which is not known or not allowed here: import the class and pass "
                 "it to ledger.register(). If it was renamed or moved, bring the old name back"
             ) from error
+
+    def decode_item(self, data: bytes, originals: Mapping[str, bytes]) -> tuple[Any, Stamp | None]:
+        """Return a value and its stamp. Messages differ only in their fields, so one stands as a mould for the rest."""
+        is_flat = data.startswith(_MODEL) and not has_tags(data, len(_MODEL)) and b"[masked:" not in data
+        if is_flat:
+            stored = _parse_model(data)
+            shape = stored.name, bytes(stored.state), *stored.value
+            if mould := self._moulds.get(shape):
+                kind, given, has_extra = mould
+                value = build_model(kind, given, stored.value, {} if has_extra else None, None)
+                return value, stamp_of(value)
+        value = self.decode(data, originals)
+        stamp = stamp_of(value) if can_be_stamped(data) else None
+        if is_flat and stamp and stamp[2] is not None and len(self._moulds) < _MOULDS:
+            extra, private = value.__pydantic_extra__, value.__pydantic_private__
+            if not extra and private is None and list(vars(value)) == list(stored.value):
+                self._moulds[shape] = type(value), stamp[2], extra is not None
+        return value, stamp
 
     def _admit(self, name: str) -> type | None:
         if name in _SAFE:  # The only imports are those on LangGraph's own fixed list.

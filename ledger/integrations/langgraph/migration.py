@@ -21,7 +21,7 @@ from ledger.errors import InvalidInputError
 from ledger.integrations.langgraph.codec import named_classes, serialized
 from ledger.integrations.langgraph.reading import standing_writes
 from ledger.integrations.langgraph.saver import LedgerSaver
-from ledger.integrations.langgraph.thread import space_of
+from ledger.integrations.langgraph.timeline import space_of
 
 _REMEMBERED = 16384
 _READABLE = ("msgpack", "json", "null", "bytes", "bytearray")
@@ -96,7 +96,7 @@ def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Callable
             for key in own_keys:
                 _, namespace, identifier = key
                 address = space_of(namespace), identifier
-                if address in thread.checkpoints:
+                if thread.timeline.get(address):
                     migrated.present += 1
                 else:
                     parent, metadata, *stored = connection.execute(checkpoint_at, key).fetchone()
@@ -106,7 +106,7 @@ def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Callable
                             raise ValueError(f"it calls itself {checkpoint['id']}")
                     thread.put(saver.codec, namespace, parent, checkpoint, cast(CheckpointMetadata, metadata))
                     migrated.checkpoints += 1
-                known = standing_writes(thread, address)
+                known = standing_writes(thread.timeline, address)
                 rows = [row for row in connection.execute(writes_at, key) if (row[0], row[2]) not in known]
                 for (task, task_path), own_rows in groupby(rows, lambda row: row[:2]):
                     with _reading(key):

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, PendingWrite, writes_sort_key
 
 from ledger.integrations.langgraph.codec import Codec
-from ledger.integrations.langgraph.records import Cell, Record, channel_of
-from ledger.integrations.langgraph.thread import Address, Saved, Thread, versions_seen
+from ledger.integrations.langgraph.records import Cell, Record
+from ledger.integrations.langgraph.thread import Thread, versions_seen
+from ledger.integrations.langgraph.timeline import Address, Saved, Timeline
 
 if TYPE_CHECKING:
     from langchain_core.runnables import RunnableConfig
@@ -17,8 +18,8 @@ def config_of(thread_id: Any, namespace: str, identifier: str) -> "RunnableConfi
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": identifier}}
 
 
-def read_metadata(thread: Thread, saved: Saved, codec: Codec) -> dict[str, Any]:
-    metadata: dict[str, Any] = codec.decode(thread.records.get(saved.record).about, thread.originals)["metadata"]
+def read_metadata(timeline: Timeline, saved: Saved, codec: Codec) -> dict[str, Any]:
+    metadata: dict[str, Any] = codec.decode(timeline.records.get(saved.record).about, timeline.originals)["metadata"]
     return metadata
 
 
@@ -34,12 +35,13 @@ def matches(metadata: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
 
 
 def read_checkpoint(thread: Thread, saved: Saved, codec: Codec, *, continued: bool = False) -> CheckpointTuple:
-    records = thread.records
+    timeline, records = thread.timeline, thread.timeline.records
     record = records.get(saved.record)
-    about, namespace, parent = codec.decode(record.about, thread.originals), *map(record.layout.get, ("ns", "parent"))
+    about, namespace, parent = codec.decode(record.about, timeline.originals), *map(record.layout.get, ("ns", "parent"))
     checkpoint = about["checkpoint"]
+    checkpoint["id"] = saved.address[1]
     checkpoint["channel_values"] = {
-        channel_of(cell): records.value(record, cell, codec, continued=continued) for cell in record.layout["cells"]
+        cell.channel: records.value(record, cell, codec, continued=continued) for cell in record.cells
     }
     saved.seen = versions_seen(checkpoint)
     return CheckpointTuple(
@@ -47,53 +49,53 @@ def read_checkpoint(thread: Thread, saved: Saved, codec: Codec, *, continued: bo
         checkpoint,
         about["metadata"],
         config_of(thread.name, str(namespace), parent) if parent else None,
-        _read_writes(thread, saved.address, codec),
+        _read_writes(timeline, saved.address, codec),
     )
 
 
-def standing_writes(thread: Thread, address: Address) -> dict[tuple[str, int], tuple[Record, Cell]]:
+def standing_writes(timeline: Timeline, address: Address) -> dict[tuple[str, int], tuple[Record, Cell]]:
     """By task and index. The first write stands, but a later error, interrupt or answer replaces an earlier one."""
     standing: dict[tuple[str, int], tuple[Record, Cell]] = {}
-    for _, name in sorted(thread.writes.get(address, {}).items()):
-        record = thread.records.get(name)
-        for index, cell in zip(record.layout["indexes"], record.layout["cells"], strict=True):
+    for record in map(timeline.records.get, timeline.writes(address)):
+        for index, cell in zip(record.layout["indexes"], record.cells, strict=True):
             if index < 0 or (record.layout["task"], index) not in standing:
                 standing[record.layout["task"], index] = record, cell
     return standing
 
 
 def _read_writes(
-    thread: Thread, address: Address, codec: Codec, channels: Collection[str] | None = None
+    timeline: Timeline, address: Address, codec: Codec, channels: Collection[str] | None = None
 ) -> list[PendingWrite]:
-    standing = standing_writes(thread, address).items()
+    standing = standing_writes(timeline, address).items()
     return [
-        (task, channel_of(cell), thread.records.value(record, cell, codec))
+        (task, cell.channel, timeline.records.value(record, cell, codec))
         for (task, _), (record, cell) in sorted(
             standing, key=lambda write: writes_sort_key(write[1][0].layout["path"], *write[0])
         )
-        if channels is None or channel_of(cell) in channels
+        if channels is None or cell.channel in channels
     ]
 
 
 def read_history(
-    thread: Thread, saved: Saved | None, channels: Sequence[str], codec: Codec
+    timeline: Timeline, saved: Saved | None, channels: Sequence[str], codec: Codec
 ) -> dict[str, DeltaChannelHistory]:
     """Walk back to each channel's last stored value. Hidden checkpoints count, so pruning never empties a channel."""
-    records, remaining = thread.records, set(channels)
+    records, remaining = timeline.records, set(channels)
     histories: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
-    for _ in thread.checkpoints:  # The bound ends a loop of parents.
-        if saved is None or not remaining:
+    visited: set[Address] = set()  # Parents can form a loop.
+    while saved is not None and remaining:
+        visited.add(saved.address)
+        parent = records.get(saved.record).layout["parent"]
+        saved = timeline.get((saved.address[0], parent)) if parent else None
+        if saved is None or saved.address in visited:
             break
-        saved = thread.checkpoints.get((saved.address[0], records.get(saved.record).layout["parent"]))
-        if saved is None:
-            break
-        for write in reversed(_read_writes(thread, saved.address, codec, remaining)):
+        for write in reversed(_read_writes(timeline, saved.address, codec, remaining)):
             histories[write[1]]["writes"].append(write)
         record = records.get(saved.record)
-        for cell in record.layout["cells"]:
-            if (channel := channel_of(cell)) in remaining:
-                remaining.remove(channel)
-                histories[channel]["seed"] = records.value(record, cell, codec, continued=True)
+        for cell in record.cells:
+            if cell.channel in remaining:
+                remaining.remove(cell.channel)
+                histories[cell.channel]["seed"] = records.value(record, cell, codec, continued=True)
     for history in histories.values():
         history["writes"].reverse()
     return histories

@@ -1,101 +1,139 @@
-"""The values of one thread, each stored once.
+"""The values of one thread, as they are stored and read back.
 
 A checkpoint, or the writes of one graph task, is one blob: a *record*. Its `new` holds the values and list elements
 that the thread has not stored before, and its `layout.cells` say what each channel holds:
 
-    {channel: value}                     a small scalar
-    [channel, "value" | "field", place]  one item. A "field" is `{channel: value}`, which masking needs to see
-    [channel, form, base, parts]         a "list", a DeltaChannel's "snapshot", or a "dict" as a list of `{key: value}`
+    {channel: value}                    a small scalar
+    [channel, "value" | "field"]        one item. A "field" is `{channel: value}`, which masking needs to see
+    [channel, form]                     a "list", a DeltaChannel's "snapshot", or a "dict" as a list of `{key: value}`
 
-A place is an index into this record's `new`, or `[record, index]`. A part is a place, or `[start, stop]` of the list
-that the record `base` has in the same channel. A record is named by the start of its digest.
+`sources` has `[base, parts]` for each cell but the scalars. A part is an index into this record's `new`,
+`[record, start, stop]` of another's, or `[start, stop]` of the list that the record `base` has in the same channel.
+A *page* is a record with only `new`: one large value, or small ones that were gathered from many records.
+
+A recent record is named by the start of its digest, and an older one by all of it, so that its event is not needed.
+`sealed` lists blobs that have the originals of masked text.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from msgspec import Raw, Struct, json
 
-from blobstore import Blob, Digest
+from blobstore import Digest
 from ledger.bridge import run_blocking
 from ledger.errors import IntegrityError
-from ledger.integrations.langgraph.codec import Codec, refuse_transcripts
-from ledger.integrations.langgraph.stamps import Stamp, can_be_stamped, copy_from, stamp_of, starts_with
+from ledger.integrations.langgraph.codec import Codec
+from ledger.integrations.langgraph.sealed import Sealed
+from ledger.integrations.langgraph.stamps import Stamp, copy_from
 from ledger.trace.task import Task
-from ledger.values import Encoded, Originals, decode, fingerprint_of_stored
+from ledger.values import decode
 
-Cell = dict[str, Any] | list[Any]
-_SHORT = 64
-_MANY_KEYS = 8
-_LARGE = 32 * 1024
-"""A value of this size gets a blob of its own, so that reading the lists around it does not load it."""
-_MOST_LARGE = 64
+Part = int | list[Any]
+Source = tuple[str | None, list[Part]]
+_SHORT_NAME = 12
+_RECENT = 96
 _READ_AHEAD = (8, 1024)
 _MEMORY = 64 * 2**20
 _ENTRY_COST = 200
-
-
-def name_of(digest: Digest) -> str:
-    return digest[:12].hex()
-
-
-def channel_of(cell: Cell) -> str:
-    return str(next(iter(cell)))
 
 
 class Item(Struct, eq=False, gc=False):
     """One value or list element, as it is stored."""
 
     data: bytes
-    home: tuple[str, int] | None = None
+    home: Digest | None = None
     """Set only once it is durable."""
+    index: int = 0
     stamp: Stamp | None = None
+    tokens: tuple[str, ...] | None = None
 
 
-class Record(NamedTuple):
-    name: str
-    new: list[Item]
-    layout: dict[str, Any]
-    about: bytes
+class Cell(NamedTuple):
+    channel: str
+    form: str
+    content: Any
+    """A scalar itself, or else a `Source`."""
 
 
-class _Stored(Struct):
+def _scalar(entry: tuple[str, Any]) -> Cell:
+    return Cell(entry[0], "scalar", entry[1])
+
+
+class Stored(Struct, omit_defaults=True):
     new: list[Raw]
-    layout: Raw = Raw(b"{}")
-    about: Raw = Raw(b"null")
+    layout: Raw = Raw()
+    sources: list[Source] = []
+    about: Raw = Raw()
+    sealed: list[str] = []
 
 
-_parse = json.Decoder(_Stored).decode
+_parse = json.Decoder(Stored).decode
+
+
+class Record:
+    def __init__(self, digest: Digest, new: list[Item], stored: Stored, originals: Sealed) -> None:
+        self.digest, self.new, self.about = digest, new, bytes(stored.about)
+        self._layout, self._sources, self._originals = bytes(stored.layout), stored.sources, originals
+
+    @property
+    def is_page(self) -> bool:
+        return not self._layout
+
+    @cached_property
+    def layout(self) -> dict[str, Any]:
+        layout: dict[str, Any] = decode(self._layout, self._originals)
+        return layout
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        sources = iter(self._sources)
+        return [
+            Cell(cell[0], cell[1], next(sources)) if type(cell) is list else _scalar(*cell.items())
+            for cell in self.layout["cells"]
+        ]
 
 
 class Listing(NamedTuple):
     """A list that later ones can be written as changes to."""
 
-    record: str
+    record: Digest | None
     items: list[Item]
-    depth: int
+    reads: int = 0
+    """How many records must be read to bring it up from where it was last written in full."""
+    full_reads: int = 0
+    """How many it took then."""
     stamps: Sequence[Stamp | None] = ()
+
+
+def borrowed(parts: Iterable[Part]) -> list[str]:
+    """Return the other records that these parts take items from."""
+    return [part[0] for part in parts if type(part) is list and type(part[0]) is str]
 
 
 class Records:
     """Reads a thread's records as they are needed, and remembers their items. The caller holds the thread's lock."""
 
-    def __init__(self, task: Task, originals: Originals) -> None:
-        self.task, self.originals = task, originals
-        self._digests: dict[str, Digest] = {}
-        self._order: list[str] = []
-        self._places: dict[str, int] = {}
+    def __init__(self, task: Task, originals: Sealed, read_further: Callable[[], bool]) -> None:
+        self.task, self.originals, self._read_further = task, originals, read_further
+        self._named: dict[str, Digest] = {}
+        self._positions: dict[Digest, int] = {}
+        self._at: dict[int, Digest] = {}
+        self._newest = 0
         self._window = _READ_AHEAD[0]
         self._limit = _MEMORY
         self._forget()
 
     def _forget(self) -> None:
         self.size = 0
-        self.loaded: dict[str, Record] = {}
+        self.loaded: dict[Digest, Record] = {}
         self.by_data: dict[bytes, Item] = {}
         self.by_stamp: dict[Stamp | None, Item] = {}
         self.recent: dict[tuple[str, str], Listing] = {}
+        self._unindexed: list[Record] = []
+        self._stamped: list[Item] = []
 
     def begin(self) -> None:
         """Call it between operations: it may drop what is in memory."""
@@ -106,42 +144,55 @@ class Records:
             if self.size > self._limit:
                 self._forget()
 
-    def announce(self, digest: Digest, *, large: bool = False) -> str:
-        name = name_of(digest)
-        if name not in self._digests:
-            self._digests[name] = digest
-            if not large:
-                self._places[name] = len(self._order)
-                self._order.append(name)
-        return name
+    def index(self) -> None:
+        """Bring `by_data` and `by_stamp` up to date. Only a writer needs them."""
+        for record in self._unindexed:
+            for item in record.new:
+                if record.is_page or item.data not in self.by_data:
+                    self.by_data[item.data] = item
+        self.by_stamp.update({item.stamp: item for item in self._stamped})
+        self._unindexed, self._stamped = [], []
 
-    def get(self, name: str) -> Record:
+    def announce(self, digest: Digest, position: int, *, page: bool = False) -> None:
+        self._named[digest[:_SHORT_NAME].hex()], self._positions[digest] = digest, position
+        self._newest = max(self._newest, position)
+        if not page:
+            self._at[position] = digest
+
+    def is_recent(self, digest: Digest) -> bool:
+        return self._positions.get(digest, -_RECENT) > self._newest - _RECENT
+
+    def name_of(self, digest: Digest) -> str:
+        return (digest[:_SHORT_NAME] if self.is_recent(digest) else digest).hex()
+
+    def _digest_of(self, name: str) -> Digest:
+        if len(name) > 2 * _SHORT_NAME:
+            return Digest(bytes.fromhex(name))
+        while name not in self._named:
+            if not self._read_further():
+                raise IntegrityError(f"a checkpoint of task {self.task.name} refers to a value that the task lacks")
+        return self._named[name]
+
+    def get(self, digest: Digest) -> Record:
         """Readers go back through the thread, so a miss also reads ever more of the records around this one."""
-        if name not in self.loaded:
-            place = self._places.get(name, 0)
-            self.load([name, *self._order[max(place - self._window, 0) : place + 2]])
+        if digest not in self.loaded:
+            at = self._positions.get(digest, -2)
+            self._load([digest, *filter(None, map(self._at.get, range(at - self._window, at + 2)))])
             self._window = min(self._window * 4, _READ_AHEAD[1])
-        return self.loaded[name]
+        return self.loaded[digest]
 
-    def load(self, names: Iterable[str]) -> None:
-        wanted = set(names).difference(self.loaded)
-        if not wanted:
-            return
-        if not wanted <= self._digests.keys():
-            raise IntegrityError(f"a checkpoint of task {self.task.name} refers to a value that the task does not have")
-        found = run_blocking(self.task.storage.blobs.get_many([self._digests[name] for name in wanted]))
-        for digest, data in found.items():
-            stored = _parse(data)
-            new = [Item(bytes(item)) for item in stored.new]
-            self.keep(Record(name_of(digest), new, decode(bytes(stored.layout), self.originals), bytes(stored.about)))
+    def _load(self, digests: Iterable[Digest]) -> None:
+        if wanted := [digest for digest in digests if digest not in self.loaded]:
+            for digest, data in run_blocking(self.task.storage.blobs.get_many(wanted)).items():
+                stored = _parse(data)
+                new = [Item(bytes(item), digest, index) for index, item in enumerate(stored.new)]
+                self.originals.leads.update(Digest(bytes.fromhex(name)) for name in stored.sealed)
+                self.keep(Record(digest, new, stored, self.originals), len(data))
 
-    def keep(self, record: Record) -> None:
-        for index, item in enumerate(record.new):
-            item.home = record.name, index
-            record.new[index] = self.by_data.setdefault(item.data, item)
-            self.size += len(item.data) + _ENTRY_COST
-        self.loaded[record.name] = record
-        self.size += len(record.about) + 4 * _ENTRY_COST
+    def keep(self, record: Record, size: int) -> None:
+        self.loaded[record.digest] = record
+        self._unindexed.append(record)
+        self.size += size + _ENTRY_COST * (len(record.new) + 4)
 
     def recognise(self, stamp: Stamp, item: Item) -> None:
         self.by_stamp[stamp], item.stamp = item, item.stamp or stamp
@@ -154,162 +205,57 @@ class Records:
 
     def value(self, record: Record, cell: Cell, codec: Codec, *, continued: bool = False) -> Any:
         """Return a fresh copy of what a cell holds. If `continued`, the next checkpoint will probably follow it."""
-        if isinstance(cell, dict):
-            return next(iter(cell.values()))
-        channel, form = cell[0], cell[1]
-        if form in ("value", "field"):
-            self._load_places([cell[2]])
-            value = self._copy(self._item(record, cell[2]), codec)
-            return value if form == "value" else value[channel]
-        listing = self._listing(record, cell)
+        channel, form, content = cell
+        if form == "scalar":
+            return content
+        is_whole = form in ("value", "field")
+        listing = self._follow([(record, content[1])]) if is_whole else self._listing(record, cell)
+        values = [copy_from(item.stamp) if item.stamp else self._decode(item, codec) for item in listing.items]
+        if is_whole:
+            return values[0] if form == "value" else values[0][channel]
         if continued:
             self.offer(record.layout["ns"], channel, listing)
-        values = [self._copy(item, codec) for item in listing.items]
         if form == "dict":
             return {key: value for entry in values for key, value in entry.items()}
         return values if form == "list" else _DeltaSnapshot(values)
 
-    def _copy(self, item: Item, codec: Codec) -> Any:
-        if item.stamp is not None:
-            return copy_from(item.stamp)
-        value = codec.decode(item.data, self.originals)
-        if can_be_stamped(item.data) and (stamp := stamp_of(value)):
-            self.recognise(stamp, item)
+    def _decode(self, item: Item, codec: Codec) -> Any:
+        value, item.stamp = codec.decode_item(item.data, self.originals)
+        if item.stamp:
+            self._stamped.append(item)
+            self.size += len(item.data) + 2 * _ENTRY_COST
         return value
 
-    def _load_places(self, parts: Iterable[Any]) -> None:
-        self.load(part[0] for part in parts if type(part) is list and type(part[0]) is str)
-
-    def _item(self, record: Record, place: Any) -> Item:
-        return record.new[place] if type(place) is int else self.loaded[place[0]].new[place[1]]
-
-    def _listing(self, record: Record, cell: list[Any]) -> Listing:
-        channel, top = cell[0], record.name
-        known = self.recent.get((record.layout["ns"], channel))
-        if known is not None and known.record == top:
+    def _listing(self, record: Record, cell: Cell) -> Listing:
+        known = self.recent.get((record.layout["ns"], cell.channel))
+        if known is not None and known.record == record.digest:
             return known
-        chain = [(record, cell[3])]
-        while cell[2] is not None and not (known and known.record == cell[2]):
-            record = self.get(cell[2])
-            cell = next(each for each in record.layout["cells"] if channel_of(each) == channel)
-            chain.append((record, cell[3]))
-        items, depth = (known.items.copy(), known.depth) if known and cell[2] else ([], 0)
-        self._load_places(part for _, parts in chain for part in parts)
+        base, parts = cell.content
+        chain = [(record, parts)]
+        while base is not None:
+            digest = self._digest_of(base)
+            if known is not None and known.record == digest:
+                return self._follow(chain, known)
+            record = self.get(digest)
+            base, parts = next(each.content for each in record.cells if each.channel == cell.channel)
+            chain.append((record, parts))
+        return self._follow(chain)
+
+    def _follow(self, chain: list[tuple[Record, list[Part]]], known: Listing | None = None) -> Listing:
+        """Apply a list's changes, given newest first, to `known` or else to the oldest, which is written in full."""
+        names = [borrowed(parts) for _, parts in chain]
+        digests = {name: self._digest_of(name) for each in names for name in each}
+        self._load(digests.values())
+        items = known.items.copy() if known else []
         for record, parts in reversed(chain):
             added: list[Item] = []
             kept = parts[0][1] if parts and type(parts[0]) is list and parts[0][0] == 0 else 0
             for part in parts[bool(kept) :]:
-                is_range = type(part) is list and type(part[0]) is int
-                added += items[part[0] : part[1]] if is_range else [self._item(record, part)]
+                if isinstance(part, int):
+                    added.append(record.new[part])
+                else:
+                    source = items if len(part) == 2 else self.loaded[digests[part[0]]].new
+                    added += source[part[-2] : part[-1]]
             items[kept:] = added
-        return Listing(top, items, depth + len(chain))
-
-
-class Packing:
-    """One record while it is made. Nothing of it is remembered until `committed`."""
-
-    def __init__(self, records: Records, codec: Codec, originals: Originals, namespace: str) -> None:
-        self._records, self._codec, self._originals, self._namespace = records, codec, originals, namespace
-        self._masker = records.task.storage.masker
-        self._cells: list[Cell] = []
-        self._new: dict[Item, int] = {}
-        self._unstored: dict[bytes, Item] = {}
-        self._stamped: list[tuple[Stamp, Item]] = []
-        self._listings: dict[str, Listing] = {}
-        self.large: dict[Item, Blob] = {}
-
-    def add(self, channel: str, value: Any) -> None:
-        refuse_transcripts(channel, value)
-        kind = type(value)
-        if value is None or kind in (bool, int, float) or (kind is str and len(value) <= _SHORT):
-            self._cells.append({channel: value})
-        elif channel not in self._masker.plain_keys and self._masker.field_kind(channel):
-            self._add_whole(channel, "field", {channel: value})
-        elif kind is _DeltaSnapshot and type(value.value) is list:
-            self._add_list(channel, "snapshot", value.value.copy())
-        elif kind is list and not (value and type(value[0]) in (int, float)):
-            self._add_list(channel, "list", value.copy())
-        elif kind is dict and len(value) >= _MANY_KEYS:
-            self._add_list(channel, "dict", [{key: entry} for key, entry in value.copy().items()])
-        else:
-            self._add_whole(channel, "value", value)
-
-    def finish(self, layout: dict[str, Any], about: object = None) -> Encoded:
-        self._layout = {"cells": self._cells, "ns": self._namespace, **layout}
-        self._about = b"null" if about is None else self._encode(about, "the checkpoint's metadata")
-        new = b",".join([item.data for item in self._new])
-        data = b'{"new":[%b],"layout":%b,"about":%b}' % (new, self._encode(self._layout, "a name"), self._about)
-        self._blob = Blob.of(data, self._records.task.id)
-        return Encoded(self._blob, fingerprint_of_stored(data), True)
-
-    def committed(self, *, continued: bool) -> None:
-        records, name = self._records, name_of(self._blob.digest)
-        records.keep(Record(name, list(self._new), self._layout, self._about))
-        for item, blob in self.large.items():
-            records.keep(Record(name_of(blob.digest), [item], {}, b""))
-        for stamp, item in self._stamped:
-            records.recognise(stamp, item)
-        for channel, listing in self._listings.items() if continued else ():
-            records.offer(self._namespace, channel, listing._replace(record=listing.record or name))
-
-    def _encode(self, value: object, what: str) -> bytes:
-        return self._codec.encode(value, self._masker, self._originals, what)
-
-    def _item(self, channel: str, value: Any, stamp: Stamp | None) -> Item:
-        if item := self._records.by_stamp.get(stamp):
-            return item
-        # The copy is encoded, because the graph may be changing the value on another thread.
-        data = self._encode(copy_from(stamp) if stamp else value, f"channel {channel!r}")
-        if stamp and not can_be_stamped(data):
-            stamp, data = None, self._encode(value, f"channel {channel!r}")
-        item = self._records.by_data.get(data) or self._unstored.setdefault(data, Item(data, None, stamp))
-        if stamp:
-            self._stamped.append((stamp, item))
-        return item
-
-    def _place(self, item: Item) -> Any:
-        if item in self.large:
-            return [name_of(self.large[item].digest), 0]
-        return list(item.home) if item.home else self._new.setdefault(item, len(self._new))
-
-    def _add_whole(self, channel: str, form: str, value: Any) -> None:
-        item = self._item(channel, value, stamp_of(value))
-        if not item.home and len(item.data) >= _LARGE and item not in self._new and len(self.large) < _MOST_LARGE:
-            self.large[item] = Blob.of(b'{"new":[%b]}' % item.data, self._records.task.id)
-        self._cells.append([channel, form, self._place(item)])
-
-    def _add_list(self, channel: str, form: str, values: list[Any]) -> None:
-        recent = self._records.recent
-        base = recent.get((self._namespace, channel)) or recent.get(("", channel)) or Listing("", [], 0)
-        known = base.stamps if starts_with(values, base.stamps) else ()
-        rest = values[len(known) :]
-        stamps = list(map(stamp_of, rest))
-        added = [self._item(channel, value, stamp) for value, stamp in zip(rest, stamps, strict=True)]
-        items = base.items[: len(known)] + added
-        # Reading follows each base in turn, so a list that stays short is written in full now and then.
-        parts, shares = self._parts(items, base.items if base.depth <= 2 * len(items) + 64 else [])
-        self._cells.append([channel, form, base.record if shares else None, parts])
-        # The next list is matched by position against these, so each must stand for its item alone.
-        trusted = [*known, *stamps] if all(stamps) and all(item.stamp for item in added) else known
-        if shares and items == base.items:
-            self._listings[channel] = base._replace(stamps=trusted)
-        else:
-            self._listings[channel] = Listing("", items, base.depth + 1 if shares else 1, trusted)
-
-    def _parts(self, items: list[Item], base: list[Item]) -> tuple[list[Any], bool]:
-        if base and items[: len(base)] == base:
-            return [[0, len(base)], *map(self._place, items[len(base) :])], True
-        places = {item: place for place, item in enumerate(base)} if any(item.home for item in items) else {}
-        parts: list[Any] = []
-        run: list[int] | None = None
-        shares = False
-        for item in items:
-            if run and run[1] < len(base) and base[run[1]] is item:
-                run[1] += 1
-            elif item in places:
-                parts.append(run := [places[item], places[item] + 1])
-                shares = True
-            else:
-                parts.append(self._place(item))
-                run = None
-        return parts, shares
+        reads, full_reads = (known.reads, known.full_reads) if known else (0, len(names.pop()))
+        return Listing(chain[0][0].digest, items, reads + sum(len(each) + 1 for each in names), full_reads)

@@ -28,7 +28,8 @@ from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.reading import config_of, matches, read_checkpoint, read_history, read_metadata
-from ledger.integrations.langgraph.thread import AGENT, Saved, Thread, space_of
+from ledger.integrations.langgraph.thread import Thread
+from ledger.integrations.langgraph.timeline import AGENT, Saved, space_of
 from ledger.log.ids import format_id
 from ledger.log.locations import Url
 from ledger.projections.search import Condition, find_tasks
@@ -39,7 +40,6 @@ from ledger.values import MaskingRules
 
 _THREADS = 1024
 _MEMORY = 256 * 2**20
-_EVENT_COST = 1000
 
 
 class LedgerSaver(BaseCheckpointSaver[Any]):
@@ -106,10 +106,9 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         name, threads = str(thread_id), self._threads
         with self._choosing:
             if name not in threads:
-                size = sum([each.records.size + _EVENT_COST * len(each.events) for each in threads.values()])
+                size = sum([each.timeline.size for each in threads.values()])
                 while len(threads) >= _THREADS or (threads and size > _MEMORY):
-                    dropped = threads.popitem(last=False)[1]
-                    size -= dropped.records.size + _EVENT_COST * len(dropped.events)
+                    size -= threads.popitem(last=False)[1].timeline.size
                 threads[name] = Thread(self.ledger.storage, name)
             threads.move_to_end(name)
             thread = threads[name]
@@ -121,7 +120,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         thread_id, namespace, identifier = _address(config)
         with self.thread(thread_id) as thread:
-            saved = thread.find(namespace, identifier)
+            saved = thread.timeline.find(namespace, identifier)
             return read_checkpoint(thread, saved, self.codec, continued=True) if saved else None
 
     def get_delta_channel_history(
@@ -129,7 +128,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
     ) -> Mapping[str, DeltaChannelHistory]:
         thread_id, namespace, identifier = _address(config)
         with self.thread(thread_id) as thread:
-            return read_history(thread, thread.find(namespace, identifier), channels, self.codec)
+            return read_history(thread.timeline, thread.timeline.find(namespace, identifier), channels, self.codec)
 
     def list(
         self,
@@ -147,7 +146,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
             with self.thread(name) as thread:
                 found += [
                     (saved, thread)
-                    for saved in thread.visible()
+                    for saved in thread.timeline.visible()
                     if space in (None, saved.address[0])
                     and (not identifier or saved.address[1] == identifier)
                     and (not stop or saved.address[1] < stop)
@@ -160,10 +159,10 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
     ) -> Iterator[CheckpointTuple]:
         for saved, thread in found:
             with thread.lock:  # Not held at the yield: the caller may use the saver meanwhile.
-                thread.records.begin()
-                if saved.address not in thread.checkpoints:
+                thread.timeline.records.begin()
+                if not thread.timeline.has(saved.address):
                     continue
-                if wanted and not matches(read_metadata(thread, saved, self.codec), wanted):
+                if wanted and not matches(read_metadata(thread.timeline, saved, self.codec), wanted):
                     continue
                 checkpoint = read_checkpoint(thread, saved, self.codec)
             yield checkpoint
@@ -194,10 +193,22 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
 
     def delete_thread(self, thread_id: str) -> None:
         """Erase the thread's task for good. A legal hold on it raises, and a task that is no thread is left alone."""
-        with self.thread(thread_id) as thread:
-            if thread.task is not None and (thread.events or thread.task.agent == AGENT):
-                run_blocking(self.ledger.erase(format_id(thread.task.id), missing_ok=True))
-                thread.refresh()
+        self._erase([thread_id])
+
+    def _erase(self, thread_ids: Sequence[str]) -> None:
+        """Deferring leaves out the search for other tasks with the same values, and lets one purge serve them all."""
+        erased = None
+        try:
+            for thread_id in thread_ids:
+                with self.thread(thread_id) as thread:
+                    if thread.task is not None and (thread.task.agent == AGENT or not thread.timeline.is_empty()):
+                        uuid = format_id(thread.task.id)
+                        run_blocking(self.ledger.erase(uuid, missing_ok=True, defer=True))
+                        erased = uuid
+                        thread.refresh()
+        finally:
+            if erased:  # Erasing a task again finishes what was deferred.
+                run_blocking(self.ledger.erase(erased, missing_ok=True))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Hide the checkpoints of these runs. Their values stay in the log until the thread is deleted."""
@@ -206,8 +217,10 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         terms = [self.ledger.storage.baggage_term("run_id", run) for run in runs]
         for name in {name for term in terms for name in self._names(Condition(where, [term]))}:
             with self.thread(name) as thread:
-                newest_first = thread.visible()[::-1]
-                thread.hide(s for s in newest_first if str(read_metadata(thread, s, self.codec).get("run_id")) in runs)
+                newest_first = thread.timeline.visible()[::-1]
+                thread.hide(
+                    s for s in newest_first if str(read_metadata(thread.timeline, s, self.codec).get("run_id")) in runs
+                )
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """`keep_latest` hides all but the last checkpoint of each namespace, and `delete` erases the threads."""
@@ -215,16 +228,20 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
             raise InvalidInputError(f'strategy is "keep_latest" or "delete", not {strategy!r}')
         if isinstance(thread_ids, str):
             raise InvalidInputError(f"prune takes a list of thread ids, such as [{thread_ids!r}]")
+        if strategy == "delete":
+            self._erase(thread_ids)
+            return
         for thread_id in thread_ids:
-            if strategy == "delete":
-                self.delete_thread(thread_id)
-                continue
             with self.thread(thread_id) as thread:
-                thread.hide(saved for saved in thread.visible() if saved is not thread.latest[saved.address[0]])
+                thread.hide(
+                    saved
+                    for saved in thread.timeline.visible()
+                    if saved is not thread.timeline.latest[saved.address[0]]
+                )
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         with self.thread(source_thread_id) as source:
-            events, originals = [event for _, event in sorted(source.events.items())], dict(source.originals)
+            events, originals = source.events(), dict(source.timeline.originals)
         if events and str(source_thread_id) != str(target_thread_id):
             with self.thread(target_thread_id) as target:
                 target.take_in(events, originals)

@@ -12,6 +12,7 @@ from typing import Any
 Stamp = tuple[Any, bytes, frozenset[str] | None]
 _PARTS = ("__dict__", "__pydantic_extra__", "__pydantic_private__")
 _parts_of, _given_of = attrgetter(*_PARTS), attrgetter("__pydantic_fields_set__")
+_set = object.__setattr__
 
 
 def stamp_of(value: Any) -> Stamp | None:
@@ -43,15 +44,26 @@ def starts_with(values: list[Any], stamps: Sequence[Any]) -> bool:
 
 def can_be_stamped(encoded: bytes) -> bool:
     """`marshal` writes any buffer, such as an array, as plain bytes. A masked field may hide one."""
-    return not any(tag in encoded for tag in (b'"bytes"', b'"masked"', b'"ndarray"', b'"numpy"', b'"subclass"'))
+    tags = (b'"bytes"', b'"masked"', b'"ndarray"', b'"numpy"', b'"subclass"')
+    return not has_tags(encoded) or not any(tag in encoded for tag in tags)
+
+
+def has_tags(encoded: bytes, start: int = 0) -> bool:
+    """Looking for one byte is far quicker than for several, and usually enough."""
+    return encoded.find(b"$", start) >= 0 and encoded.find(b'"$type"', start) >= 0
 
 
 def copy_from(stamp: Stamp) -> Any:
     kind, content, given = stamp
     if given is None:
         return marshal.loads(content)
-    state = dict(zip(_PARTS, marshal.loads(content), strict=True))
-    state["__pydantic_fields_set__"] = set(given)
+    return build_model(kind, given, *marshal.loads(content))
+
+
+def build_model(kind: Any, given: frozenset[str], fields: dict[str, Any], extra: Any, private: Any) -> Any:
     model = object.__new__(kind)
-    model.__setstate__(state)
+    _set(model, "__pydantic_fields_set__", set(given))
+    _set(model, "__pydantic_extra__", extra)
+    _set(model, "__pydantic_private__", private)
+    _set(model, "__dict__", fields)  # Last: a root model has no slots for the two above, and they must not stay here.
     return model

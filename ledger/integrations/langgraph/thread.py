@@ -1,52 +1,57 @@
-"""One LangGraph thread as a task: which checkpoints and writes it has, and adding more.
+"""One LangGraph thread as a task: catching up with it, and adding checkpoints and writes."""
 
-A checkpoint is a node whose `state` is its record, whose `version` is its id and whose `key` tells its namespace.
-Writes are notes, because LangGraph may save them before their checkpoint. A note also hides checkpoints.
-"""
-
+import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from blake3 import blake3
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 from msgspec import Struct, structs
 
 from blobstore import Blob, Digest
+from blobstore.sql import Session
 from ledger.bridge import run_blocking
-from ledger.errors import TraceNotInitializedError
+from ledger.errors import FileSystemStateError, TraceNotInitializedError
 from ledger.integrations.langgraph.codec import Codec
-from ledger.integrations.langgraph.records import Packing, Records
+from ledger.integrations.langgraph.packing import Packing
+from ledger.integrations.langgraph.timeline import (
+    AGENT,
+    FIRST_READ,
+    HIDDEN,
+    KEY,
+    MARK,
+    MARK_EVERY,
+    PAGE_ROLE,
+    WRITES,
+    Address,
+    Saved,
+    Timeline,
+    events_between,
+    is_ours,
+    space_of,
+)
+from ledger.log import Logged
 from ledger.log.events import Event, NodeAdded, Noted
-from ledger.log.ids import NodeId, new_node_id
+from ledger.log.ids import NodeId, format_id, new_node_id
 from ledger.trace.change import MAX_NAME, Change, NodeSpec, commit_blocking
 from ledger.trace.lookup import open_task, task_named
 from ledger.trace.storage import Storage
 from ledger.trace.task import Task
-from ledger.values import Encoded, Originals, fingerprint_of_stored, unmask_text
+from ledger.values import Encoded, Originals, fingerprint_of_stored
 
-AGENT = "langgraph"
-_KEY = b"lg"
-_WRITES, _HIDDEN = "langgraph.writes", "langgraph.hidden"
-_LARGE_ROLE = "large"
 _BATCH = 100
-
-Address = tuple[str, str]
-"""A short hash of the namespace, and the checkpoint's id."""
-
-
-def space_of(namespace: str) -> str:
-    return namespace and blake3(namespace.encode("utf-8", "surrogatepass")).hexdigest(8)
+_PATIENCE = 0.02
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-class Saved(Struct, gc=False):
-    address: Address
-    node: NodeId
-    record: str
-    hidden: bool = False
-    seen: Mapping[str, Any] | None = None
-    """Its `versions_seen`, once it was read or written here."""
+class _Queued(Struct, eq=False):
+    change: Change
+    after: Address | None
+    woken: threading.Condition
+    taken: bool = False
+    done: bool = False
+    error: BaseException | None = None
 
 
 class Thread:
@@ -54,82 +59,34 @@ class Thread:
 
     def __init__(self, storage: Storage, name: str) -> None:
         self.storage, self.name = storage, name
-        self.lock = threading.Condition(threading.Lock())
+        self.lock = threading.Lock()
+        self._write_ended = threading.Condition(self.lock)
         self._under_way: list[tuple[Address, bool]] = []
-        self._use(None)
+        self._queue: list[_Queued] = []
+        self._use(None, 0)
 
-    def _use(self, task: Task | None) -> None:
+    def _use(self, task: Task | None, start: int) -> None:
         self.task = task
-        self.originals: Originals = {}
-        self.records = Records(task or Task.new(self.storage), self.originals)
-        self.checkpoints: dict[Address, Saved] = {}
-        self.latest: dict[str, Saved] = {}
-        self.writes: dict[Address, dict[int, str]] = {}
-        """Names of records, by the position of their event."""
-        self.events: dict[int, Event] = {}
-        self._unshown: dict[Address, list[Encoded]] = {}
-        self._folded = self._nodes_folded = self._notes_folded = 0
+        self.timeline = Timeline(task or Task.new(self.storage), start)
+        self._unshown: dict[Address, list[Blob]] = {}
 
     def refresh(self) -> None:
         """Catch up with every acknowledged write."""
-        run_blocking(self._refresh())
-        self.records.begin()
+        storage, known, stop = self.storage, self.task, self.timeline.stop
 
-    async def _refresh(self) -> None:
-        def current(session: Any) -> tuple[Task, int] | None:
-            row = task_named(self.storage, session, self.name)
-            return (Task.of(self.storage, row), row.events) if row else None
+        def news(session: Session) -> tuple[Task | None, int, list[Logged]]:
+            if (row := task_named(storage, session, self.name)) is None:
+                return None, 0, []
+            is_known = known is not None and row.uuid == known.id
+            task, start = (known, stop) if is_known else (Task.of(storage, row), max(0, row.events - FIRST_READ))
+            return task, start, events_between(storage.log, session, row, start, row.events)
 
-        task, count = await self.storage.log.read(current) or (None, 0)
-        if task is None or self.task is None or task.id != self.task.id:
-            self._use(task)
-        if self.task is None or count == self._folded:
-            return
-        try:
-            tree = await self.task.tree()
-        except TraceNotInitializedError:
-            self._use(None)
-            return
-        self.originals.update(await self.task.originals())
-        logged = [node.added for node in tree.nodes[self._nodes_folded :]] + tree.notes[self._notes_folded :]
-        for _, event in sorted(logged, key=lambda each: each.seq):
-            self._fold(event)
-        self._folded = tree.last.event.position + 1
-        self._nodes_folded, self._notes_folded = len(tree.nodes), len(tree.notes)
-
-    def _fold(self, event: Event) -> None:
-        """Folding this handle's own events again, in order among those of others, changes nothing."""
-        body = event.body
-        if type(body) is NodeAdded and body.key and body.key.startswith(_KEY) and body.agent == AGENT:
-            if "state" in event.blobs:
-                space, identifier = address = self._address(body.key[len(_KEY) :].hex(), body.version or "")
-                saved = self.checkpoints[address] = Saved(address, body.id, self.records.announce(event.blobs["state"]))
-                if space not in self.latest or identifier >= self.latest[space].address[1]:
-                    self.latest[space] = saved
-        elif type(body) is Noted and body.topic == _WRITES:
-            record = self.records.announce(event.blobs["value"])
-            self.writes.setdefault(self._address(*body.facts["at"]), {})[event.position] = record
-        elif type(body) is Noted and body.topic == _HIDDEN:
-            for stored in body.facts["at"]:
-                self.checkpoints[self._address(*stored)].hidden = True
-            self.latest = {saved.address[0]: saved for saved in sorted(self.visible(), key=lambda each: each.address)}
-        else:
-            return
-        self.events[event.position] = event
-        for role, digest in event.blobs.items():
-            if role.startswith(_LARGE_ROLE):
-                self.records.announce(digest, large=True)
-
-    def _address(self, space: str, stored_id: str) -> Address:
-        return space, unmask_text(stored_id, self.originals)
-
-    def visible(self) -> list[Saved]:
-        return [saved for saved in self.checkpoints.values() if not saved.hidden]
-
-    def find(self, namespace: str, identifier: str | None) -> Saved | None:
-        space = space_of(namespace)
-        saved = self.checkpoints.get((space, identifier)) if identifier else self.latest.get(space)
-        return None if saved is None or saved.hidden else saved
+        task, start, events = run_blocking(storage.log.read(news))
+        if task is not known:
+            self._use(task, start)
+        for _, event in events:
+            self.timeline.add(event)
+        self.timeline.records.begin()
 
     def _start(self) -> Task:
         while self.task is None:
@@ -137,33 +94,68 @@ class Thread:
             self.refresh()
         return self.task
 
-    def _commit(self, change: Change, packing: Packing | None = None, *, continued: bool = False) -> None:
-        """The lock is let go meanwhile, so that the thread's other writes can share the commit."""
-        for number, blob in enumerate(packing.large.values() if packing else ()):
-            change.blobs.append(blob)
-            change.events[0].blobs[f"{_LARGE_ROLE}{number}"] = blob.digest
+    def _commit(self, change: Change, packing: Packing | None = None, *, after: Address | None = None) -> None:
+        """Return once the change is durable. The lock is let go meanwhile.
+
+        Writes are of no use until the checkpoint that they come `after` is saved. So those that are ahead of it wait
+        a moment to share its commit, or an earlier one's.
+        """
+        for number, (page, _) in enumerate(packing.pages if packing else ()):
+            change.blobs.append(page)
+            change.events[0].blobs[f"{PAGE_ROLE}{number}"] = page.digest
+        self._queue.append(queued := _Queued(change, after, threading.Condition(self.lock)))
+        queued.woken.wait_for(lambda: queued.done or self._is_due(queued), _PATIENCE)
+        if not queued.taken:
+            self._commit_queue(change.task)
+        queued.woken.wait_for(lambda: queued.done)
+        if queued.error:
+            raise queued.error
+        if packing and change.task is self.task:
+            packing.committed()
+
+    def _is_due(self, queued: _Queued) -> bool:
+        return not queued.taken and (queued.after is None or self.timeline.has(queued.after))
+
+    def _commit_queue(self, task: Task) -> None:
+        batch = [queued for queued in self._queue if queued.change.task is task]
+        for queued in batch:
+            self._queue.remove(queued)
+            queued.taken = True
+        changes = [queued.change for queued in batch]
+        # What the others are told if this thread is interrupted.
+        error: BaseException | None = FileSystemStateError("the commit was interrupted, and may not have happened")
         self.lock.release()
         try:
-            commit_blocking(change)
+            commit_blocking(*changes, decide=lambda session: self._free_ids(session, changes))
+            error = None
+        except Exception as failure:
+            error = failure
         finally:
             self.lock.acquire()
-        if change.task is not self.task:
-            return
-        self.originals.update(change.originals)
-        for event in change.events:
-            if event.position not in self.events:
-                self._fold(event)
-        while self._folded in self.events:
-            self._folded += 1
-        if packing:
-            packing.committed(continued=continued)
+            for queued in batch:
+                queued.done, queued.error = True, error
+                queued.woken.notify()
+        for change in changes if error is None and task is self.task else ():
+            self.timeline.originals.add(change.originals, change.events[-1].blobs.get("sealed"))
+            for event in change.events:
+                self.timeline.add(event)
+        for queued in filter(self._is_due, self._queue):
+            queued.woken.notify()
+
+    def _free_ids(self, session: Session, changes: Iterable[Change]) -> bool:
+        """A checkpoint that was saved before, here or in another thread, cannot give its id to a second node."""
+        nodes = [event.body for change in changes for event in change.events if "state" in event.blobs]
+        for node in nodes:
+            if is_ours(node) and node.version is None and self.storage.log.state.index.node(session, node.id):
+                node.id, node.version = new_node_id(), format_id(node.id)
+        return True
 
     def _write(self, step: Address, *, is_checkpoint: bool, work: Callable[[Change], None]) -> None:
         """A step's writes and the checkpoint after it hold the same values, so one waits to refer to the other."""
-        self.lock.wait_for(lambda: (step, not is_checkpoint) not in self._under_way)
+        self._write_ended.wait_for(lambda: (step, not is_checkpoint) not in self._under_way)
         self._under_way.append((step, is_checkpoint))
         try:
-            self.records.begin()
+            self.timeline.records.begin()
             try:
                 work(Change(self._start()))
             except TraceNotInitializedError:  # It was erased, so nothing that is remembered can be referred to.
@@ -171,50 +163,55 @@ class Thread:
                 work(Change(self._start()))
         finally:
             self._under_way.remove((step, is_checkpoint))
-            self.lock.notify_all()
+            self._write_ended.notify_all()
 
     def put(
         self, codec: Codec, namespace: str, parent: str | None, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> None:
-        space = space_of(namespace)
-        if parent and (space, parent) not in self.checkpoints:
+        space, identifier = space_of(namespace), checkpoint["id"]
+        step = space, parent or ""
+        # A mark can vouch only for a run of events with none unread, such as a callback handler's.
+        if (parent and not self.timeline.has(step)) or (self._needs_mark() and self.timeline.has_gaps):
             self.refresh()
 
         def work(change: Change) -> None:
-            packing = Packing(self.records, codec, change.originals, namespace)
+            timeline = self.timeline
+            packing = Packing(timeline.records, codec, change.originals, namespace, is_checkpoint=True)
             for channel, value in checkpoint["channel_values"].items():
                 packing.add(channel, value)
-            about = {"checkpoint": {**checkpoint, "channel_values": None}, "metadata": metadata}
+            about = {"checkpoint": {**checkpoint, "id": None, "channel_values": None}, "metadata": metadata}
             record = packing.finish({"parent": parent}, about)
-            before = self.checkpoints.get((space, parent or ""))
-            outer = [(space_of(ns), identifier) for ns, identifier in (metadata.get("parents") or {}).items()]
-            follows = before or (self.checkpoints.get(outer[-1]) if outer else None)
-            run = metadata.get("run_id")
+            before = timeline.get(step) if parent else None
+            outer = [(space_of(ns), its_id) for ns, its_id in (metadata.get("parents") or {}).items()]
+            follows = before or (timeline.get(outer[-1]) if outer else None)
+            run, stored_id = metadata.get("run_id"), _stored_id(change, identifier)
+            uuid = NodeId(stored_id) if isinstance(stored_id, bytes) else None
             change.add_node(
                 NodeSpec(
                     name=_step_name(before, checkpoint, metadata),
-                    result=self._shown(self._unshown.pop((space, parent or ""), [])) or record,
-                    state=record,
+                    id=uuid,
+                    version=None if uuid else identifier,
+                    result=_shown(self._unshown.pop(step, [record])),
                     parent=follows.node if follows else change.task.head,
                     agent=AGENT,
-                    version=checkpoint["id"],
-                    key=_KEY + bytes.fromhex(space),
+                    key=KEY + bytes.fromhex(space),
                     baggage={"run_id": str(run)} if run else None,
                     moves_head=not namespace,
                 )
             )
-            self._commit(change, packing, continued=True)
-            if saved := self.checkpoints.get((space, checkpoint["id"])):
+            change.blobs.append(record)
+            change.events[0].blobs["state"] = record.digest
+            if self._needs_mark():
+                position, greatest = timeline.next_mark()
+                change.note(MARK, {"before": position, "greatest": greatest and _stored_id(change, greatest)})
+            self._commit(change, packing)
+            if saved := timeline.get((space, identifier)) if timeline is self.timeline else None:
                 saved.seen = versions_seen(checkpoint)
 
-        self._write((space, parent or ""), is_checkpoint=True, work=work)
+        self._write(step, is_checkpoint=True, work=work)
 
-    def _shown(self, writes: list[Encoded]) -> Encoded | None:
-        """A step's result is what its graph nodes wrote. With one node, as is usual, that blob is stored already."""
-        if len(writes) < 2:
-            return writes[0] if writes else None
-        data = b"[%b]" % b",".join([each.blob.data for each in writes])
-        return Encoded(Blob.of(data, self.records.task.id), fingerprint_of_stored(data), True)
+    def _needs_mark(self) -> bool:
+        return self.timeline.length - self.timeline.marked >= MARK_EVERY
 
     def put_writes(
         self,
@@ -229,28 +226,30 @@ class Thread:
         stops = [(channel, value) for _, channel, value in writes if channel in (ERROR, INTERRUPT)]
 
         def work(change: Change) -> None:
-            packing = Packing(self.records, codec, change.originals, namespace)
+            timeline = self.timeline
+            packing = Packing(timeline.records, codec, change.originals, namespace, is_checkpoint=False)
             for _, channel, value in writes:
                 packing.add(channel, value)
             record = packing.finish({"task": task_id, "path": task_path, "indexes": [write[0] for write in writes]})
-            change.note(_WRITES, {"at": [address[0], change.label(identifier, "a checkpoint id")]}, record)
+            change.blobs.append(record)
+            change.add(Noted(WRITES, {"at": [address[0], _stored_id(change, identifier)]}), {"value": record.digest})
             for channel, value in stops[:1]:  # No checkpoint follows, so a node of its own shows why.
-                saved, failed = self.checkpoints.get(address), channel == ERROR
+                saved, failed = timeline.get(address), channel == ERROR
                 change.add_node(
                     NodeSpec(
                         name=task_path.rpartition("__pregel_pull, ")[2][:MAX_NAME] or "task",
                         status="failed" if failed else "waiting",
-                        result=record,
+                        result=_shown([record]),
                         error=value if failed else None,
                         parent=saved.node if saved else change.task.head,
                         agent=AGENT,
-                        key=_KEY,
+                        key=KEY,
                         moves_head=False,
                     )
                 )
-            self._commit(change, packing)
-            latest = self.latest.get(address[0])
-            if not stops and (latest is None or identifier >= latest.address[1]):
+            self._commit(change, packing, after=address)
+            latest = timeline.latest.get(address[0])
+            if not stops and timeline is self.timeline and (latest is None or identifier >= latest.address[1]):
                 self._unshown.setdefault(address, []).append(record)
 
         self._write(address, is_checkpoint=False, work=work)
@@ -260,10 +259,19 @@ class Thread:
         addresses = [saved.address for saved in checkpoints]
         if addresses:
             change = Change(self._start())
-            stored = [[space, change.label(identifier)] for space, identifier in addresses]
+            stored = [[space, _stored_id(change, identifier)] for space, identifier in addresses]
             for start in range(0, len(stored), _BATCH):
-                change.note(_HIDDEN, {"at": stored[start : start + _BATCH]})
+                change.note(HIDDEN, {"at": stored[start : start + _BATCH]})
             self._commit(change)
+
+    def events(self) -> list[Event]:
+        """Return the events that a copy of the thread needs. Marks speak of positions, which a copy changes."""
+        logged = run_blocking(self.storage.log.task_events(self.timeline.task.id)) or []
+        return [
+            event
+            for _, event in logged
+            if is_ours(event.body) or (type(event.body) is Noted and event.body.topic in (WRITES, HIDDEN))
+        ]
 
     def take_in(self, events: Sequence[Event], originals: Originals) -> None:
         """Add another thread's events. Records name each other by digest, so they are shared as they are."""
@@ -277,12 +285,29 @@ class Thread:
                 body, blobs = event.body, {role: digest for role, digest in event.blobs.items() if role != "sealed"}
                 if isinstance(body, NodeAdded):
                     nodes[body.id] = new_node_id()
-                    body = structs.replace(body, id=nodes[body.id], parent=nodes.get(body.parent, root))
+                    version = body.version or (format_id(body.id) if "state" in blobs else None)
+                    body = structs.replace(
+                        body, id=nodes[body.id], parent=nodes.get(body.parent, root), version=version
+                    )
                 change.add(body, blobs)
                 digests.update(blobs.values())
             found = run_blocking(self.storage.blobs.get_many(digests))
             change.blobs += [Blob(digest, data, task.id) for digest, data in found.items()]
             self._commit(change)
+
+
+def _stored_id(change: Change, identifier: str) -> str | bytes:
+    if isinstance(identifier, str) and _UUID.fullmatch(identifier):
+        return bytes.fromhex(identifier.replace("-", ""))
+    return change.label(identifier, "a checkpoint id")
+
+
+def _shown(records: list[Blob]) -> Encoded:
+    """A step's result is what its graph nodes wrote. With one node, as is usual, that blob is stored already."""
+    blob = records[0]
+    if len(records) > 1:
+        blob = Blob.of(b"[%b]" % b",".join([record.data for record in records]), blob.group)
+    return Encoded(blob, fingerprint_of_stored(blob.data), True)
 
 
 def versions_seen(checkpoint: Checkpoint) -> dict[str, Any]:

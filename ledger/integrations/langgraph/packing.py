@@ -1,0 +1,181 @@
+"""Making a record: only what the thread has not stored before, and references to the rest."""
+
+from collections import Counter
+from typing import Any
+
+from langgraph.checkpoint.serde.types import _DeltaSnapshot
+from msgspec import Raw, json
+
+from blobstore import Blob, Digest
+from ledger.integrations.langgraph.codec import Codec, refuse_transcripts
+from ledger.integrations.langgraph.records import Item, Listing, Part, Record, Records, Source, Stored, borrowed
+from ledger.integrations.langgraph.stamps import Stamp, can_be_stamped, copy_from, stamp_of, starts_with
+from ledger.values import Originals, token_ids
+
+_SHORT = 64
+_MANY_KEYS = 8
+_LARGE = 32 * 1024
+"""A value of this size gets a page of its own, so that reading the lists around it does not load it."""
+_MOST_PAGES = 64
+_MOST_READS = 64
+_WORTH_A_READ = (16, 8 * 1024)
+"""Items, or bytes. Where a list takes less than this from each of many records, it is gathered into a page."""
+_MANY_RECORDS = 16
+
+_join = json.Encoder().encode
+
+
+class Packing:
+    """One record while it is made. Nothing of it is remembered until `committed`."""
+
+    def __init__(
+        self, records: Records, codec: Codec, originals: Originals, namespace: str, *, is_checkpoint: bool
+    ) -> None:
+        self._records, self._codec, self._originals, self._namespace = records, codec, originals, namespace
+        self._is_checkpoint, self._masker = is_checkpoint, records.task.storage.masker
+        self._cells: list[Any] = []
+        self._sources: list[Source] = []
+        self._new: dict[Item, int] = {}
+        self._unstored: dict[bytes, Item] = {}
+        self._stamped: list[tuple[Stamp, Item]] = []
+        self._listings: dict[str, Listing] = {}
+        self._tokens: set[str] = set()
+        self._paged: dict[Item, tuple[Digest, int]] = {}
+        self.pages: list[tuple[Blob, list[Item]]] = []
+        records.index()
+
+    def add(self, channel: str, value: Any) -> None:
+        refuse_transcripts(channel, value)
+        kind = type(value)
+        if value is None or kind in (bool, int, float) or (kind is str and len(value) <= _SHORT):
+            self._cells.append({channel: value})
+        elif channel not in self._masker.plain_keys and self._masker.field_kind(channel):
+            self._add_whole(channel, "field", {channel: value})
+        elif kind is _DeltaSnapshot and type(value.value) is list:
+            self._add_list(channel, "snapshot", value.value.copy())
+        elif kind is list and not (value and type(value[0]) in (int, float)):
+            self._add_list(channel, "list", value.copy())
+        elif kind is dict and len(value) >= _MANY_KEYS:
+            self._add_list(channel, "dict", [{key: entry} for key, entry in value.copy().items()])
+        else:
+            self._add_whole(channel, "value", value)
+
+    def finish(self, layout: dict[str, Any], about: object = None) -> Blob:
+        stored = self._stored = Stored([Raw(item.data) for item in self._new], sources=self._sources)
+        stored.layout = Raw(self._encode({"cells": self._cells, "ns": self._namespace, **layout}, "a name"))
+        if about is not None:
+            stored.about = Raw(self._encode(about, "the checkpoint's metadata"))
+        if tokens := self._tokens.union(self._originals):
+            stored.sealed = sorted(digest.hex() for digest in self._records.originals.homes_of(tokens))
+        self._blob = Blob.of(_join(stored), self._records.task.id)
+        return self._blob
+
+    def committed(self) -> None:
+        records = self._records
+        self._keep(self._blob, list(self._new), self._stored)
+        for page, items in self.pages:
+            self._keep(page, items, Stored([]))
+        for stamp, item in self._stamped:
+            records.recognise(stamp, item)
+        for channel, listing in self._listings.items() if self._is_checkpoint else ():
+            records.offer(self._namespace, channel, listing._replace(record=listing.record or self._blob.digest))
+
+    def _keep(self, blob: Blob, items: list[Item], stored: Stored) -> None:
+        for index, item in enumerate(items):
+            item.home, item.index = blob.digest, index
+        self._records.keep(Record(blob.digest, items, stored, self._records.originals), len(blob.data))
+
+    def _encode(self, value: object, what: str) -> bytes:
+        return self._codec.encode(value, self._masker, self._originals, what)
+
+    def _item(self, channel: str, value: Any, stamp: Stamp | None) -> Item:
+        if item := self._records.by_stamp.get(stamp):
+            return item
+        # The copy is encoded, because the graph may be changing the value on another thread.
+        data = self._encode(copy_from(stamp) if stamp else value, f"channel {channel!r}")
+        if stamp and not can_be_stamped(data):
+            stamp, data = None, self._encode(value, f"channel {channel!r}")
+        item = self._records.by_data.get(data) or self._unstored.setdefault(data, Item(data, stamp=stamp))
+        if stamp:
+            self._stamped.append((stamp, item))
+        return item
+
+    def _add_page(self, items: list[Item]) -> None:
+        if len(self.pages) < _MOST_PAGES:
+            page = Blob.of(_join(Stored([Raw(item.data) for item in items])), self._records.task.id)
+            self.pages.append((page, items))
+            self._paged.update({item: (page.digest, index) for index, item in enumerate(items)})
+
+    def _add_whole(self, channel: str, form: str, value: Any) -> None:
+        item = self._item(channel, value, stamp_of(value))
+        if not item.home and len(item.data) >= _LARGE and item not in self._new and item not in self._paged:
+            self._add_page([item])
+        self._cells.append([channel, form])
+        self._sources.append((None, self._parts([item], [])))
+
+    def _add_list(self, channel: str, form: str, values: list[Any]) -> None:
+        records = self._records
+        base = records.recent.get((self._namespace, channel)) or records.recent.get(("", channel)) or Listing(None, [])
+        known = base.stamps if starts_with(values, base.stamps) else ()
+        rest = values[len(known) :]
+        stamps = list(map(stamp_of, rest))
+        added = [self._item(channel, value, stamp) for value, stamp in zip(rest, stamps, strict=True)]
+        items = base.items[: len(known)] + added
+        # The next list is matched by position against these, so each must stand for its item alone.
+        trusted = [*known, *stamps] if all(stamps) and all(item.stamp for item in added) else known
+        self._cells.append([channel, form])
+        # Reading follows each base in turn, so a list is written in full now and then: a long one less often.
+        if base.record and (records.is_recent(base.record) or not self._is_checkpoint):
+            parts = self._parts(items, base.items)
+            reads = base.reads + 1 + len(borrowed(parts))
+            shares = any(type(part) is list and len(part) == 2 for part in parts)
+            if shares and (reads <= max(_MOST_READS, 2 * base.full_reads) or not self._is_checkpoint):
+                self._sources.append((records.name_of(base.record), parts))
+                same = items == base.items
+                listing = base if same else Listing(None, items, reads, base.full_reads)
+                self._listings[channel] = listing._replace(stamps=trusted)
+                return
+        if self._is_checkpoint:
+            self._gather(items)
+        self._sources.append((None, parts := self._parts(items, [])))
+        self._listings[channel] = Listing(None, items, 0, len(borrowed(parts)), trusted)
+
+    def _gather(self, items: list[Item]) -> None:
+        """Each record may lie in another frame of the store, so a list that is spread thin is slow to read."""
+        counts, sizes = Counter[Digest | None](), Counter[Digest | None]()
+        stored = [item for item in dict.fromkeys(items) if item.home and item not in self._paged]
+        for item in stored:
+            counts[item.home] += 1
+            sizes[item.home] += len(item.data)
+        thin = {home for home in counts if counts[home] < _WORTH_A_READ[0] and sizes[home] < _WORTH_A_READ[1]}
+        if len(thin) >= _MANY_RECORDS:
+            self._add_page([item for item in stored if item.home in thin])
+
+    def _parts(self, items: list[Item], base: list[Item]) -> list[Part]:
+        parts: list[Part] = []
+        places: dict[Item, int] = {}
+        if base and items[: len(base)] == base:
+            parts, items, base = [[0, len(base)]], items[len(base) :], []
+        elif any(item.home for item in items):
+            places = {item: place for place, item in enumerate(base)}
+        run: list[Any] = []
+        run_home: Digest | None = None
+        for item in items:
+            home, index = self._paged.get(item) or (item.home, item.index)
+            if len(run) == 2 and run[1] < len(base) and base[run[1]] is item:
+                run[1] += 1
+            elif item in places:
+                parts.append(run := [places[item], places[item] + 1])
+            elif home is None:
+                parts.append(self._new.setdefault(item, len(self._new)))
+                run = []
+            else:
+                if len(run) == 3 and run_home == home and run[2] == index:
+                    run[2] += 1
+                else:
+                    parts.append(run := [self._records.name_of(home), index, index + 1])
+                    run_home = home
+                if item.tokens is None:
+                    item.tokens = tuple(token_ids(item.data))
+                self._tokens.update(item.tokens)
+        return parts

@@ -1,0 +1,60 @@
+"""The originals of a thread's masked text, unsealed when one is asked for."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+
+from blobstore import Digest
+from blobstore.errors import BlobError
+from ledger.bridge import run_blocking
+from ledger.trace.task import Task
+from ledger.values import Originals, unseal
+
+
+class Sealed(Mapping[str, bytes]):
+    """An original is sealed once, perhaps long ago. Records say where, which saves a search of the whole thread."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._originals: Originals = {}
+        self._homes: dict[str, Digest] = {}
+        self._opened: set[Digest] = set()
+        self.leads: set[Digest] = set()
+        """Where to look first. In a copied thread, some are the source's, and cannot be read."""
+
+    def __getitem__(self, token: str) -> bytes:
+        if token not in self._originals:
+            with suppress(BlobError):
+                self._open(self.leads)
+            self.leads.clear()
+        if token not in self._originals:
+            self._open_all()
+        return self._originals[token]
+
+    def __iter__(self) -> Iterator[str]:
+        self._open_all()
+        return iter(self._originals)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def add(self, originals: Originals, home: Digest | None) -> None:
+        """Take in what a commit masked. `home` is where it sealed those that were new."""
+        if home:
+            self._homes.update(dict.fromkeys(originals.keys() - self._originals.keys(), home))
+        self._originals.update(originals)
+
+    def homes_of(self, tokens: Iterable[str]) -> set[Digest]:
+        return {self._homes[token] for token in tokens if token in self._homes}
+
+    def _open_all(self) -> None:
+        events = run_blocking(self._task.storage.log.task_events(self._task.id)) or ()
+        self._open({event.blobs["sealed"] for _, event in events if "sealed" in event.blobs})
+
+    def _open(self, digests: Collection[Digest]) -> None:
+        task, wanted = self._task, set(digests) - self._opened
+        if wanted and (secret := task.storage.secret):
+            for digest, data in run_blocking(task.storage.blobs.get_many(wanted)).items():
+                originals = unseal(data, secret.sealing_key, task.id)
+                self.add(originals, digest)
+                task.sealed_tokens.update(originals)
+            self._opened |= wanted

@@ -1,0 +1,230 @@
+"""Which checkpoints and writes a thread has, from checked events that are read backwards, only as far as needed.
+
+A checkpoint is a node whose `state` is its record and whose `key` tells its namespace. Its id is the node's own or,
+where it cannot be, the node's `version`. Writes are notes, because LangGraph may save them before their checkpoint.
+A note also hides checkpoints.
+
+Now and then a *mark* says that no event before some position is about a checkpoint with a greater id than some other.
+Ids grow with time, so the last two marks usually show that a reader has all there is about the latest checkpoint.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeGuard
+
+from blake3 import blake3
+from msgspec import Struct
+
+from blobstore import Digest
+from blobstore.sql import Session
+from ledger.bridge import run_blocking
+from ledger.errors import TraceNotInitializedError
+from ledger.integrations.langgraph.records import Records
+from ledger.integrations.langgraph.sealed import Sealed
+from ledger.log import Log, Logged
+from ledger.log.events import Event, NodeAdded, Noted
+from ledger.log.ids import NodeId, format_id
+from ledger.log.index import TaskRow
+from ledger.trace.task import Task
+from ledger.values import unmask_text
+
+AGENT = "langgraph"
+KEY = b"lg"
+WRITES, HIDDEN, MARK = "langgraph.writes", "langgraph.hidden", "langgraph.mark"
+PAGE_ROLE = "page"
+MARK_EVERY = 48
+FIRST_READ = 128
+_LONGEST_READ = 32768
+_EVENT_COST = 700
+
+Address = tuple[str, str]
+"""A short hash of the namespace, and the checkpoint's id."""
+
+
+def space_of(namespace: str) -> str:
+    return namespace and blake3(namespace.encode("utf-8", "surrogatepass")).hexdigest(8)
+
+
+def is_ours(node: object) -> TypeGuard[NodeAdded]:
+    return type(node) is NodeAdded and node.agent == AGENT and (node.key or b"").startswith(KEY)
+
+
+def events_between(log: Log, session: Session, row: TaskRow, start: int, stop: int) -> list[Logged]:
+    """Inside `read`, return a task's events by position."""
+    if start >= stop:
+        return []
+    indexes = log.state.index.last_events_of(session, row.id, row.events - start)
+    return log.task_page(session, row, indexes[0] - 1 if indexes else -1, start, stop - start)
+
+
+class Saved(Struct, gc=False):
+    address: Address
+    node: NodeId
+    record: Digest
+    position: int
+    seen: Mapping[str, Any] | None = None
+    """Its `versions_seen`, once it was read or written here."""
+
+
+class Timeline:
+    """It has every event from `start` to `stop`, and this saver's own later ones. Their order does not matter."""
+
+    def __init__(self, task: Task, start: int) -> None:
+        self.task = task
+        self.start = self.stop = start
+        self.originals = Sealed(task)
+        self.records = Records(task, self.originals, self.read_further)
+        self._beyond: set[int] = set()
+        self._checkpoints: dict[Address, Saved] = {}
+        self._writes: dict[Address, dict[int, Digest]] = {}
+        self._hidden: dict[Address, int] = {}
+        self._latest: dict[str, Saved] | None = {}
+        self._greatest = ""
+        self._marks: dict[int, str] = {}
+        self._bound: str | None = None
+        self.marked = 0
+
+    @property
+    def length(self) -> int:
+        return self.stop + len(self._beyond)
+
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes of memory."""
+        return self.records.size + _EVENT_COST * (self.stop - self.start)
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self._beyond)
+
+    def add(self, event: Event) -> None:
+        if self.start <= event.position < self.stop or event.position in self._beyond:
+            return
+        self._fold(event)
+        self._beyond.add(event.position)
+        while self.stop in self._beyond:
+            self._beyond.remove(self.stop)
+            self.stop += 1
+
+    def read_further(self) -> bool:
+        """Say False if there is nothing earlier."""
+        if not self.start:
+            return False
+        log, task = self.task.storage.log, self.task
+        start = max(0, self.start - min(max(self.stop - self.start, FIRST_READ), _LONGEST_READ))
+
+        def earlier(session: Session) -> list[Logged]:
+            if (row := log.state.index.task(session, task.id)) is None:
+                raise TraceNotInitializedError(f"task {task.name} does not exist; it may have been erased")
+            return events_between(log, session, row, start, self.start)
+
+        for _, event in run_blocking(log.read(earlier)):
+            self._fold(event)
+        self.start, self._bound = start, None
+        return True
+
+    def get(self, address: Address) -> Saved | None:
+        """Return a checkpoint, hidden or not. The last one that was saved under an id stands."""
+        while address not in self._checkpoints and not self._has_all_about(address[1]):
+            self.read_further()
+        return self._checkpoints.get(address)
+
+    def writes(self, address: Address) -> list[Digest]:
+        """Return the records of a checkpoint's writes, oldest first."""
+        self._read_until(lambda: self._has_all_about(address[1]))
+        return [record for _, record in sorted(self._writes.get(address, {}).items())]
+
+    def find(self, namespace: str, identifier: str | None) -> Saved | None:
+        """Return a checkpoint that is not hidden: by default the one with the greatest id."""
+        space = space_of(namespace)
+        if identifier:
+            saved = self.get((space, identifier))
+            return saved if saved and self._is_visible(saved) else None
+        self._read_until(
+            lambda: (saved := self.latest.get(space)) is not None and self._has_all_about(saved.address[1])
+        )
+        return self.latest.get(space)
+
+    def visible(self) -> list[Saved]:
+        self._read_until(lambda: False)
+        return sorted(filter(self._is_visible, self._checkpoints.values()), key=lambda saved: saved.position)
+
+    def has(self, address: Address) -> bool:
+        """Say whether a checkpoint is among the events read so far."""
+        return address in self._checkpoints
+
+    def is_empty(self) -> bool:
+        self._read_until(lambda: bool(self._checkpoints or self._writes))
+        return not self._checkpoints and not self._writes
+
+    @property
+    def latest(self) -> dict[str, Saved]:
+        """By namespace, among the events read so far."""
+        if self._latest is None:
+            ordered = sorted(filter(self._is_visible, self._checkpoints.values()), key=lambda saved: saved.address)
+            self._latest = {saved.address[0]: saved for saved in ordered}
+        return self._latest
+
+    def next_mark(self) -> tuple[int, str]:
+        """Return a position, and an id that none before it exceeds."""
+        self._read_until(lambda: self._unread_up_to() is not None)
+        self.marked = self.length
+        return self.stop, max(self._greatest, self._unread_up_to() or "")
+
+    def _has_all_about(self, identifier: str) -> bool:
+        return not self.start or ((bound := self._unread_up_to()) is not None and identifier > bound)
+
+    def _unread_up_to(self) -> str | None:
+        """Return an id that none before `start` exceeds, if a mark gives one."""
+        if self._bound is None:
+            self._bound = min((mark for before, mark in self._marks.items() if before >= self.start), default=None)
+        return self._bound
+
+    def _read_until(self, enough: Callable[[], bool]) -> None:
+        while not enough() and self.read_further():
+            pass
+
+    def _is_visible(self, saved: Saved) -> bool:
+        return self._hidden.get(saved.address, -1) < saved.position
+
+    def _fold(self, event: Event) -> None:
+        body, blobs, position = event.body, event.blobs, event.position
+        if "sealed" in blobs:
+            self.originals.leads.add(blobs["sealed"])
+        if type(body) is Noted:
+            self._fold_note(body, blobs, position)
+        elif is_ours(body) and body.key and "state" in blobs:
+            address = self._address(body.key[len(KEY) :].hex(), body.version or body.id)
+            self.records.announce(blobs["state"], position)
+            if address not in self._checkpoints or self._checkpoints[address].position < position:
+                saved = self._checkpoints[address] = Saved(address, body.id, blobs["state"], position)
+                if self._latest is not None and self._is_visible(saved):
+                    self._latest[address[0]] = max(saved, self._latest.get(address[0], saved), key=_address_of)
+        else:
+            return
+        for role in blobs:
+            if role.startswith(PAGE_ROLE):
+                self.records.announce(blobs[role], position, page=True)
+
+    def _fold_note(self, note: Noted, blobs: Mapping[str, Digest], position: int) -> None:
+        if note.topic == WRITES:
+            self.records.announce(blobs["value"], position)
+            self._writes.setdefault(self._address(*note.facts["at"]), {})[position] = blobs["value"]
+        elif note.topic == HIDDEN:
+            for address in (self._address(*stored) for stored in note.facts["at"]):
+                self._hidden[address] = max(position, self._hidden.get(address, -1))
+            self._latest = None
+        elif note.topic == MARK:
+            self._marks[note.facts["before"]] = self._id(note.facts["greatest"])
+            self.marked = max(self.marked, position)
+
+    def _id(self, stored: str | bytes) -> str:
+        return format_id(stored) if isinstance(stored, bytes) else unmask_text(stored, self.originals)
+
+    def _address(self, space: str, stored: str | bytes) -> Address:
+        identifier = self._id(stored)
+        self._greatest = max(self._greatest, identifier)
+        return space, identifier
+
+
+def _address_of(saved: Saved) -> Address:
+    return saved.address
