@@ -129,6 +129,16 @@ def test_a_checkpoint_is_found_by_its_id_also_when_two_threads_share_it(url, cli
     assert cli("verify").exit_code == 0
 
 
+def test_savers_that_start_a_thread_at_once_share_one_task(url):
+    savers = [LedgerSaver(url) for _ in range(4)]
+    assert [saver.get(thread()) for saver in savers] == [None] * 4
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: savers[n].put(thread(), checkpoint(str(n), value=[{"a": 1}]), {}, {}), range(4)))
+    assert [each.checkpoint["channel_values"] for each in savers[0].list(thread())] == [{"value": [{"a": 1}]}] * 4
+    with ledger.open(url) as led:
+        assert [task.task_id for task in led.tasks()] == ["chat"]
+
+
 def test_writes_whose_checkpoint_never_comes_are_durable_on_return(sqlite_url):
     LedgerSaver(sqlite_url).put_writes(thread(checkpoint_id="1"), [("value", 1)], "task")
     LedgerSaver(sqlite_url).put(thread(), checkpoint("1"), {}, {})
@@ -138,7 +148,7 @@ def test_writes_whose_checkpoint_never_comes_are_durable_on_return(sqlite_url):
 @pytest.mark.parametrize("fails", [False, True])
 def test_early_writes_stand_or_fall_with_their_checkpoints_commit(sqlite_url, monkeypatch, fails):
     saver, commits, commit, queued = LedgerSaver(sqlite_url), [], threads.commit_blocking, threading.Event()
-    config, is_due = saver.put(thread(), checkpoint("1"), {}, {}), threads.Thread._is_due
+    config, is_early = saver.put(thread(), checkpoint("1"), {}, {}), threads.Thread._is_early
 
     def counting(*changes, **options):
         commits.append(len(changes))
@@ -148,7 +158,7 @@ def test_early_writes_stand_or_fall_with_their_checkpoints_commit(sqlite_url, mo
 
     monkeypatch.setattr(threads, "_PATIENCE", 60)
     monkeypatch.setattr(threads, "commit_blocking", counting)
-    monkeypatch.setattr(threads.Thread, "_is_due", lambda *arguments: queued.set() or is_due(*arguments))
+    monkeypatch.setattr(threads.Thread, "_is_early", lambda *arguments: queued.set() or is_early(*arguments))
     with ThreadPoolExecutor(2) as pool:
         early = pool.submit(saver.put_writes, thread(checkpoint_id="2"), [("value", [{"a": 1}])], "task")
         assert queued.wait(60)
@@ -157,3 +167,6 @@ def test_early_writes_stand_or_fall_with_their_checkpoints_commit(sqlite_url, mo
     assert [isinstance(each.exception(), FileSystemStateError) for each in outcomes] == [fails, fails]
     found = LedgerSaver(sqlite_url).get_tuple(thread())
     assert found.pending_writes == ([] if fails else [("task", "value", [{"a": 1}])])
+    monkeypatch.setattr(threads, "commit_blocking", commit)
+    saver.put(config, checkpoint("3", value=[{"a": 1}]), {}, {})
+    assert LedgerSaver(sqlite_url).get(thread())["channel_values"] == {"value": [{"a": 1}]}

@@ -8,8 +8,19 @@ from msgspec import Raw, json
 
 from blobstore import Blob, Digest
 from ledger.integrations.langgraph.codec import Codec, refuse_transcripts
-from ledger.integrations.langgraph.records import Item, Listing, Part, Record, Records, Source, Stored, borrowed
+from ledger.integrations.langgraph.records import (
+    PAGE_ROLE,
+    Item,
+    Listing,
+    Part,
+    Record,
+    Records,
+    Source,
+    Stored,
+    borrowed,
+)
 from ledger.integrations.langgraph.stamps import Stamp, can_be_stamped, copy_from, stamp_of, starts_with
+from ledger.trace.change import Change
 from ledger.values import Originals, token_ids
 
 _SHORT = 64
@@ -26,7 +37,7 @@ _join = json.Encoder().encode
 
 
 class Packing:
-    """One record while it is made. Nothing of it is remembered until `committed`."""
+    """One record while it is made. Nothing of it is remembered until `attach`."""
 
     def __init__(
         self, records: Records, codec: Codec, originals: Originals, namespace: str, *, is_checkpoint: bool
@@ -41,7 +52,7 @@ class Packing:
         self._listings: dict[str, Listing] = {}
         self._tokens: set[str] = set()
         self._paged: dict[Item, tuple[Digest, int]] = {}
-        self.pages: list[tuple[Blob, list[Item]]] = []
+        self._pages: list[tuple[Blob, list[Item]]] = []
         records.index()
 
     def add(self, channel: str, value: Any) -> None:
@@ -70,10 +81,14 @@ class Packing:
         self._blob = Blob.of(_join(stored), self._records.task.id)
         return self._blob
 
-    def committed(self) -> None:
-        records = self._records
+    def attach(self, change: Change, role: str) -> None:
+        """Give the record to the change's first event. If the commit then fails, `Records.forget` it."""
+        records, blobs = self._records, change.events[0].blobs
+        change.blobs += [self._blob, *(page for page, _ in self._pages)]
+        blobs[role] = self._blob.digest
         self._keep(self._blob, list(self._new), self._stored)
-        for page, items in self.pages:
+        for number, (page, items) in enumerate(self._pages):
+            blobs[f"{PAGE_ROLE}{number}"] = page.digest
             self._keep(page, items, Stored([]))
         for stamp, item in self._stamped:
             records.recognise(stamp, item)
@@ -101,9 +116,9 @@ class Packing:
         return item
 
     def _add_page(self, items: list[Item]) -> None:
-        if len(self.pages) < _MOST_PAGES:
+        if len(self._pages) < _MOST_PAGES:
             page = Blob.of(_join(Stored([Raw(item.data) for item in items])), self._records.task.id)
-            self.pages.append((page, items))
+            self._pages.append((page, items))
             self._paged.update({item: (page.digest, index) for index, item in enumerate(items)})
 
     def _add_whole(self, channel: str, form: str, value: Any) -> None:

@@ -43,7 +43,7 @@ def read_checkpoint(thread: Thread, saved: Saved, codec: Codec, *, continued: bo
     checkpoint["channel_values"] = {
         cell.channel: records.value(record, cell, codec, continued=continued) for cell in record.cells
     }
-    saved.seen = versions_seen(checkpoint)
+    timeline.seen[saved.address] = versions_seen(checkpoint)
     return CheckpointTuple(
         config_of(thread.name, str(namespace), saved.address[1]),
         checkpoint,

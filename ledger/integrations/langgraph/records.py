@@ -33,6 +33,7 @@ from ledger.values import decode
 
 Part = int | list[Any]
 Source = tuple[str | None, list[Part]]
+PAGE_ROLE = "page"
 _SHORT_NAME = 12
 _RECENT = 96
 _READ_AHEAD = (8, 1024)
@@ -45,7 +46,7 @@ class Item(Struct, eq=False, gc=False):
 
     data: bytes
     home: Digest | None = None
-    """Set only once it is durable."""
+    """The record that holds it, once there is one."""
     index: int = 0
     stamp: Stamp | None = None
     tokens: tuple[str, ...] | None = None
@@ -124,9 +125,9 @@ class Records:
         self._newest = 0
         self._window = _READ_AHEAD[0]
         self._limit = _MEMORY
-        self._forget()
+        self.forget()
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         self.size = 0
         self.loaded: dict[Digest, Record] = {}
         self.by_data: dict[bytes, Item] = {}
@@ -142,7 +143,7 @@ class Records:
             live = {item for listing in self.recent.values() for item in listing.items}
             self._limit = _MEMORY + 8 * sum(len(item.data) for item in live)
             if self.size > self._limit:
-                self._forget()
+                self.forget()
 
     def index(self) -> None:
         """Bring `by_data` and `by_stamp` up to date. Only a writer needs them."""

@@ -101,8 +101,15 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         return (current or 0) + 1
 
     @contextmanager
-    def thread(self, thread_id: object, *, refreshed: bool = True) -> Iterator[Thread]:
-        """Take a thread's turn. The ones used last stay in memory."""
+    def thread(self, thread_id: object) -> Iterator[Thread]:
+        """Take a thread's turn, with the thread up to date."""
+        thread = self._thread(thread_id)
+        with thread.lock:
+            thread.refresh()
+            yield thread
+
+    def _thread(self, thread_id: object) -> Thread:
+        """The ones used last stay in memory."""
         name, threads = str(thread_id), self._threads
         with self._choosing:
             if name not in threads:
@@ -111,11 +118,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
                     size -= threads.popitem(last=False)[1].timeline.size
                 threads[name] = Thread(self.ledger.storage, name)
             threads.move_to_end(name)
-            thread = threads[name]
-        with thread.lock:
-            if refreshed:
-                thread.refresh()
-            yield thread
+            return threads[name]
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         thread_id, namespace, identifier = _address(config)
@@ -175,8 +178,9 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         thread_id, namespace, parent = _address(config)
-        with self.thread(thread_id, refreshed=False) as thread:
-            thread.put(self.codec, namespace, parent, checkpoint, get_checkpoint_metadata(config, metadata))
+        self._thread(thread_id).put(
+            self.codec, namespace, parent, checkpoint, get_checkpoint_metadata(config, metadata)
+        )
         return config_of(thread_id, namespace, checkpoint["id"])
 
     def put_writes(
@@ -188,8 +192,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
             (WRITES_IDX_MAP.get(channel, index), channel, repr(value) if isinstance(value, BaseException) else value)
             for index, (channel, value) in enumerate(writes)
         ]
-        with self.thread(thread_id, refreshed=False) as thread:
-            thread.put_writes(self.codec, namespace, str(identifier), task_id, task_path, indexed)
+        self._thread(thread_id).put_writes(self.codec, namespace, str(identifier), task_id, task_path, indexed)
 
     def delete_thread(self, thread_id: str) -> None:
         """Erase the thread's task for good. A legal hold on it raises, and a task that is no thread is left alone."""

@@ -2,12 +2,13 @@
 
 import re
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
-from msgspec import Struct, structs
+from msgspec import structs
 
 from blobstore import Blob, Digest
 from blobstore.sql import Session
@@ -22,7 +23,6 @@ from ledger.integrations.langgraph.timeline import (
     KEY,
     MARK,
     MARK_EVERY,
-    PAGE_ROLE,
     WRITES,
     Address,
     Saved,
@@ -35,7 +35,7 @@ from ledger.log import Logged
 from ledger.log.events import Event, NodeAdded, Noted
 from ledger.log.ids import NodeId, format_id, new_node_id
 from ledger.trace.change import MAX_NAME, Change, NodeSpec, commit_blocking
-from ledger.trace.lookup import open_task, task_named
+from ledger.trace.lookup import task_named
 from ledger.trace.storage import Storage
 from ledger.trace.task import Task
 from ledger.values import Encoded, Originals, fingerprint_of_stored
@@ -45,28 +45,40 @@ _PATIENCE = 0.02
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-class _Queued(Struct, eq=False):
-    change: Change
-    after: Address | None
-    woken: threading.Condition
-    taken: bool = False
-    done: bool = False
-    error: BaseException | None = None
+class _OutdatedError(TraceNotInitializedError):
+    """The thread's task is not the one that a change was made for."""
+
+
+class _Save:
+    """A checkpoint or a task's writes, on its way. `pack` turns it into events."""
+
+    def __init__(self, pack: Callable[[Change], None], after: Address | None) -> None:
+        self.pack, self.after = pack, after
+        self.done = False
+        self.error: BaseException | None = None
+        self._asleep = threading.Lock()  # An Event takes several times as long to hand over.
+        self._asleep.acquire()
+
+    def sleep(self) -> None:
+        self._asleep.acquire(timeout=_PATIENCE)
+
+    def wake(self) -> None:
+        if self._asleep.locked():
+            self._asleep.release()
 
 
 class Thread:
-    """Hold `lock` around each use. Other processes may write to the same thread, or erase it."""
+    """Hold `lock` around each use but `put` and `put_writes`. Other processes may write to the thread, or erase it."""
 
     def __init__(self, storage: Storage, name: str) -> None:
         self.storage, self.name = storage, name
-        self.lock = threading.Lock()
-        self._write_ended = threading.Condition(self.lock)
-        self._under_way: list[tuple[Address, bool]] = []
-        self._queue: list[_Queued] = []
+        self.lock = threading.RLock()
+        self._waiting: deque[_Save] = deque()
         self._use(None, 0)
 
     def _use(self, task: Task | None, start: int) -> None:
         self.task = task
+        """None until the thread is in the ledger."""
         self.timeline = Timeline(task or Task.new(self.storage), start)
         self._unshown: dict[Address, list[Blob]] = {}
 
@@ -88,107 +100,119 @@ class Thread:
             self.timeline.add(event)
         self.timeline.records.begin()
 
-    def _start(self) -> Task:
-        while self.task is None:
-            run_blocking(open_task(self.storage, self.name, agent=AGENT))
-            self.refresh()
-        return self.task
-
-    def _commit(self, change: Change, packing: Packing | None = None, *, after: Address | None = None) -> None:
-        """Return once the change is durable. The lock is let go meanwhile.
+    def _save(self, pack: Callable[[Change], None], after: Address | None = None) -> None:
+        """Return once it is durable. Whoever gets the lock saves all that waits, in one commit.
 
         Writes are of no use until the checkpoint that they come `after` is saved. So those that are ahead of it wait
         a moment to share its commit, or an earlier one's.
         """
-        for number, (page, _) in enumerate(packing.pages if packing else ()):
-            change.blobs.append(page)
-            change.events[0].blobs[f"{PAGE_ROLE}{number}"] = page.digest
-        self._queue.append(queued := _Queued(change, after, threading.Condition(self.lock)))
-        queued.woken.wait_for(lambda: queued.done or self._is_due(queued), _PATIENCE)
-        if not queued.taken:
-            self._commit_queue(change.task)
-        queued.woken.wait_for(lambda: queued.done)
-        if queued.error:
-            raise queued.error
-        if packing and change.task is self.task:
-            packing.committed()
+        self._waiting.append(save := _Save(pack, after))
+        if self._is_early(save):
+            save.sleep()
+        if not save.done:
+            with self.lock:
+                if not save.done:
+                    self._save_waiting()
+        if save.error:
+            raise save.error
 
-    def _is_due(self, queued: _Queued) -> bool:
-        return not queued.taken and (queued.after is None or self.timeline.has(queued.after))
+    def _is_early(self, save: _Save) -> bool:
+        return save.after is not None and not self.timeline.has(save.after)
 
-    def _commit_queue(self, task: Task) -> None:
-        batch = [queued for queued in self._queue if queued.change.task is task]
-        for queued in batch:
-            self._queue.remove(queued)
-            queued.taken = True
-        changes = [queued.change for queued in batch]
-        # What the others are told if this thread is interrupted.
-        error: BaseException | None = FileSystemStateError("the commit was interrupted, and may not have happened")
-        self.lock.release()
+    def _save_waiting(self) -> None:
+        batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        failure: Exception | None = FileSystemStateError("the save was interrupted, and may or may not have happened")
         try:
-            commit_blocking(*changes, decide=lambda session: self._free_ids(session, changes))
-            error = None
-        except Exception as failure:
-            error = failure
+            try:
+                self._pack_and_commit(batch)
+            except TraceNotInitializedError:  # Another writer erased or started it: what is remembered is of no use.
+                self._use(None, 0)
+                self.refresh()
+                self._pack_and_commit(batch)
+            failure = None
+        except Exception as error:
+            failure = error
         finally:
-            self.lock.acquire()
-            for queued in batch:
-                queued.done, queued.error = True, error
-                queued.woken.notify()
-        for change in changes if error is None and task is self.task else ():
+            if failure:  # Records were remembered as they were packed, so that each could refer to those before it.
+                self.timeline.records.forget()
+                self._unshown.clear()
+            for save in batch:
+                save.error, save.done = save.error or failure, True
+            for save in batch + [save for save in list(self._waiting) if not self._is_early(save)]:
+                save.wake()
+
+    def _pack_and_commit(self, batch: list[_Save]) -> None:
+        if self._needs_mark() and self.timeline.has_gaps:  # A mark cannot vouch for events that are unread.
+            self.refresh()
+        task, changes = self.timeline.task, []
+        self.timeline.records.begin()
+        for save in batch:
+            try:
+                save.pack(change := Change(task))
+                changes.append(change)
+            except TraceNotInitializedError:
+                raise
+            except Exception as error:
+                save.error = error
+        if changes and self._needs_mark():
+            position, greatest = self.timeline.next_mark()
+            changes[-1].note(MARK, {"before": position, "greatest": greatest and _stored_id(changes[-1], greatest)})
+        if changes:
+            self._commit(*changes)
+
+    def _commit(self, *changes: Change) -> None:
+        """A thread's first commit also creates its task."""
+        task, is_new = self.timeline.task, self.task is None
+        if is_new:
+            changes = Change(task), *changes
+            changes[0].start_task(self.name, agent=AGENT, started=changes[1].events[0].time)
+
+        def decide(session: Session) -> bool:
+            if is_new and task_named(self.storage, session, self.name):
+                raise _OutdatedError(f"another writer has just started thread {task.name}; try again")
+            self._free_ids(session, changes)
+            return True
+
+        commit_blocking(*changes, decide=decide)
+        self.task = task
+        for change in changes:
             self.timeline.originals.add(change.originals, change.events[-1].blobs.get("sealed"))
             for event in change.events:
                 self.timeline.add(event)
-        for queued in filter(self._is_due, self._queue):
-            queued.woken.notify()
 
-    def _free_ids(self, session: Session, changes: Iterable[Change]) -> bool:
+    def _free_ids(self, session: Session, changes: Iterable[Change]) -> None:
         """A checkpoint that was saved before, here or in another thread, cannot give its id to a second node."""
         nodes = [event.body for change in changes for event in change.events if "state" in event.blobs]
-        for node in nodes:
-            if is_ours(node) and node.version is None and self.storage.log.state.index.node(session, node.id):
+        index, taken = self.storage.log.state.index, set()
+        for node in filter(is_ours, nodes):
+            if node.version is None and (node.id in taken or index.node(session, node.id)):
                 node.id, node.version = new_node_id(), format_id(node.id)
-        return True
-
-    def _write(self, step: Address, *, is_checkpoint: bool, work: Callable[[Change], None]) -> None:
-        """A step's writes and the checkpoint after it hold the same values, so one waits to refer to the other."""
-        self._write_ended.wait_for(lambda: (step, not is_checkpoint) not in self._under_way)
-        self._under_way.append((step, is_checkpoint))
-        try:
-            self.timeline.records.begin()
-            try:
-                work(Change(self._start()))
-            except TraceNotInitializedError:  # It was erased, so nothing that is remembered can be referred to.
-                self.refresh()
-                work(Change(self._start()))
-        finally:
-            self._under_way.remove((step, is_checkpoint))
-            self._write_ended.notify_all()
+            taken.add(node.id)
 
     def put(
         self, codec: Codec, namespace: str, parent: str | None, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> None:
         space, identifier = space_of(namespace), checkpoint["id"]
         step = space, parent or ""
-        # A mark can vouch only for a run of events with none unread, such as a callback handler's.
-        if (parent and not self.timeline.has(step)) or (self._needs_mark() and self.timeline.has_gaps):
-            self.refresh()
 
-        def work(change: Change) -> None:
+        def pack(change: Change) -> None:
             timeline = self.timeline
+            if parent and not timeline.has(step):
+                self.refresh()
+                if timeline is not self.timeline:
+                    raise _OutdatedError("another writer has just started or erased the thread; try again")
             packing = Packing(timeline.records, codec, change.originals, namespace, is_checkpoint=True)
             for channel, value in checkpoint["channel_values"].items():
                 packing.add(channel, value)
             about = {"checkpoint": {**checkpoint, "id": None, "channel_values": None}, "metadata": metadata}
             record = packing.finish({"parent": parent}, about)
-            before = timeline.get(step) if parent else None
             outer = [(space_of(ns), its_id) for ns, its_id in (metadata.get("parents") or {}).items()]
-            follows = before or (timeline.get(outer[-1]) if outer else None)
+            follows = (timeline.get(step) if parent else None) or (timeline.get(outer[-1]) if outer else None)
             run, stored_id = metadata.get("run_id"), _stored_id(change, identifier)
             uuid = NodeId(stored_id) if isinstance(stored_id, bytes) else None
             change.add_node(
                 NodeSpec(
-                    name=_step_name(before, checkpoint, metadata),
+                    name=_step_name(timeline.seen.get(step), checkpoint, metadata),
                     id=uuid,
                     version=None if uuid else identifier,
                     result=_shown(self._unshown.pop(step, [record])),
@@ -199,16 +223,10 @@ class Thread:
                     moves_head=not namespace,
                 )
             )
-            change.blobs.append(record)
-            change.events[0].blobs["state"] = record.digest
-            if self._needs_mark():
-                position, greatest = timeline.next_mark()
-                change.note(MARK, {"before": position, "greatest": greatest and _stored_id(change, greatest)})
-            self._commit(change, packing)
-            if saved := timeline.get((space, identifier)) if timeline is self.timeline else None:
-                saved.seen = versions_seen(checkpoint)
+            timeline.seen[space, identifier] = versions_seen(checkpoint)
+            packing.attach(change, "state")
 
-        self._write(step, is_checkpoint=True, work=work)
+        self._save(pack)
 
     def _needs_mark(self) -> bool:
         return self.timeline.length - self.timeline.marked >= MARK_EVERY
@@ -225,14 +243,13 @@ class Thread:
         address = space_of(namespace), identifier
         stops = [(channel, value) for _, channel, value in writes if channel in (ERROR, INTERRUPT)]
 
-        def work(change: Change) -> None:
+        def pack(change: Change) -> None:
             timeline = self.timeline
             packing = Packing(timeline.records, codec, change.originals, namespace, is_checkpoint=False)
             for _, channel, value in writes:
                 packing.add(channel, value)
             record = packing.finish({"task": task_id, "path": task_path, "indexes": [write[0] for write in writes]})
-            change.blobs.append(record)
-            change.add(Noted(WRITES, {"at": [address[0], _stored_id(change, identifier)]}), {"value": record.digest})
+            change.note(WRITES, {"at": [address[0], _stored_id(change, identifier)]})
             for channel, value in stops[:1]:  # No checkpoint follows, so a node of its own shows why.
                 saved, failed = timeline.get(address), channel == ERROR
                 change.add_node(
@@ -247,18 +264,18 @@ class Thread:
                         moves_head=False,
                     )
                 )
-            self._commit(change, packing, after=address)
+            packing.attach(change, "value")
             latest = timeline.latest.get(address[0])
-            if not stops and timeline is self.timeline and (latest is None or identifier >= latest.address[1]):
+            if not stops and (latest is None or identifier >= latest.address[1]):
                 self._unshown.setdefault(address, []).append(record)
 
-        self._write(address, is_checkpoint=False, work=work)
+        self._save(pack, after=address)
 
     def hide(self, checkpoints: Iterable[Saved]) -> None:
         """Take checkpoints out of every listing. Their values stay, because later checkpoints are built on them."""
         addresses = [saved.address for saved in checkpoints]
         if addresses:
-            change = Change(self._start())
+            change = Change(self.timeline.task)
             stored = [[space, _stored_id(change, identifier)] for space, identifier in addresses]
             for start in range(0, len(stored), _BATCH):
                 change.note(HIDDEN, {"at": stored[start : start + _BATCH]})
@@ -275,7 +292,7 @@ class Thread:
 
     def take_in(self, events: Sequence[Event], originals: Originals) -> None:
         """Add another thread's events. Records name each other by digest, so they are shared as they are."""
-        task, nodes = self._start(), dict[NodeId | None, NodeId]()
+        task, nodes = self.timeline.task, dict[NodeId | None, NodeId]()
         root = task.head
         for start in range(0, len(events), _BATCH):
             change, batch = Change(task), events[start : start + _BATCH]
@@ -314,11 +331,10 @@ def versions_seen(checkpoint: Checkpoint) -> dict[str, Any]:
     return {name: dict(versions) for name, versions in checkpoint["versions_seen"].items()}
 
 
-def _step_name(before: Saved | None, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> str:
+def _step_name(seen: dict[str, Any] | None, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> str:
     """Name a checkpoint after the graph nodes that ran since its parent."""
     source = str(metadata.get("source") or "loop")
     if source != "loop":
         return source[:MAX_NAME]
-    seen = before.seen if before else None
     ran = [] if seen is None else [name for name, now in checkpoint["versions_seen"].items() if now != seen.get(name)]
     return ", ".join(name for name in ran if name not in ("__input__", INTERRUPT))[:MAX_NAME] or "step"

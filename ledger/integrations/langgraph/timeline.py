@@ -18,7 +18,7 @@ from blobstore import Digest
 from blobstore.sql import Session
 from ledger.bridge import run_blocking
 from ledger.errors import TraceNotInitializedError
-from ledger.integrations.langgraph.records import Records
+from ledger.integrations.langgraph.records import PAGE_ROLE, Records
 from ledger.integrations.langgraph.sealed import Sealed
 from ledger.log import Log, Logged
 from ledger.log.events import Event, NodeAdded, Noted
@@ -30,7 +30,6 @@ from ledger.values import unmask_text
 AGENT = "langgraph"
 KEY = b"lg"
 WRITES, HIDDEN, MARK = "langgraph.writes", "langgraph.hidden", "langgraph.mark"
-PAGE_ROLE = "page"
 MARK_EVERY = 48
 FIRST_READ = 128
 _LONGEST_READ = 32768
@@ -61,8 +60,6 @@ class Saved(Struct, gc=False):
     node: NodeId
     record: Digest
     position: int
-    seen: Mapping[str, Any] | None = None
-    """Its `versions_seen`, once it was read or written here."""
 
 
 class Timeline:
@@ -82,6 +79,8 @@ class Timeline:
         self._marks: dict[int, str] = {}
         self._bound: str | None = None
         self.marked = 0
+        self.seen: dict[Address, dict[str, Any]] = {}
+        """The `versions_seen` of checkpoints that were read or written here."""
 
     @property
     def length(self) -> int:
