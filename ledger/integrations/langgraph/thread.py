@@ -42,6 +42,8 @@ from ledger.values import Encoded, Originals, fingerprint_of_stored
 
 _BATCH = 100
 _PATIENCE = 0.02
+_SLEEPERS = threading.Semaphore(16)
+"""Async graphs share a pool of workers, which must not fill up with writes that wait for a checkpoint behind them."""
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -60,7 +62,11 @@ class _Save:
         self._asleep.acquire()
 
     def sleep(self) -> None:
-        self._asleep.acquire(timeout=_PATIENCE)
+        if _SLEEPERS.acquire(blocking=False):
+            try:
+                self._asleep.acquire(timeout=_PATIENCE)
+            finally:
+                _SLEEPERS.release()
 
     def wake(self) -> None:
         if self._asleep.locked():
