@@ -99,7 +99,7 @@ class Thread:
             task, start = (known, stop) if is_known else (Task.of(storage, row), max(0, row.events - FIRST_READ))
             return task, start, events_between(storage.log, session, row, start, row.events)
 
-        task, start, events = run_blocking(storage.log.read(news))
+        task, start, events = storage.log.read_blocking(news)
         if task is not known:
             self._use(task, start)
         for _, event in events:

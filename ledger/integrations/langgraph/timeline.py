@@ -16,7 +16,6 @@ from msgspec import Struct
 
 from blobstore import Digest
 from blobstore.sql import Session
-from ledger.bridge import run_blocking
 from ledger.errors import TraceNotInitializedError
 from ledger.integrations.langgraph.records import PAGE_ROLE, Records
 from ledger.integrations.langgraph.sealed import Sealed
@@ -116,7 +115,7 @@ class Timeline:
                 raise TraceNotInitializedError(f"task {task.name} does not exist; it may have been erased")
             return events_between(log, session, row, start, self.start)
 
-        for _, event in run_blocking(log.read(earlier)):
+        for _, event in log.read_blocking(earlier):
             self._fold(event)
         self.start, self._bound = start, None
         return True
