@@ -199,19 +199,20 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         self._erase([thread_id])
 
     def _erase(self, thread_ids: Sequence[str]) -> None:
-        """Deferring leaves out the search for other tasks with the same values, and lets one purge serve them all."""
-        erased = None
+        """The purge reads the whole log and rewrites the database, so all the threads share one."""
+        from ledger.audit.upkeep.purge import purge
+
+        has_erased = False
         try:
             for thread_id in thread_ids:
                 with self.thread(thread_id) as thread:
                     if thread.task is not None and (thread.task.agent == AGENT or not thread.timeline.is_empty()):
-                        uuid = format_id(thread.task.id)
-                        run_blocking(self.ledger.erase(uuid, missing_ok=True, defer=True))
-                        erased = uuid
+                        run_blocking(self.ledger.erase(format_id(thread.task.id), missing_ok=True, defer=True))
+                        has_erased = True
                         thread.refresh()
         finally:
-            if erased:  # Erasing a task again finishes what was deferred.
-                run_blocking(self.ledger.erase(erased, missing_ok=True))
+            if has_erased:
+                run_blocking(purge(self.ledger.storage))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Hide the checkpoints of these runs. Their values stay in the log until the thread is deleted."""
