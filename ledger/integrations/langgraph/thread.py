@@ -1,220 +1,241 @@
-"""One LangGraph thread as a task: which checkpoints and writes it has, and adding more.
+"""One LangGraph thread as a task: catching up with it, and adding checkpoints and writes."""
 
-A checkpoint is a node whose `state` is its record, whose `version` is its id and whose `key` tells its namespace.
-Writes are notes, because LangGraph may save them before their checkpoint. A note also hides checkpoints.
-"""
-
+import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from blake3 import blake3
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
-from msgspec import Struct, structs
+from msgspec import structs
 
 from blobstore import Blob, Digest
+from blobstore.sql import Session
 from ledger.bridge import run_blocking
-from ledger.errors import TraceNotInitializedError
+from ledger.errors import FileSystemStateError, TraceNotInitializedError
 from ledger.integrations.langgraph.codec import Codec
-from ledger.integrations.langgraph.records import Packing, Records
+from ledger.integrations.langgraph.packing import Packing
+from ledger.integrations.langgraph.timeline import (
+    AGENT,
+    FIRST_READ,
+    HIDDEN,
+    KEY,
+    MARK,
+    MARK_EVERY,
+    WRITES,
+    Address,
+    Saved,
+    Timeline,
+    events_between,
+    is_ours,
+    space_of,
+)
+from ledger.log import Logged
 from ledger.log.events import Event, NodeAdded, Noted
-from ledger.log.ids import NodeId, new_node_id
+from ledger.log.ids import NodeId, format_id, new_node_id
 from ledger.trace.change import MAX_NAME, Change, NodeSpec, commit_blocking
-from ledger.trace.lookup import open_task, task_named
+from ledger.trace.lookup import task_named
 from ledger.trace.storage import Storage
 from ledger.trace.task import Task
-from ledger.values import Encoded, Originals, fingerprint_of_stored, unmask_text
+from ledger.values import Encoded, Originals, fingerprint_of_stored
 
-AGENT = "langgraph"
-_KEY = b"lg"
-_WRITES, _HIDDEN = "langgraph.writes", "langgraph.hidden"
-_LARGE_ROLE = "large"
 _BATCH = 100
-
-Address = tuple[str, str]
-"""A short hash of the namespace, and the checkpoint's id."""
-
-
-def space_of(namespace: str) -> str:
-    return namespace and blake3(namespace.encode("utf-8", "surrogatepass")).hexdigest(8)
+_PATIENCE = 0.02
+_SLEEPERS = threading.Semaphore(16)
+"""Async graphs share a pool of workers, which must not fill up with writes that wait for a checkpoint behind them."""
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-class Saved(Struct, gc=False):
-    address: Address
-    node: NodeId
-    record: str
-    hidden: bool = False
-    seen: Mapping[str, Any] | None = None
-    """Its `versions_seen`, once it was read or written here."""
+class _OutdatedError(TraceNotInitializedError):
+    """The thread's task is not the one that a change was made for."""
+
+
+class _Save:
+    """A checkpoint or a task's writes, on its way. `pack` turns it into events."""
+
+    def __init__(self, pack: Callable[[Change], None], after: Address | None) -> None:
+        self.pack, self.after = pack, after
+        self.done = False
+        self.error: BaseException | None = None
+        self._asleep = threading.Lock()  # An Event takes several times as long to hand over.
+        self._asleep.acquire()
+
+    def sleep(self) -> None:
+        if _SLEEPERS.acquire(blocking=False):
+            try:
+                self._asleep.acquire(timeout=_PATIENCE)
+            finally:
+                _SLEEPERS.release()
+
+    def wake(self) -> None:
+        if self._asleep.locked():
+            self._asleep.release()
 
 
 class Thread:
-    """Hold `lock` around each use. Other processes may write to the same thread, or erase it."""
+    """Hold `lock` around each use but `put` and `put_writes`. Other processes may write to the thread, or erase it."""
 
     def __init__(self, storage: Storage, name: str) -> None:
         self.storage, self.name = storage, name
-        self.lock = threading.Condition(threading.Lock())
-        self._under_way: list[tuple[Address, bool]] = []
-        self._use(None)
+        self.lock = threading.RLock()
+        self._waiting: deque[_Save] = deque()
+        self._use(None, 0)
 
-    def _use(self, task: Task | None) -> None:
+    def _use(self, task: Task | None, start: int) -> None:
         self.task = task
-        self.originals: Originals = {}
-        self.records = Records(task or Task.new(self.storage), self.originals)
-        self.checkpoints: dict[Address, Saved] = {}
-        self.latest: dict[str, Saved] = {}
-        self.writes: dict[Address, dict[int, str]] = {}
-        """Names of records, by the position of their event."""
-        self.events: dict[int, Event] = {}
-        self._unshown: dict[Address, list[Encoded]] = {}
-        self._folded = self._nodes_folded = self._notes_folded = 0
+        """None until the thread is in the ledger."""
+        self.timeline = Timeline(task or Task.new(self.storage), start)
+        self._unshown: dict[Address, list[Blob]] = {}
 
     def refresh(self) -> None:
         """Catch up with every acknowledged write."""
-        run_blocking(self._refresh())
-        self.records.begin()
+        storage, known, stop = self.storage, self.task, self.timeline.stop
 
-    async def _refresh(self) -> None:
-        def current(session: Any) -> tuple[Task, int] | None:
-            row = task_named(self.storage, session, self.name)
-            return (Task.of(self.storage, row), row.events) if row else None
+        def news(session: Session) -> tuple[Task | None, int, list[Logged]]:
+            if (row := task_named(storage, session, self.name)) is None:
+                return None, 0, []
+            is_known = known is not None and row.uuid == known.id
+            task, start = (known, stop) if is_known else (Task.of(storage, row), max(0, row.events - FIRST_READ))
+            return task, start, events_between(storage.log, session, row, start, row.events)
 
-        task, count = await self.storage.log.read(current) or (None, 0)
-        if task is None or self.task is None or task.id != self.task.id:
-            self._use(task)
-        if self.task is None or count == self._folded:
-            return
+        task, start, events = storage.log.read_blocking(news)
+        if task is not known:
+            self._use(task, start)
+        for _, event in events:
+            self.timeline.add(event)
+        self.timeline.records.begin()
+
+    def _save(self, pack: Callable[[Change], None], after: Address | None = None) -> None:
+        """Return once it is durable. Whoever gets the lock saves all that waits, in one commit.
+
+        Writes are of no use until the checkpoint that they come `after` is saved. So those that are ahead of it wait
+        a moment to share its commit, or an earlier one's.
+        """
+        self._waiting.append(save := _Save(pack, after))
+        if self._is_early(save):
+            save.sleep()
+        if not save.done:
+            with self.lock:
+                if not save.done:
+                    self._save_waiting()
+        if save.error:
+            raise save.error
+
+    def _is_early(self, save: _Save) -> bool:
+        return save.after is not None and not self.timeline.has(save.after)
+
+    def _save_waiting(self) -> None:
+        batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        failure: Exception | None = FileSystemStateError("the save was interrupted, and may or may not have happened")
         try:
-            tree = await self.task.tree()
-        except TraceNotInitializedError:
-            self._use(None)
-            return
-        self.originals.update(await self.task.originals())
-        logged = [node.added for node in tree.nodes[self._nodes_folded :]] + tree.notes[self._notes_folded :]
-        for _, event in sorted(logged, key=lambda each: each.seq):
-            self._fold(event)
-        self._folded = tree.last.event.position + 1
-        self._nodes_folded, self._notes_folded = len(tree.nodes), len(tree.notes)
-
-    def _fold(self, event: Event) -> None:
-        """Folding this handle's own events again, in order among those of others, changes nothing."""
-        body = event.body
-        if type(body) is NodeAdded and body.key and body.key.startswith(_KEY) and body.agent == AGENT:
-            if "state" in event.blobs:
-                space, identifier = address = self._address(body.key[len(_KEY) :].hex(), body.version or "")
-                saved = self.checkpoints[address] = Saved(address, body.id, self.records.announce(event.blobs["state"]))
-                if space not in self.latest or identifier >= self.latest[space].address[1]:
-                    self.latest[space] = saved
-        elif type(body) is Noted and body.topic == _WRITES:
-            record = self.records.announce(event.blobs["value"])
-            self.writes.setdefault(self._address(*body.facts["at"]), {})[event.position] = record
-        elif type(body) is Noted and body.topic == _HIDDEN:
-            for stored in body.facts["at"]:
-                self.checkpoints[self._address(*stored)].hidden = True
-            self.latest = {saved.address[0]: saved for saved in sorted(self.visible(), key=lambda each: each.address)}
-        else:
-            return
-        self.events[event.position] = event
-        for role, digest in event.blobs.items():
-            if role.startswith(_LARGE_ROLE):
-                self.records.announce(digest, large=True)
-
-    def _address(self, space: str, stored_id: str) -> Address:
-        return space, unmask_text(stored_id, self.originals)
-
-    def visible(self) -> list[Saved]:
-        return [saved for saved in self.checkpoints.values() if not saved.hidden]
-
-    def find(self, namespace: str, identifier: str | None) -> Saved | None:
-        space = space_of(namespace)
-        saved = self.checkpoints.get((space, identifier)) if identifier else self.latest.get(space)
-        return None if saved is None or saved.hidden else saved
-
-    def _start(self) -> Task:
-        while self.task is None:
-            run_blocking(open_task(self.storage, self.name, agent=AGENT))
-            self.refresh()
-        return self.task
-
-    def _commit(self, change: Change, packing: Packing | None = None, *, continued: bool = False) -> None:
-        """The lock is let go meanwhile, so that the thread's other writes can share the commit."""
-        for number, blob in enumerate(packing.large.values() if packing else ()):
-            change.blobs.append(blob)
-            change.events[0].blobs[f"{_LARGE_ROLE}{number}"] = blob.digest
-        self.lock.release()
-        try:
-            commit_blocking(change)
-        finally:
-            self.lock.acquire()
-        if change.task is not self.task:
-            return
-        self.originals.update(change.originals)
-        for event in change.events:
-            if event.position not in self.events:
-                self._fold(event)
-        while self._folded in self.events:
-            self._folded += 1
-        if packing:
-            packing.committed(continued=continued)
-
-    def _write(self, step: Address, *, is_checkpoint: bool, work: Callable[[Change], None]) -> None:
-        """A step's writes and the checkpoint after it hold the same values, so one waits to refer to the other."""
-        self.lock.wait_for(lambda: (step, not is_checkpoint) not in self._under_way)
-        self._under_way.append((step, is_checkpoint))
-        try:
-            self.records.begin()
             try:
-                work(Change(self._start()))
-            except TraceNotInitializedError:  # It was erased, so nothing that is remembered can be referred to.
+                self._pack_and_commit(batch)
+            except TraceNotInitializedError:  # Another writer erased or started it: what is remembered is of no use.
+                self._use(None, 0)
                 self.refresh()
-                work(Change(self._start()))
+                self._pack_and_commit(batch)
+            failure = None
+        except Exception as error:
+            failure = error
         finally:
-            self._under_way.remove((step, is_checkpoint))
-            self.lock.notify_all()
+            if failure:  # Records were remembered as they were packed, so that each could refer to those before it.
+                self.timeline.records.forget()
+                self._unshown.clear()
+            for save in batch:
+                save.error, save.done = save.error or failure, True
+            for save in batch + [save for save in list(self._waiting) if not self._is_early(save)]:
+                save.wake()
+
+    def _pack_and_commit(self, batch: list[_Save]) -> None:
+        if self._needs_mark() and self.timeline.has_gaps:  # A mark cannot vouch for events that are unread.
+            self.refresh()
+        task, changes = self.timeline.task, []
+        self.timeline.records.begin()
+        for save in batch:
+            try:
+                save.pack(change := Change(task))
+                changes.append(change)
+            except TraceNotInitializedError:
+                raise
+            except Exception as error:
+                save.error = error
+        if changes and self._needs_mark():
+            position, greatest = self.timeline.next_mark()
+            changes[-1].note(MARK, {"before": position, "greatest": greatest and _stored_id(changes[-1], greatest)})
+        if changes:
+            self._commit(*changes)
+
+    def _commit(self, *changes: Change) -> None:
+        """A thread's first commit also creates its task."""
+        task, is_new = self.timeline.task, self.task is None
+        if is_new:
+            changes = Change(task), *changes
+            changes[0].start_task(self.name, agent=AGENT, started=changes[1].events[0].time)
+
+        def decide(session: Session) -> bool:
+            if is_new and task_named(self.storage, session, self.name):
+                raise _OutdatedError(f"another writer has just started thread {task.name}; try again")
+            self._free_ids(session, changes)
+            return True
+
+        commit_blocking(*changes, decide=decide)
+        self.task = task
+        for change in changes:
+            self.timeline.originals.add(change.originals, change.events[-1].blobs.get("sealed"))
+            for event in change.events:
+                self.timeline.add(event)
+
+    def _free_ids(self, session: Session, changes: Iterable[Change]) -> None:
+        """A checkpoint that was saved before, here or in another thread, cannot give its id to a second node."""
+        nodes = [event.body for change in changes for event in change.events if "state" in event.blobs]
+        index, taken = self.storage.log.state.index, set()
+        for node in filter(is_ours, nodes):
+            if node.version is None and (node.id in taken or index.node(session, node.id)):
+                node.id, node.version = new_node_id(), format_id(node.id)
+            taken.add(node.id)
 
     def put(
         self, codec: Codec, namespace: str, parent: str | None, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> None:
-        space = space_of(namespace)
-        if parent and (space, parent) not in self.checkpoints:
-            self.refresh()
+        space, identifier = space_of(namespace), checkpoint["id"]
+        step = space, parent or ""
 
-        def work(change: Change) -> None:
-            packing = Packing(self.records, codec, change.originals, namespace)
+        def pack(change: Change) -> None:
+            timeline = self.timeline
+            if parent and not timeline.has(step):
+                self.refresh()
+                if timeline is not self.timeline:
+                    raise _OutdatedError("another writer has just started or erased the thread; try again")
+            packing = Packing(timeline.records, codec, change.originals, namespace, is_checkpoint=True)
             for channel, value in checkpoint["channel_values"].items():
                 packing.add(channel, value)
-            about = {"checkpoint": {**checkpoint, "channel_values": None}, "metadata": metadata}
+            about = {"checkpoint": {**checkpoint, "id": None, "channel_values": None}, "metadata": metadata}
             record = packing.finish({"parent": parent}, about)
-            before = self.checkpoints.get((space, parent or ""))
-            outer = [(space_of(ns), identifier) for ns, identifier in (metadata.get("parents") or {}).items()]
-            follows = before or (self.checkpoints.get(outer[-1]) if outer else None)
-            run = metadata.get("run_id")
+            outer = [(space_of(ns), its_id) for ns, its_id in (metadata.get("parents") or {}).items()]
+            follows = (timeline.get(step) if parent else None) or (timeline.get(outer[-1]) if outer else None)
+            run, stored_id = metadata.get("run_id"), _stored_id(change, identifier)
+            uuid = NodeId(stored_id) if isinstance(stored_id, bytes) else None
             change.add_node(
                 NodeSpec(
-                    name=_step_name(before, checkpoint, metadata),
-                    result=self._shown(self._unshown.pop((space, parent or ""), [])) or record,
-                    state=record,
+                    name=_step_name(timeline.seen.get(step), checkpoint, metadata),
+                    id=uuid,
+                    version=None if uuid else identifier,
+                    result=_shown(self._unshown.pop(step, [record])),
                     parent=follows.node if follows else change.task.head,
                     agent=AGENT,
-                    version=checkpoint["id"],
-                    key=_KEY + bytes.fromhex(space),
+                    key=KEY + bytes.fromhex(space),
                     baggage={"run_id": str(run)} if run else None,
                     moves_head=not namespace,
                 )
             )
-            self._commit(change, packing, continued=True)
-            if saved := self.checkpoints.get((space, checkpoint["id"])):
-                saved.seen = versions_seen(checkpoint)
+            timeline.seen[space, identifier] = versions_seen(checkpoint)
+            packing.attach(change, "state")
 
-        self._write((space, parent or ""), is_checkpoint=True, work=work)
+        self._save(pack)
 
-    def _shown(self, writes: list[Encoded]) -> Encoded | None:
-        """A step's result is what its graph nodes wrote. With one node, as is usual, that blob is stored already."""
-        if len(writes) < 2:
-            return writes[0] if writes else None
-        data = b"[%b]" % b",".join([each.blob.data for each in writes])
-        return Encoded(Blob.of(data, self.records.task.id), fingerprint_of_stored(data), True)
+    def _needs_mark(self) -> bool:
+        return self.timeline.length - self.timeline.marked >= MARK_EVERY
 
     def put_writes(
         self,
@@ -228,46 +249,56 @@ class Thread:
         address = space_of(namespace), identifier
         stops = [(channel, value) for _, channel, value in writes if channel in (ERROR, INTERRUPT)]
 
-        def work(change: Change) -> None:
-            packing = Packing(self.records, codec, change.originals, namespace)
+        def pack(change: Change) -> None:
+            timeline = self.timeline
+            packing = Packing(timeline.records, codec, change.originals, namespace, is_checkpoint=False)
             for _, channel, value in writes:
                 packing.add(channel, value)
             record = packing.finish({"task": task_id, "path": task_path, "indexes": [write[0] for write in writes]})
-            change.note(_WRITES, {"at": [address[0], change.label(identifier, "a checkpoint id")]}, record)
+            change.note(WRITES, {"at": [address[0], _stored_id(change, identifier)]})
             for channel, value in stops[:1]:  # No checkpoint follows, so a node of its own shows why.
-                saved, failed = self.checkpoints.get(address), channel == ERROR
+                saved, failed = timeline.get(address), channel == ERROR
                 change.add_node(
                     NodeSpec(
                         name=task_path.rpartition("__pregel_pull, ")[2][:MAX_NAME] or "task",
                         status="failed" if failed else "waiting",
-                        result=record,
+                        result=_shown([record]),
                         error=value if failed else None,
                         parent=saved.node if saved else change.task.head,
                         agent=AGENT,
-                        key=_KEY,
+                        key=KEY,
                         moves_head=False,
                     )
                 )
-            self._commit(change, packing)
-            latest = self.latest.get(address[0])
+            packing.attach(change, "value")
+            latest = timeline.latest.get(address[0])
             if not stops and (latest is None or identifier >= latest.address[1]):
                 self._unshown.setdefault(address, []).append(record)
 
-        self._write(address, is_checkpoint=False, work=work)
+        self._save(pack, after=address)
 
     def hide(self, checkpoints: Iterable[Saved]) -> None:
         """Take checkpoints out of every listing. Their values stay, because later checkpoints are built on them."""
         addresses = [saved.address for saved in checkpoints]
         if addresses:
-            change = Change(self._start())
-            stored = [[space, change.label(identifier)] for space, identifier in addresses]
+            change = Change(self.timeline.task)
+            stored = [[space, _stored_id(change, identifier)] for space, identifier in addresses]
             for start in range(0, len(stored), _BATCH):
-                change.note(_HIDDEN, {"at": stored[start : start + _BATCH]})
+                change.note(HIDDEN, {"at": stored[start : start + _BATCH]})
             self._commit(change)
+
+    def events(self) -> list[Event]:
+        """Return the events that a copy of the thread needs. Marks speak of positions, which a copy changes."""
+        logged = run_blocking(self.storage.log.task_events(self.timeline.task.id)) or []
+        return [
+            event
+            for _, event in logged
+            if is_ours(event.body) or (type(event.body) is Noted and event.body.topic in (WRITES, HIDDEN))
+        ]
 
     def take_in(self, events: Sequence[Event], originals: Originals) -> None:
         """Add another thread's events. Records name each other by digest, so they are shared as they are."""
-        task, nodes = self._start(), dict[NodeId | None, NodeId]()
+        task, nodes = self.timeline.task, dict[NodeId | None, NodeId]()
         root = task.head
         for start in range(0, len(events), _BATCH):
             change, batch = Change(task), events[start : start + _BATCH]
@@ -277,7 +308,10 @@ class Thread:
                 body, blobs = event.body, {role: digest for role, digest in event.blobs.items() if role != "sealed"}
                 if isinstance(body, NodeAdded):
                     nodes[body.id] = new_node_id()
-                    body = structs.replace(body, id=nodes[body.id], parent=nodes.get(body.parent, root))
+                    version = body.version or (format_id(body.id) if "state" in blobs else None)
+                    body = structs.replace(
+                        body, id=nodes[body.id], parent=nodes.get(body.parent, root), version=version
+                    )
                 change.add(body, blobs)
                 digests.update(blobs.values())
             found = run_blocking(self.storage.blobs.get_many(digests))
@@ -285,15 +319,28 @@ class Thread:
             self._commit(change)
 
 
+def _stored_id(change: Change, identifier: str) -> str | bytes:
+    if isinstance(identifier, str) and _UUID.fullmatch(identifier):
+        return bytes.fromhex(identifier.replace("-", ""))
+    return change.label(identifier, "a checkpoint id")
+
+
+def _shown(records: list[Blob]) -> Encoded:
+    """A step's result is what its graph nodes wrote. With one node, as is usual, that blob is stored already."""
+    blob = records[0]
+    if len(records) > 1:
+        blob = Blob.of(b"[%b]" % b",".join([record.data for record in records]), blob.group)
+    return Encoded(blob, fingerprint_of_stored(blob.data), True)
+
+
 def versions_seen(checkpoint: Checkpoint) -> dict[str, Any]:
     return {name: dict(versions) for name, versions in checkpoint["versions_seen"].items()}
 
 
-def _step_name(before: Saved | None, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> str:
+def _step_name(seen: dict[str, Any] | None, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> str:
     """Name a checkpoint after the graph nodes that ran since its parent."""
     source = str(metadata.get("source") or "loop")
     if source != "loop":
         return source[:MAX_NAME]
-    seen = before.seen if before else None
     ran = [] if seen is None else [name for name, now in checkpoint["versions_seen"].items() if now != seen.get(name)]
     return ", ".join(name for name in ran if name not in ("__input__", INTERRUPT))[:MAX_NAME] or "step"
