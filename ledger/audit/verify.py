@@ -6,7 +6,6 @@ from functools import partial
 
 import anyio
 
-from blobstore import BlobStore
 from blobstore.catalog import BLOB_INDEX, FRAMES
 from blobstore.progress import Progress
 from blobstore.sql import Database, Session, read_settings
@@ -229,10 +228,10 @@ def _remembered(log: Log, session: Session) -> Sighting | None:
         return log.custody.witness.last_here()
 
 
-async def _scan(log: Log, database: Database, scan: _Pass, progress: Progress | None) -> None:
-    contents = ContentCheck(BlobStore(database, log.blobs.packs))
+async def _scan(view: Log, scan: _Pass, progress: Progress | None) -> None:
+    database, contents = view.database, ContentCheck(view.blobs)
     await database.read(scan.begin)
-    with closing(SharedWork(log, scan.total)) as work:
+    with closing(SharedWork(view, scan.total)) as work:
         while (events := await database.read(scan.page)) is not None:
             await work.do(partial(contents.check, events))
             if progress:
@@ -240,7 +239,7 @@ async def _scan(log: Log, database: Database, scan: _Pass, progress: Progress | 
         await work.finish()
         await database.read(lambda session: scan.finish(session, contents))
         if scan.report.ok:  # The index of text is compared with the log and its tables, so they come first.
-            await check_text_index(log, database, scan.report, work)
+            await check_text_index(view, scan.report, work)
 
 
 async def _check_structure(database: Database, report: VerifyReport) -> None:
@@ -249,6 +248,9 @@ async def _check_structure(database: Database, report: VerifyReport) -> None:
             report.add("storage", f"the database is damaged: {fault}")
     except (IntegrityError, FileSystemStateError) as error:
         report.add("storage", str(error))
+    finally:
+        with anyio.CancelScope(shield=True):
+            await database.aclose()
 
 
 def _blob_version(session: Session) -> tuple[object, ...]:
@@ -259,24 +261,24 @@ def _blob_version(session: Session) -> tuple[object, ...]:
 
 
 async def _run(log: Log, scan: _Pass | RecentPass, progress: Progress | None) -> None:
-    snapshot, second = log.database.frozen(), log.database.frozen()
+    view = log.frozen()
     failure: Exception | None = None
     try:
         async with anyio.create_task_group() as group:
             try:
                 if isinstance(scan, RecentPass):
-                    await scan.run(BlobStore(snapshot, log.blobs.packs), progress)
+                    await scan.run(view.blobs, progress)
                 else:
-                    group.start_soon(_check_structure, second, scan.report)
-                    await _scan(log, snapshot, scan, progress)
+                    group.start_soon(_check_structure, log.database.frozen(), scan.report)
+                    await _scan(view, scan, progress)
             except IntegrityError as error:
                 scan.report.add("storage", str(error))
             except Exception as error:
                 failure = error
     finally:
         with anyio.CancelScope(shield=True):
-            await snapshot.aclose()
-            await second.aclose()
+            await view.blobs.packs.aclose()
+            await view.database.aclose()
     if failure:
         raise failure
 

@@ -83,6 +83,10 @@ class Log:
                 await database.aclose()
             raise
 
+    def frozen(self) -> "Log":
+        """Return a view of one snapshot, only for reading. Close its packs and its database, and not the view."""
+        return Log(self.database.frozen(), self.packs_url, self.custody.keyring)
+
     async def read(self, work: Callable[[Session], T]) -> T:
         """Run `work` with `state` up to date, checked, and unchanging."""
         return await self.database.read(partial(self._checked, work))

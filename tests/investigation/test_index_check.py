@@ -15,11 +15,12 @@ from tests.investigation.test_search import TEXTS, found, pad
 
 async def problems(led):
     report = VerifyReport(events=await led.log.read(lambda _: led.log.state.size))
-    snapshot = led.log.database.frozen()
+    view = led.log.frozen()
     try:
-        await check_text_index(led.log, snapshot, report, SharedWork(led.log, 0))
+        await check_text_index(view, report, SharedWork(led.log, 0))
     finally:
-        await snapshot.aclose()
+        await view.blobs.packs.aclose()
+        await view.database.aclose()
     return report.problems
 
 

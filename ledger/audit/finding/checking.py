@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from blobstore import BlobError
-from blobstore.sql import Database, Session
+from blobstore.sql import Session
 from ledger.audit.finding.indexing import UNINDEXED, Postings, postings_between
 from ledger.audit.finding.likeness import FILE_MARK
 from ledger.audit.inspector import Inspector, SharedWork
@@ -16,9 +16,8 @@ from ledger.projections.text import BLOCK, Events, between, look_up, offsets, ro
 _REBUILD = "; `nodeledger rebuild` mends that"
 
 
-async def check_text_index(log: Log, snapshot: Database, report: VerifyReport, work: SharedWork) -> None:
+async def check_text_index(view: Log, report: VerifyReport, work: SharedWork) -> None:
     """Add to `report` each way in which the index differs from a log and tables that were found sound."""
-    view = Log(snapshot, log.packs_url, log.custody.keyring)
 
     async def check(block: tuple[int, int], inspector: Inspector | None) -> None:
         is_vouched_for = await inspector.ask(_is_sound, block) if inspector else False
@@ -26,15 +25,13 @@ async def check_text_index(log: Log, snapshot: Database, report: VerifyReport, w
             await _check_block(view, *block, report)
 
     try:
-        for block in (await snapshot.read(partial(_indexed_blocks, report))).items():
+        for block in (await view.database.read(partial(_indexed_blocks, report))).items():
             await work.do(partial(check, block))
         await work.finish()
     except BlobError as error:
         report.add("blob", str(error))
     except IntegrityError as error:
         report.add("projection", f"the index of text cannot be read: {error}{_REBUILD}")
-    finally:
-        await view.blobs.packs.aclose()
 
 
 async def _check_block(view: Log, block: int, stop: int, report: VerifyReport) -> None:
