@@ -280,7 +280,7 @@ class SqliteDatabase(Database):
                     for pragma in _PRAGMAS:
                         # Fetched to the end: a change to WAL that cannot be committed fails only after its row.
                         SqliteSession(self.path, connection, 0, 0).execute(f"PRAGMA {pragma}")
-            connection.execute("PRAGMA cache_size = -32768")
+            connection.execute(f"PRAGMA cache_size = -{8192 if self._frozen else 32768}")  # A snapshot is read once.
             connection.execute("PRAGMA temp_store = MEMORY" if self.read_only else "PRAGMA temp_store = DEFAULT")
         except BaseException:
             connection.close()
