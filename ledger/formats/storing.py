@@ -97,13 +97,7 @@ class DraftStore:
     def _look_up(self, session: Session, draft: TaskDraft, identity: str, nodes: list[NodeDraft]) -> _Plan:
         target = Target(self._storage, session, draft, identity)
         by_id = {target.id_of(node.key): node for node in nodes}
-        if target.row is None:
-            return _Plan(target, by_id, {})
-        known = {
-            row[1]: NodeRow.stored(row) for row in session.execute_in("SELECT * FROM nodes WHERE id IN (?)", by_id)
-        }
-        recent = self._storage.log.state.index.nodes
-        return _Plan(target, by_id, known | {each: recent[each] for each in by_id if each in recent})
+        return _Plan(target, by_id, self._storage.log.state.index.nodes_among(session, by_id) if target.row else {})
 
     def _first_difference(self, plan: _Plan) -> int | None:
         """Where a run departs from the task that opens as it does. None if one is the start of the other."""

@@ -4,6 +4,7 @@ They are projections, and hold nothing that is resumed from. They live in this p
 writer needs them to assign positions and labels. Changed rows wait in memory until `flush`.
 """
 
+from collections.abc import Collection
 from typing import Annotated, Self, TypeVar
 
 from msgspec import Meta, Struct
@@ -139,6 +140,11 @@ class Index:
 
     def node(self, session: Session, uuid: NodeId) -> NodeRow | None:
         return self.nodes.get(uuid) or _first(session, NodeRow, "SELECT * FROM nodes WHERE id = ?", uuid)
+
+    def nodes_among(self, session: Session, ids: Collection[NodeId]) -> dict[NodeId, NodeRow]:
+        recent = {uuid: self.nodes[uuid] for uuid in ids if uuid in self.nodes}
+        rows = session.execute_in("SELECT * FROM nodes WHERE id IN (?)", [uuid for uuid in ids if uuid not in recent])
+        return {row.id: row for row in map(NodeRow.stored, rows)} | recent
 
     def events_of(self, session: Session, task: int, after: int = -1, limit: int = 2**62) -> list[int]:
         """Return the log indexes of a task's events, in order."""

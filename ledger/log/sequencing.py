@@ -21,7 +21,7 @@ from ledger.log.events import (
     encode_event,
 )
 from ledger.log.ids import NodeId, TaskId, format_id, is_stream
-from ledger.log.index import Index
+from ledger.log.index import Index, NodeRow
 
 
 class Head(Struct, eq=False, gc=False):
@@ -81,6 +81,8 @@ def sequence(session: Session, index: Index, draft: Draft) -> list[tuple[Event, 
     counters: dict[TaskId, tuple[int, int, int, NodeId | None]] = {}
     fresh: dict[NodeId, int | None] = {}
     sequenced = []
+    if draft.once:
+        known = index.nodes_among(session, {event.body.id for event in draft.events if isinstance(event.body, Call)})
     for event in draft.events:
         body, state = event.body, counters.get(event.task)
         if state is None and (event.task in index.tasks or type(body) is not TaskStarted or draft.once):
@@ -99,7 +101,7 @@ def sequence(session: Session, index: Index, draft: Draft) -> list[tuple[Event, 
         task, event.position, nodes, current = state
         referred = None
         if isinstance(body, Call):
-            if draft.once and _is_repeat(session, index, body, task, fresh):
+            if draft.once and _is_repeat(body, task, fresh, known):
                 continue
             if type(body) is NodeAdded:
                 nodes = body.number = nodes + 1
@@ -120,11 +122,11 @@ def sequence(session: Session, index: Index, draft: Draft) -> list[tuple[Event, 
     return sequenced
 
 
-def _is_repeat(session: Session, index: Index, call: Call, task: int, fresh: dict[NodeId, int | None]) -> bool:
+def _is_repeat(call: Call, task: int, fresh: dict[NodeId, int | None], known: dict[NodeId, NodeRow]) -> bool:
     """Say whether the call is already on record. If so, give it the number that it has there."""
     if call.id in fresh:
         number = fresh[call.id]
-    elif row := index.node(session, call.id):
+    elif row := known.get(call.id):
         if row.task != task:
             raise InvalidNodeStateError(f"node {format_id(call.id)} exists in another task")
         number = row.number

@@ -17,6 +17,8 @@ class Detector(NamedTuple):
     """Its first group is the sensitive part."""
     refine: Refiner | None = None
     """Narrows a match, or rejects it, with checks that a pattern expresses badly."""
+    before: str = ""
+    """What must come just before. The first pass leaves it out, since it would multiply the states of that pass."""
 
 
 # Text is often itself JSON, a URL or terminal output, where the character before a word is a letter.
@@ -138,7 +140,7 @@ def _not_a_number(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
 
 CREDENTIALS = (
     Detector("key", f"({'|'.join(_PREFIXED_KEYS)})"),
-    Detector("key", f"{_START}({'|'.join(_SHORT_PREFIXED_KEYS)})", _not_words),
+    Detector("key", f"({'|'.join(_SHORT_PREFIXED_KEYS)})", _not_words, _START),
     Detector(
         "key",
         r"(-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:[A-Za-z0-9+/=\s\\:,.\x22']|-[A-Za-z0-9]){16,}"
@@ -164,14 +166,15 @@ CREDENTIALS = (
     Detector("key", rf"{_SECRET}{_IS}{_QUOTE}([^\s\x22'`\\{{$<][^\s\x22'`\\{{]{{11,}}){_QUOTE}", _not_words),
     Detector("key", rf"{_SECRET}{_IS}({_BARE}{{12,}})", _not_code),
     Detector("key", rf"(?:{_SECRET}|{_PASSWORD})\\*[\x22'], *{_QUOTE}({_BARE}{{12,}}){_QUOTE}\)", _not_code),
-    Detector("key", rf"<[A-Za-z_-]*(?:{_SECRET}|{_PASSWORD})>([^<\s{{$]{{4,}})</"),
+    Detector("key", rf"(?:{_SECRET}|{_PASSWORD})>([^<\s{{$]{{4,}})</", before="<[A-Za-z_-]*"),
     Detector("key", r"(?:PASSWORD|PASSWD|_PASS)=([^\s\x22'\\{$<(][^\s\x22'\\]{3,})"),
     Detector("key", r"(?:SECRET|_TOKEN|(?:API|SECRET|ACCESS)_KEY)=([^\s\x22'\\{$<(][^\s\x22'\\]{3,})", _not_a_number),
     Detector("key", rf"[A-Z]_KEY{_IS}(?:{_QUOTE})?({_BARE}{{16,}})", _not_code),
     Detector(
         "password",
-        rf"(?m)(?:^|\\n)[ \t-]*[A-Za-z_.]*{_PASSWORD}(?:=|: )([^\s\x22'`\\{{$<(\[*|>/][^\s\\]{{5,}})(?:\r?$|\\n)",
+        rf"{_PASSWORD}(?:=|: )([^\s\x22'`\\{{$<(\[*|>/][^\s\\]{{5,}})(?m:\r?$|\\n)",
         _not_a_name,
+        r"(?m:^|\\n)[ \t-]*[A-Za-z_.]*",
     ),
     Detector(
         "password",
@@ -274,8 +277,8 @@ class Scanner:
         self.candidates: Callable[[bytes], list[int] | None] = patterns.Match
 
     def spans(self, data: bytes, candidates: list[int]) -> Iterator[Span]:
-        for kind, pattern, refine in (self._detectors[number] for number in candidates):
-            for match in _compiled(pattern).finditer(data):
+        for kind, pattern, refine, before in (self._detectors[number] for number in candidates):
+            for match in _compiled(before + pattern).finditer(data):
                 span = refine(data, *match.span(1)) if refine else match.span(1)
                 if span:
                     yield span[0], span[1], kind

@@ -36,16 +36,10 @@ def _is_current(event: Event, row: NodeRow) -> bool:
     return row.output_key == (index_key(output) if output else None)
 
 
-def _rows(log: Log, session: Session, nodes: set[NodeId]) -> dict[NodeId, NodeRow]:
-    recent = log.state.index.nodes
-    stored = session.execute_in("SELECT * FROM nodes WHERE id IN (?)", [node for node in nodes if node not in recent])
-    return {row.id: row for row in map(NodeRow.stored, stored)} | {n: recent[n] for n in nodes if n in recent}
-
-
 def values_of(log: Log, session: Session, events: Sequence[Logged]) -> dict[int, dict[str, Digest]]:
     """Inside `Log.read`, return by log index the input and output that each event left its node with."""
     updated = {event.body.id for _, event in events if type(event.body) is NodeUpdated and _node_of(event)}
-    first = sorted(row.seq for row in _rows(log, session, updated).values())
+    first = sorted(row.seq for row in log.state.index.nodes_among(session, updated).values())
     first_blobs = {_node_of(event): event.blobs for _, event in log.events_at(session, first)}
     values: dict[int, dict[str, Digest]] = {}
     for seq, event in events:
@@ -58,7 +52,7 @@ def values_of(log: Log, session: Session, events: Sequence[Logged]) -> dict[int,
 def subjects_of(log: Log, session: Session, events: Sequence[Logged]) -> list[Subject]:
     """Inside `Log.read`, keep the events that no later one has superseded."""
     about = [(logged, node) for logged in events if (node := _node_of(logged.event))]
-    rows = _rows(log, session, {node for _, node in about})
+    rows = log.state.index.nodes_among(session, {node for _, node in about})
     current = [(logged, row) for logged, node in about if (row := rows.get(node)) and _is_current(logged.event, row)]
     values = values_of(log, session, [logged for logged, _ in current])
     return [Subject(seq, event.task, row.id, row.seq, values[seq]) for (seq, event), row in current]
