@@ -154,12 +154,12 @@ class Custody:
             self._timer.daemon = True
             with suppress(RuntimeError):  # The interpreter is exiting, and closing will record it.
                 self._timer.start()
-        self.witness.mark(signed.checkpoint, signed.signature)
+        if not new_key:  # That was recorded just now, perhaps by a log that is never closed.
+            self.witness.mark(signed.checkpoint, signed.signature)
 
     def stop_recording(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self.witness.close()
 
     @property
     def has_signed(self) -> bool:

@@ -218,6 +218,7 @@ class Log:
                 self._finish()
             finally:
                 self.database.close()
+                self.writer.close()
 
     def _checked(self, work: Callable[[Session], T], session: Session) -> T:
         self.state.refresh(session)

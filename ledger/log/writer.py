@@ -107,6 +107,11 @@ class Writer:
                 signed = self._custody.signed(self._store(session, signer))
             self._custody.committed(signed, new_key=True)
 
+    def close(self) -> None:
+        """Call it once the database is closed. Another thread may still be marking its commit."""
+        with self._committing:
+            self._custody.witness.close()
+
     def _submit(self) -> None:
         self._scheduled_on = None
         try:
@@ -230,6 +235,7 @@ _WRITERS: weakref.WeakSet[Writer] = weakref.WeakSet()
 def _leave_waiting_drafts_to_the_parent() -> None:
     for writer in _WRITERS:
         writer._reset()
+        writer.close()  # A daemon closes what it inherits, and the descriptor would then be another file's.
 
 
 os.register_at_fork(after_in_child=_leave_waiting_drafts_to_the_parent)

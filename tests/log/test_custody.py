@@ -1,6 +1,7 @@
 """One key never signs two histories."""
 
 import logging
+import os
 import shutil
 import stat
 import time
@@ -10,7 +11,7 @@ import pytest
 
 import ledger
 from ledger.log.notes import VerifierKey, open_proof
-from tests.support import everything_stored, sql
+from tests.support import everything_stored, run_python, sql
 
 
 def add(url, count=1):
@@ -164,3 +165,27 @@ def test_the_place_of_the_blobs_is_remembered(sqlite_url, tmp_path):
         assert led.get_node("task:1").result == big
     with pytest.raises(ledger.InvalidInputError, match="keeps its blobs in"), ledger.open(sqlite_url, blobs=tmp_path):
         pass
+
+
+def test_a_closed_ledger_leaves_no_file_open(tmp_path):
+    add(str(tmp_path / "first"))
+    before = len(os.listdir("/dev/fd"))
+    for number in range(5):
+        add(str(tmp_path / str(number)))
+    assert len(os.listdir("/dev/fd")) <= before
+
+
+def test_a_daemon_that_closes_what_it_inherits_has_no_file_overwritten(sqlite_url, tmp_path):
+    script = """
+        import os, sys, ledger
+        trace = ledger.open(sys.argv[1]).__enter__().trace("task")
+        trace.add_node({"type": "parent"})
+        if not os.fork():
+            os.closerange(3, 256)
+            own = [os.open(sys.argv[2], os.O_WRONLY | os.O_CREAT) for _ in range(32)]
+            trace.add_node({"type": "child"})
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    run_python(script, sqlite_url, tmp_path / "own")
+    assert (tmp_path / "own").read_bytes() == b"" and verify(sqlite_url).ok
