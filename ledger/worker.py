@@ -63,7 +63,7 @@ class Worker:
 
 def serve(work: Callable[[Receive, Send], None]) -> None:
     """In the worker, run `work` until it returns or the first process goes."""
-    with suppress(BrokenPipeError, EOFError), open(sys.stdout.fileno(), "wb") as output:
+    with suppress(BrokenPipeError, EOFError, pickle.UnpicklingError), open(sys.stdout.fileno(), "wb") as output:
 
         def send(message: object) -> None:
             output.write(pickle.dumps(message))

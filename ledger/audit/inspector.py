@@ -51,7 +51,10 @@ class SharedWork:
     """Gives each job the inspector while that has room, and otherwise does it here. Call `close` when done."""
 
     def __init__(self, log: Log, events: int) -> None:
-        self._inspector = Inspector(log) if events >= WORTH_A_PROCESS and has_spare_core() else None
+        self._inspector: Inspector | None = None
+        if events >= WORTH_A_PROCESS and has_spare_core():
+            with suppress(OSError):  # No process can be started here.
+                self._inspector = Inspector(log)
         self._handed_over: deque[asyncio.Task[None]] = deque()
 
     async def do(self, job: Callable[[Inspector | None], Coroutine[Any, Any, None]]) -> None:

@@ -1,3 +1,4 @@
+import pickle
 import random
 import shutil
 import subprocess
@@ -297,3 +298,13 @@ async def test_an_index_that_hides_a_match_is_a_problem(led, trace):
     report = await led.verify()
     assert [problem.kind for problem in report.problems] == ["projection"]
     assert "hides no match" not in " ".join(report.proved)
+
+
+def test_one_process_does_it_all_if_a_second_cannot_start(sqlite_url, filled, answers, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "")
+    assert verify(sqlite_url).ok and not answers
+
+
+def test_a_second_process_is_silent_if_the_first_dies_in_the_middle_of_a_message():
+    command = [sys.executable, "-m", "ledger.audit.inspector"]
+    assert subprocess.run(command, input=pickle.dumps(bytes(999))[:500], capture_output=True).stderr == b""
