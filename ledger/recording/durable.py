@@ -185,14 +185,17 @@ class DurableTask:
                 yield from self._unless_collecting(self._amendment(call))
         else:
             yield from self._unless_collecting(self._finish_entry(call))
-            yield from self._put_strays_back(call, finished=True)
+            yield from self._put_strays_back(call, finished=True, failed=error is not None)
 
-    def _put_strays_back(self, call: Call, *, finished: bool) -> Steps:
-        """Between calls, so that blame gives them to an `external` node."""
+    def _put_strays_back(self, call: Call, *, finished: bool, failed: bool = False) -> Steps:
+        """Between calls, so that blame gives them to an `external` node.
+
+        A call that failed is run again by the next attempt, unless the program goes on.
+        """
         files, step = self.files, self.lost_step
         if not (files and step and files.has_strays_away) or collector.running:
             return
-        if step.ends_with(call, self.replay, finished=finished):
+        if step.ends_with(call, self.replay, finished=finished) and not failed:
             if self.journal.before_scanning:
                 yield self.journal.before_scanning
             yield files.put_back

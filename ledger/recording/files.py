@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Collection
+from contextlib import suppress
 
 from ledger.bridge import run_blocking
 from ledger.errors import FileSystemStateError, InvalidInputError
@@ -25,6 +26,15 @@ def _drop_inherited_claims() -> None:
 
 
 os.register_at_fork(after_in_child=_drop_inherited_claims)
+
+
+def _edits_before(node: Node, since: Node) -> list[Node]:
+    """The `external` nodes, later than `since`, that came just before the call began and just before it ended."""
+    at_start = at_end = node.parent or node
+    while at_start.parent and at_start.depth > since.depth and at_start.added.seq > node.changes[0].seq:
+        at_start = at_start.parent
+    before = dict.fromkeys((at_start, at_end))
+    return [each for each in before if each.call.kind == "external" and each.depth > since.depth]
 
 
 class RunFiles:
@@ -60,7 +70,10 @@ class RunFiles:
         return not os.listdir(self.directory) and run_blocking(self.workspace.synced()).root is None
 
     def scan(self) -> Scan:
-        return run_blocking(self.workspace.scan(self._task.storage.masker))
+        scan = run_blocking(self.workspace.scan(self._task.storage.masker))
+        if self._strays.are_away:
+            run_blocking(self._strays.see(run_blocking(self.workspace.synced()).root, scan.root, scan.blobs))
+        return scan
 
     def enter(self, tree: TaskTree, start: Node | None, keep: Collection[bytes], *, resumes: bool) -> None:
         """Note that a run has the directory, and give that the files of `start`, if there is one."""
@@ -99,7 +112,7 @@ class RunFiles:
                 logger.error("the workspace could not be snapshotted: %s", error)
                 is_accounted_for = False
             if self._strays.are_away:
-                run_blocking(self._strays.put_back())
+                run_blocking(self._strays.put_back(has_run=is_snapshotted))
             run_blocking(self._strays.note(running=not is_accounted_for))
 
     def restore(self, node: Node) -> None:
@@ -109,6 +122,8 @@ class RunFiles:
                 report = run_blocking(restore_node(self._task, node, self.directory))
                 if report.unsaved:
                     logger.warning("unsaved edits to %d files are kept in %s", len(report.unsaved), report.undo)
+            if self._strays.are_away:
+                run_blocking(self._strays.see(None, node.snapshot))
             self._at = node
 
     def advance(self, node: Node) -> None:
@@ -117,8 +132,12 @@ class RunFiles:
             if self._at is None or node.depth <= self._at.depth:
                 return
             # The program has just made the edits between calls again. Passing through them shows they are saved.
-            parent = node.parent
-            via = [parent] if parent and parent.call.kind == "external" and parent.depth > self._at.depth else []
+            via = _edits_before(node, self._at)
+            if self._strays.are_away:
+                run_blocking(self._strays.see(self._at.snapshot, node.snapshot))
+                if via:  # Such a node may also hold strays that were back then, so the directory itself has to tell.
+                    with suppress(FileSystemStateError, InvalidInputError):
+                        self.scan()
             for step in (*via, node):
                 if step.snapshot not in (None, self._at.snapshot):
                     run_blocking(restore_node(self._task, step, self.directory, changes_only=True))
@@ -133,8 +152,11 @@ class RunFiles:
             rest = path[self._at.depth + 1 :]
             if any(node.call.key is None and node.snapshot != path[node.depth - 1].snapshot for node in rest):
                 self.advance(path[-1])
-            elif rest and rest[0].call.kind == "external" and run_blocking(self._strays.is_as(self._at)):
-                self.advance(rest[0])
+            elif rest and rest[0].call.kind == "external":
+                if run_blocking(self._strays.is_as(self._at)):
+                    self.advance(rest[0])
+                else:
+                    run_blocking(self._strays.put_back_as_in(rest[0]))
             self._at = None
 
     def stop_following(self) -> None:

@@ -6,7 +6,7 @@ from ledger.recording.replay import Replay
 
 
 class LostStep:
-    """It lies in the innermost unfinished calls or, if there are none, just after the record's last call."""
+    """It lies in the innermost unfinished or failed calls or, if there are none, just after the record's last call."""
 
     def __init__(self) -> None:
         self._unfinished: dict[bytes, Record] | None = None
@@ -18,7 +18,8 @@ class LostStep:
         if finished and call.definition.observed:
             return False
         if self._unfinished is None:
-            pending = [r for r in replay.records.by_slot.copy().values() if r.is_pending and not r.key.observed]
+            records = replay.records.by_slot.copy().values()
+            pending = [r for r in records if (r.is_pending or r.retried) and not r.key.observed]
             callers = {record.key.caller for record in pending}
             self._unfinished = {record.slot: record for record in pending if record.slot not in callers}
         assert call.caller is not None

@@ -7,10 +7,11 @@ until it has been, and those that the program did not make again then come back.
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from blobstore import CollectedError
+from blobstore import Blob, CollectedError, Digest
+from ledger.errors import NodeNotFoundError
 from ledger.log.events import Noted
 from ledger.projections.tree import Node, TaskTree
 from ledger.trace.change import Change
@@ -41,6 +42,9 @@ class Strays:
         self._place = task.storage.require_secret().keyed_hash(b"workspace " + os.fsencode(workspace.directory)).hex()
         self._kept: Saved = {}
         self._aside: Saved = {}
+        self._seen: set[bytes] = set()
+        """Those set aside that this run has had all the same. If their places are free, it has deleted them."""
+        self._back_early: Saved = {}
         self._left_at: Node | None = None
         self._was_used = self._was_killed = False
         self.are_away = False
@@ -50,11 +54,13 @@ class Strays:
         """Read what the last run in this directory noted or, if it `may_have_moved`, the last run in any."""
         notes = [(e.body, e) for _, e in tree.notes if isinstance(e.body, Noted) and e.body.topic == WORKSPACE]
         here = [(note, event) for note, event in notes if note.facts["directory"] == self._place]
-        if not here and not (may_have_moved and notes and notes[-1][0].facts["running"]):
+        if not here and not (may_have_moved and notes):
             return
         note, event = (here or notes)[-1]
-        self._was_used, self._was_killed, self.are_away = True, note.facts["running"], note.facts["away"]
-        self._left_at = tree.find(note.facts["node"]) if note.facts["node"] else None
+        self._was_killed, self.are_away = note.facts["running"], note.facts["away"]
+        self._was_used = bool(here) or self._was_killed
+        with suppress(NodeNotFoundError):  # The directory may be ahead of a ledger that came from a backup.
+            self._left_at = tree.find(note.facts["node"]) if note.facts["node"] else None
         trees = Trees(self._task.storage.blobs)
         for kind, by_node in (await self._task.value(event.blobs.get("value"), {})).items():
             for label, hashes in by_node.items():
@@ -126,15 +132,32 @@ class Strays:
         """A snapshot may have taken them since they were found, and then a rewind has just removed them."""
         await self._put_back(self._kept)
 
-    async def put_back(self) -> None:
-        """Return the strays whose places are free. Where the program has filled one, the place is the run's."""
-        self._aside = await self._put_back(self._aside)
-        self.are_away = False
-        if self._aside:
+    async def put_back_as_in(self, node: Node) -> None:
+        """Return those that had come back by this node, so that the step after it sees them again."""
+        trees = Trees(self._task.storage.blobs)
+        due = {
+            path: holder
+            for path, holder in self._aside.items()
+            if await trees.find(node.snapshot, path) == await self._entry(trees, self._aside, path)
+        }
+        self._back_early = await self._put_back(due)
+
+    async def see(self, old: Digest | None, new: Digest | None, blobs: Sequence[Blob] = ()) -> None:
+        """Take notice that the directory's files have gone from one snapshot to another."""
+        trees = Trees(self._task.storage.blobs, blobs)
+        for path, _, entry in await trees.compare(old, new) if self._aside else ():
+            if path in self._aside and entry == await self._entry(trees, self._aside, path):
+                self._seen.add(path)
+
+    async def put_back(self, *, has_run: bool = True) -> None:
+        """Return the strays whose places are free. If the program `has_run`, a place that is filled is its own."""
+        returned = await self._put_back({path: node for path, node in self._aside.items() if path not in self._seen})
+        self._aside, self.are_away = self._back_early | returned if has_run else self._aside, False
+        if returned:
             logger.warning(
                 "these files were set aside, and are back because the run has not made them again: %s. "
                 "Delete any that an interrupted run left behind",
-                _listed(self._aside),
+                _listed(returned),
             )
 
     async def claim_new_files(self) -> None:

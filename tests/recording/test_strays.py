@@ -49,10 +49,10 @@ def resumed(**options):
     return ledger.run("task", workspace=WORK, **{"resume": True, "on_pending": "retry"} | options)
 
 
-def killed(program):
+def killed(program, **options):
     if not (pid := os.fork()):
         try:
-            with resumed():
+            with resumed(**options):
                 program()
         finally:
             os._exit(1)
@@ -200,3 +200,133 @@ def test_a_directory_that_was_moved_after_the_kill(tmp_path, monkeypatch):
     with resumed():
         agent()
     assert files() == {"first": "x", "new/second": "x"}
+
+
+@ledger.skill(exclude=["first"], key=lambda name, first=None: name)
+def remove(name, first=None):
+    if first:
+        first()
+    (WORK / name).unlink()
+
+
+def test_a_file_that_came_back_once_stays_deleted_when_the_program_deletes_it():
+    killed(lambda: agent(die))
+    add("inbox", "mine")
+    killed(lambda: (agent(), remove("inbox", die)))
+    with resumed():
+        agent(), remove("inbox")
+    assert files() == {"first": "x", "new/second": "x"}
+
+
+@pytest.mark.parametrize("text", ["scratch", "mine"])
+def test_a_file_that_the_program_makes_again_and_then_deletes_comes_back_only_if_it_differs(text):
+    def program(then=lambda: None):
+        add("note", "scratch")
+        then()
+        remove("note")
+
+    with resumed():
+        program()
+    killed(lambda: program(die))
+    (WORK / "note").write_text(text)
+    with resumed():
+        program()
+    assert files() == ({"note": "mine"} if text == "mine" else {})
+
+
+@ledger.skill(exclude=["inner"], key=lambda inner: None)
+def outer(inner):
+    inner()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_step_that_fails_sooner_than_it_was_killed_has_not_been_done_again(nested):
+    def program(then=None, first=lambda: None):
+        def step():
+            outer(lambda: (first(), add("log", "x"), then and then()))
+
+        outer(step) if nested else step()
+
+    killed(lambda: program(then=die))
+    add("mine", "mine")
+    for _ in range(2):
+        with suppress(RuntimeError), resumed():
+            program(first=fail)
+        assert files() == {"log": "x", "mine": "mine"}
+    with resumed():
+        program()
+        assert files() == {"log": "x", "mine": "mine"}
+
+
+def test_a_refused_resume_does_not_forget_a_file_that_came_back_before():
+    def program(then=None):
+        agent()
+        add("between", "x")
+        append("third", then)
+
+    killed(lambda: agent(die))
+    add("mine", "mine")
+    killed(lambda: program(die))
+    with pytest.raises(ledger.ReplayError, match="unknown"), resumed(on_pending="raise"):
+        program()
+    with resumed():
+        program()
+    assert files() == {"first": "x", "new/second": "x", "between": "x", "third": "x", "mine": "mine"}
+
+
+def test_a_file_made_between_calls_is_deleted_by_the_replay_of_a_call_within_a_call():
+    def program(then=None):
+        add("prompt", "x")
+        outer(lambda: remove("prompt"))
+        append("last", then)
+
+    killed(lambda: program(die))
+    with resumed():
+        program()
+    assert files() == {"last": "x"}
+
+
+def test_a_directory_that_was_moved_after_a_run_that_ended(tmp_path, monkeypatch):
+    with suppress(RuntimeError), resumed():
+        agent(fail)
+    add("mine", "mine")
+    killed(lambda: (agent(), append("third", die)))
+    with pytest.raises(ledger.ReplayError, match="unknown"), resumed(on_pending="raise"):
+        agent(), append("third")
+    shutil.copytree(WORK, tmp_path / "moved" / WORK)
+    monkeypatch.chdir(tmp_path / "moved")
+    with resumed():
+        assert files() == {"mine": "mine"}
+        agent(), append("third")
+    assert files() == {"first": "x", "new/second": "x", "third": "x", "mine": "mine"}
+
+
+def test_a_directory_that_is_ahead_of_a_ledger_put_back_from_a_backup(book, tmp_path):
+    with resumed():
+        append("first")
+    with ledger.open(book.url) as led:
+        led.backup(tmp_path / "backup")
+    with resumed():
+        append("first"), outer(lambda: None), outer(lambda: None)
+    with ledger.open(tmp_path / "backup") as led:
+        led.adopt()
+    ledger.configure(tmp_path / "backup")
+    killed(die, resume=False)
+    with resumed():
+        agent()
+    assert files() == {"first": "x", "new/second": "x"}
+
+
+def test_a_step_that_saw_a_file_that_had_come_back_sees_it_again():
+    def program(then=None):
+        agent()
+        add("between", "x")
+        return append("third", then)
+
+    killed(lambda: agent(die))
+    add("mine", "mine")
+    killed(lambda: program(die))
+    with suppress(RuntimeError), resumed():
+        program(fail)
+    with resumed():
+        assert program() == {"first": "x", "new/second": "x", "between": "x", "third": "x", "mine": "mine"}
