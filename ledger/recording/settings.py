@@ -10,7 +10,7 @@ from typing import Literal
 from ledger.api.blocking import shared_ledger
 from ledger.api.ledger import Ledger
 from ledger.bridge import run_blocking
-from ledger.errors import FileSystemStateError, InvalidInputError
+from ledger.errors import InvalidInputError, LedgerError
 from ledger.log import Draft
 from ledger.log.events import Noted, new_event
 from ledger.log.ids import POLICIES
@@ -41,7 +41,7 @@ class Settings:
                 led = shared_ledger(self.url, masking=self.masking)
                 _log_policy(led, self.sampling)
                 if led.storage.secret:
-                    with suppress(FileSystemStateError):  # They keep, and must not stop the ledger from opening.
+                    with suppress(LedgerError):  # They keep, and must not stop the ledger from opening.
                         record_earlier_losses(led.log, self.url)
                 self._ledger = led
         return led

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shutil
 import subprocess
 import threading
 import time
@@ -295,3 +296,16 @@ def test_a_running_call_is_not_logged_ahead_of_earlier_ones(book):
         with ledger.skill("second"):
             ledger.flush()
     assert [name for name, _ in book.statuses()] == ["echo", "second"]
+
+
+def test_word_of_a_loss_keeps_until_the_ledger_can_be_signed_again(sqlite_url, tmp_path):
+    script = "import sys, ledger; ledger.configure(sys.argv[1]); ledger.skill(len)([])"
+    run_python(script, sqlite_url)
+    copy = shutil.copytree(sqlite_url, tmp_path / "copy")
+    for _ in range(2):
+        run_python(script, copy)
+    with ledger.open(copy) as led:
+        led.adopt()
+    run_python(script, copy)
+    with ledger.open(copy) as led:
+        assert sum("could not record 1 of" in note for note in led.verify().notes) == 2
