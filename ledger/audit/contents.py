@@ -1,5 +1,6 @@
 """Checking that the blobs that events refer to are there, whole, and have the fingerprints on record."""
 
+from bisect import insort
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import DecodeError
@@ -34,6 +35,8 @@ async def _inspect(blobs: BlobStore, wanted: Wanted) -> tuple[Sound, dict[Digest
             else:
                 try:
                     sound[digest] = fingerprint_of_stored(outcome or await blobs.get(digest), digest)
+                except BlobError as error:
+                    errors[digest] = error
                 except (DecodeError, RecursionError, UnicodeDecodeError):
                     sound[digest] = Digest(b"")
     return sound, errors
@@ -50,10 +53,17 @@ class ContentCheck:
         self._blobs = blobs
         self._count = self._unlisted = 0
         self._faults: list[tuple[int, TaskId, ProblemKind, str]] = []
+        self._failures: list[tuple[int, str]] = []
         self._sound: Sound = {}
         self._folders: set[Digest] = set()
 
     async def check(self, events: Sequence[Logged], inspector: Inspector | None = None) -> None:
+        try:
+            await self._check(events, inspector)
+        except IntegrityError as error:  # The pass goes on, or the log would seem to end here.
+            self._failures.append((events[0].seq if events else 0, str(error)))
+
+    async def _check(self, events: Sequence[Logged], inspector: Inspector | None) -> None:
         if len(self._sound) > _REMEMBERED:
             self._sound, self._folders = {}, set()
         sound = self._sound
@@ -82,14 +92,16 @@ class ContentCheck:
 
     def report_to(self, report: VerifyReport, name_of: Callable[[TaskId], str | None]) -> None:
         report.blobs = self._count
-        for seq, task, kind, message in sorted(self._faults):
+        if self._failures:
+            report.add("storage", min(self._failures)[1])
+        for seq, task, kind, message in self._faults:
             report.add(kind, message, seq, name_of(task))
         report.more_problems += self._unlisted
 
     def _fault(self, kind: ProblemKind, message: str, logged: Logged) -> None:
-        if len(self._faults) < MAX_PROBLEMS:
-            self._faults.append((logged.seq, logged.event.task, kind, message))
-        else:
+        insort(self._faults, (logged.seq, logged.event.task, kind, message))
+        if len(self._faults) > MAX_PROBLEMS:
+            self._faults.pop()
             self._unlisted += 1
 
     async def _read(self, sound: Sound, wanted: Wanted) -> dict[Digest, BlobError]:

@@ -308,3 +308,19 @@ def test_one_process_does_it_all_if_a_second_cannot_start(sqlite_url, filled, an
 def test_a_second_process_is_silent_if_the_first_dies_in_the_middle_of_a_message():
     command = [sys.executable, "-m", "ledger.audit.inspector"]
     assert subprocess.run(command, input=pickle.dumps(bytes(999))[:500], capture_output=True).stderr == b""
+
+
+def test_blobs_that_cannot_be_looked_up_do_not_pass_for_a_cut_log(sqlite_url, filled, monkeypatch):
+    monkeypatch.setattr("ledger.audit.verify._PAGE", 8)
+    sql(sqlite_url, "UPDATE frames SET length = 'many'")
+    report = verify(sqlite_url)
+    assert [problem.kind for problem in report.problems] == ["storage"] and report.events == 80
+
+
+def test_of_too_many_faults_the_earliest_are_listed(sqlite_url, filled, answers, monkeypatch):
+    monkeypatch.setattr("ledger.audit.verify._PAGE", 8)
+    monkeypatch.setattr("ledger.audit.contents.MAX_PROBLEMS", 3)
+    sql(sqlite_url, "UPDATE frames SET body = x'00'")
+    shared = verify(sqlite_url)
+    monkeypatch.setattr("ledger.audit.inspector.has_spare_core", lambda: False)
+    assert shared == verify(sqlite_url) and shared.problems[0].event == 1 and shared.more_problems
