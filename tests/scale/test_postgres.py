@@ -100,7 +100,7 @@ async def test_a_bad_url_names_the_cause_and_not_the_password(postgres, template
 async def test_a_missing_driver_names_the_extra(postgres_url, monkeypatch):
     monkeypatch.delitem(sys.modules, "blobstore.sql.postgres_url")
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    with pytest.raises(MissingExtraError, match=r"nodeledger\[postgres\]"):
+    with pytest.raises(MissingExtraError, match=r"\.\[postgres\]"):
         await ledger.open(postgres_url)
 
 
