@@ -3,23 +3,29 @@
 import gc
 import sqlite3
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Annotated, Any, TypedDict
 
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.channels import DeltaChannel
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import END, START, StateGraph, add_messages
 
 import ledger
 from benchmarks.harness import Row, disk_usage, scratch, text
 from ledger.integrations.langgraph import LedgerSaver
+from ledger.trace.change import Change, NodeSpec, commit_blocking
+from ledger.trace.task import Task
 
 Opener = Callable[[Path], AbstractContextManager[Any]]
 CONFIG: Any = {"configurable": {"thread_id": "chat"}, "recursion_limit": 10**6}
 MESSAGE = 1024
+ROUNDS = 3
 
 
 @contextmanager
@@ -33,6 +39,34 @@ def theirs(folder: Path) -> Iterator[SqliteSaver]:
     folder.mkdir(exist_ok=True)
     with closing(sqlite3.connect(folder / "saver.db", check_same_thread=False)) as connection:
         yield SqliteSaver(connection)
+
+
+class LeastSaver(BaseCheckpointSaver):
+    """The limit: it masks what each step is given and makes one signed commit of it, and can read nothing back."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self._task, self._writes = task, deque()
+
+    def get_tuple(self, config: Any) -> None:
+        return None
+
+    def put_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
+        self._writes.append(list(writes))
+
+    def put(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
+        change, state = Change(self._task), [{**checkpoint, "channel_values": None}, metadata]
+        change.note("writes", {}, self._writes.popleft() if self._writes else [])
+        change.add_node(NodeSpec(name="talk", state=state))
+        commit_blocking(change)
+        return config
+
+
+def least_run(turns: int) -> float:
+    with scratch() as folder, ledger.open(folder / "store") as led:
+        saver = LeastSaver(led.trace("chat").asynchronous.task)
+        app = conversation(DeltaChannel(extend), turns).compile(checkpointer=saver)
+        return seconds(lambda: app.invoke({"messages": []}, CONFIG))
 
 
 def extend(messages: list[Any], writes: Any) -> list[Any]:
@@ -87,7 +121,10 @@ def run(quick: bool) -> Iterator[Row]:
     turns = 300 if quick else 1000
     text(0)
     for name, reducer, faster in (("add_messages", add_messages, 2), ("DeltaChannel", DeltaChannel(extend), 1)):
-        mine, peer = (measure(opener, reducer, turns) for opener in (ours, theirs))
+        rounds = [[measure(opener, reducer, turns) for opener in (ours, theirs)] for _ in range(ROUNDS)]
+        mine, peer = (
+            {key: median(each[key] for each in side) for key in side[0]} for side in zip(*rounds, strict=True)
+        )
         work = f"LangGraph {name}, {turns:,} turns"
         yield Row(f"{work}: run", "s", mine["run"], "SqliteSaver", peer["run"], faster)
         yield Row(f"{work}: get_state", "ms", mine["read"] * 1000, "SqliteSaver", peer["read"] * 1000, 1)
@@ -103,6 +140,8 @@ def run(quick: bool) -> Iterator[Row]:
             peer["disk"],
             peer["disk"] / 0.75,
         )
+    least = median(least_run(turns) for _ in range(ROUNDS))
+    yield Row("Limit: that run, masked, with one commit a step", "s", least, "SqliteSaver", peer["run"])
     calls = turns // 4
     yield Row(
         f"LangGraph add_messages, {calls} calls on one thread",
