@@ -21,7 +21,7 @@ TEXTS = {
     "private": "write to ann@example.com soon",
 }
 QUERIES = {
-    "english": ["RESET connection", '"peer while"', "kernel.py", "relu_k", "timeouterr", "error", "while"],
+    "english": ["RESET connection", '"peer while"', "kernel.py", "relu_k", "timeouterr", "error", "while", '"rai "'],
     "chinese": ["北京", "天气很好", "算", "子", "北京 算子"],
     "japanese": ["タワー", "abc333", "高さ"],
     "korean": ["서울"],

@@ -99,7 +99,7 @@ def terms_of(chunk: bytes) -> list[bytes]:
 
 def query_terms(text: str, *, open_ended: bool) -> Iterator[Term]:
     """Yield terms that every holder of `text` has. If `open_ended`, its last word may go on."""
-    text = normal(text)
+    text = normal(text).rstrip()  # As in a `Phrase`, white space at the end does not close a word.
     for found in _WORDS.finditer(text):
         word, run = found.groups("")
         if word:
