@@ -2,6 +2,7 @@
 
 import random
 import threading
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from uuid import UUID
 
@@ -9,6 +10,7 @@ import pytest
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.types import _DeltaSnapshot
 
 import ledger
 from ledger.errors import FileSystemStateError
@@ -16,6 +18,7 @@ from ledger.integrations.langgraph import LedgerSaver, packing, records, timelin
 from ledger.integrations.langgraph import thread as threads
 from ledger.log import Log
 from tests.integrations.graphs import chat, holder, reducers, thread
+from tests.support import everything_stored
 
 
 @pytest.fixture
@@ -170,3 +173,60 @@ def test_early_writes_stand_or_fall_with_their_checkpoints_commit(sqlite_url, mo
     monkeypatch.setattr(threads, "commit_blocking", commit)
     saver.put(config, checkpoint("3", value=[{"a": 1}]), {}, {})
     assert LedgerSaver(sqlite_url).get(thread())["channel_values"] == {"value": [{"a": 1}]}
+
+
+SECRET = "hunter2hunter"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ["password", SECRET],
+        [b"password", SECRET.encode()],
+        _DeltaSnapshot(["password", SECRET]),
+        {"name": "password", "value": SECRET, **dict.fromkeys("abcdef")},
+        {"key": "password", "value": SECRET, **dict.fromkeys("abcdef")},
+    ],
+)
+def test_a_secret_is_not_parted_from_the_name_that_gives_it_away(sqlite_url, value):
+    saver = LedgerSaver(sqlite_url)
+    saver.put_writes(saver.put(thread(), checkpoint("1", setting=value), {}, {}), [("setting", value)], "task")
+    found = LedgerSaver(sqlite_url).get_tuple(thread())
+    assert found.checkpoint["channel_values"]["setting"] == found.pending_writes[0][2] == value
+    stored = everything_stored(sqlite_url)
+    assert SECRET.encode() not in stored and b64encode(SECRET.encode()) not in stored
+
+
+@pytest.mark.parametrize("by_the_reader", [False, True])
+def test_a_listing_passes_over_a_thread_that_is_deleted_meanwhile(sqlite_url, by_the_reader):
+    writer, reader = LedgerSaver(sqlite_url), LedgerSaver(sqlite_url)
+    for name, identifier in (("kept", "1"), ("chat", "2"), ("kept", "3")):
+        writer.put(thread(name), checkpoint(identifier, value="old"), {}, {})
+    listing = reader.list(None)
+    assert next(listing).checkpoint["id"] == "3"
+    deleter = reader if by_the_reader else writer
+    deleter.delete_thread("chat")
+    deleter.put(thread(), checkpoint("2", value="new"), {}, {})
+    assert [each.checkpoint["id"] for each in listing] == ["1"]
+
+
+READS = {
+    "get": (lambda saver: saver.get(thread()), None),
+    "list": (lambda saver: list(saver.list(thread())), []),
+    "history": (lambda saver: saver.get_delta_channel_history(config=thread(), channels=["a"]), {"a": {"writes": []}}),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_thread_that_is_deleted_under_a_read_is_absent_and_not_damaged(sqlite_url, short_reach, monkeypatch, read):
+    writer, refresh = LedgerSaver(sqlite_url), threads.Thread.refresh
+    chat(writer, until=5).invoke({"messages": []}, thread())
+
+    def then_deleted(each):
+        monkeypatch.setattr(threads.Thread, "refresh", refresh)
+        refresh(each)
+        writer.delete_thread("chat")
+
+    monkeypatch.setattr(threads.Thread, "refresh", then_deleted)
+    ask, nothing = READS[read]
+    assert ask(LedgerSaver(sqlite_url)) == nothing

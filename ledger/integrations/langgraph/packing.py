@@ -36,6 +36,13 @@ _MANY_RECORDS = 16
 _join = json.Encoder().encode
 
 
+def _may_be_named_value(value: Any) -> bool:
+    """Masking knows some secrets only by the name beside them, as in `["password", ...]`, so it must see both."""
+    if type(value) is dict:
+        return "value" in value and ("name" in value or "key" in value)
+    return type(value) is list and len(value) == 2 and all(isinstance(each, str | bytes) for each in value)
+
+
 class Packing:
     """One record while it is made. Nothing of it is remembered until `attach`."""
 
@@ -62,6 +69,8 @@ class Packing:
             self._cells.append({channel: value})
         elif channel not in self._masker.plain_keys and self._masker.field_kind(channel):
             self._add_whole(channel, "field", {channel: value})
+        elif _may_be_named_value(value.value if kind is _DeltaSnapshot else value):
+            self._add_whole(channel, "value", value)
         elif kind is _DeltaSnapshot and type(value.value) is list:
             self._add_list(channel, "snapshot", value.value.copy())
         elif kind is list and not (value and type(value[0]) in (int, float)):

@@ -7,7 +7,7 @@ from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, Pend
 
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.records import Cell, Record
-from ledger.integrations.langgraph.thread import Thread, versions_seen
+from ledger.integrations.langgraph.thread import versions_seen
 from ledger.integrations.langgraph.timeline import Address, Saved, Timeline
 
 if TYPE_CHECKING:
@@ -34,8 +34,10 @@ def matches(metadata: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
     return True
 
 
-def read_checkpoint(thread: Thread, saved: Saved, codec: Codec, *, continued: bool = False) -> CheckpointTuple:
-    timeline, records = thread.timeline, thread.timeline.records
+def read_checkpoint(
+    name: str, timeline: Timeline, saved: Saved, codec: Codec, *, continued: bool = False
+) -> CheckpointTuple:
+    records = timeline.records
     record = records.get(saved.record)
     about, namespace, parent = codec.decode(record.about, timeline.originals), *map(record.layout.get, ("ns", "parent"))
     checkpoint = about["checkpoint"]
@@ -45,10 +47,10 @@ def read_checkpoint(thread: Thread, saved: Saved, codec: Codec, *, continued: bo
     }
     timeline.seen[saved.address] = versions_seen(checkpoint)
     return CheckpointTuple(
-        config_of(thread.name, str(namespace), saved.address[1]),
+        config_of(name, str(namespace), saved.address[1]),
         checkpoint,
         about["metadata"],
-        config_of(thread.name, str(namespace), parent) if parent else None,
+        config_of(name, str(namespace), parent) if parent else None,
         _read_writes(timeline, saved.address, codec),
     )
 

@@ -29,7 +29,7 @@ from ledger.errors import InvalidInputError
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.reading import config_of, matches, read_checkpoint, read_history, read_metadata
 from ledger.integrations.langgraph.thread import Thread
-from ledger.integrations.langgraph.timeline import AGENT, Saved, space_of
+from ledger.integrations.langgraph.timeline import AGENT, Saved, Timeline, space_of
 from ledger.log.ids import format_id
 from ledger.log.locations import Url
 from ledger.projections.search import Condition, find_tasks
@@ -122,16 +122,22 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         thread_id, namespace, identifier = _address(config)
+
+        def read(timeline: Timeline) -> CheckpointTuple | None:
+            saved = timeline.find(namespace, identifier)
+            return read_checkpoint(str(thread_id), timeline, saved, self.codec, continued=True) if saved else None
+
         with self.thread(thread_id) as thread:
-            saved = thread.timeline.find(namespace, identifier)
-            return read_checkpoint(thread, saved, self.codec, continued=True) if saved else None
+            return thread.read(read)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         thread_id, namespace, identifier = _address(config)
         with self.thread(thread_id) as thread:
-            return read_history(thread.timeline, thread.timeline.find(namespace, identifier), channels, self.codec)
+            return thread.read(
+                lambda timeline: read_history(timeline, timeline.find(namespace, identifier), channels, self.codec)
+            )
 
     def list(
         self,
@@ -144,31 +150,35 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         given = (config or {}).get("configurable", {})
         namespace, identifier = given.get("checkpoint_ns"), given.get("checkpoint_id")
         space, stop = namespace and space_of(namespace), get_checkpoint_id(before) if before else None
-        found: list[tuple[Saved, Thread]] = []
+        found: list[tuple[Saved, Thread, Timeline]] = []
         for name in [given["thread_id"]] if "thread_id" in given else self._names():
             with self.thread(name) as thread:
                 found += [
-                    (saved, thread)
-                    for saved in thread.timeline.visible()
+                    (saved, thread, thread.timeline)
+                    for saved in thread.read(Timeline.visible)
                     if space in (None, saved.address[0])
                     and (not identifier or saved.address[1] == identifier)
                     and (not stop or saved.address[1] < stop)
                 ]
-        found.sort(key=lambda pair: pair[0].address[1], reverse=True)
+        found.sort(key=lambda each: each[0].address[1], reverse=True)
         yield from islice(self._read_each(found, filter), limit)
 
     def _read_each(
-        self, found: Sequence[tuple[Saved, Thread]], wanted: Mapping[str, Any] | None
+        self, found: Sequence[tuple[Saved, Thread, Timeline]], wanted: Mapping[str, Any] | None
     ) -> Iterator[CheckpointTuple]:
-        for saved, thread in found:
+        def read(name: str, saved: Saved, listed: Timeline, timeline: Timeline) -> CheckpointTuple | None:
+            timeline.records.begin()
+            if timeline is not listed:  # The thread was deleted meanwhile.
+                return None
+            if wanted and not matches(read_metadata(timeline, saved, self.codec), wanted):
+                return None
+            return read_checkpoint(name, timeline, saved, self.codec)
+
+        for saved, thread, listed in found:
             with thread.lock:  # Not held at the yield: the caller may use the saver meanwhile.
-                thread.timeline.records.begin()
-                if not thread.timeline.has(saved.address):
-                    continue
-                if wanted and not matches(read_metadata(thread.timeline, saved, self.codec), wanted):
-                    continue
-                checkpoint = read_checkpoint(thread, saved, self.codec)
-            yield checkpoint
+                checkpoint = thread.read(partial(read, thread.name, saved, listed))
+            if checkpoint:
+                yield checkpoint
 
     def put(
         self,

@@ -4,7 +4,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
@@ -13,7 +13,7 @@ from msgspec import structs
 from blobstore import Blob, Digest
 from blobstore.sql import Session
 from ledger.bridge import run_blocking
-from ledger.errors import FileSystemStateError, TraceNotInitializedError
+from ledger.errors import FileSystemStateError, LedgerError, TraceNotInitializedError
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.packing import Packing
 from ledger.integrations.langgraph.timeline import (
@@ -40,6 +40,7 @@ from ledger.trace.storage import Storage
 from ledger.trace.task import Task
 from ledger.values import Encoded, Originals, fingerprint_of_stored
 
+T = TypeVar("T")
 _BATCH = 100
 _PATIENCE = 0.02
 _SLEEPERS = threading.Semaphore(16)
@@ -105,6 +106,17 @@ class Thread:
         for _, event in events:
             self.timeline.add(event)
         self.timeline.records.begin()
+
+    def read(self, work: Callable[[Timeline], T]) -> T:
+        """If another writer erases the thread under `work`, do it again on what is there now."""
+        timeline = self.timeline
+        try:
+            return work(timeline)
+        except LedgerError:
+            self.refresh()
+            if self.timeline is timeline:
+                raise
+        return self.read(work)
 
     def _save(self, pack: Callable[[Change], None], after: Address | None = None) -> None:
         """Return once it is durable. Whoever gets the lock saves all that waits, in one commit.
