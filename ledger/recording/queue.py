@@ -264,7 +264,8 @@ class Queue:
                 by_ledger.setdefault(destination.settings, []).append(destination)
             for settings, destinations in by_ledger.items():
                 try:
-                    self._write(settings.ledger().storage, destinations, repeat=repeat)
+                    for group in self._groups(destinations):
+                        self._write(settings.ledger().storage, group, repeat=repeat)
                 except Exception as error:
                     failure = error
             failure = failure or self._tell_losses()
@@ -291,14 +292,25 @@ class Queue:
             return error
         return None
 
+    def _is_contested(self, destination: QueuedTask) -> bool:
+        """While a call runs it may hand its task on, and another process may then create that first."""
+        last, finished = self._unwritten[destination][-1]
+        return not destination.exists and (destination.is_shared or not finished or last.caller is not None)
+
+    def _groups(self, destinations: list[QueuedTask]) -> list[list[QueuedTask]]:
+        """Tasks are created in order, so all that go with a contested one cost a query. The older go ahead."""
+        first = next((place for place, each in enumerate(destinations) if self._is_contested(each)), 0)
+        are_older_new = not all(each.exists for each in destinations[:first])
+        return [destinations[:first], destinations[first:]] if are_older_new else [destinations]
+
     def _write(self, storage: Storage, destinations: list[QueuedTask], *, repeat: bool) -> None:
         storage.require_secret()
         try:
             self._commit(storage, destinations, repeat=repeat)
         except (TraceSystemError, InvalidInputError) as error:
             if len(destinations) > 1:  # One bad task must not lose its neighbours.
-                self._write(storage, destinations[::2], repeat=repeat)
-                self._write(storage, destinations[1::2], repeat=repeat)
+                self._write(storage, destinations[: len(destinations) // 2], repeat=repeat)
+                self._write(storage, destinations[len(destinations) // 2 :], repeat=repeat)
                 return
             logger.warning("calls go to a new task, since theirs does not take them: %s", error)
             destinations[0].start_afresh()
@@ -312,24 +324,25 @@ class Queue:
                 self._release(destinations)
 
     def _commit(self, storage: Storage, destinations: list[QueuedTask], *, repeat: bool) -> None:
-        contested, changes = [], []
+        starts, changes, is_contested = [], [], any(map(self._is_contested, destinations))
         for destination in destinations:
             events, task = self._unwritten[destination], destination.task
             if task is None or task.storage is not storage:
                 task = destination.task = Task(storage, destination.id, "", destination.head)
                 task.primed = True
-            change, (last, finished) = Change(task), events[-1]
+            change, last = Change(task), events[-1][0]
             if not destination.exists:
                 change.start_task(destination.own_name, agent=last.agent, started=min(c.started for c, _ in events))
-                # While a call runs it may hand its task on. Checking costs a query, so only these pay for it.
-                if destination.is_shared or not finished or last.caller is not None:
-                    contested.append(change)
+                if is_contested:
+                    starts.append(change)
                     change = Change(task)
             for call, finished in events:
                 self._add(change, call, finished=finished)
             changes.append(change)
-        if contested:
-            commit_blocking(*contested, once=True, inline=self._is_exiting)
+        if starts:
+            commit_blocking(*starts, once=True, inline=self._is_exiting)
+            for destination in destinations:  # If the next commit is refused, they must not be started again.
+                destination.exists = True
         commit_blocking(*changes, once=repeat, inline=self._is_exiting)
         self._release(destinations)
 

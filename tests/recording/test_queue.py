@@ -309,3 +309,31 @@ def test_word_of_a_loss_keeps_until_the_ledger_can_be_signed_again(sqlite_url, t
     run_python(script, copy)
     with ledger.open(copy) as led:
         assert sum("could not record 1 of" in note for note in led.verify().notes) == 2
+
+
+@pytest.mark.parametrize("one_is_refused", [False, True])
+def test_tasks_of_one_batch_are_listed_in_the_order_in_which_they_began(book, monkeypatch, one_is_refused):
+    def stream(name):
+        items = ledger.skill(name)(lambda: (yield))()
+        next(items)
+        return items
+
+    def refusing(*changes, **options):
+        names = {getattr(event.body, "name", None) for change in changes for event in change.events}
+        if one_is_refused and "f" in names and (len(changes) > 1 or not refusals):
+            refusals.extend([True] * (len(changes) == 1))
+            raise ledger.InvalidInputError("refused")
+        return commit(*changes, **options)
+
+    commit, refusals, running = queue.commit_blocking, [], []
+    monkeypatch.setattr(queue, "commit_blocking", refusing)
+    with queue.queue.writing:
+        for name in "abcdef":
+            running.append(stream(name) if name in "ce" else ledger.skill(name)(len)([]))
+        ledger.flush()
+    with ledger.open(book.url) as led:
+        tasks = [task.task_id[0] for task in led.tasks()]
+    assert "".join(tasks) == "abcdef" + "f" * one_is_refused
+    for items in (running[2], running[4]):
+        list(items)
+    assert sorted(node.name for node in book.nodes()) == list("abcdef")
