@@ -42,7 +42,7 @@ class VerifyReport:
 
     def add(self, kind: ProblemKind, message: str, event: int | None = None, task: str | None = None) -> None:
         self.ok = False
-        if len(self.problems) < MAX_PROBLEMS:
+        if len(self.problems) < MAX_PROBLEMS or not self.found(kind):  # What is proved depends on the kinds.
             self.problems.append(Problem(kind, message, event, task))
         else:
             self.more_problems += 1

@@ -12,6 +12,7 @@ import ledger
 from blobstore.compression import compress, decompress
 from blobstore.frames import Frame, build_frame, read_frame
 from ledger.audit.inspector import Inspector
+from ledger.audit.report import MAX_PROBLEMS, VerifyReport
 from ledger.log import segments
 from ledger.log.events import Erased, decode_event, encode_event, new_event
 from ledger.log.ids import ERASURES
@@ -324,3 +325,11 @@ def test_of_too_many_faults_the_earliest_are_listed(sqlite_url, filled, answers,
     shared = verify(sqlite_url)
     monkeypatch.setattr("ledger.audit.inspector.has_spare_core", lambda: False)
     assert shared == verify(sqlite_url) and shared.problems[0].event == 1 and shared.more_problems
+
+
+def test_a_new_kind_of_problem_is_listed_even_past_the_limit():
+    report = VerifyReport()
+    for _ in range(MAX_PROBLEMS + 1):
+        report.add("blob", "is missing")
+    report.add("signature", "does not match")
+    assert report.found("signature") and report.more_problems == 1

@@ -65,7 +65,9 @@ def test_bad_input_exits_2_and_names_the_cause(cli, work):
 
 def test_snapshot_takes_a_prefix_and_says_so_unless_the_task_is_new(cli, work):
     cli("snapshot", "run-10", work)
-    done = cli("snapshot", "run-1", work)
+    refused = cli("snapshot", "run-1", work)
+    assert refused.exit_code == 2 and "--new" in refused.stderr
+    done = cli("snapshot", "run-", work)
     assert done.stdout.startswith("run-10 node_002") and "stands for the task run-10" in done.stderr
     assert cli("snapshot", "run-1", work, "--new").stdout.startswith("run-1 node_001")
     assert cli("snapshot", "run-1", work).stdout.startswith("run-1 node_002")

@@ -3,7 +3,7 @@ import click
 from ledger.api.ledger import Ledger
 from ledger.cli.output import say, say_json, warn
 from ledger.cli.support import json_option, with_ledger
-from ledger.errors import TraceNotInitializedError
+from ledger.errors import InvalidInputError, TraceNotInitializedError
 from ledger.values.display import counted, one_line
 
 
@@ -26,6 +26,10 @@ async def command(
             raise
         trace = await led.trace(task)
     if trace.task_id != task and trace.task_id.startswith(task):
+        if task[-1:].isdigit() and trace.task_id.removeprefix(task).isdigit():  # As likely the next in a series.
+            raise InvalidInputError(
+                f"{task} could be a new task or the start of {trace.task_id}: pass --new, or give the whole id"
+            )
         warn(f"note: {task} stands for the task {trace.task_id}. To start a task called {task}, pass --new.")
     node = await trace.get_node(await trace.snapshot(directory, parent=parent, message=message))
     if as_json:
