@@ -5,12 +5,14 @@ import json
 import shutil
 import sys
 import tempfile
+from contextlib import chdir
 from decimal import Decimal
 from hashlib import sha256
 from pathlib import Path
 
 import ledger
 from ledger.recording import configured_ledger
+from tests.released.chat import CONFIG, chat
 
 ODD = {
     (1, 2): {2**70, -0.0},
@@ -29,6 +31,12 @@ def double(number: int) -> tuple:
     return number, number * 2
 
 
+@ledger.skill(name="jot")
+def jot() -> None:
+    with Path("work/notes.txt").open("a") as file:
+        file.write("once\n")
+
+
 def write(folder):
     with ledger.open(folder / "ledger", key="a key for a kept ledger, and not a secret") as led:
         first_key = led.verifier_key()
@@ -40,6 +48,8 @@ def write(folder):
         trace.add_node({"type": "edit"}, files={"src/a.py": SOURCE + "y = 2\n"}, parent="001")
         trace.merge_nodes("013", "014")
         trace.mark_node_failed("002", "too slow")
+        chat(led).invoke({"messages": []}, CONFIG)
+        led.hold("chat", reason="a dispute")
         led.trace("gone").add_node({"type": "chat", "arguments": MESSAGES})
         led.erase("gone")
         led.compact(move_after="0s")
@@ -48,8 +58,11 @@ def write(folder):
     ledger.configure(folder / "ledger")
     with ledger.run("run"):
         double(21)
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch), ledger.run("files", workspace="work"):
+        jot()
     configured_ledger().log.close()
     with ledger.open(folder / "ledger") as led:
+        led.search("reply")  # This makes the index of text.
         led.bundle("for bob@example.com", folder / "task.bundle")
         facts = {"secret": secret, "first_key": first_key, "checkpoint": led.checkpoint()}
     (folder / "facts.json").write_text(json.dumps(facts, indent=2) + "\n")

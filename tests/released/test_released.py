@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import ledger
-from tests.released.story import MESSAGES, ODD, SOURCE, THINKING, double
+from tests.released.chat import CONFIG, REPLIES, chat
+from tests.released.story import MESSAGES, ODD, SOURCE, THINKING, double, jot
 
 
 @pytest.fixture(params=["v1"])
@@ -33,16 +34,31 @@ def test_a_kept_ledger_verifies_and_reads_exactly(kept, rebuilt):
         assert trace.load_code_file(trace.get_current_node(), "src/a.py") == SOURCE + "y = 2\n"
         assert [line.node_id for line in trace.blame_file("015", "src/a.py")] == ["node_001", "node_001", "node_014"]
         assert [node.node_id for node in led.search(status="failed", agent="coder")] == ["node_002"]
+        assert [node.name for node in led.search('"reply 42 to ann@example.com"')] == ["talk"]
+        assert [hold.reason for hold in led.holds()] == ["a dispute"]
 
 
-def test_a_kept_ledger_replays_and_takes_more(kept):
+def test_a_kept_thread_is_read_and_carried_on(kept):
+    with ledger.open(kept[0] / "ledger") as led:
+        app = chat(led)
+        assert [message.content for message in app.get_state(CONFIG).values["messages"]] == REPLIES
+        lengths = [len(state.values["messages"]) for state in app.get_state_history(CONFIG)]
+        assert lengths == [*range(len(REPLIES), -1, -1), 0]
+        assert len(app.invoke({"messages": []}, CONFIG)["messages"]) == len(REPLIES) + 1
+
+
+def test_a_kept_ledger_replays_and_takes_more(kept, monkeypatch):
+    monkeypatch.chdir(kept[0])
     ledger.configure(kept[0] / "ledger")
     try:
         with ledger.run("run", resume=True) as run:
             assert (double(21), double(4)) == ((21, 42), (4, 8))
+        with ledger.run("files", workspace="work", resume=True) as files:
+            jot()
     finally:
         ledger.configure()
     assert (run.replayed, run.head) == (1, "node_002")
+    assert (files.replayed, Path("work/notes.txt").read_text()) == (1, "once\n")
     with ledger.open(kept[0] / "ledger") as led:
         assert led.verify(key=kept[1]["first_key"], checkpoint=kept[1]["checkpoint"]).ok
 
