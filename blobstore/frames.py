@@ -47,7 +47,7 @@ class Record(Struct, gc=False):
     def recipe(self) -> Recipe:
         try:
             return _decode_recipe(self.data)
-        except DecodeError as error:
+        except (DecodeError, RecursionError) as error:
             raise IntegrityError(f"a recipe is damaged ({error})") from error
 
 
@@ -83,7 +83,7 @@ def recipe_record(digest: Digest, recipe: Recipe) -> Record:
 def read_header(data: bytes) -> Header:
     try:
         header = _decode_header(data)
-    except (DecodeError, TypeError) as error:
+    except (DecodeError, TypeError, RecursionError) as error:
         raise IntegrityError(f"a frame's header is damaged ({error})") from error
     if len(header.joined_digests) != DIGEST_SIZE * len(header.lengths):
         raise IntegrityError("a frame's header is damaged (its lists differ in length)")

@@ -136,5 +136,5 @@ def _read(path: Path) -> Sighting | None:
         return json.decode(path.read_bytes(), type=Sighting)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return None
-    except DecodeError as error:
+    except (DecodeError, RecursionError) as error:
         raise IntegrityError(f"the remembered checkpoint in {path} is damaged; delete that file: {error}") from error

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import blobstore
 from blobstore import Blob, BlobCorruptError, BlobNotFoundError, digest_of
-from blobstore.frames import Copy, Recipe, recipe_record
+from blobstore.frames import Copy, Recipe, Record, read_header, recipe_record
 from blobstore.sharing import Source, cut, splice, whole
 
 SOURCE = b"".join(path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
@@ -156,3 +156,11 @@ async def test_a_range_of_a_large_blob_is_checked_against_its_digest(store):
     await store.database.write(lambda session: store.catalog._insert(session, [record], 1))
     with pytest.raises(BlobCorruptError):
         await store.read_range(forged, 0, 10)
+
+
+def test_a_deeply_nested_extra_field_is_damage():
+    nested = b"\x91" * 100_000 + b"\x00"
+    with pytest.raises(blobstore.IntegrityError):
+        Record(digest_of(b""), b"\x93\x00\x90" + nested, is_recipe=True).recipe()
+    with pytest.raises(blobstore.IntegrityError):
+        read_header(b"\x95\xc4\x00\x90\x90\xc2" + nested)
