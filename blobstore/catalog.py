@@ -17,7 +17,7 @@ from blobstore.compression import BALANCED, FAST, PROVISIONAL
 from blobstore.errors import FormatVersionError, IntegrityError
 from blobstore.frames import FRAME_SIZE, Frame, Record, build_frame, group_records, read_frame, read_header
 from blobstore.sharing import RecentBlobs
-from blobstore.sql import Index, Session, Table, read_settings, write_settings
+from blobstore.sql import Index, Row, Session, Table, read_settings, write_settings
 from blobstore.sql.cells import Count, checked
 from blobstore.sql.settings import SETTINGS
 
@@ -29,6 +29,7 @@ FRAMES = Table(
 )
 BLOB_INDEX = Table("blob_index", {"key": "integer", "frame": "integer"}, key_length=2)
 
+_MOST_FRAMES = 2**62
 _TAIL_FRAMES = 256
 _TAIL_BLOBS = 16384
 _SMALL_FRAME = FRAME_SIZE // 16
@@ -75,7 +76,7 @@ class Catalog:
         if settings.get("blob_format") != FORMAT:
             raise FormatVersionError(f"the blobs are in format {settings.get('blob_format')}; upgrade nodeledger")
         generation, indexed = settings.get("blob_generation"), settings.get("frames_indexed")
-        if not isinstance(generation, int) or not isinstance(indexed, int) or not 0 <= indexed < 2**62:
+        if not isinstance(generation, int) or not isinstance(indexed, int) or not 0 <= indexed < _MOST_FRAMES:
             raise IntegrityError("the blob store's settings are damaged")
         self.owner = str(settings.get("blob_owner", ""))
         if generation != self.generation or session.rollbacks != self._rollbacks:
@@ -142,8 +143,7 @@ class Catalog:
         """Record the frames of a pack that is already durable in the backend."""
         self.refresh(session)
         for frame, at in zip(frames, offsets, strict=True):
-            session.put(FRAMES, [(self._last_frame + 1, name, at, len(frame.body), frame.header, None)])
-            self._extend_tail(self._last_frame + 1, read_header(frame.header).digests)
+            self._append(session, (name, at, len(frame.body), frame.header, None), read_header(frame.header).digests)
         self._settle_if_long(session)
 
     def settle(self, session: Session) -> None:
@@ -182,8 +182,14 @@ class Catalog:
 
     def _insert(self, session: Session, records: list[Record], level: int) -> None:
         frame = build_frame(records, level)
-        session.put(FRAMES, [(self._last_frame + 1, None, None, len(frame.body), frame.header, frame.body)])
-        self._extend_tail(self._last_frame + 1, [record.digest for record in records])
+        digests = [record.digest for record in records]
+        self._append(session, (None, None, len(frame.body), frame.header, frame.body), digests)
+
+    def _append(self, session: Session, columns: Row, digests: list[Digest]) -> None:
+        if (frame := self._last_frame + 1) >= _MOST_FRAMES:
+            raise IntegrityError("a frame's id is damaged, so no frame can follow it")
+        session.put(FRAMES, [(frame, *columns)])
+        self._extend_tail(frame, digests)
 
     def _start_tail(self, indexed: int) -> None:
         self._indexed = self._last_frame = indexed

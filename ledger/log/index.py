@@ -13,7 +13,7 @@ from msgspec.structs import astuple
 from blobstore.blob import index_key
 from blobstore.sql import Index as SqlIndex
 from blobstore.sql import Row, Session, Table
-from blobstore.sql.cells import checked
+from blobstore.sql.cells import Count, checked
 from ledger.log.events import Call, CallStarted, Erased, Event, HeadMoved, NodeAdded, NodeUpdated, TaskStarted, term
 from ledger.log.ids import NodeId, TaskId, is_stream
 
@@ -41,11 +41,11 @@ class TaskRow(_Row):
     created: Time
     updated: Time
     current: NodeId | None = None
-    current_number: int = 0
-    events: int = 0
-    nodes: int = 0
-    tokens: int = 0
-    faults: int = 0
+    current_number: Count = 0
+    events: Count = 0
+    nodes: Count = 0
+    tokens: Count = 0
+    faults: Count = 0
     replaced: int = 0
 
 
@@ -62,7 +62,7 @@ class NodeRow(_Row):
     status: str
     started: Time
     duration: int | None
-    tokens: int = 0
+    tokens: Count = 0
     input_key: int | None = None
     output_key: int | None = None
     agent: str | None = None

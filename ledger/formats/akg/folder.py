@@ -16,7 +16,7 @@ from ledger.formats.fields import mapping, text
 from ledger.formats.readers.base import objects
 from ledger.formats.records import read_records
 from ledger.log.ids import number_of
-from ledger.trace.models import ActionRecord, NodeState, PendingToolsState, ThinkingState
+from ledger.trace.models import ActionRecord, Model, NodeState, PendingToolsState, ThinkingState
 from ledger.trace.state import LOG, PENDING_TOOLS, PROMPT, STATE, THINKING
 from ledger.workspace.paths import is_safe_name
 
@@ -101,7 +101,7 @@ def _in_order(tree: Json) -> list[str]:
 def _node(folder: Path, label: str, fields: Json) -> FolderNode:
     own = folder / "nodes" / label
     attachments: dict[str, Any] = {
-        name: model.from_dict(_document(folder, f"nodes/{label}/{file}"))
+        name: _state(folder, f"nodes/{label}/{file}", model)
         for name, file, model in _STATE_FILES
         if (own / file).is_file()
     }
@@ -113,6 +113,14 @@ def _node(folder: Path, label: str, fields: Json) -> FolderNode:
     code = own / "code"
     has_code = code.is_dir() and not code.is_symlink()
     return FolderNode(label, fields, attachments | _logs(own / "logs"), actions, code if has_code else None)
+
+
+def _state(folder: Path, name: str, model: type[Model]) -> Model:
+    document = _document(folder, name)
+    try:
+        return model.from_dict(document)
+    except TypeError as error:
+        raise InvalidInputError(f"{name}: a field has the wrong type ({error})") from error
 
 
 def _logs(folder: Path) -> dict[str, str]:
