@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from io import BufferedWriter
 
+from ledger.errors import IntegrityError
 from ledger.workspace.paths import folders_above
 from ledger.workspace.survey import Cursor, Steps, restored_mode
 
@@ -30,6 +31,10 @@ class Application:
     def stage(self, contents: Iterable[tuple[bytes, bytes]]) -> None:
         for path, content in contents:
             if self._steps.write[path].is_link:
+                if b"\0" in content:
+                    raise IntegrityError(
+                        f"the snapshot gives the link {os.fsdecode(path)!r} a target that none can have"
+                    )
                 folder, name = self._reserve(path)
                 os.symlink(content, name, dir_fd=folder)
             else:
