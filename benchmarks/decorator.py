@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ledger
 from benchmarks.harness import Row, scratch, text
+from ledger.recording import configured_ledger
 
 _ROUNDS = 5
 
@@ -99,4 +100,5 @@ def run(quick: bool) -> Iterator[Row]:
             yield from queued(1000 if quick else 5000)
             yield from durable(folder, 60 if quick else 400)
         finally:
+            configured_ledger().log.close()  # Or it would be closed while its folder is being removed.
             ledger.configure()
