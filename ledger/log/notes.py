@@ -3,6 +3,7 @@
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -31,10 +32,10 @@ def _base64(data: bytes) -> str:
 
 
 def _from_base64(text: str) -> bytes:
-    try:
-        return b64decode(text, validate=True)
-    except ValueError as error:
-        raise InvalidNoteError(f"{text[:60]!r} is not base64") from error
+    with suppress(ValueError):
+        if _base64(data := b64decode(text, validate=True)) == text:  # Its spare bits could be changed unnoticed.
+            return data
+    raise InvalidNoteError(f"{text[:60]!r} is not base64")
 
 
 @dataclass(frozen=True)

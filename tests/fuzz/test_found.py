@@ -6,6 +6,7 @@ from msgspec import msgpack
 import blobstore
 import ledger
 from blobstore.frames import Copy, Recipe, build_frame, recipe_record
+from ledger.formats import akg
 from ledger.log.keys import Secret
 from ledger.log.notes import Signer, VerifierKey, open_note
 from ledger.values import decode
@@ -72,3 +73,28 @@ def test_a_log_row_whose_checks_have_another_type_is_reported(sqlite_url, checks
     sql(sqlite_url, "UPDATE segments SET checks = ? WHERE stop = 2", checks)
     with ledger.open(sqlite_url) as led:
         assert led.verify().found("event")
+
+
+def test_the_spare_bits_of_a_signature_cannot_be_changed():
+    signer = Signer("origin", bytes(32))
+    note = signer.note("text\n")
+    with pytest.raises(ledger.IntegrityError, match="not base64"):
+        open_note(f"{note[:-3]}{chr(ord(note[-3]) + 1)}=\n", [signer.key])
+
+
+@pytest.mark.parametrize("damage", ["UPDATE frames SET id = ?", "UPDATE tasks SET tokens = ?"])
+def test_a_number_that_cannot_grow_is_damage(sqlite_url, damage):
+    with ledger.open(sqlite_url) as led:
+        led.trace("task").add_node({"type": "one"})
+        led.tasks()
+    sql(sqlite_url, damage, 2**63 - 1)
+    with ledger.open(sqlite_url) as led, pytest.raises(ledger.IntegrityError, match="damaged"):
+        led.trace("task").add_node({"type": "two"}, metrics={"tokens": 1})
+
+
+def test_a_task_folder_with_a_field_of_the_wrong_type_is_refused(sqlite_url, tmp_path):
+    (node := tmp_path / "task/nodes/root").mkdir(parents=True)
+    (tmp_path / "task" / akg.TRACE_FILE).write_text('{"tree": {"root": {}}}')
+    (node / akg.PENDING_FILE).write_text('{"pending_tools": true}')
+    with ledger.open(sqlite_url) as led, pytest.raises(ledger.LedgerError, match="wrong type"):
+        led.import_files(tmp_path / "task")
