@@ -93,8 +93,8 @@ def test_a_number_that_cannot_grow_is_damage(sqlite_url, damage):
 
 
 def test_a_task_folder_with_a_field_of_the_wrong_type_is_refused(sqlite_url, tmp_path):
-    (node := tmp_path / "task/nodes/root").mkdir(parents=True)
+    (pending := tmp_path / "task/nodes/root" / akg.PENDING_FILE).parent.mkdir(parents=True)
     (tmp_path / "task" / akg.TRACE_FILE).write_text('{"tree": {"root": {}}}')
-    (node / akg.PENDING_FILE).write_text('{"pending_tools": true}')
+    pending.write_text('{"pending_tools": true}')
     with ledger.open(sqlite_url) as led, pytest.raises(ledger.LedgerError, match="wrong type"):
         led.import_files(tmp_path / "task")
