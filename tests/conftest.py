@@ -54,6 +54,13 @@ async def led(url):
 
 
 @pytest.fixture
+async def local(sqlite_url):
+    """A SQLite ledger, for what does not depend on the backend."""
+    async with ledger.open(sqlite_url) as opened:
+        yield opened
+
+
+@pytest.fixture
 async def trace(led):
     return await led.trace("task", task_input="write a relu kernel")
 

@@ -15,7 +15,6 @@ from ledger.values import fingerprint_of_stored
 from ledger.workspace.reach import reachable
 
 _REMEMBERED = 100_000
-_STATED = {"input": "input_fingerprint", "output": "output_fingerprint"}
 
 Wanted = Mapping[Digest, bool]
 """Blobs to check. Those mapped to True have their fingerprints taken as well."""
@@ -70,7 +69,7 @@ class ContentCheck:
         wanted: dict[Digest, bool] = {}
         for _, event in events:
             for role, digest in event.blobs.items():
-                if role in _STATED:
+                if role == "input" or role == "output":
                     if sound.get(digest) is None:
                         wanted[digest] = True
                 elif digest not in sound:
@@ -84,8 +83,8 @@ class ContentCheck:
             for role, digest in event.blobs.items():
                 if digest in errors:
                     self._fault("blob", f"its {role}, {errors[digest]}", logged)
-                elif role in _STATED:
-                    if (getattr(event.body, _STATED[role], None) or digest) != sound[digest]:
+                elif role == "input" or role == "output":
+                    if event.fingerprint(role) != sound[digest]:
                         self._fault("fingerprint", f"its {role} does not have the fingerprint on record", logged)
                 elif role == "snapshot" and digest not in self._folders:
                     await self._check_snapshot(digest, logged)

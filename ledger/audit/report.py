@@ -7,6 +7,7 @@ ProblemKind = Literal[
     "event", "signature", "key", "checkpoint", "blob", "fingerprint", "erasure", "projection", "storage"
 ]
 MAX_PROBLEMS = 1000
+REBUILD_ADVICE = "; `nodeledger rebuild` mends that"
 ALWAYS_UNPROVED = "That what was recorded is true, or that everything that happened was recorded."
 
 

@@ -14,7 +14,7 @@ from ledger.audit.contents import ContentCheck
 from ledger.audit.finding.checking import check_text_index
 from ledger.audit.inspector import SharedWork
 from ledger.audit.recent import RecentPass
-from ledger.audit.report import ALWAYS_UNPROVED, ProblemKind, VerifyReport
+from ledger.audit.report import ALWAYS_UNPROVED, REBUILD_ADVICE, ProblemKind, VerifyReport
 from ledger.audit.tables import TableCheck
 from ledger.audit.trust import (
     Anchor,
@@ -39,7 +39,6 @@ from ledger.log.witness import Sighting
 
 _PAGE = 2048
 _ATTEMPTS = 5
-_REBUILD = "; `nodeledger rebuild` mends that"
 
 
 class _Pass:
@@ -196,12 +195,12 @@ class _Pass:
 
     def _stop_comparing(self, reason: str) -> None:
         self._comparing = False
-        self.report.add("projection", f"{reason}{_REBUILD}")
+        self.report.add("projection", f"{reason}{REBUILD_ADVICE}")
 
     def _table_fault(self, message: str, seq: int | None, task: int | None) -> None:
         folded = next((row.name for row in self._tables.index.tasks.values() if row.id == task), None)
         name = folded or (None if task is None else self._ask("SELECT name FROM tasks WHERE id = ?", task))
-        self.report.add("projection", f"{message}{_REBUILD}", seq, name)
+        self.report.add("projection", f"{message}{REBUILD_ADVICE}", seq, name)
 
     def _task_name(self, task: TaskId) -> str | None:
         folded = self._tables.index.tasks.get(task)

@@ -148,7 +148,8 @@ class Event(Struct, array_like=True, gc=False):
     def type(self) -> str:
         return str(self.body.__struct_config__.tag)
 
-    def fingerprint(self, role: Literal["input", "output"]) -> Digest | None:
+    def fingerprint(self, role: str) -> Digest | None:
+        """Only an input and an output have one of their own. Of another role, it is the digest."""
         stated: Digest | None = getattr(self.body, f"{role}_fingerprint", None)
         return stated or self.blobs.get(role)
 

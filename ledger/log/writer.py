@@ -35,8 +35,6 @@ class Writer:
         self._waiting: deque[Draft] = deque()
         self._committing = threading.Lock()
         self._scheduled_on: asyncio.AbstractEventLoop | None = None
-        self._is_alone = False
-        """The last commit had one draft, and none came meanwhile. So the next is not likely to have company."""
 
     def append(self, draft: Draft) -> "asyncio.Future[None]":
         """Queue the draft at once. The future resolves when it is durable.
@@ -46,10 +44,7 @@ class Writer:
         loop = asyncio.get_running_loop()
         waiter = draft.waiter = loop.create_future()
         self._waiting.append(draft)
-        if self._is_alone:
-            self._is_alone = False
-            self._submit()
-        elif self._scheduled_on is not loop:
+        if self._scheduled_on is not loop:
             # Not at once: the other tasks that are ready to run should get into the same commit.
             self._scheduled_on = loop
             loop.call_soon(self._submit)
@@ -80,7 +75,6 @@ class Writer:
                     if not isinstance(error, Exception):
                         raise
                 finally:
-                    self._is_alone = len(batch) == 1 and not self._waiting
                     _wake(batch)
 
     def change_key(self, reason: Literal["created", "rotated", "adopted"], **settings: object) -> None:

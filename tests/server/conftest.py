@@ -3,7 +3,6 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-import ledger
 from ledger.server import Server
 
 
@@ -41,13 +40,6 @@ async def api(led):
     """On each backend."""
     async with _serving(led) as client:
         yield client
-
-
-@pytest.fixture
-async def local(sqlite_url):
-    """A SQLite ledger, for what does not depend on the backend."""
-    async with ledger.open(sqlite_url) as opened:
-        yield opened
 
 
 @pytest.fixture

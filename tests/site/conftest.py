@@ -5,7 +5,6 @@ import httpx
 import pytest
 from playwright.async_api import async_playwright
 
-import ledger
 from ledger.server import Server
 from tests.conftest import unavailable
 
@@ -31,12 +30,6 @@ class Visitor(httpx.AsyncClient):
     async def send_form(self, path):
         csrf = re.search(r'name="csrf" value="([^"]+)"', await self.page("/compare"))[1]
         return await self.post(path, data={"csrf": csrf})
-
-
-@pytest.fixture
-async def local(sqlite_url):
-    async with ledger.open(sqlite_url) as opened:
-        yield opened
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ def _check_blobs(
         task = names.get(format_id(event.task))
         for fault in faults(digest, role == "snapshot"):
             report.add("blob", f"its {role}: {fault}", seq, task)
-        stated = getattr(event.body, f"{role}_fingerprint", None) or digest
+        stated = event.fingerprint(role)
         if role in ("input", "output") and blobs.sound.get(digest, stated) != stated:
             report.add("fingerprint", f"its {role} does not have the fingerprint on record", seq, task)
     if extra := len((blobs.sound.keys() | blobs.damaged) - referred):

@@ -8,12 +8,10 @@ from blobstore.sql import Session
 from ledger.audit.finding.indexing import UNINDEXED, Postings, postings_between
 from ledger.audit.finding.likeness import FILE_MARK
 from ledger.audit.inspector import Inspector, SharedWork
-from ledger.audit.report import VerifyReport
+from ledger.audit.report import REBUILD_ADVICE, VerifyReport
 from ledger.errors import IntegrityError
 from ledger.log import Log
 from ledger.projections.text import BLOCK, Events, between, look_up, offsets, rows_of, unpack, watermarks
-
-_REBUILD = "; `nodeledger rebuild` mends that"
 
 
 async def check_text_index(view: Log, report: VerifyReport, work: SharedWork) -> None:
@@ -31,7 +29,7 @@ async def check_text_index(view: Log, report: VerifyReport, work: SharedWork) ->
     except BlobError as error:
         report.add("blob", str(error))
     except IntegrityError as error:
-        report.add("projection", f"the index of text cannot be read: {error}{_REBUILD}")
+        report.add("projection", f"the index of text cannot be read: {error}{REBUILD_ADVICE}")
 
 
 async def _check_block(view: Log, block: int, stop: int, report: VerifyReport) -> None:
@@ -52,7 +50,9 @@ def _indexed_blocks(report: VerifyReport, session: Session) -> dict[int, int]:
         if type(block) is type(stop) is int and 0 <= block * BLOCK < stop <= min((block + 1) * BLOCK, report.events):
             sound[block] = stop
         else:
-            report.add("projection", f"block {block!r} of the index of text has an impossible watermark{_REBUILD}")
+            report.add(
+                "projection", f"block {block!r} of the index of text has an impossible watermark{REBUILD_ADVICE}"
+            )
     return dict(sorted(sound.items()))
 
 
@@ -68,7 +68,10 @@ def _compare(report: VerifyReport, postings: Postings, watermark: int, session: 
             task = next((event.task for seq, event in postings.events if seq == first), None)
             names = session.execute("SELECT name FROM tasks WHERE uuid = ?", [task]) if task else []
             report.add(
-                "projection", f"the index of text {fault} {which}{_REBUILD}", first, names[0][0] if names else None
+                "projection",
+                f"the index of text {fault} {which}{REBUILD_ADVICE}",
+                first,
+                names[0][0] if names else None,
             )
 
 
