@@ -18,8 +18,8 @@ from blobstore.catalog import BLOB_INDEX, FRAMES
 from blobstore.compression import FAST, PROVISIONAL, compress
 from blobstore.sql.sqlite import SqliteDatabase
 from ledger.log.index import NODES, TASK_EVENTS
-from ledger.log.notes import Signer
 from ledger.log.segments import SEGMENTS
+from ledger.log.signed_notes import Signer
 from ledger.values.detectors import scanner
 
 INDEX_EVERY = 8192

@@ -19,8 +19,8 @@ from langgraph.graph import END, START, StateGraph, add_messages
 import ledger
 from benchmarks.harness import Row, disk_usage, scratch, text
 from ledger.integrations.langgraph import LedgerSaver
-from ledger.trace.change import Change, NodeSpec, commit_blocking
-from ledger.trace.task import Task
+from ledger.tasks.change import Change, NodeSpec, commit_blocking
+from ledger.tasks.task import Task
 
 Opener = Callable[[Path], AbstractContextManager[Any]]
 CONFIG: Any = {"configurable": {"thread_id": "chat"}, "recursion_limit": 10**6}

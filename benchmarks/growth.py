@@ -17,8 +17,8 @@ from unittest.mock import patch
 import ledger
 from benchmarks.harness import Row, scratch, text
 from ledger.log.ids import new_node_id
-from ledger.trace.change import Change, NodeSpec, commit
-from ledger.trace.task import Task
+from ledger.tasks.change import Change, NodeSpec, commit
+from ledger.tasks.task import Task
 
 NODES_PER_TASK = 99
 SUBJECT = "task-50"

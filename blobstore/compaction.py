@@ -20,7 +20,7 @@ from blobstore.census import TABLES, Census, FrameFacts, copies_in
 from blobstore.errors import BlobNotFoundError, CollectedError, FileSystemStateError, IntegrityError
 from blobstore.frames import Record, read_frame, read_header
 from blobstore.progress import Progress
-from blobstore.repacking import DENSE_FRAMES, Policy, Swap, detach, plan, prepare
+from blobstore.repacking import DENSE_FRAMES, RepackPolicy, Swap, detach, plan, prepare
 from blobstore.scratch import scratch_tables
 from blobstore.sql import Database, Session, write_settings
 from blobstore.sql.cells import Count, checked
@@ -35,7 +35,7 @@ _FRAMES_PER_READ = 32
 class Roots(NamedTuple):
     digests: Collection[Digest]
     recent: bool = False
-    """Keeps them in the database under `Policy.move_old`."""
+    """Keeps them in the database under `RepackPolicy.move_old`."""
     kin: Mapping[Digest, int] | None = None
     """Blobs with the same number are stored side by side, since they will be read and removed together."""
 
@@ -71,7 +71,7 @@ class Compacted:
 async def compact(
     store: BlobStore,
     new_finder: Callable[[], RootFinder] | None = None,
-    policy: Policy | None = None,
+    policy: RepackPolicy | None = None,
     *,
     owners: Collection[str] | None = None,
     dry_run: bool = False,
@@ -87,7 +87,7 @@ async def compact(
     report, rounds, pause = Compacted(), 0, 0.02
     while rounds < _ROUNDS:
         with scratch_tables(*TABLES) as scratch:
-            run = _Round(store, Census(scratch), new_finder and new_finder(), policy or Policy(), owners, report)
+            run = _Round(store, Census(scratch), new_finder and new_finder(), policy or RepackPolicy(), owners, report)
             await run.begin(settle=not dry_run)
             try:
                 await run.survey()
@@ -128,7 +128,7 @@ class _Round:
         store: BlobStore,
         census: Census,
         finder: RootFinder | None,
-        policy: Policy,
+        policy: RepackPolicy,
         owners: Collection[str],
         report: Compacted,
     ) -> None:

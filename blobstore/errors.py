@@ -17,7 +17,11 @@ class FormatVersionError(FileSystemStateError):
     """A newer release wrote this data. Upgrade nodeledger."""
 
 
-class CollectedError(FileSystemStateError):
+class OutdatedError(LedgerError):
+    """A write was worked out from something that has since changed. Nothing was committed: work it out again."""
+
+
+class CollectedError(OutdatedError, FileSystemStateError):
     """A collection ran while blobs were being written ahead of their reference. Write them again."""
 
 

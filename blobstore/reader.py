@@ -47,7 +47,7 @@ class _Cache(Generic[T]):
         self._size += size + 200 * len(items)
 
 
-class Reader:
+class BlobReader:
     def __init__(self, database: Database, catalog: Catalog, packs: PackBackend) -> None:
         self._database, self._catalog, self._packs = database, catalog, packs
         self._generation = -1

@@ -32,7 +32,7 @@ _LONGEST_LITERALS = 4 * FRAME_SIZE
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class RepackPolicy:
     """What a compaction does besides removing dead blobs."""
 
     recompress: bool = True
@@ -56,7 +56,7 @@ class Policy:
         return splits or (self.recompress and (not frame.dense or frame.size < DENSE_FRAME_SIZE // 4))
 
 
-def plan(census: Census, policy: Policy, *, only_garbage: bool = False) -> Iterator[list[FrameFacts]]:
+def plan(census: Census, policy: RepackPolicy, *, only_garbage: bool = False) -> Iterator[list[FrameFacts]]:
     """Yield batches of frames, newest first, since a recipe is usually newer than its sources."""
     dirty = census.dirty_frames()
     chosen: list[list[FrameFacts]] = []
@@ -165,7 +165,7 @@ def _keys(frame: StoredFrame) -> set[int]:
 async def prepare(
     store: BlobStore,
     census: Census,
-    policy: Policy,
+    policy: RepackPolicy,
     batch: Sequence[FrameFacts],
     rows: Mapping[int, StoredFrame],
     dropped: Collection[Digest],

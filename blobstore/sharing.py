@@ -25,7 +25,7 @@ _MAX_PROBES = 256
 _CHUNK = 64 * 1024
 
 
-class Source(Struct, eq=False, gc=False):
+class SpliceSource(Struct, eq=False, gc=False):
     data: bytes
     digest: Digest
     depth: int
@@ -44,7 +44,7 @@ def agreement(target: bytes, at: int, source: bytes, source_at: int, limit: int,
     return agreed
 
 
-def _copies(target: bytes, start: int, stop: int, source: Source) -> Iterator[tuple[int, Copy]]:
+def _copies(target: bytes, start: int, stop: int, source: SpliceSource) -> Iterator[tuple[int, Copy]]:
     """Find long runs of `target[start:stop]` in `source`, probing at growing distances after each miss."""
     data, at, step, expected = source.data, start, _PROBE, 0
     for _ in range(_MAX_PROBES):
@@ -68,7 +68,7 @@ def _copies(target: bytes, start: int, stop: int, source: Source) -> Iterator[tu
         at, step = at + step, step * 2
 
 
-def splice(target: bytes, sources: list[Source]) -> Recipe | None:
+def splice(target: bytes, sources: list[SpliceSource]) -> Recipe | None:
     """Express `target` through `sources`, or return None if that saves too little to be worth a slower read."""
     found: list[tuple[int, Copy]] = []
     gaps, depth = [(0, len(target))], 0
@@ -125,7 +125,7 @@ class RecentBlobs:
 
     def __init__(self) -> None:
         self._small: dict[Hashable, deque[Blob]] = {}
-        self._large: OrderedDict[Hashable, list[Source]] = OrderedDict()
+        self._large: OrderedDict[Hashable, list[SpliceSource]] = OrderedDict()
         self._size = 0
 
     def largest(self, group: Hashable) -> int:
@@ -159,8 +159,8 @@ class RecentBlobs:
         elif MIN_SPLICED <= size <= MAX_SPLICED:
             self._remember_large(blob, depth)
 
-    def _sources(self, group: Hashable) -> list[Source]:
-        small = [Source(blob.data, blob.digest, 0) for blob in self._small.get(group, ())]
+    def _sources(self, group: Hashable) -> list[SpliceSource]:
+        small = [SpliceSource(blob.data, blob.digest, 0) for blob in self._small.get(group, ())]
         return small + self._large.get(group, [])
 
     def _records_for_large(self, blob: Blob) -> list[Record]:
@@ -184,7 +184,7 @@ class RecentBlobs:
     def _remember_large(self, blob: Blob, depth: int) -> None:
         sources = self._large.setdefault(blob.group, [])
         self._large.move_to_end(blob.group)
-        sources.append(Source(blob.data, blob.digest, depth))
+        sources.append(SpliceSource(blob.data, blob.digest, depth))
         self._size += len(blob.data)
         if len(sources) > _SOURCES_PER_GROUP:
             first, second = sources[0], sources[1]
@@ -192,6 +192,6 @@ class RecentBlobs:
         while self._size > _MEMORY:
             self._size -= sum(len(source.data) for source in self._large.popitem(last=False)[1])
 
-    def _drop(self, sources: list[Source], source: Source) -> None:
+    def _drop(self, sources: list[SpliceSource], source: SpliceSource) -> None:
         sources.remove(source)
         self._size -= len(source.data)

@@ -28,7 +28,8 @@ from blobstore.frames import (
     read_header,
     recipe_record,
 )
-from blobstore.reader import WINDOW, Reader, recipe_of
+from blobstore.outdated import retry_if_outdated
+from blobstore.reader import WINDOW, BlobReader, recipe_of
 from blobstore.sharing import MAX_SPLICED, cut, standalone_records, whole
 from blobstore.sql import Database, Session
 from blobstore.sql.sqlite import SqliteDatabase
@@ -47,7 +48,7 @@ class BlobStore:
         self.database = database
         self.packs = packs
         self.catalog = Catalog()
-        self.reader = Reader(database, self.catalog, packs)
+        self.reader = BlobReader(database, self.catalog, packs)
 
     @property
     def generation(self) -> int:
@@ -71,12 +72,7 @@ class BlobStore:
             await self.database.write(lambda session: self.catalog.add(session, blobs))
             return
         records = await anyio.to_thread.run_sync(lambda: [part for blob in blobs for part in standalone_records(blob)])
-        while True:
-            with suppress(CollectedError):
-                generation = await self.current_generation()
-                for group in group_records(records, PACK_SIZE):
-                    await self._write_pack(group, generation)
-                break
+        generation = await self._write_packs(records)
         await self._remember([(blob, 1) for blob in blobs if len(blob.data) > INLINE_SIZE], generation)
 
     async def put_stream(self, parts: AsyncIterable[bytes] | Iterable[bytes]) -> Digest:
@@ -231,6 +227,14 @@ class BlobStore:
         if blobs:
             with suppress(CollectedError):
                 await self.database.read(work)
+
+    @retry_if_outdated
+    async def _write_packs(self, records: list[Record]) -> int:
+        """Return the generation in which they were all written."""
+        generation = await self.current_generation()
+        for group in group_records(records, PACK_SIZE):
+            await self._write_pack(group, generation)
+        return generation
 
     async def _write_pack(self, records: list[Record], generation: int) -> None:
         new = await self.missing([record.digest for record in records])

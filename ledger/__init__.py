@@ -11,14 +11,8 @@ if TYPE_CHECKING:
     from ledger.api.ledger import Ledger
     from ledger.api.log import LogEvent
     from ledger.api.opening import open
-    from ledger.audit.access.tokens import IssuedToken, Token
-    from ledger.audit.bundle.checking import verify_bundle, verify_bundle_async
-    from ledger.audit.bundle.writing import BundleSummary
-    from ledger.audit.finding.locate import Location
-    from ledger.audit.investigation.results import Explanation, Lineage, NodeComparison
-    from ledger.audit.report import Problem, VerifyReport
-    from ledger.audit.transfer import CopyReport
-    from ledger.audit.upkeep import Backup, Compaction, Erasure, ErasureRecord, Hold, LegalHoldError, open_receipt
+    from ledger.api.tokens import IssuedToken, Token
+    from ledger.api.trace import Trace
     from ledger.display import (
         format_node_detail_rich,
         format_node_detail_rich_async,
@@ -49,8 +43,12 @@ if TYPE_CHECKING:
         TraceSystemError,
         UnavailableError,
     )
+    from ledger.files.authors import BlameLine, FileVersion
+    from ledger.files.snapshots import RestoreReport
     from ledger.formats.importing import FileReport, ImportFailedError
-    from ledger.projections.search import NodeSummary, TaskSummary
+    from ledger.lineage.results import Explanation, Lineage, NodeComparison
+    from ledger.maintenance import Backup, Compaction, Erasure, ErasureRecord, Hold, LegalHoldError, open_receipt
+    from ledger.maintenance.copying import CopyReport
     from ledger.recording import (
         Divergence,
         EventContext,
@@ -72,10 +70,10 @@ if TYPE_CHECKING:
         unhook,
         wrap,
     )
-    from ledger.trace.compression import ActionCompressor, estimate_tokens
-    from ledger.trace.files.blame import BlameLine, FileVersion
-    from ledger.trace.files.directories import RestoreReport
-    from ledger.trace.models import (
+    from ledger.search.locate import Location
+    from ledger.search.nodes import NodeSummary, TaskSummary
+    from ledger.tasks.compression import ActionCompressor, estimate_tokens
+    from ledger.tasks.models import (
         ActionHistoryCompressed,
         ActionHistoryFact,
         ActionRecord,
@@ -93,22 +91,24 @@ if TYPE_CHECKING:
         TraceNode,
         TraceTree,
     )
-    from ledger.trace.trace import Trace
     from ledger.values import MaskingRules, StoredObject, register
+    from ledger.verify.bundle.checking import verify_bundle, verify_bundle_async
+    from ledger.verify.bundle.writing import BundleSummary
+    from ledger.verify.report import Problem, VerifyReport
 
 _EXPORTS = {
     "ledger.api.blocking": ("BlockingLedger", "TraceSystem"),
     "ledger.api.ledger": ("Ledger",),
     "ledger.api.log": ("LogEvent",),
     "ledger.api.opening": ("open",),
-    "ledger.audit.access.tokens": ("IssuedToken", "Token"),
-    "ledger.audit.bundle.checking": ("verify_bundle", "verify_bundle_async"),
-    "ledger.audit.bundle.writing": ("BundleSummary",),
-    "ledger.audit.finding.locate": ("Location",),
-    "ledger.audit.investigation.results": ("Explanation", "Lineage", "NodeComparison"),
-    "ledger.audit.report": ("Problem", "VerifyReport"),
-    "ledger.audit.transfer": ("CopyReport",),
-    "ledger.audit.upkeep": (
+    "ledger.api.tokens": ("IssuedToken", "Token"),
+    "ledger.verify.bundle.checking": ("verify_bundle", "verify_bundle_async"),
+    "ledger.verify.bundle.writing": ("BundleSummary",),
+    "ledger.search.locate": ("Location",),
+    "ledger.lineage.results": ("Explanation", "Lineage", "NodeComparison"),
+    "ledger.verify.report": ("Problem", "VerifyReport"),
+    "ledger.maintenance.copying": ("CopyReport",),
+    "ledger.maintenance": (
         "Backup",
         "Compaction",
         "Erasure",
@@ -148,7 +148,7 @@ _EXPORTS = {
         "UnavailableError",
     ),
     "ledger.formats.importing": ("FileReport", "ImportFailedError"),
-    "ledger.projections.search": ("NodeSummary", "TaskSummary"),
+    "ledger.search.nodes": ("NodeSummary", "TaskSummary"),
     "ledger.recording": (
         "Divergence",
         "EventContext",
@@ -170,10 +170,10 @@ _EXPORTS = {
         "unhook",
         "wrap",
     ),
-    "ledger.trace.compression": ("ActionCompressor", "estimate_tokens"),
-    "ledger.trace.files.blame": ("BlameLine", "FileVersion"),
-    "ledger.trace.files.directories": ("RestoreReport",),
-    "ledger.trace.models": (
+    "ledger.tasks.compression": ("ActionCompressor", "estimate_tokens"),
+    "ledger.files.authors": ("BlameLine", "FileVersion"),
+    "ledger.files.snapshots": ("RestoreReport",),
+    "ledger.tasks.models": (
         "ActionHistoryCompressed",
         "ActionHistoryFact",
         "ActionRecord",
@@ -191,7 +191,7 @@ _EXPORTS = {
         "TraceNode",
         "TraceTree",
     ),
-    "ledger.trace.trace": ("Trace",),
+    "ledger.api.trace": ("Trace",),
     "ledger.values": ("MaskingRules", "StoredObject", "register"),
 }
 __all__ = [

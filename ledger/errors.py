@@ -4,6 +4,7 @@ from blobstore.errors import FileSystemStateError as FileSystemStateError
 from blobstore.errors import FormatVersionError as FormatVersionError
 from blobstore.errors import IntegrityError as IntegrityError
 from blobstore.errors import LedgerError as LedgerError
+from blobstore.errors import OutdatedError as OutdatedError
 from blobstore.errors import UnavailableError as UnavailableError
 
 
@@ -56,3 +57,19 @@ class AdoptionRequiredError(IntegrityError):
 
 class ReplayError(LedgerError):
     """The record cannot stand in for a call or give a value back exactly."""
+
+
+class UnauthenticatedError(LedgerError):
+    """The token is missing, unknown, expired or revoked."""
+
+
+class ForbiddenError(LedgerError):
+    """The token is good, but its role or scope does not allow this."""
+
+
+class NotFoundError(InvalidInputError):
+    """There is no such token, blob, file or masked value in the caller's scope."""
+
+
+class KeyReusedError(InvalidNodeStateError):
+    """An idempotency key came again with another node."""

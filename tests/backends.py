@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from ledger.log.locations import open_database
 from tests.services import Minio, NotInstalledError, Postgres
 
 BACKENDS = {"sqlite": ["sqlite"], "postgres": ["postgres"], "all": ["sqlite", "postgres"]}
@@ -21,6 +22,9 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", BACKENDS[metafunc.config.getoption("backend")])
+    if "packs_kind" in metafunc.fixturenames:
+        local = metafunc.config.getoption("backend") == "sqlite"
+        metafunc.parametrize("packs_kind", ["database", "directory"] + ["s3"] * (not local))
 
 
 def _running(service):
@@ -73,3 +77,31 @@ def url(request, backend, home, monkeypatch):
         return request.getfixturevalue("sqlite_url")
     monkeypatch.setenv("NODELEDGER_BLOBS", request.getfixturevalue("s3_url"))
     return request.getfixturevalue("postgres_url")
+
+
+@pytest.fixture
+def place(request, backend):
+    """The URL of a database that is empty."""
+    return request.getfixturevalue(f"{backend}_url")
+
+
+@pytest.fixture
+def packs_url(request, packs_kind, tmp_path):
+    """None stands for the database's own storage."""
+    if packs_kind == "database":
+        return None
+    return request.getfixturevalue("s3_url") if packs_kind == "s3" else os.fspath(tmp_path / "packs")
+
+
+@pytest.fixture
+def connect(place):
+    """Open one more connection to the same database."""
+    opened = []
+
+    def connect():
+        opened.append(open_database(place, create=True))
+        return opened[-1]
+
+    yield connect
+    for database in opened:
+        database.close()

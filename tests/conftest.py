@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 import ledger
 from tests.support import run_command
 
-pytest_plugins = ["tests.backends"]
+pytest_plugins = ["tests.backends", "tests.recorded", "tests.relay"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

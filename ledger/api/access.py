@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ledger.api.base import BlockingLedgerBase, LedgerBase
-from ledger.api.tasks import When, parse_when
 from ledger.bridge import blocking
+from ledger.times import When, parse_when
 
 if TYPE_CHECKING:
-    from ledger.audit.access.reveals import Reveal
-    from ledger.audit.access.tokens import IssuedToken, Role, Token
+    from ledger.api.tokens import IssuedToken, Role, Token
+    from ledger.server.access.reveals import Reveal
 
 
 class AccessMethods(LedgerBase):
@@ -27,26 +27,26 @@ class AccessMethods(LedgerBase):
         `agents` and `tasks` narrow it to those agents' tasks and to those ids, where `team-*` is a prefix.
         `expires` is a moment, or how long from now: `2027-03-01`, `30d`, `12h`.
         """
-        from ledger.audit.access.tokens import TokenBook
+        from ledger.api.tokens import TokenBook
 
         deadline = None if expires is None else parse_when(expires, ahead=True)
         return await TokenBook(self.storage).create(name, role, agents, tasks, deadline)
 
     async def tokens(self) -> "list[Token]":
         """List every token ever made, oldest first."""
-        from ledger.audit.access.tokens import TokenBook
+        from ledger.api.tokens import TokenBook
 
         return await TokenBook(self.storage).all()
 
     async def revoke_token(self, reference: str) -> "Token":
         """Revoke a token by its id, name or secret. Every server refuses it from its next request."""
-        from ledger.audit.access.tokens import TokenBook
+        from ledger.api.tokens import TokenBook
 
         return await TokenBook(self.storage).revoke(reference)
 
     async def reveals(self) -> "list[Reveal]":
         """List each time that an admin had the server show the original of a masked value."""
-        from ledger.audit.access.reveals import list_reveals
+        from ledger.server.access.reveals import list_reveals
 
         return await list_reveals(self.storage)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ledger.log import Log
-from ledger.trace.storage import Storage
+from ledger.store.storage import Storage
 
 
 class LedgerBase:

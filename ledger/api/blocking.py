@@ -10,19 +10,19 @@ from ledger.api.formats import BlockingFormatMethods
 from ledger.api.investigation import BlockingInvestigationMethods
 from ledger.api.ledger import Ledger
 from ledger.api.log import BlockingLogMethods
+from ledger.api.maintenance import BlockingUpkeepMethods
 from ledger.api.tasks import BlockingTaskMethods
+from ledger.api.trace import Trace
 from ledger.api.transfer import BlockingTransferMethods
-from ledger.api.upkeep import BlockingUpkeepMethods
 from ledger.api.verification import BlockingVerificationMethods
 from ledger.bridge import run_blocking
 from ledger.errors import TraceNotInitializedError
+from ledger.files.methods import BlockingFileMethods
 from ledger.log.locations import Url, resolve_url
-from ledger.trace.files import BlockingFileMethods
-from ledger.trace.history import BlockingHistoryMethods
-from ledger.trace.nodes import BlockingNodeMethods
-from ledger.trace.queries import BlockingQueryMethods
-from ledger.trace.state import BlockingStateMethods
-from ledger.trace.trace import Trace
+from ledger.tasks.history import BlockingHistoryMethods
+from ledger.tasks.nodes import BlockingNodeMethods
+from ledger.tasks.queries import BlockingQueryMethods
+from ledger.tasks.state import BlockingStateMethods
 from ledger.values import MaskingRules
 
 _shared: weakref.WeakValueDictionary[tuple[object, ...], Ledger] = weakref.WeakValueDictionary()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from blobstore.progress import Progress
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.bridge import blocking
-from ledger.projections.tree import NodeRef
+from ledger.tasks.tree import NodeRef
 
 if TYPE_CHECKING:
     from ledger.formats.importing import FileReport, Importable

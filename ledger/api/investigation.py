@@ -14,12 +14,12 @@ from ledger.api.tasks import check_limit
 from ledger.bridge import blocking
 from ledger.errors import InvalidInputError
 from ledger.log.index import TaskRow
-from ledger.projections.search import Condition
-from ledger.trace.task import Task
+from ledger.search.nodes import Condition
+from ledger.tasks.task import Task
 
 if TYPE_CHECKING:
-    from ledger.audit.investigation.graph import Graph
-    from ledger.audit.investigation.results import Explanation, Lineage, NodeComparison
+    from ledger.lineage.graph import Graph
+    from ledger.lineage.results import Explanation, Lineage, NodeComparison
 
 Handles = Callable[[TaskRow], Task] | None
 
@@ -39,7 +39,7 @@ class InvestigationMethods(LedgerBase):
 
         It stops `depth` edges away, and at the nearest `limit` nodes; a limit of 0 means all.
         """
-        from ledger.audit.investigation.lineage import lineage
+        from ledger.lineage.lineage import lineage
 
         if depth is not None and depth < 0:
             raise InvalidInputError(f"a depth is 0 or more, not {depth}")
@@ -60,8 +60,8 @@ class InvestigationMethods(LedgerBase):
         parameters or version differs, whether or not anything failed. The search stops after `limit`
         nodes, by default 5,000, and is then `truncated`.
         """
-        from ledger.audit.investigation.divergence import explain_difference
-        from ledger.audit.investigation.failure import explain_failure
+        from ledger.lineage.divergence import explain_difference
+        from ledger.lineage.failure import explain_failure
 
         graph = self._graph(scope, handles)
         graph.reach = check_limit(limit or graph.reach)
@@ -81,12 +81,12 @@ class InvestigationMethods(LedgerBase):
 
         `similarity` needs the extra of that name. Its `model` is a folder or a Hugging Face repository.
         """
-        from ledger.audit.investigation.compare import compare
+        from ledger.lineage.compare import compare
 
         return await compare(self._graph(scope, handles), left, right, similarity=similarity, model=model)
 
     def _graph(self, scope: Sequence[Condition], handles: Handles) -> "Graph":
-        from ledger.audit.investigation.graph import Graph
+        from ledger.lineage.graph import Graph
 
         return Graph(self.storage, handles or partial(Task.of, self.storage, reveal=self.reveal), scope)
 

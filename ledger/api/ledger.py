@@ -6,14 +6,14 @@ from ledger.api.access import AccessMethods
 from ledger.api.formats import FormatMethods
 from ledger.api.investigation import InvestigationMethods
 from ledger.api.log import LogMethods
+from ledger.api.maintenance import UpkeepMethods
 from ledger.api.tasks import TaskMethods
 from ledger.api.transfer import TransferMethods
-from ledger.api.upkeep import UpkeepMethods
 from ledger.api.verification import VerificationMethods
 from ledger.errors import FileSystemStateError, IntegrityError
 from ledger.log import Log
 from ledger.log.locations import Url, resolve_url
-from ledger.trace.storage import Storage
+from ledger.store.storage import Storage
 from ledger.values import MaskingRules
 
 

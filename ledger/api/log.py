@@ -17,8 +17,8 @@ from ledger.errors import InvalidInputError
 from ledger.log import Logged
 from ledger.log.events import NodeAdded
 from ledger.log.ids import TaskId, format_id, label_of
-from ledger.projections.search import moment
-from ledger.trace.lookup import find_node
+from ledger.tasks.lookup import find_node
+from ledger.times import moment
 
 _UUID_FIELDS = ("id", "root", "parent", "caller", "merged", "replaces", "task", "uses", "in_flight")
 _INTERNAL_FIELDS = ("alias", "terms", "secret_check", "key")
@@ -102,8 +102,8 @@ class LogMethods(LedgerBase):
         """Return the secret, as `NODELEDGER_KEY` takes it."""
 
         def work(_: Session) -> str:
-            self.log.custody.signer()
-            self.storage.use(self.log.custody.secret)
+            self.log.guard.signer()
+            self.storage.use(self.log.guard.secret)
             return self.storage.require_secret().export()
 
         return await self.log.read(work)
@@ -118,11 +118,11 @@ class LogMethods(LedgerBase):
 
     async def rebuild(self) -> int:
         """Recreate every projection from the log. Return the number of events."""
-        from ledger.projections.text import forget_text
+        from ledger.search.text_index import forget_text
 
         events = await self.log.rebuild()
         await self.log.database.write(forget_text)
-        shutil.rmtree(self.log.custody.keyring.home / "cache", ignore_errors=True)
+        shutil.rmtree(self.log.guard.keyring.home / "cache", ignore_errors=True)
         return events
 
     async def cat(self, digest: str) -> AsyncIterator[bytes]:

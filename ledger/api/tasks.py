@@ -2,49 +2,23 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from blobstore.blob import DIGEST_SIZE
 from ledger.api.base import BlockingLedgerBase, LedgerBase
+from ledger.api.trace import Trace
 from ledger.bridge import blocking
 from ledger.errors import InvalidInputError
 from ledger.log.events import KINDS, STATUSES
-from ledger.projections.baggage import spelling
-from ledger.projections.search import (
-    Condition,
-    NodeQuery,
-    NodeSummary,
-    TaskSummary,
-    find_nodes,
-    find_tasks,
-    microseconds_of,
-    name_starts_with,
-)
-from ledger.trace.lookup import find_node, find_task, find_task_row, open_task
-from ledger.trace.models import TraceNode
-from ledger.trace.trace import Trace
-from ledger.trace.views import trace_nodes
+from ledger.search.nodes import Condition, NodeQuery, NodeSummary, TaskSummary, find_nodes, find_tasks, name_starts_with
+from ledger.store.baggage import spelling
+from ledger.tasks.lookup import find_node, find_task, find_task_row, open_task
+from ledger.tasks.models import TraceNode
+from ledger.tasks.views import trace_nodes
+from ledger.times import When, parse_when
 
 if TYPE_CHECKING:
-    from ledger.audit.finding.locate import Location
-
-When = datetime | timedelta | str
-"""A moment, or how long ago: `2026-03-01`, `2026-03-01T12:00Z`, `30d`, `2h`. A time with no zone is local."""
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-
-
-def parse_when(when: When, *, ahead: bool = False) -> int:
-    """With `ahead`, a length of time counts forwards from now."""
-    try:
-        if isinstance(when, str):
-            ago = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhdw])", when.strip())
-            when = timedelta(**{_UNITS[ago[2]]: float(ago[1])}) if ago else datetime.fromisoformat(when.strip())
-        if isinstance(when, timedelta):
-            when = datetime.now(UTC) + (when if ahead else -when)
-        return microseconds_of(when)
-    except (ValueError, OverflowError):
-        raise InvalidInputError(f"{when!r} is not a time: write 2026-03-01, 2026-03-01T12:00Z, 30d or 2h") from None
+    from ledger.search.locate import Location
 
 
 def parse_digest(text: str) -> bytes:
@@ -173,7 +147,7 @@ class TaskMethods(LedgerBase):
             raise InvalidInputError(f"{before} is not a cursor")
         if text is None or text == "":
             return await self.log.query(lambda session: find_nodes(session, query, limit=limit, before=before))
-        from ledger.audit.finding.search import search_text
+        from ledger.search.text import search_text
 
         return await search_text(self.storage, text, query, limit=limit, before=before, scan=scan)
 
@@ -183,7 +157,7 @@ class TaskMethods(LedgerBase):
         A `Path` stands for its file's content. The order and spacing of JSON never matter; with `loose`, nor do
         case and white space.
         """
-        from ledger.audit.finding.locate import locate
+        from ledger.search.locate import locate
 
         query = await self.node_query(**filters)
         return await locate(self.storage, value, query, loose=loose, limit=check_limit(limit))

@@ -8,7 +8,7 @@ from ledger.bridge import blocking
 from ledger.log.locations import Url
 
 if TYPE_CHECKING:
-    from ledger.audit.transfer import CopyReport
+    from ledger.maintenance.copying import CopyReport
 
 
 class TransferMethods(LedgerBase):
@@ -26,7 +26,7 @@ class TransferMethods(LedgerBase):
         A copy can be read and verified, but not written. With `hand_over`, it becomes the ledger that is
         written, and this one refuses writes from then on.
         """
-        from ledger.audit.transfer import copy_ledger
+        from ledger.maintenance.copying import copy_ledger
 
         return await copy_ledger(self.log, destination, blobs=blobs, hand_over=hand_over, progress=progress)
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from blobstore.progress import Progress
 from ledger.api.base import BlockingLedgerBase, LedgerBase
-from ledger.audit.report import VerifyReport
 from ledger.bridge import blocking
-from ledger.projections.search import Condition
-from ledger.trace.task import Task
+from ledger.search.nodes import Condition
+from ledger.tasks.task import Task
+from ledger.verify.report import VerifyReport
 
 if TYPE_CHECKING:
-    from ledger.audit.bundle.writing import BundleSummary, Destination
+    from ledger.verify.bundle.writing import BundleSummary, Destination
 
 
 class VerificationMethods(LedgerBase):
@@ -29,13 +29,13 @@ class VerificationMethods(LedgerBase):
         `key` is a verifier key that you trust, and `checkpoint` a signed note that you kept elsewhere.
         With `only_new`, prove that the log extends that checkpoint, and read only the events that follow it.
         """
-        from ledger.audit.verify import verify
+        from ledger.verify.whole import verify
 
         return await verify(self.log, key=key, checkpoint=checkpoint, only_new=only_new, progress=progress)
 
     async def prove_consistency(self, checkpoint: str) -> str:
         """Prove that the log extends an earlier checkpoint, in the form that a C2SP witness takes."""
-        from ledger.audit.consistency import consistency_proof
+        from ledger.verify.consistency import consistency_proof
 
         return await self.log.read(lambda session: consistency_proof(self.log, session, checkpoint))
 
@@ -53,8 +53,8 @@ class VerificationMethods(LedgerBase):
         With `lineage`, it includes the single nodes of other tasks that these name in `uses`. With `checkpoint`,
         it also proves that the log extends that one.
         """
-        from ledger.audit.bundle.writing import write_bundle
-        from ledger.audit.investigation.graph import Graph
+        from ledger.lineage.graph import Graph
+        from ledger.verify.bundle.writing import write_bundle
 
         graph = Graph(self.storage, partial(Task.of, self.storage, reveal=False), scope)
         tasks = [task] if isinstance(task, str) else task

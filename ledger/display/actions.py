@@ -3,10 +3,10 @@
 from rich.cells import cell_len
 from rich.text import Text
 
+from ledger.api.trace import Trace
 from ledger.display.phrases import STATUS_MARKS, View, exchange, pad
-from ledger.projections.tree import NodeRef
-from ledger.trace.trace import Trace
-from ledger.trace.views import action_history
+from ledger.tasks.tree import NodeRef
+from ledger.tasks.views import action_history
 from ledger.values.display import counted, one_line
 
 DEFAULT_NODES = 200

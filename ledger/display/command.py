@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from rich.text import Text
 
+from ledger.api.trace import Trace
 from ledger.bridge import run_blocking
 from ledger.display.actions import DEFAULT_NODES, history_view
 from ledger.display.detail import detail_view
@@ -14,8 +15,7 @@ from ledger.display.request import Request, parse_line
 from ledger.display.terminal import ask_user, ask_user_async
 from ledger.display.tree import tree_view
 from ledger.display.visualize import AnyTrace, async_trace
-from ledger.trace.trace import Trace
-from ledger.trace.views import arguments_of
+from ledger.tasks.views import arguments_of
 from ledger.values.display import json_text, printable
 
 Ask = Callable[[str], Awaitable[str | None] | str | None]

@@ -11,7 +11,7 @@ from ledger.display.phrases import QUESTION
 from ledger.display.request import FORMS, NAMES
 from ledger.display.visualize import AnyTrace, async_trace
 from ledger.errors import LedgerError
-from ledger.projections.tree import TaskTree
+from ledger.tasks.tree import TaskTree
 from ledger.values.display import one_line
 
 _MOST_NODES = 50

@@ -7,11 +7,11 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
+from ledger.api.trace import Trace
 from ledger.display.phrases import QUESTION, STATUS_MARKS, View, pad
-from ledger.projections.tree import NodeRef
-from ledger.trace.models import TraceNode
-from ledger.trace.trace import Trace
-from ledger.trace.views import arguments_of
+from ledger.tasks.models import TraceNode
+from ledger.tasks.tree import NodeRef
+from ledger.tasks.views import arguments_of
 from ledger.values.display import counted, json_text, one_line, printable
 
 _MOST_LINES = 40

@@ -6,7 +6,7 @@ from heapq import nlargest
 from typing import NamedTuple
 
 from ledger.errors import InvalidInputError
-from ledger.projections.tree import Node, TaskTree
+from ledger.tasks.tree import Node, TaskTree
 
 DEFAULT_DEPTH = 4
 # Both grow with the depth, so that asking for more depth reveals any part of a tree in the end.
@@ -14,7 +14,7 @@ _BRANCHES_PER_LEVEL = 2
 _ROWS_PER_LEVEL = 10
 
 
-class Row(NamedTuple):
+class OutlineRow(NamedTuple):
     rails: str
     node: Node
     folded: int | None = None
@@ -50,15 +50,15 @@ class Outline:
         self._shown: dict[Node, list[Node]] = {}
         above, top = path[: -depth - 1], path[-depth - 1 :]
         self._choose(top)
-        self.lines: list[Row | Gap] = []
+        self.lines: list[OutlineRow | Gap] = []
         if above:
             branches = sum(len(node.children) - 1 for node in above)
             self.lines.append(Gap("", len(tree.nodes) - self._size(top[0]), branches, earlier=True))
         self.lines += self._lay_out(top[0])
 
     @property
-    def rows(self) -> list[Row]:
-        return [line for line in self.lines if isinstance(line, Row)]
+    def rows(self) -> list[OutlineRow]:
+        return [line for line in self.lines if isinstance(line, OutlineRow)]
 
     @property
     def folded_branches(self) -> int:
@@ -90,32 +90,32 @@ class Outline:
         best = nlargest(2, children, key=self._rank)
         return best[0] if best and (len(best) == 1 or self._rank(best[0]) > self._rank(best[1])) else None
 
-    def _lay_out(self, top: Node) -> Iterator[Row | Gap]:
+    def _lay_out(self, top: Node) -> Iterator[OutlineRow | Gap]:
         # A stack, because a path can be far deeper than Python's recursion limit.
-        stack: list[tuple[str, str, Node] | Row | Gap] = [("", "", top)]
+        stack: list[tuple[str, str, Node] | OutlineRow | Gap] = [("", "", top)]
         while stack:
             item = stack.pop()
-            if isinstance(item, Row | Gap):
+            if isinstance(item, OutlineRow | Gap):
                 yield item
             else:
                 rails, below, node = item
-                yield Row(rails, node)
+                yield OutlineRow(rails, node)
                 stack += reversed(self._under(node, below))
 
-    def _under(self, node: Node, rails: str) -> list[tuple[str, str, Node] | Row | Gap]:
+    def _under(self, node: Node, rails: str) -> list[tuple[str, str, Node] | OutlineRow | Gap]:
         shown = self._shown.get(node, [])
         hidden_nodes = self._size(node) - 1 - sum(map(self._size, shown))
         hidden_branches = len(node.children) - len(shown)
         if not shown:
             return [Gap(rails, hidden_nodes, hidden_branches if hidden_branches > 1 else 0)] if hidden_nodes else []
         main = self._main_line(shown)
-        items: list[tuple[str, str, Node] | Row | Gap] = []
+        items: list[tuple[str, str, Node] | OutlineRow | Gap] = []
         for child in shown:
             last = child is shown[-1] and main is None and not hidden_branches
             if child is main:
                 continue
             if node.depth < self._focus.depth:
-                items.append(Row(f"{rails}├─ ", child, self._size(child) - 1))
+                items.append(OutlineRow(f"{rails}├─ ", child, self._size(child) - 1))
             else:
                 items.append((f"{rails}└─ ", f"{rails}   ", child) if last else (f"{rails}├─ ", f"{rails}│  ", child))
         if hidden_branches:

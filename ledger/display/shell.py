@@ -7,13 +7,13 @@ import anyio.to_thread
 from prompt_toolkit import PromptSession
 from rich.text import Text
 
+from ledger.api.trace import Trace
 from ledger.display.command import trace_command_async
 from ledger.display.completion import TraceCompleter
 from ledger.display.phrases import clip
 from ledger.display.request import FORMS, NAMES
 from ledger.display.terminal import show, terminal_width
 from ledger.errors import IntegrityError, InvalidInputError, LedgerError
-from ledger.trace.trace import Trace
 from ledger.values.display import one_line, printable
 
 _COMMANDS = {"/help": "list the commands", "/quit": "leave; so does Ctrl-D"}

@@ -3,12 +3,12 @@
 from rich.cells import cell_len
 from rich.text import Text
 
-from ledger.display.outline import Gap, Outline, Row
+from ledger.api.trace import Trace
+from ledger.display.outline import Gap, Outline, OutlineRow
 from ledger.display.phrases import STATUS_MARKS, View, brief, clip, exchange, pad
-from ledger.projections.tree import NodeRef
-from ledger.trace.models import TraceNode
-from ledger.trace.trace import Trace
-from ledger.trace.views import arguments_of, trace_nodes
+from ledger.tasks.models import TraceNode
+from ledger.tasks.tree import NodeRef
+from ledger.tasks.views import arguments_of, trace_nodes
 from ledger.values.display import counted, one_line
 
 _WIDEST_NAME = 32
@@ -58,7 +58,7 @@ def _describe(gap: Gap) -> str:
     return f"{nodes}, {'with' if gap.earlier else 'in'} {counted(gap.branches, 'branch')} folded"
 
 
-def _draw(row: Row, node: TraceNode, mark: str | None, label_width: int, name_width: int, width: int) -> Text:
+def _draw(row: OutlineRow, node: TraceNode, mark: str | None, label_width: int, name_width: int, width: int) -> Text:
     symbol, colour = STATUS_MARKS[node.status]
     line = Text.assemble(
         (row.rails, "dim"),

@@ -4,14 +4,14 @@ from typing import Any
 
 from rich.text import Text
 
+from ledger.api.trace import Trace
 from ledger.bridge import Twin, run_blocking
 from ledger.display.detail import detail_view
 from ledger.display.outline import DEFAULT_DEPTH
 from ledger.display.phrases import DEFAULT_WIDTH
 from ledger.display.tree import tree_view
 from ledger.errors import InvalidInputError
-from ledger.projections.tree import NodeRef
-from ledger.trace.trace import Trace
+from ledger.tasks.tree import NodeRef
 
 AnyTrace = Trace | Twin
 

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from ledger.api.trace import Trace
 from ledger.errors import InvalidInputError, NodeNotFoundError
 from ledger.formats import EXPORT_FORMATS
 from ledger.formats.fields import as_text, mapping
 from ledger.formats.writers import agent_trace, atif, graphs, otlp
-from ledger.formats.writers.rows import Row
+from ledger.formats.writers.rows import ExportRow
 from ledger.log.ids import format_id
 from ledger.log.locations import refuse_own_file
-from ledger.projections.tree import Node, NodeRef, TaskTree
-from ledger.trace.lookup import find_node, find_task
-from ledger.trace.models import TraceNode
-from ledger.trace.storage import Storage
-from ledger.trace.task import Task
-from ledger.trace.trace import Trace
-from ledger.trace.views import arguments_of, trace_nodes
+from ledger.store.storage import Storage
+from ledger.tasks.lookup import find_node, find_task
+from ledger.tasks.models import TraceNode
+from ledger.tasks.task import Task
+from ledger.tasks.tree import Node, NodeRef, TaskTree
+from ledger.tasks.views import arguments_of, trace_nodes
 from ledger.values.display import json_text, jsonable
 
 _PAGE = 512
@@ -95,9 +95,9 @@ async def _views(task: Task, tree: TaskTree, nodes: Sequence[Node]) -> AsyncIter
             yield pair
 
 
-def _outline(task: Task, node: Node, **values: Any) -> Row:
+def _outline(task: Task, node: Node, **values: Any) -> ExportRow:
     call = node.call
-    return Row(
+    return ExportRow(
         id=format_id(call.id),
         task_id=task.name,
         node_id=node.label,
@@ -117,7 +117,7 @@ def _outline(task: Task, node: Node, **values: Any) -> Row:
     )
 
 
-async def _rows(task: Task, tree: TaskTree) -> list[Row]:
+async def _rows(task: Task, tree: TaskTree) -> list[ExportRow]:
     origin = mapping(mapping(await task.value(tree.root.blobs.get("context"))).get("imported"))
     return [
         _outline(
@@ -135,7 +135,7 @@ async def _rows(task: Task, tree: TaskTree) -> list[Row]:
     ]
 
 
-async def _used_elsewhere(storage: Storage, tree: TaskTree) -> list[Row]:
+async def _used_elsewhere(storage: Storage, tree: TaskTree) -> list[ExportRow]:
     rows = []
     for used in dict.fromkeys(used for node in tree.nodes for used in node.call.uses if used not in tree.by_id):
         with suppress(NodeNotFoundError):  # Its task was erased.

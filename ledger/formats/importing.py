@@ -14,7 +14,7 @@ from ledger.formats.reading import Reading, UnknownFormatError
 from ledger.formats.sources import Source, find_sources
 from ledger.formats.storing import DraftStore, Stored
 from ledger.formats.worker import WorkerReading, is_worthwhile
-from ledger.trace.storage import Storage
+from ledger.store.storage import Storage
 
 Importable = str | os.PathLike[str] | IO[bytes]
 

@@ -7,17 +7,17 @@ from typing import Any
 from ledger.errors import InvalidInputError
 from ledger.formats.drafts import NodeDraft, Outbox
 from ledger.formats.readers.atif import AtifReader
-from ledger.formats.readers.base import MalformedRecordError, Reader
+from ledger.formats.readers.base import FormatReader, MalformedRecordError
 from ledger.formats.readers.chat import ChatReader, MessageLinesReader, TauBenchReader, is_message_list
 from ledger.formats.readers.claude_code import ClaudeCodeReader
 from ledger.formats.readers.codex import CodexReader
 from ledger.formats.readers.openhands import OpenHandsReader, is_event_list
 from ledger.formats.readers.otlp import JaegerReader, OtlpReader
 from ledger.formats.readers.swe import MiniSweAgentReader, SweAgentReader
-from ledger.formats.records import Record
+from ledger.formats.records import SourceRecord
 
 # The most particular first: many formats hold a plain message list.
-READERS: tuple[type[Reader], ...] = (
+READERS: tuple[type[FormatReader], ...] = (
     AtifReader,
     MiniSweAgentReader,
     SweAgentReader,
@@ -47,7 +47,7 @@ class Reading:
     is stored. In a file of many records, each damaged one is noted in `damaged` and the rest are read.
     """
 
-    def __init__(self, records: Iterable[Record], stem: str, shared: dict[Any, Any] | None = None) -> None:
+    def __init__(self, records: Iterable[SourceRecord], stem: str, shared: dict[Any, Any] | None = None) -> None:
         self.damaged: list[tuple[int, str]] = []
         self.damaged_count = 0
         self.bytes_read = 0
@@ -89,7 +89,7 @@ class Reading:
         self._reader.release()
         return self._outbox.take()
 
-    def _add(self, record: Record) -> None:
+    def _add(self, record: SourceRecord) -> None:
         if record.damage:
             self._note(record.line, record.damage)
             return
@@ -123,8 +123,8 @@ def _members(value: Any) -> list[Any]:
     return [value]
 
 
-def _recognise(records: Iterator[Record]) -> tuple[list[Record], type[Reader]]:
-    head: list[Record] = []
+def _recognise(records: Iterator[SourceRecord]) -> tuple[list[SourceRecord], type[FormatReader]]:
+    head: list[SourceRecord] = []
     size = 0
     for record in records:
         head.append(record)

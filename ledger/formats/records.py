@@ -16,7 +16,7 @@ _LINES_THAT_SHOW_JSON_LINES = 3
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
-class Record(NamedTuple):
+class SourceRecord(NamedTuple):
     line: int
     size: int
     value: Any = None
@@ -24,7 +24,7 @@ class Record(NamedTuple):
     """Why the line could not be read."""
 
 
-def read_records(stream: IO[bytes]) -> Iterator[Record]:
+def read_records(stream: IO[bytes]) -> Iterator[SourceRecord]:
     """Yield each record. A damaged line is yielded as such; a damaged lone document raises."""
     buffered = io.BufferedReader(stream, 2**18)  # type: ignore[type-var]
     encoding = json.detect_encoding(buffered.peek(4)[:4])
@@ -38,7 +38,7 @@ def read_records(stream: IO[bytes]) -> Iterator[Record]:
             reader.detach().detach()
 
 
-def _records(reader: IO[str]) -> Iterator[Record]:
+def _records(reader: IO[str]) -> Iterator[SourceRecord]:
     lines = _lines(reader)
     head = list(islice(lines, 1))
     if not head:
@@ -70,10 +70,10 @@ def _check_size(size: int) -> None:
         )
 
 
-def _record(number: int, line: str) -> Record:
+def _record(number: int, line: str) -> SourceRecord:
     try:
         # Files joined with `cat` have a byte order mark at each joint.
-        return Record(number, len(line), parse(line if line.isascii() else line.removeprefix("\ufeff").encode()))
+        return SourceRecord(number, len(line), parse(line if line.isascii() else line.removeprefix("\ufeff").encode()))
     except json.JSONDecodeError as error:
         cause = _describe(error) if line.endswith("\n") else f"the last line is cut short ({_describe(error)})"
     except UnicodeError:
@@ -82,7 +82,7 @@ def _record(number: int, line: str) -> Record:
         cause = "it is nested too deeply"
     except ValueError as error:
         cause = str(error)
-    return Record(number, len(line), damage=cause)
+    return SourceRecord(number, len(line), damage=cause)
 
 
 def _describe(error: json.JSONDecodeError) -> str:
@@ -97,7 +97,7 @@ def _json_lines_follow(head: list[tuple[int, str]], lines: Iterator[tuple[int, s
     return len(head) > 1 and all(isinstance(_record(*line).value, dict) for line in head[1:])
 
 
-def _documents(head: list[tuple[int, str]], reader: IO[str]) -> Iterator[Record]:
+def _documents(head: list[tuple[int, str]], reader: IO[str]) -> Iterator[SourceRecord]:
     opening, expected = [], 1
     for number, line in head:
         opening.append("\n" * (number - expected) + line)
@@ -120,10 +120,10 @@ def _documents(head: list[tuple[int, str]], reader: IO[str]) -> Iterator[Record]
             cause = f"the file is cut short ({_describe(error)})" if cut else _describe(error)
             if is_first or not cut:
                 raise InvalidInputError(f"line {error.lineno}: {cause}") from error
-            yield Record(line_number, len(content) - start, damage=cause)
+            yield SourceRecord(line_number, len(content) - start, damage=cause)
             return
         except RecursionError as error:
             raise LimitError(f"line {line_number}: the JSON is nested too deeply") from error
         except ValueError as error:
             raise InvalidInputError(f"line {line_number}: {error}") from error
-        yield Record(line_number, end - start, value)
+        yield SourceRecord(line_number, end - start, value)

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 from ledger.errors import InvalidInputError
 from ledger.formats.akg import TRACE_FILE
-from ledger.formats.records import Record, read_records
+from ledger.formats.records import SourceRecord, read_records
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
 _EVENT_FILE = re.compile(r"event-(\d+)-.*\.json")
@@ -29,7 +29,7 @@ class Source(NamedTuple):
     named: bool = True
     """The user named it. A file that was only found in a folder may be in no known format."""
 
-    def records(self) -> Generator[Record, None, None]:
+    def records(self) -> Generator[SourceRecord, None, None]:
         if self.stream:
             yield from read_records(self.stream)
         elif len(self.files) == 1:
@@ -97,10 +97,10 @@ def _file(path: Path, *, named: bool) -> Source:
     return Source(str(path), stem, path.stat().st_size, (path,), named=named)
 
 
-def _event(position: int, path: Path) -> Record:
+def _event(position: int, path: Path) -> SourceRecord:
     try:
         with path.open("rb") as file:
             record = next(read_records(file))
     except InvalidInputError as error:
-        record = Record(position, 0, damage=str(error))
+        record = SourceRecord(position, 0, damage=str(error))
     return record._replace(line=position, damage=record.damage and f"{path.name}: {record.damage}")

@@ -25,7 +25,7 @@ from ledger.formats.fields import (
 from ledger.formats.storing import Admit, DraftStore, Stored
 from ledger.formats.targets import short
 from ledger.log.events import KINDS, Kind
-from ledger.trace.storage import Storage
+from ledger.store.storage import Storage
 
 TASK_ATTRIBUTE = "nodeledger.task"
 """On a span or its resource, names the task of the span's trace."""

@@ -16,8 +16,8 @@ from ledger.formats.targets import Target, short, still_absent
 from ledger.log.events import NodeAdded
 from ledger.log.ids import NodeId
 from ledger.log.index import NodeRow
-from ledger.trace.change import Change, NodeSpec, commit
-from ledger.trace.storage import Storage
+from ledger.store.storage import Storage
+from ledger.tasks.change import Change, NodeSpec, commit
 
 
 @dataclass

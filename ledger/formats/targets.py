@@ -6,10 +6,10 @@ from blobstore.sql import Session
 from ledger.formats.drafts import KEY_BITS, Json, Key, TaskDraft
 from ledger.log.ids import NodeId, TaskId, derived_node_id
 from ledger.log.index import TaskRow
-from ledger.trace.change import MAX_NAME, Change
-from ledger.trace.lookup import task_named
-from ledger.trace.storage import Storage
-from ledger.trace.task import Task
+from ledger.store.storage import Storage
+from ledger.tasks.change import MAX_NAME, Change
+from ledger.tasks.lookup import task_named
+from ledger.tasks.task import Task
 
 _SUFFIX_BYTES = 4
 
@@ -19,7 +19,7 @@ class Target:
 
     def __init__(self, storage: Storage, session: Session, draft: TaskDraft, identity: str) -> None:
         self.draft, self.identity = draft, identity
-        storage.use(storage.log.custody.secret)
+        storage.use(storage.log.guard.secret)
         keyed, index = storage.require_secret().keyed_hash, storage.log.state.index
         # Ids come from unmasked text. They are keyed so that they cannot confirm a guess of it.
         self._digest = keyed(b"import " + identity.encode("utf-8", "surrogatepass"))

@@ -54,7 +54,7 @@ class TaskStarted(_Body, tag="task"):
     started: int | None = None
 
 
-class Call(_Body):
+class CallEvent(_Body):
     """What is known of a node. A time or fingerprint that is None equals the event's time or the blob's digest."""
 
     id: NodeId
@@ -88,11 +88,11 @@ class Call(_Body):
     replayable: bool = True
 
 
-class CallStarted(Call, tag="call"):
+class CallStarted(CallEvent, tag="call"):
     """A call began. It has no number yet, and is pending until a `NodeAdded` with its id."""
 
 
-class NodeAdded(Call, tag="node"):
+class NodeAdded(CallEvent, tag="node"):
     """A node joined the tree. Roles: input, output, error, metrics, context, baggage, state, snapshot."""
 
 

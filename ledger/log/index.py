@@ -11,10 +11,19 @@ from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
 from blobstore.blob import index_key
-from blobstore.sql import Index as SqlIndex
-from blobstore.sql import Row, Session, Table
+from blobstore.sql import Index, Row, Session, Table
 from blobstore.sql.cells import Count, checked
-from ledger.log.events import Call, CallStarted, Erased, Event, HeadMoved, NodeAdded, NodeUpdated, TaskStarted, term
+from ledger.log.events import (
+    CallEvent,
+    CallStarted,
+    Erased,
+    Event,
+    HeadMoved,
+    NodeAdded,
+    NodeUpdated,
+    TaskStarted,
+    term,
+)
 from ledger.log.ids import NodeId, TaskId, is_stream
 
 FAULTY = ("failed", "timeout", "conflict")
@@ -70,7 +79,7 @@ class NodeRow(_Row):
     caller: NodeId | None = None
 
 
-def _table(name: str, row: type[Struct], text: str, binary: str, *indexes: SqlIndex) -> Table:
+def _table(name: str, row: type[Struct], text: str, binary: str, *indexes: Index) -> Table:
     return Table(
         name,
         {
@@ -86,7 +95,7 @@ TASKS = _table(
     TaskRow,
     "name agent",
     "uuid alias current",
-    *(SqlIndex((column,)) for column in ("uuid", "name", "alias")),
+    *(Index((column,)) for column in ("uuid", "name", "alias")),
 )
 # The commonest values are left out of their indexes: a scan finds those at once.
 UNINDEXED = {"kind": "step", "status": "completed"}
@@ -95,9 +104,9 @@ NODES = _table(
     NodeRow,
     "name kind status agent version",
     "id caller",
-    *(SqlIndex((column,)) for column in ("id", "name", "started")),
-    *(SqlIndex((column,), f"{column} != '{common}'") for column, common in UNINDEXED.items()),
-    *(SqlIndex((name,), f"{name} IS NOT NULL") for name in ("agent", "version", "caller", "input_key", "output_key")),
+    *(Index((column,)) for column in ("id", "name", "started")),
+    *(Index((column,), f"{column} != '{common}'") for column, common in UNINDEXED.items()),
+    *(Index((name,), f"{name} IS NOT NULL") for name in ("agent", "version", "caller", "input_key", "output_key")),
 )
 TASK_EVENTS = Table("task_events", {"task": "integer", "seq": "integer"}, key_length=2)
 TERMS = Table("terms", {"term": "integer", "seq": "integer"}, key_length=2)
@@ -111,7 +120,7 @@ def _first(session: Session, row: type[R], sql: str, value: object) -> R | None:
     return row.stored(rows[0]) if rows else None
 
 
-class Index:
+class LogIndex:
     """The tables as of the last event applied: what is in SQL, under the rows that have changed since."""
 
     def __init__(self) -> None:
@@ -168,7 +177,7 @@ class Index:
             return  # Its task's first event is erased, and the purge has not reached this one yet.
         task.events, task.updated = event.position + 1, event.time
         self.task_events.setdefault(task.id, []).append(seq)
-        if isinstance(body, Call):
+        if isinstance(body, CallEvent):
             self._call(session, seq, event, body, task)
         elif isinstance(body, NodeUpdated):
             self._update(session, event, body, task)
@@ -192,7 +201,7 @@ class Index:
         }
 
     def flush(self, session: Session) -> None:
-        """Write the changed rows. Use a new `Index` afterwards."""
+        """Write the changed rows. Use a new `LogIndex` afterwards."""
         rows = self.rows()
         for table in TABLES:
             session.put(table, rows[table.name])
@@ -226,7 +235,7 @@ class Index:
         self.tasks[event.task] = task
         return task
 
-    def _call(self, session: Session, seq: int, event: Event, call: Call, task: TaskRow) -> None:
+    def _call(self, session: Session, seq: int, event: Event, call: CallEvent, task: TaskRow) -> None:
         earlier = self.node(session, call.id) if call.announced else None
         if earlier:
             seq = earlier.seq

@@ -13,7 +13,7 @@ from blake3 import blake3
 from blobstore.files import make_directory, write_durably
 from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
 from ledger.log.events import KeyDeclared
-from ledger.log.notes import Checkpoint, Signer, VerifierKey
+from ledger.log.signed_notes import Checkpoint, Signer, VerifierKey
 
 _MIN_SECRET = 32
 

@@ -13,8 +13,8 @@ from blobstore.sql import Database, Session, write_settings
 from blobstore.sql.settings import read_setting
 from ledger.errors import IntegrityError, InvalidInputError, LedgerError, LedgerNotFoundError
 from ledger.log import segments
-from ledger.log.custody import Custody
 from ledger.log.events import Event, decode_event
+from ledger.log.guard import SigningGuard
 from ledger.log.ids import TaskId, format_id
 from ledger.log.index import TABLES, TaskRow
 from ledger.log.keys import Keyring
@@ -27,9 +27,9 @@ from ledger.log.locations import (
     resolve_url,
     still_holds,
 )
-from ledger.log.notes import format_proof
+from ledger.log.seen import SeenCheckpoints
+from ledger.log.signed_notes import format_proof
 from ledger.log.state import LogState
-from ledger.log.witness import Witness
 from ledger.log.writer import Writer
 
 T = TypeVar("T")
@@ -53,8 +53,8 @@ class Log:
         self.blobs = BlobStore(database, open_packs(packs_url, database))
         self.closed = False
         self.state = LogState()
-        self.custody = Custody(self.state, keyring, Witness(keyring.home, database.location, still_holds))
-        self.writer = Writer(self.blobs, self.state, self.custody)
+        self.guard = SigningGuard(self.state, keyring, SeenCheckpoints(keyring.home, database.location, still_holds))
+        self.writer = Writer(self.blobs, self.state, self.guard)
 
     @classmethod
     async def open(cls, url: str, *, packs: Url | None = None, key: str | None = None, create: bool = True) -> "Log":
@@ -85,7 +85,7 @@ class Log:
 
     def frozen(self) -> "Log":
         """Return a view of one snapshot, only for reading. Close its packs and its database, and not the view."""
-        return Log(self.database.frozen(), self.packs_url, self.custody.keyring)
+        return Log(self.database.frozen(), self.packs_url, self.guard.keyring)
 
     async def read(self, work: Callable[[Session], T]) -> T:
         """Run `work` with `state` up to date, checked, and unchanging."""
@@ -185,7 +185,7 @@ class Log:
 
         def work(session: Session) -> None:
             self.state.refresh(session)
-            self.custody.clear_to_sign(session)
+            self.guard.clear_to_sign(session)
 
         await self.database.write(work)
 
@@ -222,7 +222,7 @@ class Log:
 
     def _checked(self, work: Callable[[Session], T], session: Session) -> T:
         self.state.refresh(session)
-        self.custody.check_trust()
+        self.guard.check_trust()
         return work(session)
 
     def _settle(self, session: Session) -> None:
@@ -232,27 +232,27 @@ class Log:
     def _finish(self) -> None:
         self.writer.drain()
         self.database.patience = 0
-        self.custody.stop_recording()
-        state, custody = self.state, self.custody
+        self.guard.stop_recording()
+        state, guard = self.state, self.guard
         # Everything acknowledged is already durable. What follows only helps the next process.
         with suppress(LedgerError):
-            if custody.has_signed:
+            if guard.has_signed:
                 with self.database.transaction(write=True) as session:
                     state.refresh(session)
-                    custody.clear_to_sign(session)
+                    guard.clear_to_sign(session)
                     if state.size - state.indexed >= _WORTH_SETTLING:
                         self._settle(session)
-                    sighting = custody.sighting()
-                custody.witness.record(sighting, as_writer=True)
+                    sighting = guard.sighting()
+                guard.seen.record(sighting, as_writer=True)
                 self.database.trim()
             elif state.keys:
                 with self.database.transaction(write=False) as session:
                     state.refresh(session)
-                    custody.check_trust()
-                    seen, sighting = custody.expected(), custody.sighting()
+                    guard.check_trust()
+                    seen, sighting = guard.expected(), guard.sighting()
                     extends = seen is None or (seen.note != sighting.note and state.extends(session, seen.checkpoint))
                 if extends:
-                    custody.witness.record(sighting, as_writer=False)
+                    guard.seen.record(sighting, as_writer=False)
 
 
 def _agree_on_packs(database: Database, given: str | None) -> str | None:

@@ -12,7 +12,7 @@ from ledger.log.events import (
     MAX_EVENT_SIZE,
     Attached,
     Body,
-    Call,
+    CallEvent,
     Event,
     HeadMoved,
     NodeAdded,
@@ -21,7 +21,7 @@ from ledger.log.events import (
     encode_event,
 )
 from ledger.log.ids import NodeId, TaskId, format_id, is_stream
-from ledger.log.index import Index, NodeRow
+from ledger.log.index import LogIndex, NodeRow
 
 
 class Head(Struct, eq=False, gc=False):
@@ -52,14 +52,14 @@ class Draft(Struct, eq=False, gc=False):
     error: BaseException | None = None
     done: bool = False
     waiter: "asyncio.Future[None] | None" = None
-    hung: list[Call] = []
+    hung: list[CallEvent] = []
 
     def hang(self) -> None:
         """Give a parent to each call that has none."""
         moved: dict[TaskId, NodeId] = {}
         for event in self.events:
             body = event.body
-            if isinstance(body, Call) and body.parent is None and event.task in self.heads:
+            if isinstance(body, CallEvent) and body.parent is None and event.task in self.heads:
                 body.parent = moved.get(event.task) or self.heads[event.task].admitted
                 self.hung.append(body)
             if node := head_after(body):
@@ -76,13 +76,15 @@ def head_after(body: Body) -> NodeId | None:
     return body.id if type(body) is HeadMoved else None
 
 
-def sequence(session: Session, index: Index, draft: Draft) -> list[tuple[Event, bytes]]:
+def sequence(session: Session, index: LogIndex, draft: Draft) -> list[tuple[Event, bytes]]:
     """Return the events to append, with their bytes. `index` is left alone, so a bad draft fails alone."""
     counters: dict[TaskId, tuple[int, int, int, NodeId | None]] = {}
     fresh: dict[NodeId, int | None] = {}
     sequenced = []
     if draft.once:
-        known = index.nodes_among(session, {event.body.id for event in draft.events if isinstance(event.body, Call)})
+        known = index.nodes_among(
+            session, {event.body.id for event in draft.events if isinstance(event.body, CallEvent)}
+        )
     for event in draft.events:
         body, state = event.body, counters.get(event.task)
         if state is None and (event.task in index.tasks or type(body) is not TaskStarted or draft.once):
@@ -100,7 +102,7 @@ def sequence(session: Session, index: Index, draft: Draft) -> list[tuple[Event, 
             state = (-1, 0, 0, None)
         task, event.position, nodes, current = state
         referred = None
-        if isinstance(body, Call):
+        if isinstance(body, CallEvent):
             if draft.once and _is_repeat(body, task, fresh, known):
                 continue
             if type(body) is NodeAdded:
@@ -122,7 +124,7 @@ def sequence(session: Session, index: Index, draft: Draft) -> list[tuple[Event, 
     return sequenced
 
 
-def _is_repeat(call: Call, task: int, fresh: dict[NodeId, int | None], known: dict[NodeId, NodeRow]) -> bool:
+def _is_repeat(call: CallEvent, task: int, fresh: dict[NodeId, int | None], known: dict[NodeId, NodeRow]) -> bool:
     """Say whether the call is already on record. If so, give it the number that it has there."""
     if call.id in fresh:
         number = fresh[call.id]

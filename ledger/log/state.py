@@ -12,10 +12,10 @@ from ledger.errors import FileSystemStateError, FormatVersionError, IntegrityErr
 from ledger.log import merkle, segments
 from ledger.log.events import FORMAT, Event, KeyDeclared, decode_event
 from ledger.log.ids import KEYS
-from ledger.log.index import TABLES, Index
+from ledger.log.index import TABLES, LogIndex
 from ledger.log.keys import DeclaredKey
 from ledger.log.merkle import Frontier, Subtree
-from ledger.log.notes import Checkpoint, VerifierKey, format_note
+from ledger.log.signed_notes import Checkpoint, VerifierKey, format_note
 
 HASHES = Table("hashes", {"id": "integer", "hash": "bytes"})
 PROJECTIONS = (*TABLES, HASHES)
@@ -179,7 +179,7 @@ class LogState:
         self._entries, self._leaves = entries, leaves
         self._hashes: dict[Subtree, bytes] = {}
         self._commits = 0
-        self.index = Index()
+        self.index = LogIndex()
 
     def _flush(self, session: Session) -> None:
         self.index.flush(session)

@@ -15,10 +15,10 @@ from blobstore.sql import Session, write_settings
 from blobstore.sql.settings import read_setting
 from ledger.errors import FileSystemStateError
 from ledger.log import segments
-from ledger.log.custody import Custody
+from ledger.log.guard import SigningGuard
 from ledger.log.keys import file_name
-from ledger.log.notes import Checkpoint, Signer
 from ledger.log.sequencing import Draft, head_after, sequence
+from ledger.log.signed_notes import Checkpoint, Signer
 from ledger.log.state import LogState, create_tables
 
 _EVENTS_PER_COMMIT = 4096
@@ -26,8 +26,8 @@ _RETRY_FOR = 60.0
 
 
 class Writer:
-    def __init__(self, blobs: BlobStore, state: LogState, custody: Custody) -> None:
-        self._blobs, self._database, self._state, self._custody = blobs, blobs.database, state, custody
+    def __init__(self, blobs: BlobStore, state: LogState, guard: SigningGuard) -> None:
+        self._blobs, self._database, self._state, self._guard = blobs, blobs.database, state, guard
         self._reset()
         _WRITERS.add(self)
 
@@ -89,8 +89,8 @@ class Writer:
                 else:
                     state.refresh(session)
                 if reason == "rotated":
-                    self._custody.clear_to_sign(session)
-                event, signer = self._custody.declare(reason)
+                    self._guard.clear_to_sign(session)
+                event, signer = self._guard.declare(reason)
                 write_settings(session, origin=signer.key.name, blob_owner=file_name(signer.key.name), **settings)
                 if reason != "rotated":  # Only the ledger at this place may delete this origin's packs.
                     homes = read_setting(session, "pack_homes", dict[str, str], {})
@@ -98,13 +98,13 @@ class Writer:
                 self._blobs.catalog.invalidate()
                 ((_, entry),) = sequence(session, state.index, Draft([event]))
                 state.apply(session, event, entry)
-                signed = self._custody.signed(self._store(session, signer))
-            self._custody.committed(signed, new_key=True)
+                signed = self._guard.signed(self._store(session, signer))
+            self._guard.committed(signed, new_key=True)
 
     def close(self) -> None:
         """Call it once the database is closed. Another thread may still be marking its commit."""
         with self._committing:
-            self._custody.witness.close()
+            self._guard.seen.close()
 
     def _submit(self) -> None:
         self._scheduled_on = None
@@ -133,13 +133,13 @@ class Writer:
                 pause = min(pause * 2, 2.0)
 
     def _commit(self, batch: list[Draft], attempted: list[Checkpoint]) -> None:
-        state, custody = self._state, self._custody
+        state, guard = self._state, self._guard
         with self._database.transaction(write=True) as session:
             state.refresh(session)
             # A connection can break after its commit went through.
             if attempted and state.extends(session, attempted[-1]):
                 return
-            custody.clear_to_sign(session)
+            guard.clear_to_sign(session)
             blobs: list[Blob] = []
             appended = 0
             _move_heads(batch, committed=False)  # This may be a second attempt.
@@ -152,15 +152,15 @@ class Writer:
                 return
             if blobs:
                 self._blobs.catalog.add(session, blobs)
-            checkpoint = self._store(session, custody.signer())
+            checkpoint = self._store(session, guard.signer())
             attempted.append(checkpoint)
-            signed = custody.signed(checkpoint)
+            signed = guard.signed(checkpoint)
             if state.wants_settling:
                 state.settle(session)
             for draft in batch:
                 if draft.after and draft.added:
                     draft.after(session)
-        custody.committed(signed)
+        guard.committed(signed)
 
     def _admit(self, session: Session, draft: Draft) -> int:
         draft.error, draft.added = None, 0

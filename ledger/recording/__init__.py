@@ -4,18 +4,18 @@ Integrations use `begin_call`, `finish_call` (and their async forms) for calls t
 `configured_ledger` to write to the ledger in any other way. Spans whose scope is `TRACER_NAME` are already recorded.
 """
 
+from ledger.integrations.clients.wrapping import wrap
 from ledger.recording.call import Call, Pause, annotate, current
-from ledger.recording.clients import wrap
 from ledger.recording.decorator import skill
 from ledger.recording.hooks import EventContext, hook, unhook
 from ledger.recording.lifecycle import abegin_call, afinish_call, begin_call, finish_call
 from ledger.recording.outputs import areuse, fingerprint, reuse
 from ledger.recording.propagation import extract, inject
 from ledger.recording.queue import aflush, flush
-from ledger.recording.replay import Divergence
-from ledger.recording.runs import Run, run
 from ledger.recording.settings import configure, configured_ledger
 from ledger.recording.spans import TRACER_NAME
+from ledger.replay.matching import Divergence
+from ledger.replay.runs import Run, run
 
 __all__ = [
     "TRACER_NAME",

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
     from ledger.recording.arguments import Watched
-    from ledger.recording.durable import DurableTask
     from ledger.recording.queue import QueuedTask
-    from ledger.recording.records import Record
+    from ledger.replay.attempt import RunAttempt
+    from ledger.replay.records import RecordedCall
 
 _PAUSES = frozenset({"Pause", "GraphInterrupt"})
 _TIMEOUTS = frozenset({"TimeoutError", "TimeoutExpired", "TimeoutException", "Timeout", "APITimeoutError"})
@@ -36,7 +36,7 @@ class Pause(Exception):
 class Replayed:
     """What the record gives in place of running a call."""
 
-    record: "Record"
+    record: "RecordedCall"
     output: Any
     error: BaseException | None
     context: Mapping[str, Any]
@@ -57,7 +57,7 @@ class Scope:
     is_new = False
     """It has no record, and so neither has any call inside it."""
 
-    def __init__(self, destination: "QueuedTask | DurableTask", node: NodeId | None = None) -> None:
+    def __init__(self, destination: "QueuedTask | RunAttempt", node: NodeId | None = None) -> None:
         self.destination, self._node = destination, node
 
     @property
@@ -102,7 +102,7 @@ class Call(Scope, Copier):
     _node = None
 
     def __init__(
-        self, definition: Definition, arguments: Any, destination: "QueuedTask | DurableTask", caller: Scope | None
+        self, definition: Definition, arguments: Any, destination: "QueuedTask | RunAttempt", caller: Scope | None
     ) -> None:
         self.definition, self.arguments, self.destination, self.caller = definition, arguments, destination, caller
         self.agent = definition.agent or (caller.agent if caller else None)

@@ -12,11 +12,11 @@ from ledger.errors import InvalidInputError
 from ledger.log.events import Kind
 from ledger.recording.call import Call, Replayed, active
 from ledger.recording.definition import Binder, Definition, source_context
-from ledger.recording.durable import DurableTask
 from ledger.recording.generators import Prepare, wrap_async_generator, wrap_generator
 from ledger.recording.lifecycle import Inside, afinish_call, astart, finish, finish_call, new_call, start, start_now
 from ledger.recording.pools import carry_context
 from ledger.recording.steps import drive
+from ledger.replay.attempt import RunAttempt
 
 F = TypeVar("F", bound=Callable[..., Any])
 definitions: WeakSet[Definition] = WeakSet()
@@ -46,7 +46,7 @@ class Skill:
 
         def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
             call = new_call(definition, bind(args, kwargs), active.get())
-            if key is not None and isinstance(call.destination, DurableTask):
+            if key is not None and isinstance(call.destination, RunAttempt):
                 call.match = (key(*args, **kwargs),)
             return call
 

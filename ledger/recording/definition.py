@@ -14,7 +14,7 @@ from typing import Any
 from blobstore import digest_of
 from ledger.errors import InvalidInputError
 from ledger.log.events import KINDS, Kind
-from ledger.trace.change import MAX_NAME
+from ledger.tasks.change import MAX_NAME
 from ledger.values import UNMASKED, ClassRegistry, Encoded, Masker, Originals, encode, registered
 from ledger.values.classes import class_name
 

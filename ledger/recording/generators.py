@@ -6,9 +6,9 @@ from typing import Any
 
 from ledger.errors import ReplayError
 from ledger.recording.call import Call, Replayed
-from ledger.recording.durable import DurableTask
 from ledger.recording.lifecycle import Inside, afinish_call, astart, finish_call, start_now
 from ledger.recording.steps import Steps, adrive, drive
+from ledger.replay.attempt import RunAttempt
 
 Prepare = Callable[[tuple[Any, ...], dict[str, Any]], Call]
 
@@ -26,7 +26,7 @@ def _check_sent(call: Call, replayed: Replayed, count: int, sent: Any) -> None:
 
 def deliver(call: Call, replayed: Replayed) -> Steps:
     """A replayed stream takes its turn, and brings its files, when it ends."""
-    assert isinstance(call.destination, DurableTask)
+    assert isinstance(call.destination, RunAttempt)
     return call.destination.deliver(call, replayed)
 
 

@@ -13,7 +13,6 @@ from ledger.log.events import Kind, Status
 from ledger.log.ids import format_id
 from ledger.recording.call import Call, Scope, active, collector
 from ledger.recording.definition import Definition
-from ledger.recording.durable import DurableTask
 from ledger.recording.hooks import fire, hooks
 from ledger.recording.nodes import shown_arguments
 from ledger.recording.propagation import own_baggage
@@ -21,7 +20,8 @@ from ledger.recording.queue import QueuedTask, queue
 from ledger.recording.settings import settings
 from ledger.recording.spans import end_span, start_span
 from ledger.recording.steps import Steps, adrive, drive
-from ledger.trace.change import MAX_NAME
+from ledger.replay.attempt import RunAttempt
+from ledger.tasks.change import MAX_NAME
 
 logger = logging.getLogger("ledger.links")
 _REMEMBERED_TRACES = 1024
@@ -58,7 +58,7 @@ def _task_of_trace(trace_id: int, name: str) -> QueuedTask:
 def start(call: Call) -> Steps | None:
     """Return what the caller has to wait for, if anything. After that, `call.replayed` says not to run the call."""
     destination = call.destination
-    if isinstance(destination, DurableTask):
+    if isinstance(destination, RunAttempt):
         return _start_durably(call, destination)
     call.arguments = call.capture(shown_arguments(call) if call.definition.exclude else call.arguments)
     _announce(call)
@@ -67,7 +67,7 @@ def start(call: Call) -> Steps | None:
     return None
 
 
-def _start_durably(call: Call, destination: DurableTask) -> Steps:
+def _start_durably(call: Call, destination: RunAttempt) -> Steps:
     yield from destination.match(call)
     if call.replayed is None and not call.silent:
         _announce(call)
@@ -103,7 +103,7 @@ def finish(call: Call, output: Any, error: BaseException | None, status: Status 
         call.status = status
     if call.span is not None:
         end_span(call, call.span)
-    if isinstance(destination, DurableTask):
+    if isinstance(destination, RunAttempt):
         call.output = output
         return _finish_durably(call, destination, error)
     steps = None
@@ -115,7 +115,7 @@ def finish(call: Call, output: Any, error: BaseException | None, status: Status 
     return steps
 
 
-def _finish_durably(call: Call, destination: DurableTask, error: BaseException | None) -> Steps:
+def _finish_durably(call: Call, destination: RunAttempt, error: BaseException | None) -> Steps:
     try:
         yield from destination.finish(call, error)
     finally:

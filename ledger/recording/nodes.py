@@ -9,8 +9,8 @@ from ledger.errors import LimitError
 from ledger.log.events import CallStarted, NodeAdded
 from ledger.recording.call import Call
 from ledger.recording.chunks import mask_chunks
-from ledger.trace.change import Change, NodeSpec
-from ledger.trace.task import Task
+from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.task import Task
 from ledger.values import Encoded, Masker, Originals, StoredObject, encode
 
 logger = logging.getLogger("ledger")

@@ -9,15 +9,15 @@ from ledger.bridge import run_blocking
 from ledger.errors import IntegrityError, InvalidNodeStateError, MissingKeyError, NodeNotFoundError
 from ledger.log.events import NON_VALUE_ROLES
 from ledger.log.ids import NodeId, format_id
-from ledger.projections.tree import Node, TaskTree
 from ledger.recording.call import Call, active, current
 from ledger.recording.decorator import definitions
 from ledger.recording.lifecycle import abegin_call, afinish_call, begin_call, finish_call
 from ledger.recording.queue import flush
 from ledger.recording.settings import Settings, settings
 from ledger.recording.steps import in_thread
-from ledger.trace.lookup import find_node
-from ledger.trace.task import Task
+from ledger.tasks.lookup import find_node
+from ledger.tasks.task import Task
+from ledger.tasks.tree import Node, TaskTree
 from ledger.values import ClassRegistry, Masker, encode, registered
 
 _BLOBS_AT_ONCE = 64

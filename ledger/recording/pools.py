@@ -16,15 +16,15 @@ from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError
 from ledger.log.ids import NodeId, TaskId
 from ledger.recording.call import Scope, active
-from ledger.recording.durable import DurableTask
-from ledger.recording.journal import Journal
 from ledger.recording.propagation import extract, inject
 from ledger.recording.queue import queue
-from ledger.recording.records import Records
-from ledger.recording.replay import Policy
 from ledger.recording.settings import Sampling, Settings, settings, use_settings
-from ledger.trace.storage import Storage
-from ledger.trace.task import Task
+from ledger.replay.attempt import RunAttempt
+from ledger.replay.journal import Journal
+from ledger.replay.matching import ReplayOptions
+from ledger.replay.records import RecordedCalls
+from ledger.store.storage import Storage
+from ledger.tasks.task import Task
 
 Function = Callable[..., Any]
 _POOL_MODULES = ("concurrent.futures.thread", "multiprocessing.pool")
@@ -35,7 +35,7 @@ def _for_thread(function: Function) -> Function:
     scope, telemetry = active.get(), context.get_current()
     if scope is None and not telemetry:
         return function
-    if scope and isinstance(scope.destination, DurableTask):
+    if scope and isinstance(scope.destination, RunAttempt):
         scope.destination.uses_threads = True
 
     def carried(*args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ class _PlaceInRun:
     session: bytes
     slot: bytes
     job: int
-    policy: Policy
+    policy: ReplayOptions
     resumed_to: NodeId | None
 
 
@@ -72,7 +72,7 @@ class _Job:
         with suppress(pickle.PickleError, AttributeError, TypeError):
             self.masking = pickle.dumps(chosen.masking)
         self.place: _PlaceInRun | None = None
-        if scope and isinstance(run := scope.destination, DurableTask):
+        if scope and isinstance(run := scope.destination, RunAttempt):
             resumed = run.replay if run.replay and not run.replay.has_forked and not scope.is_new else None
             target = resumed.records.target.id if resumed else None
             self.place = _PlaceInRun(run.session, scope.slot, run.count(b"job" + scope.slot), run.policy, target)
@@ -119,17 +119,17 @@ def _reader(storage: Storage, task: TaskId) -> Task:
     return Task(storage, task, "", NodeId(bytes(16)))
 
 
-def _join(scope: Scope, place: _PlaceInRun, item: int) -> DurableTask:
+def _join(scope: Scope, place: _PlaceInRun, item: int) -> RunAttempt:
     link = scope.destination
     storage = link.settings.ledger().storage
     task = Task(storage, link.id, link.name, link.head)
     task.primed = True
-    run = DurableTask(link.settings, task, link.name, Journal(task, None), None)
+    run = RunAttempt(link.settings, task, link.name, Journal(task, None), None)
     run.session, run.job, scope.slot = place.session, b"%d.%d" % (place.job, item), place.slot
     if place.resumed_to:
         reader = _reader(storage, link.id)
         tree = run_blocking(reader.tree())
-        records = Records(tree, tree.by_id[place.resumed_to], place.session)
+        records = RecordedCalls(tree, tree.by_id[place.resumed_to], place.session)
         for record in records.by_slot.values():
             record.required = False  # The other jobs' calls are not this one's to make.
         run.resume(records, place.policy, reader)

@@ -14,7 +14,7 @@ from ledger.log.ids import NodeId, TaskId, format_id, is_stream, parse_id
 from ledger.recording.call import Scope, active
 from ledger.recording.queue import QueuedTask, queue
 from ledger.recording.settings import settings
-from ledger.trace.change import MAX_NAME
+from ledger.tasks.change import MAX_NAME
 from ledger.values.display import json_text
 
 logger = logging.getLogger("ledger.links")

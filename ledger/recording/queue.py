@@ -22,9 +22,9 @@ from ledger.recording.losses import Loss
 from ledger.recording.nodes import add_call, describe
 from ledger.recording.settings import Settings
 from ledger.recording.steps import Steps, Wait, in_thread
-from ledger.trace.change import MAX_NAME, Change, commit_blocking
-from ledger.trace.storage import Storage
-from ledger.trace.task import Task
+from ledger.store.storage import Storage
+from ledger.tasks.change import MAX_NAME, Change, commit_blocking
+from ledger.tasks.task import Task
 
 MAX_QUEUED = 64 * 2**20
 """Bytes. Past it, callers wait for the disk."""

@@ -9,20 +9,20 @@ from litestar.openapi import ResponseSpec
 from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, PathParameter, QueryParameter
 from litestar.response import Stream
 
-from ledger.api.scoped import Counts
 from ledger.api.tasks import parse_pairs
-from ledger.audit.access.appending import NewNode, Receipt
-from ledger.audit.access.errors import NotFoundError
-from ledger.audit.access.tokens import Token
-from ledger.audit.investigation.results import Explanation, Lineage, NodeComparison
-from ledger.audit.report import VerifyReport
+from ledger.api.tokens import Token
+from ledger.api.trace import Trace
+from ledger.errors import NotFoundError
+from ledger.files.authors import BlameLine
+from ledger.lineage.results import Explanation, Lineage, NodeComparison
 from ledger.log.events import Kind, Status
-from ledger.projections.search import NodeSummary, TaskSummary
+from ledger.search.nodes import NodeSummary, TaskSummary
+from ledger.server.access.appending import NewNode, Receipt
+from ledger.server.access.scoped import Counts
 from ledger.server.responses import as_json
 from ledger.server.service import AnyRequest, needs, view, writer
-from ledger.trace.files.blame import BlameLine
-from ledger.trace.models import TraceNode
-from ledger.trace.trace import Trace
+from ledger.tasks.models import TraceNode
+from ledger.verify.report import VerifyReport
 
 MAX_PAGE = 1000
 _BYTES = "application/octet-stream"

@@ -16,7 +16,7 @@ from ledger.server.middleware import Front, Guard
 from ledger.server.responses import failure
 from ledger.server.service import AnyRequest, Service
 from ledger.server.site.router import error_page, site_router
-from ledger.server.site.sessions import Sessions
+from ledger.server.site.sessions import BrowserSessions
 
 
 def _failure(request: AnyRequest, error: Exception) -> Response[Any]:
@@ -32,7 +32,7 @@ def create_app(led: Ledger, limits: Limits | None = None, hosts: Iterable[str] =
         [*api.ROUTES, *otlp.ROUTES, *operations.ROUTES, site_router()],
         middleware=[DefineMiddleware(Guard, service=service)],
         exception_handlers={Exception: _failure},
-        state=State({"service": service, "sessions": Sessions(hosts)}),
+        state=State({"service": service, "sessions": BrowserSessions(hosts)}),
         request_max_body_size=service.load.limits.body,
         openapi_config=None,
         logging_config=None,

@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from ledger.server.limits import Load
 
 
-class Metrics:
+class RequestMetrics:
     def __init__(self, load: Load) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)

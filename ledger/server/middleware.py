@@ -12,8 +12,8 @@ from litestar.enums import ScopeType
 from litestar.exceptions import HTTPException
 from litestar.types import ASGIApp, HTTPRequestEvent, Message, Receive, Scope, Send
 
-from ledger.audit.access.errors import UnauthenticatedError
-from ledger.audit.access.tokens import ROLES
+from ledger.api.tokens import ROLES
+from ledger.errors import UnauthenticatedError
 from ledger.server.limits import Upload
 from ledger.server.service import Service
 

@@ -9,17 +9,19 @@ from litestar import MediaType, Request, Response
 from litestar.exceptions import HTTPException, SerializationException
 
 from blobstore.errors import UnavailableError
-from ledger.audit.access.errors import ForbiddenError, NotFoundError, UnauthenticatedError
 from ledger.errors import (
     AdoptionRequiredError,
     FileSystemStateError,
+    ForbiddenError,
     IntegrityError,
     InvalidInputError,
     LimitError,
     MissingKeyError,
     NodeNotFoundError,
+    NotFoundError,
     TraceNotInitializedError,
     TraceSystemError,
+    UnauthenticatedError,
 )
 from ledger.values.display import json_text
 

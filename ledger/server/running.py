@@ -12,7 +12,7 @@ from typing import Self
 import uvicorn
 
 from ledger.api.ledger import Ledger
-from ledger.audit.access.tokens import IssuedToken
+from ledger.api.tokens import IssuedToken
 from ledger.errors import InvalidInputError
 from ledger.server.app import create_app
 from ledger.server.limits import Limits

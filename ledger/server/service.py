@@ -6,10 +6,10 @@ from litestar import Request
 from litestar.connection import ASGIConnection
 
 from ledger.api.ledger import Ledger
-from ledger.api.scoped import Gate, ScopedView, ScopedWriter
-from ledger.audit.access.tokens import Role
+from ledger.api.tokens import Role
+from ledger.server.access.scoped import Gate, ScopedView, ScopedWriter
 from ledger.server.limits import Limits, Load
-from ledger.server.metrics import Metrics
+from ledger.server.metrics import RequestMetrics
 
 AnyRequest = Request[Any, Any, Any]
 Need = Role | Literal["nothing", "session"]
@@ -25,7 +25,7 @@ class Service:
     def __init__(self, led: Ledger, limits: Limits) -> None:
         self.gate = Gate(led)
         self.load = Load(limits)
-        self.metrics = Metrics(self.load)
+        self.metrics = RequestMetrics(self.load)
 
 
 def service_of(connection: ASGIConnection[Any, Any, Any, Any]) -> Service:

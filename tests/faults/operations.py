@@ -15,7 +15,7 @@ import zstandard
 import ledger
 from tests.faults.disk import read_files
 from tests.formats.transcripts import chat, claude_session, lines
-from tests.upkeep.support import MARKER, prose
+from tests.maintenance.support import MARKER, prose
 
 _ZSTD_FRAME = re.compile(re.escape(zstandard.FRAME_HEADER))
 _SHARED = prose("shared", 3000)
@@ -253,7 +253,7 @@ class HandOver(Operation):
 async def _may_sign(url):
     with suppress(ledger.LedgerError):
         async with ledger.open(url, create=False) as led:
-            await led.log.read(led.log.custody.clear_to_sign)
+            await led.log.read(led.log.guard.clear_to_sign)
             return True
     return False
 

@@ -9,9 +9,9 @@ from base64 import b64decode, b64encode
 import zstandard
 
 import ledger
-from ledger.audit.bundle import format
-from ledger.audit.bundle.reading import read_log
-from ledger.log.notes import Checkpoint
+from ledger.log.signed_notes import Checkpoint
+from ledger.verify.bundle import format
+from ledger.verify.bundle.reading import read_log
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_packed
 
 
@@ -40,7 +40,7 @@ async def bundles(folder):
         await trace.mark_node_failed("002", "wrong")
         await trace.switch_node("001")
         await led.bundle("task", file := io.BytesIO())
-        signer = led.log.custody.signer()
+        signer = led.log.guard.signer()
     with zipfile.ZipFile(file) as archive:
         sound = {name: archive.read(name) for name in archive.namelist()}
     statement = sound[format.STATEMENT].splitlines()[1]

@@ -5,11 +5,11 @@ from msgspec import msgpack
 import ledger
 from blobstore.compression import DENSE, FAST, compress, decompress
 from blobstore.frames import Copy, Frame, Recipe, Record, build_frame, read_frame, recipe_record
-from ledger.audit.upkeep import open_receipt
 from ledger.log.events import decode_event, encode_event
 from ledger.log.keys import Secret
-from ledger.log.notes import VerifierKey, open_checkpoint, open_proof, unchecked_checkpoint
 from ledger.log.segments import CHECK_SIZE, Segment
+from ledger.log.signed_notes import VerifierKey, open_checkpoint, open_proof, unchecked_checkpoint
+from ledger.maintenance import open_receipt
 from ledger.values import Masker, decode, encode
 from ledger.values.display import json_text
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_packed

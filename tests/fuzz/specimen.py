@@ -15,7 +15,7 @@ from contextlib import suppress
 import numpy
 
 import ledger
-from tests.upkeep.support import prose
+from tests.maintenance.support import prose
 
 EXPORTS = ("atif", "otlp", "jsonl", "mermaid", "agent-trace")
 

@@ -13,7 +13,7 @@ from blobstore import Blob
 from blobstore.catalog import FRAMES
 from blobstore.compression import DENSE, FAST
 from blobstore.frames import Copy, Frame, Recipe, Record, build_frame, recipe_record
-from ledger.trace.change import Change, NodeSpec
+from ledger.tasks.change import Change, NodeSpec
 from tests.faults.disk import read_files, write_files
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_packed
 from tests.fuzz.parsers import mutate_compressed, mutate_frame

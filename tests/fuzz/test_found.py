@@ -6,11 +6,11 @@ from msgspec import msgpack
 import blobstore
 import ledger
 from blobstore.frames import Copy, Recipe, build_frame, recipe_record
+from ledger.files.tree import FILE_MODE, decode_folder
 from ledger.formats import akg
 from ledger.log.keys import Secret
-from ledger.log.notes import Signer, VerifierKey, open_note
+from ledger.log.signed_notes import Signer, VerifierKey, open_note
 from ledger.values import decode
-from ledger.workspace.tree import FILE_MODE, decode_folder
 from tests.fuzz.stored import plant
 from tests.support import sql
 

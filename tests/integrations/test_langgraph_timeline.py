@@ -151,7 +151,7 @@ def test_writes_whose_checkpoint_never_comes_are_durable_on_return(sqlite_url):
 @pytest.mark.parametrize("fails", [False, True])
 def test_early_writes_stand_or_fall_with_their_checkpoints_commit(sqlite_url, monkeypatch, fails):
     saver, commits, commit, queued = LedgerSaver(sqlite_url), [], threads.commit_blocking, threading.Event()
-    config, is_early = saver.put(thread(), checkpoint("1"), {}, {}), threads.Thread._is_early
+    config, is_early = saver.put(thread(), checkpoint("1"), {}, {}), threads.GraphThread._is_early
 
     def counting(*changes, **options):
         commits.append(len(changes))
@@ -161,7 +161,7 @@ def test_early_writes_stand_or_fall_with_their_checkpoints_commit(sqlite_url, mo
 
     monkeypatch.setattr(threads, "_PATIENCE", 60)
     monkeypatch.setattr(threads, "commit_blocking", counting)
-    monkeypatch.setattr(threads.Thread, "_is_early", lambda *arguments: queued.set() or is_early(*arguments))
+    monkeypatch.setattr(threads.GraphThread, "_is_early", lambda *arguments: queued.set() or is_early(*arguments))
     with ThreadPoolExecutor(2) as pool:
         early = pool.submit(saver.put_writes, thread(checkpoint_id="2"), [("value", [{"a": 1}])], "task")
         assert queued.wait(60)
@@ -219,14 +219,14 @@ READS = {
 
 @pytest.mark.parametrize("read", READS)
 def test_a_thread_that_is_deleted_under_a_read_is_absent_and_not_damaged(sqlite_url, short_reach, monkeypatch, read):
-    writer, refresh = LedgerSaver(sqlite_url), threads.Thread.refresh
+    writer, refresh = LedgerSaver(sqlite_url), threads.GraphThread.refresh
     chat(writer, until=5).invoke({"messages": []}, thread())
 
     def then_deleted(each):
-        monkeypatch.setattr(threads.Thread, "refresh", refresh)
+        monkeypatch.setattr(threads.GraphThread, "refresh", refresh)
         refresh(each)
         writer.delete_thread("chat")
 
-    monkeypatch.setattr(threads.Thread, "refresh", then_deleted)
+    monkeypatch.setattr(threads.GraphThread, "refresh", then_deleted)
     ask, nothing = READS[read]
     assert ask(LedgerSaver(sqlite_url)) == nothing

@@ -7,7 +7,7 @@ from blake3 import blake3
 from ledger import IntegrityError, InvalidInputError
 from ledger.log import merkle
 from ledger.log.merkle import InvalidProofError
-from ledger.log.notes import Checkpoint, Signer, VerifierKey, open_checkpoint
+from ledger.log.signed_notes import Checkpoint, Signer, VerifierKey, open_checkpoint
 
 LEAVES = [merkle.leaf_hash(b"%d" % number) for number in range(20)]
 

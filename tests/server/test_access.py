@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from blake3 import blake3
 
-from ledger.audit.access.tokens import ROLES
+from ledger.api.tokens import ROLES
 from ledger.server import api, operations, otlp
 from tests.server.spans import export, otlp_json, span
 

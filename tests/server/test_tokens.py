@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ledger
-from ledger.audit.access import tokens
-from ledger.audit.access.scope import Scope
+from ledger.api import tokens
 from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError
-from ledger.projections.search import find_tasks
+from ledger.search.nodes import find_tasks
+from ledger.server.access.scope import TaskScope
 from tests.support import everything_stored
 
 
@@ -76,7 +76,7 @@ async def test_bad_tokens_are_not_made(local):
         with pytest.raises(InvalidInputError, match=cause):
             await local.create_token(name, role, **options)
     assert await local.tokens() == []
-    assert (await local.create_token("x", "reader", agents="bot")).token.scope == Scope(("bot",))
+    assert (await local.create_token("x", "reader", agents="bot")).token.scope == TaskScope(("bot",))
     await local.create_token("x", "reader")
     with pytest.raises(InvalidInputError, match="more than one"):
         await local.revoke_token("x")
@@ -110,7 +110,7 @@ def test_a_scope_means_the_same_in_python_and_in_sql(url):
         @settings(max_examples=60)
         @given(st.lists(st.sampled_from("xyz"), max_size=2), st.lists(patterns, max_size=3))
         def check(agents, tasks):
-            scope = Scope(tuple(agents), tuple(tasks))
+            scope = TaskScope(tuple(agents), tuple(tasks))
             rows = run_blocking(led.asynchronous.log.query(lambda session: find_tasks(session, scope.conditions())))
             assert [row.name for row in rows] == [name for name in names if scope.covers(name, owners[name])]
 

@@ -3,9 +3,9 @@ import asyncio
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.audit.upkeep.backup import KEY_FILE
 from ledger.cli.output import progress_bar, say, say_json
 from ledger.cli.support import json_option, ledger_url, with_ledger
+from ledger.maintenance.backup import KEY_FILE
 
 
 @with_ledger()

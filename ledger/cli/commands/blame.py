@@ -6,7 +6,7 @@ from rich.cells import cell_len, set_cell_size
 from ledger.api.ledger import Ledger
 from ledger.cli.output import say, say_json
 from ledger.cli.support import json_option, with_ledger
-from ledger.trace.files.blame import BlameLine, FileVersion
+from ledger.files.authors import BlameLine, FileVersion
 from ledger.values.display import one_line
 
 

@@ -6,7 +6,7 @@ import click
 from ledger.api.ledger import Ledger
 from ledger.cli.output import say_bytes, say_json
 from ledger.cli.support import json_option, note_file, with_ledger
-from ledger.log.notes import unchecked_checkpoint
+from ledger.log.signed_notes import unchecked_checkpoint
 
 
 @click.command("checkpoint")

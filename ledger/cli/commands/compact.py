@@ -1,10 +1,10 @@
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.audit.upkeep import Compaction
 from ledger.cli.commands.erase import say_tasks
 from ledger.cli.output import progress_bar, say, say_json
 from ledger.cli.support import json_option, with_ledger
+from ledger.maintenance import Compaction
 from ledger.values.display import counted
 
 

@@ -17,7 +17,7 @@ _COLUMN = 48
 @with_ledger()
 async def command(led: Ledger, left: str, right: str, similarity: bool, model: str | None, as_json: bool) -> None:
     """Show two nodes side by side. Each is a UUID or TASK:ID."""
-    from ledger.audit.investigation.wording import difference_lines
+    from ledger.lineage.wording import difference_lines
 
     result = await led.compare(left, right, similarity=similarity, model=model)
     if as_json:

@@ -3,9 +3,9 @@ from contextlib import aclosing
 
 import click
 
-from ledger.audit.transfer import CopyReport
 from ledger.cli.output import progress_bar, say, say_json
 from ledger.cli.support import json_option, open_ledger
+from ledger.maintenance.copying import CopyReport
 
 
 @click.command("copy")

@@ -11,7 +11,7 @@ def command(as_json: bool) -> None:
 
     It adds one task to the ledger that --ledger or NODELEDGER_URL names, or else to a temporary one.
     """
-    from ledger.recording.demo.story import tell
+    from ledger.cli.demo.story import tell
 
     scenes = []
     for scene in tell(ledger_url()):

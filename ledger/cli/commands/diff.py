@@ -3,7 +3,7 @@ import click
 from ledger.api.ledger import Ledger
 from ledger.cli.output import say, say_bytes, say_json
 from ledger.cli.support import json_option, with_ledger
-from ledger.trace.files.comparing import changed_files, diff_sections
+from ledger.files.comparing import changed_files, diff_sections
 from ledger.values.display import one_line
 
 

@@ -14,7 +14,7 @@ from ledger.cli.support import json_option, with_ledger
 @with_ledger()
 async def command(led: Ledger, node: str, down: bool, depth: int | None, limit: int, as_json: bool) -> None:
     """Show the callers and data behind NODE, a UUID or TASK:ID."""
-    from ledger.audit.investigation.wording import lineage_lines
+    from ledger.lineage.wording import lineage_lines
 
     lineage = await led.lineage(node, down=down, depth=depth, limit=limit)
     if as_json:

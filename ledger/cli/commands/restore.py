@@ -5,7 +5,7 @@ import click
 from ledger.api.ledger import Ledger
 from ledger.cli.output import say, say_json
 from ledger.cli.support import json_option, with_ledger
-from ledger.trace.files.directories import RestoreReport
+from ledger.files.snapshots import RestoreReport
 from ledger.values.display import one_line
 
 _LISTED = 50

@@ -4,7 +4,7 @@ from ledger.api.ledger import Ledger
 from ledger.cli.commands.restore import print_restore
 from ledger.cli.output import say, say_json, say_table
 from ledger.cli.support import json_option, with_ledger
-from ledger.trace.models import ResumeInfo
+from ledger.tasks.models import ResumeInfo
 from ledger.values.display import one_line
 
 

@@ -4,10 +4,10 @@ from typing import TextIO
 
 import click
 
-from ledger.audit.report import VerifyReport
 from ledger.cli.output import progress_bar, say, say_json
 from ledger.cli.support import json_option, note_file, open_ledger
 from ledger.values.display import counted
+from ledger.verify.report import VerifyReport
 
 
 def say_report(report: VerifyReport) -> None:
@@ -49,7 +49,7 @@ def command(bundle: str | None, key: str | None, checkpoint: TextIO | None, only
     elif only_new:
         raise click.UsageError("--only-new is for a ledger: a bundle is always checked whole.")
     else:
-        from ledger.audit.bundle.checking import verify_bundle
+        from ledger.verify.bundle.checking import verify_bundle
 
         report = verify_bundle(bundle, key=key, checkpoint=note)
     say_json(report) if as_json else say_report(report)

@@ -12,7 +12,7 @@ from ledger.cli.support import json_option, with_ledger
 @with_ledger()
 async def command(led: Ledger, node: str, against: str | None, as_json: bool) -> None:
     """Find where a failure began. NODE is a UUID, TASK:ID, or a task for its current node."""
-    from ledger.audit.investigation.wording import explanation_lines
+    from ledger.lineage.wording import explanation_lines
 
     explanation = await led.why(node, against=against)
     say_json(explanation) if as_json else say("\n".join(explanation_lines(explanation)))

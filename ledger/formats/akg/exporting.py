@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ledger.api.trace import Trace
+from ledger.files.paths import parse_path
+from ledger.files.tree import Trees
 from ledger.formats import akg
 from ledger.formats.drafts import Json
 from ledger.formats.fields import as_text, present
-from ledger.projections.tree import Node, TaskTree
-from ledger.trace.models import ActionHistoryFact, NodeState, ThinkingState
-from ledger.trace.state import LOG, PENDING_TOOLS, PROMPT
-from ledger.trace.task import Task
-from ledger.trace.trace import Trace
-from ledger.trace.views import action_history, trace_nodes
+from ledger.tasks.models import ActionHistoryFact, NodeState, ThinkingState
+from ledger.tasks.state import LOG, PENDING_TOOLS, PROMPT
+from ledger.tasks.task import Task
+from ledger.tasks.tree import Node, TaskTree
+from ledger.tasks.views import action_history, trace_nodes
 from ledger.values import unmask_bytes
 from ledger.values.display import json_text, jsonable
-from ledger.workspace.paths import parse_path
-from ledger.workspace.tree import Trees
 
 _AKG_FIELDS = ("node_id", "parent_id", "state_snapshot", "action", "result", "timestamp", "children", "metrics")
 _LONGEST_FILE_NAME = 200

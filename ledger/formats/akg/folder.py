@@ -10,15 +10,15 @@ from typing import Any
 from urllib.parse import unquote
 
 from ledger.errors import InvalidInputError
+from ledger.files.paths import is_safe_name
 from ledger.formats import akg
 from ledger.formats.drafts import Json
 from ledger.formats.fields import mapping, text
 from ledger.formats.readers.base import objects
 from ledger.formats.records import read_records
 from ledger.log.ids import number_of
-from ledger.trace.models import ActionRecord, Model, NodeState, PendingToolsState, ThinkingState
-from ledger.trace.state import LOG, PENDING_TOOLS, PROMPT, STATE, THINKING
-from ledger.workspace.paths import is_safe_name
+from ledger.tasks.models import ActionRecord, Model, NodeState, PendingToolsState, ThinkingState
+from ledger.tasks.state import LOG, PENDING_TOOLS, PROMPT, STATE, THINKING
 
 _PROMPT_FILE = re.compile(r"turn_(\d{1,9})\.txt")
 _STATE_FILES = (

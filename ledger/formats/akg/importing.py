@@ -8,6 +8,8 @@ from msgspec import UNSET
 
 from blobstore import Digest
 from blobstore.sql import Session
+from ledger.files.secrets import FileMasker
+from ledger.files.tree import Trees
 from ledger.formats.akg import EXTRA_FIELDS
 from ledger.formats.akg.folder import FolderNode, TaskFolder, code_files, read_folder
 from ledger.formats.drafts import KEY_BITS, Json, Key, TaskDraft
@@ -16,13 +18,11 @@ from ledger.formats.storing import Stored
 from ledger.formats.targets import Target, short, still_absent
 from ledger.log.events import KINDS, STATUSES, Status
 from ledger.log.ids import NodeId, label_of
-from ledger.projections.tree import APPENDED_ACTION, Node
-from ledger.trace.change import Change, NodeSpec, commit
-from ledger.trace.state import LOG, STATE
-from ledger.trace.storage import Storage
-from ledger.trace.views import name_of
-from ledger.workspace.secrets import FileMasker
-from ledger.workspace.tree import Trees
+from ledger.store.storage import Storage
+from ledger.tasks.change import Change, NodeSpec, commit
+from ledger.tasks.state import LOG, STATE
+from ledger.tasks.tree import APPENDED_ACTION, Node
+from ledger.tasks.views import name_of
 
 
 async def import_folder(storage: Storage, path: Path, stored: Stored) -> list[str]:

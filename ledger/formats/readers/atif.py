@@ -4,8 +4,8 @@ from typing import Any
 
 from ledger.formats.drafts import Json, NodeDraft
 from ledger.formats.fields import mapping, number, present, rest, text, token_use
-from ledger.formats.readers.base import MalformedRecordError, Reader, identify, objects
-from ledger.formats.readers.thread import Thread
+from ledger.formats.readers.base import FormatReader, MalformedRecordError, identify, objects
+from ledger.formats.readers.branch import Branch
 
 _STEP_FIELDS = {
     *("step_id", "timestamp", "source", "message", "model_name"),
@@ -15,7 +15,7 @@ _COUNTED = {"prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd"}
 _BODY = ("steps", "subagent_trajectories")
 
 
-class AtifReader(Reader):
+class AtifReader(FormatReader):
     format = "atif"
 
     @staticmethod
@@ -31,14 +31,14 @@ class AtifReader(Reader):
         agent = text(mapping(record.get("agent")).get("name"))
         task = self.anonymous_task(ids[0] or ids[1], (self.format, ids), rest(record, _BODY), agent)
         first = len(self.outbox.nodes)
-        _Trajectory(record, Thread(task, self.outbox)).read()
+        _Trajectory(record, Branch(task, self.outbox)).read()
         identify(self.outbox.nodes[first:])
 
 
 class _Trajectory:
-    def __init__(self, document: Json, thread: Thread) -> None:
+    def __init__(self, document: Json, branch: Branch) -> None:
         self._document = document
-        self._thread = thread
+        self._branch = branch
         self._unplaced = list(objects(document.get("subagent_trajectories"), "subagent_trajectories"))
 
     def read(self) -> None:
@@ -46,49 +46,49 @@ class _Trajectory:
         for position, step in enumerate(objects(self._document.get("steps"), "steps"), 1):
             if step.get("source") not in ("system", "user", "agent"):
                 raise MalformedRecordError(f"the `source` of step {position} is not system, user or agent")
-            self._thread.model = text(step.get("model_name")) or default_model
+            self._branch.model = text(step.get("model_name")) or default_model
             # A step's observation may be added to the file later, so it counts towards the next key only.
-            self._thread.chain(rest(step, ("observation",)), step.get("timestamp"))
+            self._branch.chain(rest(step, ("observation",)), step.get("timestamp"))
             self._step(step)
-            self._thread.chain(step.get("observation"))
+            self._branch.chain(step.get("observation"))
         for embedded in self._unplaced:
             self._subagent(embedded, None)
 
     def _step(self, step: Json) -> None:
-        thread, context = self._thread, rest(step, _STEP_FIELDS)
+        branch, context = self._branch, rest(step, _STEP_FIELDS)
         metrics = mapping(step.get("metrics"))
         context |= present(metrics=rest(metrics, _COUNTED))
         if step["source"] == "agent":
-            node = thread.reply(step.get("message"), step.get("reasoning_content"), context)
+            node = branch.reply(step.get("message"), step.get("reasoning_content"), context)
         else:
-            node = thread.message(step["source"], step.get("message"), context)
+            node = branch.message(step["source"], step.get("message"), context)
         node.metrics = token_use(metrics) | present(cost_usd=number(metrics.get("cost_usd")))
-        thread.abandon_calls()
+        branch.abandon_calls()
         for call in objects(step.get("tool_calls"), "tool_calls"):
             if not text(call.get("function_name")):
                 raise MalformedRecordError(f"a tool call of step {step.get('step_id')} has no `function_name`")
-            made = thread.call(call["function_name"], call.get("arguments"), call.get("tool_call_id"))
+            made = branch.call(call["function_name"], call.get("arguments"), call.get("tool_call_id"))
             made.context |= present(extra=call.get("extra"))
         self._observe(objects(mapping(step.get("observation")).get("results"), "observation.results"))
 
     def _observe(self, results: list[Json]) -> None:
-        thread = self._thread
+        branch = self._branch
         unnamed = [result for result in results if result.get("source_call_id") is None]
         for result in results:
             if result.get("source_call_id") is not None:
                 self._answer(result)
         # One result for several calls is the terminal after all of them: it belongs to the last.
-        for _ in range(len(thread.waiting) - len(unnamed) if unnamed else 0):
-            thread.answer(None, None)
+        for _ in range(len(branch.waiting) - len(unnamed) if unnamed else 0):
+            branch.answer(None, None)
         for result in unnamed:
-            if not thread.waiting:
-                thread.call("observation", None, kind="step")
+            if not branch.waiting:
+                branch.call("observation", None, kind="step")
             self._answer(result)
 
     def _answer(self, result: Json) -> None:
         details = rest(result, ("source_call_id", "content"))
         failed = mapping(result.get("extra")).get("status") == "failed"
-        node = self._thread.answer(result.get("source_call_id"), result.get("content"), failed=failed, details=details)
+        node = self._branch.answer(result.get("source_call_id"), result.get("content"), failed=failed, details=details)
         references = result.get("subagent_trajectory_ref") or []
         wanted = [mapping(reference).get("trajectory_id") for reference in references]
         for embedded in [each for each in self._unplaced if each.get("trajectory_id") in wanted]:
@@ -97,8 +97,8 @@ class _Trajectory:
 
     def _subagent(self, document: Json, caller: NodeDraft | None) -> None:
         agent = text(mapping(document.get("agent")).get("name"))
-        thread = Thread(self._thread.task, self._thread.outbox, caller=caller.key if caller else None, agent=agent)
-        thread.aside = True
-        thread.chain([document.get("trajectory_id"), document.get("agent")])
-        thread.caller = thread.add(agent or "subagent", "agent", context=rest(document, _BODY)).key
-        _Trajectory(document, thread).read()
+        branch = Branch(self._branch.task, self._branch.outbox, caller=caller.key if caller else None, agent=agent)
+        branch.aside = True
+        branch.chain([document.get("trajectory_id"), document.get("agent")])
+        branch.caller = branch.add(agent or "subagent", "agent", context=rest(document, _BODY)).key
+        _Trajectory(document, branch).read()

@@ -11,7 +11,7 @@ class MalformedRecordError(InvalidInputError):
     """A record is JSON, but not what its format requires."""
 
 
-class Reader(ABC):
+class FormatReader(ABC):
     """Reads the records of one file, in order, into an outbox."""
 
     format: ClassVar[str]

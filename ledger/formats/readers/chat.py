@@ -4,9 +4,9 @@ from typing import Any
 
 from ledger.formats.drafts import Json, Outbox, TaskDraft
 from ledger.formats.fields import mapping, present, rest, text, token_use
-from ledger.formats.readers.base import MalformedRecordError, Reader, identify, objects
+from ledger.formats.readers.base import FormatReader, MalformedRecordError, identify, objects
+from ledger.formats.readers.branch import Branch
 from ledger.formats.readers.messages import Conversation, is_message
-from ledger.formats.readers.thread import Thread
 
 _CONVERSATION_FIELDS = {"messages", "input", "system", "instructions", "choices", "output", "usage"}
 
@@ -17,10 +17,10 @@ def is_message_list(value: Any) -> bool:
 
 def _read(messages: list[Json], task: TaskDraft, outbox: Outbox, model: str | None = None) -> Conversation:
     first = len(outbox.nodes)
-    conversation = Conversation(Thread(task, outbox))
-    conversation.thread.model = model
+    conversation = Conversation(Branch(task, outbox))
+    conversation.branch.model = model
     for position, message in enumerate(messages, 1):
-        conversation.thread.chain(message, message.get("timestamp"))
+        conversation.branch.chain(message, message.get("timestamp"))
         try:
             conversation.add(message)
         except MalformedRecordError as error:
@@ -29,7 +29,7 @@ def _read(messages: list[Json], task: TaskDraft, outbox: Outbox, model: str | No
     return conversation
 
 
-class ChatReader(Reader):
+class ChatReader(FormatReader):
     """One conversation a record."""
 
     format = "chat"
@@ -66,7 +66,7 @@ def _messages(body: Json) -> list[Json]:
     return messages + [mapping(choice.get("message")) for choice in objects(body.get("choices"), "choices")]
 
 
-class MessageLinesReader(Reader):
+class MessageLinesReader(FormatReader):
     """One conversation, with a message on each line."""
 
     format = "chat-lines"
@@ -79,19 +79,19 @@ class MessageLinesReader(Reader):
 
     def add(self, record: Any) -> None:
         if self._conversation is None:
-            self._conversation = Conversation(Thread(self.anonymous_task(None, self.format, {}), self.outbox))
-        thread = self._conversation.thread
-        opening = not thread.key
-        thread.chain(record, mapping(record).get("timestamp"))
+            self._conversation = Conversation(Branch(self.anonymous_task(None, self.format, {}), self.outbox))
+        branch = self._conversation.branch
+        opening = not branch.key
+        branch.chain(record, mapping(record).get("timestamp"))
         if opening:
-            thread.task.identity += f"/{thread.key:x}"
+            branch.task.identity += f"/{branch.key:x}"
         if isinstance(record, dict) and ("role" in record or "type" in record):
             self._conversation.add(record)
         else:
-            thread.keep(None, record)
+            branch.keep(None, record)
 
 
-class TauBenchReader(Reader):
+class TauBenchReader(FormatReader):
     """One trial of one benchmark task a record."""
 
     format = "tau-bench"

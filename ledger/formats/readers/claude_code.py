@@ -9,9 +9,9 @@ from typing import Any
 
 from ledger.formats.drafts import Json, Key, NodeDraft, Outbox, TaskDraft
 from ledger.formats.fields import as_text, key_of, mapping, rest, text, token_use, without_copies
-from ledger.formats.readers.base import MalformedRecordError, Reader
+from ledger.formats.readers.base import FormatReader, MalformedRecordError
+from ledger.formats.readers.branch import Branch, Recent, RecordKeys
 from ledger.formats.readers.messages import split_blocks
-from ledger.formats.readers.thread import Recent, RecordKeys, Thread
 
 _SETTINGS = ("cwd", "gitBranch", "version", "userType", "entrypoint", "slug")
 _ENVELOPE = {*_SETTINGS, "type", "uuid", "parentUuid", "sessionId", "session_id", "isSidechain", "agentId", "timestamp"}
@@ -34,14 +34,14 @@ class _Turn:
 
 class _Session:
     def __init__(self, task: TaskDraft, outbox: Outbox) -> None:
-        self.thread = Thread(task, outbox)
+        self.branch = Branch(task, outbox)
         self.latest: dict[str | None, _Turn] = {None: _Turn(None, agent=task.agent)}
         """By sub-agent; None is the main conversation."""
         self.settings = tuple(task.metadata.get(name) for name in _SETTINGS)
         self.linked = False
 
 
-class ClaudeCodeReader(Reader):
+class ClaudeCodeReader(FormatReader):
     format = "claude-code"
     whole_runs = False
 
@@ -71,7 +71,7 @@ class ClaudeCodeReader(Reader):
             if (session_id and "uuid" in line) or len(self._early) >= _RECORDS_BEFORE_SESSION:
                 self.release()
             return
-        if session_id and session_id != self._session.thread.task.name:
+        if session_id and session_id != self._session.branch.task.name:
             # A resumed session goes on from the old one's lines under a new id, and stays in its task.
             starts = line.get("type") in ("user", "system") and "uuid" in line and not _parent_of(line)
             self._session = self._sessions.get(session_id) or (self._open(line) if starts else self._session)
@@ -95,12 +95,12 @@ class ClaudeCodeReader(Reader):
         return session
 
     def _read(self, session: _Session, record: Any) -> None:
-        line, thread = mapping(record), session.thread
+        line, branch = mapping(record), session.branch
         key, repeated = self._keys.next(record)
         uuid = text(line.get("uuid"))
         if repeated and uuid:  # Resuming and compacting write earlier lines again.
             return
-        thread.begin(key, line.get("timestamp"))
+        branch.begin(key, line.get("timestamp"))
         speaker = text(line.get("agentId") or line.get("parent_tool_use_id")) if uuid else None
         speaker = speaker or ("sidechain" if line.get("isSidechain") else None)
         turn = self._turn_before(session, line, speaker)
@@ -110,9 +110,9 @@ class ClaudeCodeReader(Reader):
         elif line.get("type") == "user" and isinstance(message, dict) and "content" in message:
             turn = self._user(session, turn, line, message)
         else:
-            _enter(thread, turn)
-            thread.keep(line.get("type"), rest(line, _ENVELOPE) if line else record)
-        turn.tip = thread.tip
+            _enter(branch, turn)
+            branch.keep(line.get("type"), rest(line, _ENVELOPE) if line else record)
+        turn.tip = branch.tip
         session.latest[speaker] = turn
         if uuid:
             self._turns.put((session, uuid), turn)
@@ -131,7 +131,7 @@ class ClaudeCodeReader(Reader):
 
     def _delegated(self, session: _Session, line: Json, speaker: str) -> _Turn:
         """Start a sub-agent under the call that asked for it, known by the agent's id or by its prompt."""
-        task = session.thread.task.name
+        task = session.branch.task.name
         prompt = key_of(as_text(mapping(line.get("message")).get("content")))
         found = self._delegations.get((task, speaker)) or self._delegations.get((task, prompt))
         if found:
@@ -139,19 +139,19 @@ class ClaudeCodeReader(Reader):
         return _Turn(session.latest[None].tip, agent="subagent", aside=True)
 
     def _assistant(self, session: _Session, before: _Turn, line: Json, message: Json) -> _Turn:
-        thread = session.thread
+        branch = session.branch
         calls, content, thinking = split_blocks(message["content"], "tool_use")
         if not all(call.get("name") for call in calls):
             raise MalformedRecordError("a tool call has no name")
-        thread.model = text(message.get("model"))
+        branch.model = text(message.get("model"))
         reply_id = text(message.get("id"))
         if reply_id and (started := self._replies.get((session, reply_id))):
             reply, turn = started
-            _enter(thread, turn)
-            thread.extend(reply, content, thinking)
+            _enter(branch, turn)
+            branch.extend(reply, content, thinking)
         else:
-            turn = _enter(thread, _Turn(before.tip, before.caller, before.agent, before.aside))
-            reply = thread.reply(content, thinking, _context(session, line))
+            turn = _enter(branch, _Turn(before.tip, before.caller, before.agent, before.aside))
+            reply = branch.reply(content, thinking, _context(session, line))
             if reply_id:
                 self._replies.put((session, reply_id), (reply, turn))
         # Every line of a reply repeats its usage, and only the output count grows.
@@ -161,26 +161,26 @@ class ClaudeCodeReader(Reader):
         if line.get("isApiErrorMessage"):
             reply.status, reply.error = "failed", as_text(content)
         for call in calls:
-            node = thread.call(call["name"], call.get("input"), call.get("id"))
+            node = branch.call(call["name"], call.get("input"), call.get("id"))
             if node.name in _DELEGATING_TOOLS:
                 self._remember(node, key_of(node.arguments.get("prompt")), text(call.get("id")))
         return turn
 
     def _user(self, session: _Session, before: _Turn, line: Json, message: Json) -> _Turn:
-        thread = session.thread
+        branch = session.branch
         results, content, _ = split_blocks(message["content"], "tool_result")
         # Text that Claude Code adds between the results of parallel calls does not start a turn.
-        joins = results or (line.get("isMeta") and thread.waiting)
-        turn = _enter(thread, before if joins else _Turn(before.tip, before.caller, before.agent, before.aside))
+        joins = results or (line.get("isMeta") and branch.waiting)
+        turn = _enter(branch, before if joins else _Turn(before.tip, before.caller, before.agent, before.aside))
         for block in results:
-            node = thread.answer(block.get("tool_use_id"), block.get("content"), failed=bool(block.get("is_error")))
+            node = branch.answer(block.get("tool_use_id"), block.get("content"), failed=bool(block.get("is_error")))
             details = mapping(line.get("toolUseResult") or line.get("tool_use_result"))
             if node.name in _DELEGATING_TOOLS:
                 self._remember(node, text(details.get("agentId")))
             if details := _new_details(details, node) | rest(line, _MESSAGE_ENVELOPE):
                 node.context = node.context | {"details": details}
         if content or not results:
-            thread.message("user", content, _context(session, line))
+            branch.message("user", content, _context(session, line))
         return turn
 
     def _remember(self, call: NodeDraft, *names: Any) -> None:
@@ -193,8 +193,8 @@ def _parent_of(line: Json) -> str | None:
     return text(line.get("parentUuid") or line.get("logicalParentUuid"))
 
 
-def _enter(thread: Thread, turn: _Turn) -> _Turn:
-    thread.tip, thread.caller, thread.agent, thread.aside = turn.tip, turn.caller, turn.agent, turn.aside
+def _enter(branch: Branch, turn: _Turn) -> _Turn:
+    branch.tip, branch.caller, branch.agent, branch.aside = turn.tip, turn.caller, turn.agent, turn.aside
     return turn
 
 

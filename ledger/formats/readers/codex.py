@@ -4,15 +4,15 @@ from typing import Any
 
 from ledger.formats.drafts import Json, Outbox, TaskDraft
 from ledger.formats.fields import key_of, mapping, microseconds, rest, text, token_use, without_copies
-from ledger.formats.readers.base import Reader
+from ledger.formats.readers.base import FormatReader
+from ledger.formats.readers.branch import Branch, RecordKeys
 from ledger.formats.readers.messages import Conversation
-from ledger.formats.readers.thread import RecordKeys, Thread
 
 _WRAPPERS = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
 _COMMAND_OUTPUTS = ("stdout", "stderr", "formatted_output")
 
 
-class CodexReader(Reader):
+class CodexReader(FormatReader):
     format = "codex"
     whole_runs = False
 
@@ -39,8 +39,8 @@ class CodexReader(Reader):
         header = payload if line_type == "session_meta" else line if _is_bare_header(line) else {}
         if self._conversation is None or self._starts_another(header):
             self._conversation = self._open(header, record)
-        conversation, thread = self._conversation, self._conversation.thread
-        thread.begin(self._keys.next(record)[0], line.get("timestamp"))
+        conversation, branch = self._conversation, self._conversation.branch
+        branch.begin(self._keys.next(record)[0], line.get("timestamp"))
         item = payload if line_type == "response_item" else {} if "payload" in line else line
         if text(item.get("type")):
             self._spoken = True
@@ -49,12 +49,12 @@ class CodexReader(Reader):
             self._event(conversation, payload)
         else:
             if line_type == "turn_context":
-                thread.model = text(payload.get("model")) or thread.model
-            thread.keep(line_type or (header and "session_meta"), payload or record)
+                branch.model = text(payload.get("model")) or branch.model
+            branch.keep(line_type or (header and "session_meta"), payload or record)
 
     def _starts_another(self, header: Json) -> bool:
         """Whether this header begins a second rollout on one stream. A fork repeats its source's header at once."""
-        known = self._conversation and self._conversation.thread.task.name
+        known = self._conversation and self._conversation.branch.task.name
         return self._spoken and microseconds(header.get("timestamp")) is not None and header.get("id") != known
 
     def _open(self, header: Json, record: Any) -> Conversation:
@@ -63,24 +63,24 @@ class CodexReader(Reader):
         identity = f"{self.format}/{name or key_of(record)}"
         task = TaskDraft(name=name or self.stem, identity=identity, agent=self.format, metadata=metadata)
         self._total, self._spoken, self._prompts, self._turn_start = None, False, [], []
-        return Conversation(Thread(task, self.outbox))
+        return Conversation(Branch(task, self.outbox))
 
     def _event(self, conversation: Conversation, event: Json) -> None:
-        thread, event_type = conversation.thread, event.get("type")
+        branch, event_type = conversation.branch, event.get("type")
         if event_type == "token_count" and self._count(conversation, mapping(event.get("info"))):
             return
         if event_type == "task_started":
-            self._turn_start = [thread.tip]
+            self._turn_start = [branch.tip]
         elif event_type == "user_message":
-            self._prompts.append(self._turn_start.pop() if self._turn_start else thread.tip)
+            self._prompts.append(self._turn_start.pop() if self._turn_start else branch.tip)
         elif event_type == "thread_rolled_back" and type(event.get("num_turns")) is int:
             kept = max(len(self._prompts) - event["num_turns"], 0)
             if kept < len(self._prompts):
-                thread.tip = self._prompts[kept]
+                branch.tip = self._prompts[kept]
                 del self._prompts[kept:]
         outputs = {name: event[name] for name in _COMMAND_OUTPUTS if name in event}
         fields = rest(event, ("type", *outputs)) | without_copies(outputs, event.get("aggregated_output"))
-        thread.keep(event_type, fields)
+        branch.keep(event_type, fields)
 
     def _count(self, conversation: Conversation, info: Json) -> bool:
         """Give a reply its token use. The event is sent again, with the same total, when rate limits change."""
@@ -91,7 +91,7 @@ class CodexReader(Reader):
         self._total = total
         conversation.end_reply()
         if reply is None or reply.metrics:
-            reply = conversation.thread.keep("token_count", info)
+            reply = conversation.branch.keep("token_count", info)
         reply.metrics = metrics
         self.outbox.revise(reply)
         return True

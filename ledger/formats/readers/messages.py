@@ -8,7 +8,7 @@ from typing import Any
 from ledger.formats.drafts import Json, NodeDraft
 from ledger.formats.fields import as_text, mapping, number, parse_embedded, rest, text, token_use
 from ledger.formats.readers.base import MalformedRecordError, objects
-from ledger.formats.readers.thread import Thread
+from ledger.formats.readers.branch import Branch
 
 _CALL_ARGUMENTS = {
     "function_call": "arguments",
@@ -48,10 +48,10 @@ def split_blocks(content: Any, wanted: str) -> tuple[list[Json], Any, str | None
 
 
 class Conversation:
-    """Reads messages and Responses items into a thread."""
+    """Reads messages and Responses items into a branch."""
 
-    def __init__(self, thread: Thread) -> None:
-        self.thread = thread
+    def __init__(self, branch: Branch) -> None:
+        self.branch = branch
         self.reply: NodeDraft | None = None
         """The latest reply, to which token use belongs."""
         self._replying = False
@@ -62,7 +62,7 @@ class Conversation:
             self._assistant(item)
         elif role in ("tool", "function"):
             self._replying = False
-            self.thread.answer(item.get("tool_call_id"), item.get("content"), details=rest(item, _RESULT_FIELDS))
+            self.branch.answer(item.get("tool_call_id"), item.get("content"), details=rest(item, _RESULT_FIELDS))
         elif isinstance(role, str):
             self._incoming(role, item)
         elif isinstance(item.get("type"), str):
@@ -77,9 +77,9 @@ class Conversation:
         self._replying = False
         results, content, _ = split_blocks(message.get("content"), "tool_result")
         for block in results:
-            self.thread.answer(block.get("tool_use_id"), block.get("content"), failed=bool(block.get("is_error")))
+            self.branch.answer(block.get("tool_use_id"), block.get("content"), failed=bool(block.get("is_error")))
         if content or not results:
-            self.thread.message(role, content, rest(message, _MESSAGE_FIELDS))
+            self.branch.message(role, content, rest(message, _MESSAGE_FIELDS))
 
     def _assistant(self, message: Json) -> None:
         blocks, content, thinking = split_blocks(message.get("content"), "tool_use")
@@ -90,18 +90,18 @@ class Conversation:
         # Only Responses items carry on a reply; each chat message is a whole one.
         self._replying = self._replying and message.get("type") == "message" and not calls
         if calls:
-            self.thread.abandon_calls()
+            self.branch.abandon_calls()
         reply = self._speak(content, thinking or message.get("reasoning_content"))
         reply.context = reply.context | rest(message, _MESSAGE_FIELDS)
         reply.metrics = token_use(message.get("usage")) or reply.metrics
         for call in calls:
-            self.thread.call(*call)
+            self.branch.call(*call)
 
     def _speak(self, content: Any, reasoning: Any = None) -> NodeDraft:
         if self._replying and self.reply:
-            self.thread.extend(self.reply, content, reasoning)
+            self.branch.extend(self.reply, content, reasoning)
         else:
-            self.reply, self._replying = self.thread.reply(content, reasoning), True
+            self.reply, self._replying = self.branch.reply(content, reasoning), True
         return self.reply
 
     def _item(self, item_type: str, item: Json) -> None:
@@ -110,15 +110,15 @@ class Conversation:
         elif item_type in _CALL_ARGUMENTS:
             self._speak(None)
             name, call_id = item.get("name") or item_type.removesuffix("_call"), item.get("call_id") or item.get("id")
-            self.thread.call(name, item.get(_CALL_ARGUMENTS[item_type]), call_id)
+            self.branch.call(name, item.get(_CALL_ARGUMENTS[item_type]), call_id)
             if item_type == "mcp_call":
-                self.thread.answer(call_id, item.get("error") or item.get("output"), failed=bool(item.get("error")))
+                self.branch.answer(call_id, item.get("error") or item.get("output"), failed=bool(item.get("error")))
         elif item_type.removesuffix("_output") in _CALL_ARGUMENTS:
             self._replying = False
             output = item.get("output")
-            self.thread.answer(item.get("call_id"), output, failed=_failed(output), details=rest(item, _RESULT_FIELDS))
+            self.branch.answer(item.get("call_id"), output, failed=_failed(output), details=rest(item, _RESULT_FIELDS))
         else:
-            self.thread.keep(item_type, item)
+            self.branch.keep(item_type, item)
 
 
 def _chat_call(call: Json) -> tuple[Any, Any, Any]:

@@ -15,8 +15,8 @@ from ledger.formats.fields import (
     token_use,
     without_copies,
 )
-from ledger.formats.readers.base import MalformedRecordError, Reader, objects
-from ledger.formats.readers.thread import RecordKeys, Thread
+from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
+from ledger.formats.readers.branch import Branch, RecordKeys
 
 _ENVELOPE = {"id", "timestamp", "kind", "action", "observation", "cause", "tool_call_metadata", "llm_metrics"}
 _V1_CALL_FIELDS = _ENVELOPE | {
@@ -54,7 +54,7 @@ def _events_of(record: Any) -> list[Any] | None:
     return [event for item in events for event in (item if isinstance(item, list) else [item])]
 
 
-class OpenHandsReader(Reader):
+class OpenHandsReader(FormatReader):
     format = "openhands"
     _run: "_Run | None" = None
 
@@ -85,14 +85,14 @@ class OpenHandsReader(Reader):
 
 class _Run:
     def __init__(self, task: TaskDraft, outbox: Outbox) -> None:
-        self._thread = Thread(task, outbox)
+        self._branch = Branch(task, outbox)
         self._keys = RecordKeys()
         self._response_id: Any = None
         self._spent = (0, 0)
 
     def add(self, record: Any) -> None:
         event = mapping(record)
-        self._thread.begin(self._keys.next(record)[0], event.get("timestamp"))
+        self._branch.begin(self._keys.next(record)[0], event.get("timestamp"))
         if isinstance(event.get("action"), str):
             self._v0_action(event, event["action"], mapping(event.get("args")))
         elif _is_v0(event):
@@ -109,27 +109,27 @@ class _Run:
         if response_id is not None and response_id == self._response_id:
             return None
         self._response_id = response_id
-        return self._thread.reply(content, reasoning, present(response_id=response_id))
+        return self._branch.reply(content, reasoning, present(response_id=response_id))
 
     def _v0_action(self, event: Json, action: str, args: Json) -> None:
-        thread, call = self._thread, mapping(event.get("tool_call_metadata"))
+        branch, call = self._branch, mapping(event.get("tool_call_metadata"))
         if call:
             self._v0_call(event, call, args)
         elif action in ("message", "system"):
             context = rest(args, ("content",))
             if action == "message" and event.get("source") == "agent":
-                thread.reply(args.get("content"), context=context)
+                branch.reply(args.get("content"), context=context)
             else:
-                thread.message("system" if action == "system" else "user", args.get("content"), context)
+                branch.message("system" if action == "system" else "user", args.get("content"), context)
         elif action in ("finish", "null", "change_agent_state"):
-            thread.keep(action, args)
+            branch.keep(action, args)
         else:
-            thread.call(action, args, event.get("id"), kind="step")
+            branch.call(action, args, event.get("id"), kind="step")
 
     def _v0_call(self, event: Json, call: Json, args: Json) -> None:
-        thread, response = self._thread, mapping(call.get("model_response"))
+        branch, response = self._branch, mapping(call.get("model_response"))
         said = mapping(next(iter(objects(response.get("choices"), "choices")), {}).get("message"))
-        thread.model = text(response.get("model"))
+        branch.model = text(response.get("model"))
         thought = said.get("content") or args.get("thought")
         if reply := self._reply(response.get("id"), thought, said.get("reasoning_content")):
             reply.metrics = token_use(response.get("usage"))
@@ -138,19 +138,19 @@ class _Run:
         ]
         arguments = mapping(made[0].get("function")).get("arguments") if made else without_copies(args, thought)
         # Observations name the action's event id, which unlike the call id is never reused.
-        node = thread.call(call.get("function_name"), arguments, event.get("id"))
+        node = branch.call(call.get("function_name"), arguments, event.get("id"))
         node.context |= present(call_id=call.get("tool_call_id"))
         if event["action"] == "finish":
-            thread.answer(event.get("id"), event.get("message"))
+            branch.answer(event.get("id"), event.get("message"))
 
     def _v0_observation(self, event: Json) -> None:
-        thread, content = self._thread, event.get("content")
+        branch, content = self._branch, event.get("content")
         if event.get("cause") is None or event["observation"] == "null":
-            thread.keep(event["observation"], rest(event, _ENVELOPE))
+            branch.keep(event["observation"], rest(event, _ENVELOPE))
             return
         failed = event["observation"] == "error" or event.get("success") is False
         details = without_copies(rest(mapping(event.get("extras")), ()), content)
-        thread.answer(event["cause"], content, failed=failed, details=details)
+        branch.answer(event["cause"], content, failed=failed, details=details)
 
     def _v1_action(self, event: Json) -> None:
         if not text(event.get("tool_name")):
@@ -158,7 +158,7 @@ class _Run:
         self._reply(event.get("llm_response_id"), event.get("thought"), event.get("reasoning_content"))
         call = mapping(event.get("tool_call"))
         arguments = mapping(call.get("function") or call).get("arguments") or event.get("action")
-        node = self._thread.call(event["tool_name"], arguments, event.get("tool_call_id"))
+        node = self._branch.call(event["tool_name"], arguments, event.get("tool_call_id"))
         node.context |= rest(event, _V1_CALL_FIELDS)
 
     def _v1_observation(self, event: Json) -> None:
@@ -166,19 +166,19 @@ class _Run:
         result = seen.get("content", seen) if seen else event.get("error") or event.get("rejection_reason")
         failed = not seen or bool(seen.get("is_error") or number(seen.get("exit_code")))
         details = without_copies(rest(seen, ("content",)), as_text(result)) if "content" in seen else None
-        self._thread.answer(event.get("tool_call_id"), result, failed=failed, details=details)
+        self._branch.answer(event.get("tool_call_id"), result, failed=failed, details=details)
 
     def _v1_other(self, event: Json, record: Any) -> None:
-        thread, message = self._thread, mapping(event.get("llm_message"))
+        branch, message = self._branch, mapping(event.get("llm_message"))
         context = rest(event, _ENVELOPE | {"source", "llm_message", "system_prompt"})
         if message.get("role") == "assistant":
-            thread.reply(message.get("content"), message.get("reasoning_content"), context)
+            branch.reply(message.get("content"), message.get("reasoning_content"), context)
         elif message:
-            thread.message(text(message.get("role")) or "user", message.get("content"), context)
+            branch.message(text(message.get("role")) or "user", message.get("content"), context)
         elif event.get("kind") == "SystemPromptEvent":
-            thread.message("system", [event.get("system_prompt")], context)
+            branch.message("system", [event.get("system_prompt")], context)
         else:
-            node = thread.keep(event.get("kind"), context if "kind" in event else record)
+            node = branch.keep(event.get("kind"), context if "kind" in event else record)
             if event.get("key") == "stats":
                 node.metrics = self._newly_spent(mapping(mapping(event.get("value")).get("usage_to_metrics")))
 
@@ -187,5 +187,5 @@ class _Run:
         totals = [token_use(mapping(each).get("accumulated_token_usage")) for each in by_purpose.values()]
         given, made = (sum(total.get(name, 0) for total in totals) for name in ("input_tokens", "output_tokens"))
         (given_before, made_before), self._spent = self._spent, (given, made)
-        self._thread.model = next((text(mapping(each).get("model_name")) for each in by_purpose.values()), None)
+        self._branch.model = next((text(mapping(each).get("model_name")) for each in by_purpose.values()), None)
         return token_metrics(max(given - given_before, 0), max(made - made_before, 0))

@@ -7,7 +7,7 @@ from typing import Any
 
 from ledger.formats.drafts import Json, Outbox
 from ledger.formats.fields import mapping, text
-from ledger.formats.readers.base import MalformedRecordError, Reader, objects
+from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
 from ledger.formats.spans import Span, draft_spans
 
 SPAN_KINDS = (None, "internal", "server", "client", "producer", "consumer")
@@ -18,7 +18,7 @@ _RESOURCE_LISTS = ("resourceSpans", "resource_spans", "batches")
 _SCOPE_LISTS = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
 
 
-class OtlpReader(Reader):
+class OtlpReader(FormatReader):
     format = "otlp"
 
     def __init__(self, stem: str, outbox: Outbox, shared: dict[Any, Any]) -> None:

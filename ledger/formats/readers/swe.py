@@ -19,10 +19,10 @@ from ledger.formats.fields import (
     token_use,
     without_copies,
 )
-from ledger.formats.readers.base import MalformedRecordError, Reader, identify, objects
+from ledger.formats.readers.base import FormatReader, MalformedRecordError, identify, objects
+from ledger.formats.readers.branch import Branch
 from ledger.formats.readers.chat import is_message_list
 from ledger.formats.readers.messages import Conversation
-from ledger.formats.readers.thread import Thread
 
 _FENCED_COMMAND = re.compile(r"```(?:mswea_bash_command|bash)[ \t]*\n(.*?)\n```", re.DOTALL)
 _MINI_COPIES = {"extra", "provider_specific_fields"}
@@ -30,7 +30,7 @@ _MINI_EXTRA = {"actions", "response", "cost", "timestamp"}
 _HISTORY_COPIES = {"thought", "action", "agent", "message_type", "tool_call_ids"}
 
 
-class MiniSweAgentReader(Reader):
+class MiniSweAgentReader(FormatReader):
     format = "mini-swe-agent"
 
     @staticmethod
@@ -43,32 +43,32 @@ class MiniSweAgentReader(Reader):
         run = record if isinstance(record, dict) else {"messages": record}
         model = text(mapping(mapping(mapping(run.get("info")).get("config")).get("model")).get("model_name"))
         task = self.anonymous_task(None, (self.format, model), rest(run, ("messages",)), self.format)
-        conversation = Conversation(Thread(task, self.outbox))
-        conversation.thread.model = model
+        conversation = Conversation(Branch(task, self.outbox))
+        conversation.branch.model = model
         first = len(self.outbox.nodes)
         for message in objects(run.get("messages"), "messages"):
             extra = mapping(message.get("extra"))
-            conversation.thread.chain(message, extra.get("timestamp") or message.get("timestamp"))
+            conversation.branch.chain(message, extra.get("timestamp") or message.get("timestamp"))
             _mini_message(conversation, message, extra)
         identify(self.outbox.nodes[first:])
 
 
 def _mini_message(conversation: Conversation, message: Json, extra: Json) -> None:
-    thread, role, content = conversation.thread, message.get("role"), message.get("content")
+    branch, role, content = conversation.branch, message.get("role"), message.get("content")
     details = without_copies(rest(extra, _MINI_EXTRA), content)
     if role == "assistant" or message.get("object") == "response":
         _mini_reply(conversation, message, extra)
     elif role == "exit":
         submitted = extra.get("exit_status") == "Submitted"
-        if submitted and thread.waiting:  # The command that submits ends the run instead of getting a result.
-            thread.answer(None, content)
-        node = thread.message("exit", content, details)
+        if submitted and branch.waiting:  # The command that submits ends the run instead of getting a result.
+            branch.answer(None, content)
+        node = branch.message("exit", content, details)
         if not submitted:
             node.status, node.error = "failed", text(extra.get("exit_status"))
-    elif role == "tool" or "output" in message or (role == "user" and _awaits_text(thread)):
+    elif role == "tool" or "output" in message or (role == "user" and _awaits_text(branch)):
         conversation.end_reply()
         call_id = message.get("tool_call_id") or message.get("call_id")
-        thread.answer(
+        branch.answer(
             call_id, message.get("output", content), failed=bool(number(extra.get("returncode"))), details=details
         )
     else:
@@ -76,9 +76,9 @@ def _mini_message(conversation: Conversation, message: Json, extra: Json) -> Non
 
 
 def _mini_reply(conversation: Conversation, message: Json, extra: Json) -> None:
-    thread = conversation.thread
+    branch = conversation.branch
     conversation.end_reply()
-    thread.abandon_calls()
+    branch.abandon_calls()
     whole_response = "role" not in message
     for item in objects(message.get("output"), "output") if whole_response else [rest(message, _MINI_COPIES)]:
         conversation.add(item)
@@ -87,18 +87,18 @@ def _mini_reply(conversation: Conversation, message: Json, extra: Json) -> None:
         reply.metrics = token_use(response.get("usage")) | present(cost_usd=number(extra.get("cost")))
         reply.context |= rest(extra, _MINI_EXTRA) | present(response_id=response.get("id"))
         reply.start = microseconds(response.get("created")) or reply.start
-    if not thread.waiting:
+    if not branch.waiting:
         commands = [mapping(action).get("command") for action in extra.get("actions") or ()]
         commands = commands or _FENCED_COMMAND.findall(as_text(message.get("content")))
         if len(commands) == 1:  # The agent runs nothing when a reply holds several.
-            thread.call("bash", {"command": commands[0]}, kind="step")
+            branch.call("bash", {"command": commands[0]}, kind="step")
 
 
-def _awaits_text(thread: Thread) -> bool:
-    return any(call.kind == "step" for call in thread.waiting)
+def _awaits_text(branch: Branch) -> bool:
+    return any(call.kind == "step" for call in branch.waiting)
 
 
-class SweAgentReader(Reader):
+class SweAgentReader(FormatReader):
     format = "swe-agent"
 
     @staticmethod
@@ -112,52 +112,52 @@ class SweAgentReader(Reader):
         config = mapping(parse_embedded(record.get("replay_config")))
         model = text(mapping(mapping(config.get("agent")).get("model")).get("name"))
         task = self.anonymous_task(None, (self.format, model), rest(record, ("history", "trajectory")), self.format)
-        thread = Thread(task, self.outbox)
-        thread.model = model
+        branch = Branch(task, self.outbox)
+        branch.model = model
         first = len(self.outbox.nodes)
         steps = objects(record.get("trajectory"), "trajectory")
-        _Episode(thread, steps).read(objects(record.get("history"), "history"))
+        _Episode(branch, steps).read(objects(record.get("history"), "history"))
         identify(self.outbox.nodes[first:])
 
 
 class _Episode:
     """Joins `history`, which is what the model saw, with `trajectory`, which has each action's own output."""
 
-    def __init__(self, thread: Thread, steps: list[Json]) -> None:
-        self._thread = thread
-        self._conversation = Conversation(thread)
+    def __init__(self, branch: Branch, steps: list[Json]) -> None:
+        self._branch = branch
+        self._conversation = Conversation(branch)
         self._steps = steps
         self._position = 0
         self._step: Json = {}
 
     def read(self, history: list[Json]) -> None:
         for message in history:
-            self._thread.chain(message)
+            self._branch.chain(message)
             self._message(message)
         self._close_step()
         for step in self._steps[self._position :]:
-            self._thread.chain(step)
+            self._branch.chain(step)
             self._reply({"role": "assistant", "content": step.get("response"), "action": step.get("action")})
             self._close_step()
 
     def _message(self, message: Json) -> None:
         role, content = message.get("role"), message.get("content")
         if message.get("is_demo"):
-            self._thread.message("demonstration", content, rest(message, ("content", "is_demo")))
+            self._branch.message("demonstration", content, rest(message, ("content", "is_demo")))
         elif role == "assistant":
             self._close_step()
             self._reply(message)
-        elif self._thread.waiting and role in ("tool", "user"):
+        elif self._branch.waiting and role in ("tool", "user"):
             self._answer(next(iter(message.get("tool_call_ids") or ()), None), content)
         else:
             self._conversation.add(rest(message, _HISTORY_COPIES))
 
     def _reply(self, message: Json) -> None:
-        self._thread.abandon_calls()
+        self._branch.abandon_calls()
         self._conversation.add(rest(message, _HISTORY_COPIES))
         action = as_text(message.get("action")).strip()
-        if action and not self._thread.waiting:
-            self._thread.call(action.split()[0], {"command": action}, kind="step")
+        if action and not self._branch.waiting:
+            self._branch.call(action.split()[0], {"command": action}, kind="step")
         for position in range(self._position, len(self._steps)):
             if as_text(self._steps[position].get("action")).strip() == action:
                 self._step, self._position = self._steps[position], position + 1
@@ -165,14 +165,14 @@ class _Episode:
 
     def _close_step(self) -> None:
         """The last action's output is never shown to the model, so only `trajectory` has it."""
-        if self._step and self._thread.waiting:
+        if self._step and self._branch.waiting:
             self._answer(None, self._step.get("observation"))
         self._step = {}
 
     def _answer(self, call_id: Any, content: Any) -> NodeDraft:
         step, self._step = self._step, {}
         details = present(state=parse_embedded(step.get("state")), observation=step.get("observation"))
-        node = self._thread.answer(call_id, content, details=without_copies(details, content))
+        node = self._branch.answer(call_id, content, details=without_copies(details, content))
         if isinstance(step.get("execution_time"), int | float):
             node.metrics = {"duration_ms": step["execution_time"] * 1000}
         return node

@@ -5,13 +5,15 @@ from itertools import groupby
 
 from ledger.formats.drafts import Json
 from ledger.formats.fields import iso_time, present, text
-from ledger.formats.writers.rows import Row
+from ledger.formats.writers.rows import ExportRow
 
 SPECIFICATION_VERSION = "0.1.0"
 _MODEL_ID_CHARACTERS = 250
 
 
-def trace_record(head: Row, origins: Mapping[str, Sequence[Row]], models: Mapping[str, str], version: str) -> Json:
+def trace_record(
+    head: ExportRow, origins: Mapping[str, Sequence[ExportRow]], models: Mapping[str, str], version: str
+) -> Json:
     """`origins` gives, for each file at `head`, the node that introduced each line. `models` is by node UUID."""
     return {
         "version": SPECIFICATION_VERSION,
@@ -23,7 +25,7 @@ def trace_record(head: Row, origins: Mapping[str, Sequence[Row]], models: Mappin
     }
 
 
-def _conversations(lines: Sequence[Row], models: Mapping[str, str]) -> list[Json]:
+def _conversations(lines: Sequence[ExportRow], models: Mapping[str, str]) -> list[Json]:
     by_node: dict[str, Json] = {}
     start = 1
     for node, run in groupby(lines, key=lambda row: row.id):
@@ -36,7 +38,7 @@ def _conversations(lines: Sequence[Row], models: Mapping[str, str]) -> list[Json
     return list(by_node.values())
 
 
-def _contributor(row: Row, model: str | None) -> Json:
+def _contributor(row: ExportRow, model: str | None) -> Json:
     """An edit made outside any call, or a folder as it was found, could be anyone's."""
     if row.kind == "external" or row.parent is None or (row.name == "snapshot" and not model):
         return {"type": "unknown"}

@@ -5,7 +5,7 @@ from typing import Any
 
 from ledger.formats.drafts import Json
 from ledger.formats.fields import arguments_of, as_text, iso_time, mapping, present, rest, text
-from ledger.formats.writers.rows import Row, count
+from ledger.formats.writers.rows import ExportRow, count
 
 SCHEMA_VERSION = "ATIF-v1.7"
 _TOKENS = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens", "cached_tokens": "cached_tokens"}
@@ -13,7 +13,7 @@ _STANDARD_METRICS = {*_TOKENS.values(), "total_tokens", "cost_usd"}
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
 
-def trajectory(rows: list[Row], head: str, agent: str | None, metadata: Json) -> Json:
+def trajectory(rows: list[ExportRow], head: str, agent: str | None, metadata: Json) -> Json:
     """The steps from the root to `head`. ATIF has no forks, so `notes` counts the nodes left out."""
     export = _Export(rows, head)
     described = mapping(metadata.get("agent"))
@@ -26,24 +26,24 @@ def trajectory(rows: list[Row], head: str, agent: str | None, metadata: Json) ->
 
 
 class _Export:
-    def __init__(self, rows: list[Row], head: str) -> None:
+    def __init__(self, rows: list[ExportRow], head: str) -> None:
         self._by_id = {row.id: row for row in rows}
         self.main_path = self._path(head, None)
         self.written = 0
         on_path = {row.id for row in self.main_path}
-        self._inside: dict[str, list[Row]] = defaultdict(list)
+        self._inside: dict[str, list[ExportRow]] = defaultdict(list)
         for row in rows:
             if row.caller and row.id not in on_path:
                 self._inside[row.caller].append(row)
 
-    def _path(self, last: str, caller: str | None) -> list[Row]:
+    def _path(self, last: str, caller: str | None) -> list[ExportRow]:
         path, row = [], self._by_id.get(last)
         while row and (caller is None or row.caller == caller):
             path.append(row)
             row = self._by_id.get(row.parent or "")
         return path[::-1]
 
-    def document(self, path: list[Row], agent: str | None, version: str | None = None) -> Json:
+    def document(self, path: list[ExportRow], agent: str | None, version: str | None = None) -> Json:
         self.written += len(path)
         steps = _Steps()
         subagents = []
@@ -61,7 +61,7 @@ class _Export:
             "final_metrics": _totals(steps.steps),
         } | present(subagent_trajectories=subagents)
 
-    def _subagent(self, caller: Row) -> Json | None:
+    def _subagent(self, caller: ExportRow) -> Json | None:
         """The branch that ran inside a call and starts from it."""
         while inside := self._inside.pop(caller.id, None):
             path = self._path(inside[-1].id, caller.id)
@@ -80,7 +80,7 @@ class _Steps:
         self._reply: Json | None = None
         self._call_ids: set[str] = set()
 
-    def add(self, row: Row, subagent: Json | None) -> None:
+    def add(self, row: ExportRow, subagent: Json | None) -> None:
         if row.parent is None:
             if request := mapping(row.arguments).get("content"):
                 self._step(row, "user", request)
@@ -101,14 +101,14 @@ class _Steps:
         if subagent:
             _observe(self.steps[-1], _reference(subagent))
 
-    def _step(self, row: Row, source: str, message: Any) -> Json:
+    def _step(self, row: ExportRow, source: str, message: Any) -> Json:
         step = {"step_id": len(self.steps) + 1, "source": source, "message": _content(message), "extra": _extra(row)}
         if row.start:
             step["timestamp"] = iso_time(row.start)
         self.steps.append(step)
         return step
 
-    def _model(self, row: Row) -> Json:
+    def _model(self, row: ExportRow) -> Json:
         is_reply = isinstance(row.result, dict) and row.result.keys() <= {"content", "reasoning"}
         said = row.result if is_reply else {"content": row.result}
         step = self._step(row, "agent", said.get("content"))
@@ -119,7 +119,7 @@ class _Steps:
             del step["extra"]["metrics"]
         return step
 
-    def _call(self, row: Row, subagent: Json | None) -> None:
+    def _call(self, row: ExportRow, subagent: Json | None) -> None:
         metrics = _metrics(row)
         step = self._reply if metrics.keys() <= {"extra"} else None
         if step is None:
@@ -149,7 +149,7 @@ def _reference(subagent: Json) -> Json:
     return {"subagent_trajectory_ref": [{"trajectory_id": subagent["trajectory_id"]}]}
 
 
-def _extra(row: Row) -> Json:
+def _extra(row: ExportRow) -> Json:
     return {"node_id": row.node_id, "id": row.id} | present(
         status=None if row.status == "completed" else row.status,
         error=row.error,
@@ -175,7 +175,7 @@ def _is_image(part: Any) -> bool:
     return source.keys() == {"media_type", "path"} and source["media_type"] in _IMAGE_TYPES
 
 
-def _metrics(row: Row) -> Json:
+def _metrics(row: ExportRow) -> Json:
     cost = row.metrics.get("cost_usd")
     return present(
         **{theirs: count(row.metrics, ours) for theirs, ours in _TOKENS.items()},

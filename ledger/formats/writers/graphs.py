@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ledger.formats.writers.rows import Row
+from ledger.formats.writers.rows import ExportRow
 
 _LABEL_CHARACTERS = 60
 _MERMAID_SPECIAL = re.compile(r"[^\w .,:/()-]")
@@ -18,7 +18,7 @@ class _Edge(NamedTuple):
     relation: str
 
 
-def mermaid(rows: list[Row], head: str) -> Iterator[str]:
+def mermaid(rows: list[ExportRow], head: str) -> Iterator[str]:
     """`rows` are the task's nodes, followed by the nodes of other tasks that they use."""
     yield "flowchart TD\n"
     for index, row in enumerate(rows):
@@ -30,7 +30,7 @@ def mermaid(rows: list[Row], head: str) -> Iterator[str]:
         yield f"    n{edge.source} {_MERMAID_ARROWS[edge.relation]} n{edge.target}\n"
 
 
-def graphviz(rows: list[Row], head: str) -> Iterator[str]:
+def graphviz(rows: list[ExportRow], head: str) -> Iterator[str]:
     yield f'digraph "{_dot_text(rows[0].task_id)}" {{\n    node [shape=box, style=rounded];\n'
     for index, row in enumerate(rows):
         label = "\\n".join(map(_dot_text, _label(row, rows[0])))
@@ -41,7 +41,7 @@ def graphviz(rows: list[Row], head: str) -> Iterator[str]:
     yield "}\n"
 
 
-def _label(row: Row, root: Row) -> list[str]:
+def _label(row: ExportRow, root: ExportRow) -> list[str]:
     place = row.node_id if row.task_id == root.task_id else f"{row.task_id}:{row.node_id}"
     lines = [place, row.task_id if row.parent is None else row.name]
     if row.parent is not None:
@@ -57,7 +57,7 @@ def _dot_text(line: str) -> str:
     return _printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
 
 
-def _edges(rows: list[Row]) -> Iterator[_Edge]:
+def _edges(rows: list[ExportRow]) -> Iterator[_Edge]:
     index = {row.id: position for position, row in enumerate(rows)}
     by_id = {row.id: row for row in rows}
     for position, row in enumerate(rows):

@@ -9,7 +9,7 @@ from ledger.formats.drafts import Json
 from ledger.formats.fields import as_text, mapping, present, text
 from ledger.formats.readers.otlp import SPAN_KINDS
 from ledger.formats.spans import KIND_ATTRIBUTE
-from ledger.formats.writers.rows import Row, count, to_json
+from ledger.formats.writers.rows import ExportRow, count, to_json
 from ledger.log.index import FAULTY
 
 _OPERATIONS = {"model": "chat", "tool": "execute_tool", "agent": "invoke_agent"}
@@ -23,7 +23,7 @@ _OWN_CONTEXT = {
 _SpanRef = tuple[str, str]
 
 
-def export_request(rows: list[Row], agent: str | None) -> Json:
+def export_request(rows: list[ExportRow], agent: str | None) -> Json:
     """Every node is a span under its caller, or else under one span that stands for the task."""
     root, nodes = rows[0], rows[1:]
     references = _references(rows)
@@ -47,7 +47,7 @@ def export_request(rows: list[Row], agent: str | None) -> Json:
     return {"resourceSpans": list(groups.values())}
 
 
-def _references(rows: list[Row]) -> dict[str, _SpanRef]:
+def _references(rows: list[ExportRow]) -> dict[str, _SpanRef]:
     """Each node's trace and span id. Only a node that came from a span keeps the ids it has."""
     trace_id = _hex(rows[0].id, 16)
     return {
@@ -62,7 +62,7 @@ def _hex(uuid: str, size: int) -> str:
     return blake3(uuid.encode()).hexdigest(size)
 
 
-def _span(row: Row, references: dict[str, _SpanRef], root: Row) -> Json:
+def _span(row: ExportRow, references: dict[str, _SpanRef], root: ExportRow) -> Json:
     context = row.context
     trace_id, span_id = references[row.id]
     was_span = span_id == row.span_id
@@ -92,7 +92,7 @@ def _span(row: Row, references: dict[str, _SpanRef], root: Row) -> Json:
     )
 
 
-def _described(row: Row) -> Json:
+def _described(row: ExportRow) -> Json:
     context, is_tool = row.context, row.kind == "tool"
     given = to_json(row.arguments) if row.arguments else None
     result = row.result if row.result is None or isinstance(row.result, str) else to_json(row.result)

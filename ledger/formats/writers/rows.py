@@ -8,7 +8,7 @@ from msgspec import Struct
 from ledger.formats.drafts import Json
 
 
-class Row(Struct, kw_only=True):
+class ExportRow(Struct, kw_only=True):
     """A node with its values loaded: masked, and made only of JSON's types. References are UUIDs."""
 
     id: str

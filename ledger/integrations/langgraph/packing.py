@@ -12,15 +12,15 @@ from ledger.integrations.langgraph.records import (
     PAGE_ROLE,
     Item,
     Listing,
+    PackedRecord,
+    PackedRecords,
     Part,
-    Record,
-    Records,
+    RecordBody,
     Source,
-    Stored,
     borrowed,
 )
 from ledger.integrations.langgraph.stamps import Stamp, can_be_stamped, copy_from, stamp_of, starts_with
-from ledger.trace.change import Change
+from ledger.tasks.change import Change
 from ledger.values import Originals, token_ids
 
 _SHORT = 64
@@ -47,7 +47,7 @@ class Packing:
     """One record while it is made. Nothing of it is remembered until `attach`."""
 
     def __init__(
-        self, records: Records, codec: Codec, originals: Originals, namespace: str, *, is_checkpoint: bool
+        self, records: PackedRecords, codec: Codec, originals: Originals, namespace: str, *, is_checkpoint: bool
     ) -> None:
         self._records, self._codec, self._originals, self._namespace = records, codec, originals, namespace
         self._is_checkpoint, self._masker = is_checkpoint, records.task.storage.masker
@@ -81,7 +81,7 @@ class Packing:
             self._add_whole(channel, "value", value)
 
     def finish(self, layout: dict[str, Any], about: object = None) -> Blob:
-        stored = self._stored = Stored([Raw(item.data) for item in self._new], sources=self._sources)
+        stored = self._stored = RecordBody([Raw(item.data) for item in self._new], sources=self._sources)
         stored.layout = Raw(self._encode({"cells": self._cells, "ns": self._namespace, **layout}, "a name"))
         if about is not None:
             stored.about = Raw(self._encode(about, "the checkpoint's metadata"))
@@ -91,23 +91,23 @@ class Packing:
         return self._blob
 
     def attach(self, change: Change, role: str) -> None:
-        """Give the record to the change's first event. If the commit then fails, `Records.forget` it."""
+        """Give the record to the change's first event. If the commit then fails, `PackedRecords.forget` it."""
         records, blobs = self._records, change.events[0].blobs
         change.blobs += [self._blob, *(page for page, _ in self._pages)]
         blobs[role] = self._blob.digest
         self._keep(self._blob, list(self._new), self._stored)
         for number, (page, items) in enumerate(self._pages):
             blobs[f"{PAGE_ROLE}{number}"] = page.digest
-            self._keep(page, items, Stored([]))
+            self._keep(page, items, RecordBody([]))
         for stamp, item in self._stamped:
             records.recognise(stamp, item)
         for channel, listing in self._listings.items() if self._is_checkpoint else ():
             records.offer(self._namespace, channel, listing._replace(record=listing.record or self._blob.digest))
 
-    def _keep(self, blob: Blob, items: list[Item], stored: Stored) -> None:
+    def _keep(self, blob: Blob, items: list[Item], stored: RecordBody) -> None:
         for index, item in enumerate(items):
             item.home, item.index = blob.digest, index
-        self._records.keep(Record(blob.digest, items, stored, self._records.originals), len(blob.data))
+        self._records.keep(PackedRecord(blob.digest, items, stored, self._records.originals), len(blob.data))
 
     def _encode(self, value: object, what: str) -> bytes:
         return self._codec.encode(value, self._masker, self._originals, what)
@@ -126,7 +126,7 @@ class Packing:
 
     def _add_page(self, items: list[Item]) -> None:
         if len(self._pages) < _MOST_PAGES:
-            page = Blob.of(_join(Stored([Raw(item.data) for item in items])), self._records.task.id)
+            page = Blob.of(_join(RecordBody([Raw(item.data) for item in items])), self._records.task.id)
             self._pages.append((page, items))
             self._paged.update({item: (page.digest, index) for index, item in enumerate(items)})
 

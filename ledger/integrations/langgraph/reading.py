@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, PendingWrite, writes_sort_key
 
 from ledger.integrations.langgraph.codec import Codec
-from ledger.integrations.langgraph.records import Cell, Record
+from ledger.integrations.langgraph.records import Cell, PackedRecord
 from ledger.integrations.langgraph.thread import versions_seen
 from ledger.integrations.langgraph.timeline import Address, Saved, Timeline
 
@@ -55,9 +55,9 @@ def read_checkpoint(
     )
 
 
-def standing_writes(timeline: Timeline, address: Address) -> dict[tuple[str, int], tuple[Record, Cell]]:
+def standing_writes(timeline: Timeline, address: Address) -> dict[tuple[str, int], tuple[PackedRecord, Cell]]:
     """By task and index. The first write stands, but a later error, interrupt or answer replaces an earlier one."""
-    standing: dict[tuple[str, int], tuple[Record, Cell]] = {}
+    standing: dict[tuple[str, int], tuple[PackedRecord, Cell]] = {}
     for record in map(timeline.records.get, timeline.writes(address)):
         for index, cell in zip(record.layout["indexes"], record.cells, strict=True):
             if index < 0 or (record.layout["task"], index) not in standing:

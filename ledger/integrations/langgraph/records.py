@@ -28,7 +28,7 @@ from ledger.errors import IntegrityError
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.sealed import Sealed
 from ledger.integrations.langgraph.stamps import Stamp, copy_from
-from ledger.trace.task import Task
+from ledger.tasks.task import Task
 from ledger.values import decode
 
 Part = int | list[Any]
@@ -63,7 +63,7 @@ def _scalar(entry: tuple[str, Any]) -> Cell:
     return Cell(entry[0], "scalar", entry[1])
 
 
-class Stored(Struct, omit_defaults=True):
+class RecordBody(Struct, omit_defaults=True):
     new: list[Raw]
     layout: Raw = Raw()
     sources: list[Source] = []
@@ -71,11 +71,11 @@ class Stored(Struct, omit_defaults=True):
     sealed: list[str] = []
 
 
-_parse = json.Decoder(Stored).decode
+_parse = json.Decoder(RecordBody).decode
 
 
-class Record:
-    def __init__(self, digest: Digest, new: list[Item], stored: Stored, originals: Sealed) -> None:
+class PackedRecord:
+    def __init__(self, digest: Digest, new: list[Item], stored: RecordBody, originals: Sealed) -> None:
         self.digest, self.new, self.about = digest, new, bytes(stored.about)
         self._layout, self._sources, self._originals = bytes(stored.layout), stored.sources, originals
 
@@ -114,7 +114,7 @@ def borrowed(parts: Iterable[Part]) -> list[str]:
     return [part[0] for part in parts if type(part) is list and type(part[0]) is str]
 
 
-class Records:
+class PackedRecords:
     """Reads a thread's records as they are needed, and remembers their items. The caller holds the thread's lock."""
 
     def __init__(self, task: Task, originals: Sealed, read_further: Callable[[], bool]) -> None:
@@ -129,11 +129,11 @@ class Records:
 
     def forget(self) -> None:
         self.size = 0
-        self.loaded: dict[Digest, Record] = {}
+        self.loaded: dict[Digest, PackedRecord] = {}
         self.by_data: dict[bytes, Item] = {}
         self.by_stamp: dict[Stamp | None, Item] = {}
         self.recent: dict[tuple[str, str], Listing] = {}
-        self._unindexed: list[Record] = []
+        self._unindexed: list[PackedRecord] = []
         self._stamped: list[Item] = []
 
     def begin(self) -> None:
@@ -174,7 +174,7 @@ class Records:
                 raise IntegrityError(f"a checkpoint of task {self.task.name} refers to a value that the task lacks")
         return self._named[name]
 
-    def get(self, digest: Digest) -> Record:
+    def get(self, digest: Digest) -> PackedRecord:
         """Readers go back through the thread, so a miss also reads ever more of the records around this one."""
         if digest not in self.loaded:
             at = self._positions.get(digest, -2)
@@ -188,9 +188,9 @@ class Records:
                 stored = _parse(data)
                 new = [Item(bytes(item), digest, index) for index, item in enumerate(stored.new)]
                 self.originals.leads.update(Digest(bytes.fromhex(name)) for name in stored.sealed)
-                self.keep(Record(digest, new, stored, self.originals), len(data))
+                self.keep(PackedRecord(digest, new, stored, self.originals), len(data))
 
-    def keep(self, record: Record, size: int) -> None:
+    def keep(self, record: PackedRecord, size: int) -> None:
         self.loaded[record.digest] = record
         self._unindexed.append(record)
         self.size += size + _ENTRY_COST * (len(record.new) + 4)
@@ -204,7 +204,7 @@ class Records:
             self.size += 16 * len(listing.items)
         self.recent[namespace, channel] = listing
 
-    def value(self, record: Record, cell: Cell, codec: Codec, *, continued: bool = False) -> Any:
+    def value(self, record: PackedRecord, cell: Cell, codec: Codec, *, continued: bool = False) -> Any:
         """Return a fresh copy of what a cell holds. If `continued`, the next checkpoint will probably follow it."""
         channel, form, content = cell
         if form == "scalar":
@@ -227,7 +227,7 @@ class Records:
             self.size += len(item.data) + 2 * _ENTRY_COST
         return value
 
-    def _listing(self, record: Record, cell: Cell) -> Listing:
+    def _listing(self, record: PackedRecord, cell: Cell) -> Listing:
         known = self.recent.get((record.layout["ns"], cell.channel))
         if known is not None and known.record == record.digest:
             return known
@@ -242,7 +242,7 @@ class Records:
             chain.append((record, parts))
         return self._follow(chain)
 
-    def _follow(self, chain: list[tuple[Record, list[Part]]], known: Listing | None = None) -> Listing:
+    def _follow(self, chain: list[tuple[PackedRecord, list[Part]]], known: Listing | None = None) -> Listing:
         """Apply a list's changes, given newest first, to `known` or else to the oldest, which is written in full."""
         names = [borrowed(parts) for _, parts in chain]
         digests = {name: self._digest_of(name) for each in names for name in each}

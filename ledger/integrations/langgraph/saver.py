@@ -28,14 +28,14 @@ from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.reading import config_of, matches, read_checkpoint, read_history, read_metadata
-from ledger.integrations.langgraph.thread import Thread
+from ledger.integrations.langgraph.thread import GraphThread
 from ledger.integrations.langgraph.timeline import AGENT, Saved, Timeline, space_of
 from ledger.log.ids import format_id
 from ledger.log.locations import Url
-from ledger.projections.search import Condition, find_tasks
 from ledger.recording import configured_ledger
 from ledger.recording.steps import in_thread
-from ledger.trace.task import Task
+from ledger.search.nodes import Condition, find_tasks
+from ledger.tasks.task import Task
 from ledger.values import MaskingRules
 
 _THREADS = 1024
@@ -68,7 +68,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         else:
             self.ledger = shared_ledger(url, masking=masking) if url or masking else configured_ledger()
         self.codec = Codec(self.serde)
-        self._threads: OrderedDict[str, Thread] = OrderedDict()
+        self._threads: OrderedDict[str, GraphThread] = OrderedDict()
         self._choosing = threading.Lock()
 
     @classmethod
@@ -101,14 +101,14 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         return (current or 0) + 1
 
     @contextmanager
-    def thread(self, thread_id: object) -> Iterator[Thread]:
+    def thread(self, thread_id: object) -> Iterator[GraphThread]:
         """Take a thread's turn, with the thread up to date."""
         thread = self._thread(thread_id)
         with thread.lock:
             thread.refresh()
             yield thread
 
-    def _thread(self, thread_id: object) -> Thread:
+    def _thread(self, thread_id: object) -> GraphThread:
         """The ones used last stay in memory."""
         name, threads = str(thread_id), self._threads
         with self._choosing:
@@ -116,7 +116,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
                 size = sum([each.timeline.size for each in threads.values()])
                 while len(threads) >= _THREADS or (threads and size > _MEMORY):
                     size -= threads.popitem(last=False)[1].timeline.size
-                threads[name] = Thread(self.ledger.storage, name)
+                threads[name] = GraphThread(self.ledger.storage, name)
             threads.move_to_end(name)
             return threads[name]
 
@@ -150,7 +150,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         given = (config or {}).get("configurable", {})
         namespace, identifier = given.get("checkpoint_ns"), given.get("checkpoint_id")
         space, stop = namespace and space_of(namespace), get_checkpoint_id(before) if before else None
-        found: list[tuple[Saved, Thread, Timeline]] = []
+        found: list[tuple[Saved, GraphThread, Timeline]] = []
         for name in [given["thread_id"]] if "thread_id" in given else self._names():
             with self.thread(name) as thread:
                 found += [
@@ -164,7 +164,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         yield from islice(self._read_each(found, filter), limit)
 
     def _read_each(
-        self, found: Sequence[tuple[Saved, Thread, Timeline]], wanted: Mapping[str, Any] | None
+        self, found: Sequence[tuple[Saved, GraphThread, Timeline]], wanted: Mapping[str, Any] | None
     ) -> Iterator[CheckpointTuple]:
         def read(name: str, saved: Saved, listed: Timeline, timeline: Timeline) -> CheckpointTuple | None:
             timeline.records.begin()
@@ -210,7 +210,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
 
     def _erase(self, thread_ids: Sequence[str]) -> None:
         """The purge reads the whole log and rewrites the database, so all the threads share one."""
-        from ledger.audit.upkeep.purge import purge
+        from ledger.maintenance.purge import purge
 
         has_erased = False
         try:

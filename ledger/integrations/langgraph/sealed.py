@@ -6,7 +6,7 @@ from contextlib import suppress
 from blobstore import Digest
 from blobstore.errors import BlobError
 from ledger.bridge import run_blocking
-from ledger.trace.task import Task
+from ledger.tasks.task import Task
 from ledger.values import Originals, unseal
 
 

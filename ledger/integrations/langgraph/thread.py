@@ -34,10 +34,10 @@ from ledger.integrations.langgraph.timeline import (
 from ledger.log import Logged
 from ledger.log.events import Event, NodeAdded, Noted
 from ledger.log.ids import NodeId, format_id, new_node_id
-from ledger.trace.change import MAX_NAME, Change, NodeSpec, commit_blocking
-from ledger.trace.lookup import task_named
-from ledger.trace.storage import Storage
-from ledger.trace.task import Task
+from ledger.store.storage import Storage
+from ledger.tasks.change import MAX_NAME, Change, NodeSpec, commit_blocking
+from ledger.tasks.lookup import task_named
+from ledger.tasks.task import Task
 from ledger.values import Encoded, Originals, fingerprint_of_stored
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class _Save:
             self._asleep.release()
 
 
-class Thread:
+class GraphThread:
     """Hold `lock` around each use but `put` and `put_writes`. Other processes may write to the thread, or erase it."""
 
     def __init__(self, storage: Storage, name: str) -> None:

@@ -17,13 +17,13 @@ from msgspec import Struct
 from blobstore import Digest
 from blobstore.sql import Session
 from ledger.errors import TraceNotInitializedError
-from ledger.integrations.langgraph.records import PAGE_ROLE, Records
+from ledger.integrations.langgraph.records import PAGE_ROLE, PackedRecords
 from ledger.integrations.langgraph.sealed import Sealed
 from ledger.log import Log, Logged
 from ledger.log.events import Event, NodeAdded, Noted
 from ledger.log.ids import NodeId, format_id
 from ledger.log.index import TaskRow
-from ledger.trace.task import Task
+from ledger.tasks.task import Task
 from ledger.values import unmask_text
 
 AGENT = "langgraph"
@@ -68,7 +68,7 @@ class Timeline:
         self.task = task
         self.start = self.stop = start
         self.originals = Sealed(task)
-        self.records = Records(task, self.originals, self.read_further)
+        self.records = PackedRecords(task, self.originals, self.read_further)
         self._beyond: set[int] = set()
         self._checkpoints: dict[Address, Saved] = {}
         self._writes: dict[Address, dict[int, Digest]] = {}

@@ -9,9 +9,9 @@ from typing import Any
 from ledger.api.ledger import Ledger
 from ledger.errors import InvalidInputError
 from ledger.integrations.programs.turns import Turn, take_turn
-from ledger.log.events import Call, NodeAdded
+from ledger.log.events import CallEvent, NodeAdded
 from ledger.log.ids import NodeId, derived_node_id, now
-from ledger.trace.change import Change, NodeSpec
+from ledger.tasks.change import Change, NodeSpec
 
 AGENT = "claude-code"
 EVENTS = (
@@ -120,10 +120,10 @@ class _Event:
     def _agent(self) -> NodeSpec:
         return self._spec(str(self._payload.get("agent_type") or "subagent"), {}, kind="agent", id=self._subagent)
 
-    def _unfinished(self) -> list[Call]:
+    def _unfinished(self) -> list[CallEvent]:
         """This session's calls. Its task may also hold those of other sessions and programs."""
         calls = [event.body for _, event in self._turn.tree.pending.values()]
-        return [call for call in calls if isinstance(call, Call) and call.key == self._session]
+        return [call for call in calls if isinstance(call, CallEvent) and call.key == self._session]
 
     def _writing(self, own: NodeId | None) -> list[NodeId]:
         return [call.id for call in self._unfinished() if call.id != own and _may_write(call.kind, call.name)]

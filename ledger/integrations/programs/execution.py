@@ -13,7 +13,7 @@ from ledger.errors import InvalidInputError
 from ledger.integrations.programs.process import run_process
 from ledger.integrations.programs.turns import Turn, lock_path, take_turn
 from ledger.log.ids import NodeId, format_id, new_node_id, now
-from ledger.trace.change import NodeSpec
+from ledger.tasks.change import NodeSpec
 
 _NOT_FOUND, _NOT_RUNNABLE, _SIGNALLED = 127, 126, 128
 _CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -10,19 +10,19 @@ import anyio
 from msgspec import structs
 
 from blobstore import CollectedError, Digest
+from ledger.files.snapshots import add_capture, workspace_of
 from ledger.log.ids import NodeId, label_of
-from ledger.projections.tree import TaskTree
-from ledger.trace.change import Change, NodeSpec
-from ledger.trace.files.directories import add_capture, workspace_of
-from ledger.trace.lookup import open_task
-from ledger.trace.storage import Storage
-from ledger.trace.task import Task
+from ledger.store.storage import Storage
+from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.lookup import open_task
+from ledger.tasks.task import Task
+from ledger.tasks.tree import TaskTree
 
 _MOST_IN_FLIGHT = 64
 
 
 def lock_path(storage: Storage, name: str) -> Path:
-    folder = storage.log.custody.keyring.home / "locks"
+    folder = storage.log.guard.keyring.home / "locks"
     folder.mkdir(parents=True, exist_ok=True)
     return folder / name
 

@@ -11,12 +11,12 @@ from litestar.handlers import BaseRouteHandler
 from litestar.params import FromPath
 from litestar.response import Redirect
 
-from ledger.audit.access.errors import ForbiddenError, UnauthenticatedError
+from ledger.errors import ForbiddenError, UnauthenticatedError
 from ledger.server.responses import explain
 from ledger.server.service import AnyRequest, needs, service_of
 from ledger.server.site import links
 from ledger.server.site.pages import compare, files, integrity, lineage, lists, node, task
-from ledger.server.site.sessions import Sessions, check_csrf
+from ledger.server.site.sessions import BrowserSessions, check_csrf
 from ledger.server.site.visit import SIGNED_IN, STATIC_TYPES, Page, Visit, fields_of, render, static_file
 
 HEADERS = {
@@ -33,8 +33,8 @@ _OPEN = needs("nothing")
 _LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
 
-def _sessions(request: AnyRequest) -> Sessions:
-    sessions: Sessions = request.app.state.sessions
+def _sessions(request: AnyRequest) -> BrowserSessions:
+    sessions: BrowserSessions = request.app.state.sessions
     return sessions
 
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from litestar.datastructures import Cookie
 
-from ledger.audit.access.errors import ForbiddenError, UnauthenticatedError
+from ledger.errors import ForbiddenError, UnauthenticatedError
 from ledger.server.service import AnyRequest
 
 LIFETIME = 12 * 3600
@@ -17,7 +17,7 @@ _PER_TOKEN = 200
 
 
 @dataclass(frozen=True)
-class Session:
+class BrowserSession:
     token_id: str
     key: str = field(default_factory=secrets.token_urlsafe, repr=False)
     """What the cookie holds. The token's secret is never kept."""
@@ -25,19 +25,19 @@ class Session:
     expires: float = field(default_factory=lambda: time.time() + LIFETIME)
 
 
-class Sessions:
+class BrowserSessions:
     """They are in memory, so signing out, or stopping the server, ends one for good."""
 
     def __init__(self, hosts: Iterable[str]) -> None:
         self._hosts = {_host_name(f"//{host}") for host in hosts} - {""}
-        self._open: dict[str, Session] = {}
+        self._open: dict[str, BrowserSession] = {}
 
     def start(self, request: AnyRequest, token_id: str) -> Cookie:
         self.end(request)
         now = time.time()
         oldest = [key for key, session in self._open.items() if session.token_id == token_id][: 1 - _PER_TOKEN]
         self._open = {key: kept for key, kept in self._open.items() if kept.expires > now and key not in oldest}
-        session = Session(token_id)
+        session = BrowserSession(token_id)
         self._open[session.key] = session
         return _cookie(request, session.key, LIFETIME)
 
@@ -46,7 +46,7 @@ class Sessions:
             self._open.pop(key, None)
         return _cookie(request, "", 0)
 
-    def find(self, request: AnyRequest) -> Session:
+    def find(self, request: AnyRequest) -> BrowserSession:
         for key in _keys(request):
             if (session := self._open.get(key)) and session.expires > time.time():
                 return session
@@ -66,7 +66,7 @@ class Sessions:
             raise ForbiddenError("that form was not sent from this site; behind a proxy, start it with --allow-host")
 
 
-def check_csrf(session: Session, sent: str) -> None:
+def check_csrf(session: BrowserSession, sent: str) -> None:
     if not secrets.compare_digest(sent.encode(errors="replace"), session.csrf.encode()):
         raise ForbiddenError("that form is out of date: go back, reload the page and try again")
 

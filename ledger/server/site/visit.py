@@ -10,14 +10,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from litestar import MediaType, Response
 from markupsafe import Markup
 
-from ledger.api.scoped import ScopedView
 from ledger.errors import InvalidInputError
 from ledger.log.ids import format_id
 from ledger.log.index import FAULTY
+from ledger.server.access.scoped import ScopedView
 from ledger.server.service import AnyRequest, needs
 from ledger.server.site import links
 from ledger.server.site.drawing import units
-from ledger.server.site.sessions import Session
+from ledger.server.site.sessions import BrowserSession
 from ledger.values.display import counted, one_line, printable
 
 SIGNED_IN = needs("session")
@@ -77,7 +77,7 @@ def fields_of(encoded: bytes) -> list[tuple[str, str]]:
 
 
 class Visit:
-    def __init__(self, request: AnyRequest, session: Session, view: ScopedView) -> None:
+    def __init__(self, request: AnyRequest, session: BrowserSession, view: ScopedView) -> None:
         self.session, self.view, self.path = session, view, request.scope["path"]
         self.fields = fields_of(request.scope["query_string"])
         self.query = dict(self.fields)

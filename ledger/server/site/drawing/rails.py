@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ledger.projections.tree import Node, TaskTree
+from ledger.tasks.tree import Node, TaskTree
 
 ROW, _LANE, _LANES = 32, 14, 10
 _BELOW = 2**62

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from markupsafe import Markup
 
-from ledger.projections.search import moment
+from ledger.times import moment
 
 
 def duration(milliseconds: float | None) -> str:

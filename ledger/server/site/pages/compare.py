@@ -11,17 +11,17 @@ from litestar.response import Redirect
 from markupsafe import Markup
 from rapidfuzz.distance import Indel
 
-from ledger.audit.access.calls import Subject, ancestry
-from ledger.audit.investigation.compare import differences
-from ledger.audit.investigation.results import Difference, NodeComparison
 from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError
+from ledger.lineage.compare import differences
+from ledger.lineage.results import Difference, NodeComparison
 from ledger.log.ids import format_id
-from ledger.projections.tree import Node
+from ledger.server.access.calls import NodeInTask, ancestry
 from ledger.server.service import AnyRequest
 from ledger.server.site import links
 from ledger.server.site.drawing.code import marked
 from ledger.server.site.pages.files import patches
 from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
+from ledger.tasks.tree import Node
 from ledger.values import same
 from ledger.values.display import json_text, one_line
 
@@ -39,13 +39,13 @@ class Marked(NamedTuple):
     right: Markup
 
 
-class Pair(NamedTuple):
+class ComparedRow(NamedTuple):
     left: Node | None
     right: Node | None
     differs: list[str]
 
 
-async def _side(visit: Visit, reference: str) -> Subject:
+async def _side(visit: Visit, reference: str) -> NodeInTask:
     """A task stands for its current node."""
     with suppress(TraceNotInitializedError):
         tree = await (await visit.view.trace(reference)).task.tree()
@@ -85,7 +85,7 @@ def _aligned(left: list[Node], right: list[Node]) -> Iterator[tuple[Node | None,
         yield from zip_longest(left[step.src_start : step.src_end], right[step.dest_start : step.dest_end])
 
 
-async def _runs(left: Subject, right: Subject) -> list[Pair]:
+async def _runs(left: NodeInTask, right: NodeInTask) -> list[ComparedRow]:
     """Line up the last steps of the two branches by name, and say what differs in each pair."""
     paths = [list(islice(ancestry(side.node), STEPS))[::-1] for side in (left, right)]
     ours, theirs = [
@@ -104,10 +104,12 @@ async def _runs(left: Subject, right: Subject) -> list[Pair]:
         yield from ["output"] * (one.fingerprint("output") != other.fingerprint("output"))
         yield from ["files"] * (one.snapshot != other.snapshot)
 
-    return [Pair(one, other, list(differs(one, other)) if one and other else []) for one, other in _aligned(*paths)]
+    return [
+        ComparedRow(one, other, list(differs(one, other)) if one and other else []) for one, other in _aligned(*paths)
+    ]
 
 
-async def _choose(visit: Visit, right: Subject | None, problem: str | None) -> Page:
+async def _choose(visit: Visit, right: NodeInTask | None, problem: str | None) -> Page:
     nodes, tasks = [], []
     if right:
         found = await visit.view.search(name=right.node.call.name, limit=_SUGGESTED + 1) if right.node.parent else []

@@ -8,18 +8,17 @@ import anyio.to_thread
 from litestar import Response, get
 from litestar.params import FromPath
 
-from ledger.audit.access.calls import Subject
-from ledger.audit.access.errors import NotFoundError
-from ledger.audit.access.evidence import FilePatch
-from ledger.errors import InvalidInputError, LimitError
+from ledger.api.trace import Trace
+from ledger.errors import InvalidInputError, LimitError, NotFoundError
 from ledger.log.ids import format_id
-from ledger.projections.tree import Node
+from ledger.server.access.calls import NodeInTask
+from ledger.server.access.evidence import FilePatch
 from ledger.server.service import AnyRequest
 from ledger.server.site import links
 from ledger.server.site.drawing.code import PatchLine, coloured, patch_lines
 from ledger.server.site.pages.node import details
 from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
-from ledger.trace.trace import Trace
+from ledger.tasks.tree import Node
 
 PATCHES, ENTRIES, LINES = 20, 500, 1000
 _VERSIONS = 30
@@ -41,7 +40,7 @@ async def patches(visit: Visit, old: Node | None, new: Node) -> Patches:
     return Patches(await anyio.to_thread.run_sync(draw) if found else [], start, total)
 
 
-async def _with_files(visit: Visit, reference: str) -> Subject:
+async def _with_files(visit: Visit, reference: str) -> NodeInTask:
     subject = await visit.view.subject(reference)
     if not subject.finished:
         raise NotFoundError("this call has not finished, so it has no files yet")

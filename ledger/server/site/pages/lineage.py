@@ -3,8 +3,8 @@
 from litestar import get
 from litestar.params import FromPath
 
-from ledger.audit.investigation.results import Edge, Step
 from ledger.errors import InvalidInputError
+from ledger.lineage.results import Edge, Step
 from ledger.log.ids import format_id
 from ledger.server.service import AnyRequest
 from ledger.server.site.drawing.layers import HEIGHT, WIDTH, lay_out

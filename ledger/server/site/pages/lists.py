@@ -9,7 +9,7 @@ from litestar.response import Redirect
 
 from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError
 from ledger.log.events import KINDS, STATUSES
-from ledger.projections.search import NodeSummary, TaskSummary
+from ledger.search.nodes import NodeSummary, TaskSummary
 from ledger.server.service import AnyRequest
 from ledger.server.site import links
 from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of

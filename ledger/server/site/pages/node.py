@@ -13,20 +13,19 @@ from markupsafe import Markup
 
 from blobstore import Digest
 from ledger.api.tasks import parse_digest
-from ledger.audit.access.calls import ModelCall, Subject, model_behind, values_up_to
-from ledger.audit.access.errors import NotFoundError
-from ledger.audit.access.evidence import ProofCheck
 from ledger.display.phrases import QUESTION
-from ledger.errors import InvalidInputError
+from ledger.errors import InvalidInputError, NotFoundError
 from ledger.log.events import NON_VALUE_ROLES, Attached, CallStarted, NodeUpdated
 from ledger.log.ids import format_id
-from ledger.projections.tree import Node
+from ledger.server.access.calls import ModelCall, NodeInTask, model_behind, values_up_to
+from ledger.server.access.evidence import ProofCheck
 from ledger.server.service import AnyRequest
 from ledger.server.site import links
 from ledger.server.site.drawing import units
 from ledger.server.site.drawing.values import Drawing, Path, part_at
 from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
-from ledger.trace.task import Task, Values
+from ledger.tasks.task import Task, Values
+from ledger.tasks.tree import Node
 from ledger.values.display import jsonable
 
 _LARGEST_AT_ONCE = 256_000
@@ -36,7 +35,7 @@ _TITLES = {"error": "Error", "input": "Input", "output": "Output", "context": "C
 _TITLES |= {"metrics": "Metrics", "state": "State"}
 
 
-class Change(NamedTuple):
+class NodeEvent(NamedTuple):
     event: int
     time: int
     what: str
@@ -45,11 +44,11 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Details:
-    subject: Subject
+    subject: NodeInTask
     sections: list[tuple[str, Digest, Markup]]
     model: ModelCall | None
     prompt: Markup | None
-    changes: list[Change]
+    changes: list[NodeEvent]
     proof: ProofCheck
     resume: str | None
     can_fork: bool
@@ -89,7 +88,7 @@ async def exchanges(task: Task, nodes: Sequence[Node]) -> list[tuple[Node, dict[
     ]
 
 
-def _changes(node: Node) -> list[Change]:
+def _changes(node: Node) -> list[NodeEvent]:
     found = []
     for index, event in node.changes[-_MOST_LISTED:]:
         body = event.body
@@ -101,18 +100,18 @@ def _changes(node: Node) -> list[Change]:
             what = "started" if isinstance(body, CallStarted) else f"added as {getattr(body, 'status', 'the root')}"
         what += ", with files" * ("snapshot" in event.blobs)
         values = {role: digest for role, digest in event.blobs.items() if role not in NON_VALUE_ROLES}
-        found.append(Change(index, event.time, what, values))
+        found.append(NodeEvent(index, event.time, what, values))
     return found
 
 
-def _resume_command(subject: Subject) -> str:
+def _resume_command(subject: NodeInTask) -> str:
     name = subject.task.name
     # The UUID stands in for a name that could be taken for an option, or that is not shown as it is.
     task = name if name.isprintable() and name[:1] != "-" and "[masked:" not in name else format_id(subject.task.id)
     return shlex.join(["nodeledger", "resume", task, "--at", subject.node.label])
 
 
-async def details(visit: Visit, subject: Subject) -> Details:
+async def details(visit: Visit, subject: NodeInTask) -> Details:
     task, node, is_admin = subject.task, subject.node, visit.view.token.role == "admin"
     parts = [(_TITLES[role], role, node.blobs[role]) for role in _TITLES if role in node.blobs]
     parts += [(name, "", digest) for name, digest in list(node.attachments.items())[-_MOST_LISTED:]]

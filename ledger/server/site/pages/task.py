@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 from litestar import MediaType, Response, get
 from litestar.params import FromPath
 
-from ledger.audit.access.calls import Calls, Subject, ancestry, values_up_to
 from ledger.display.phrases import exchange
-from ledger.projections.tree import Node
+from ledger.server.access.calls import Calls, NodeInTask, ancestry, values_up_to
 from ledger.server.service import AnyRequest
 from ledger.server.site.drawing.rails import rails
 from ledger.server.site.pages.node import details, exchanges
 from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
-from ledger.trace.task import Task
-from ledger.trace.views import arguments_of
+from ledger.tasks.task import Task
+from ledger.tasks.tree import Node
+from ledger.tasks.views import arguments_of
 
 ROWS = 100
 _MOST_UNFINISHED = 50
@@ -35,13 +35,13 @@ def _window(visit: Visit, total: int, around: int) -> Window:
     return Window(start, min(start + ROWS, total), total)
 
 
-async def _selected(visit: Visit, reference: str) -> Subject:
+async def _selected(visit: Visit, reference: str) -> NodeInTask:
     """Return the node that the query names, where `fault` is the first that failed, or else the current one."""
     task, wanted = (await visit.view.trace(reference)).task, visit.text("node")
     calls = Calls.of(task, tree := await task.tree())
     if wanted == "fault":
-        return Subject(task, tree, calls, next(iter(calls.totals.faults), tree.current))
-    return Subject(task, tree, calls, calls.find(tree, wanted) if wanted else tree.current)
+        return NodeInTask(task, tree, calls, next(iter(calls.totals.faults), tree.current))
+    return NodeInTask(task, tree, calls, calls.find(tree, wanted) if wanted else tree.current)
 
 
 async def summaries(task: Task, nodes: Sequence[Node]) -> dict[Node, str]:
@@ -55,7 +55,7 @@ async def summaries(task: Task, nodes: Sequence[Node]) -> dict[Node, str]:
     return found
 
 
-def _page(visit: Visit, tab: str, subject: Subject, **facts: Any) -> Page:
+def _page(visit: Visit, tab: str, subject: NodeInTask, **facts: Any) -> Page:
     return visit.page(tab, tab=tab, subject=subject, totals=subject.calls.totals, **facts)
 
 

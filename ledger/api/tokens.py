@@ -1,0 +1,190 @@
+"""Access tokens, as a fold over the ledger's access stream. Only the hash of a token is ever stored."""
+
+import re
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any, Literal, get_args
+
+from blake3 import blake3
+
+from ledger.errors import ForbiddenError, InvalidInputError, LimitError, NotFoundError, UnauthenticatedError
+from ledger.log import Draft, Logged
+from ledger.log.events import Noted, new_event
+from ledger.log.ids import ACCESS, now
+from ledger.server.access.scope import TaskScope
+from ledger.store.storage import Storage
+from ledger.tasks.change import MAX_NAME
+from ledger.times import moment
+
+Role = Literal["reader", "writer", "admin"]
+ROLES: tuple[Role, ...] = get_args(Role)
+MAX_SCOPE = 100
+_SHAPE = re.compile(r"nlt_[0-9a-f]{64}")
+_ID_DIGITS = 12
+
+
+@dataclass(frozen=True)
+class Token:
+    """What the ledger knows of a token. It is not the secret."""
+
+    id: str
+    name: str
+    role: Role
+    scope: TaskScope
+    created_at: datetime
+    expires_at: datetime | None = None
+    revoked_at: datetime | None = None
+
+    @property
+    def state(self) -> Literal["active", "expired", "revoked"]:
+        if self.revoked_at:
+            return "revoked"
+        return "expired" if self.expires_at and self.expires_at <= datetime.now(UTC) else "active"
+
+    def require(self, role: Role) -> None:
+        """An admin can do what the other roles can."""
+        if self.role not in (role, "admin"):
+            wanted = "an admin" if role == "admin" else f"a {role} or admin"
+            raise ForbiddenError(f"this needs {wanted} token, and {self.name} has the role {self.role}")
+
+    def stamp(self, claimed: str | None) -> str | None:
+        """Return the agent to record on what this token writes. Only an admin's word is taken for it."""
+        if self.scope.agents:
+            return claimed if claimed in self.scope.agents else self.scope.agents[0]
+        return claimed if self.role == "admin" else self.name
+
+
+@dataclass(frozen=True)
+class IssuedToken:
+    token: Token
+    secret: str = field(repr=False)
+    """What a client sends. It cannot be shown again."""
+
+
+def _hash(secret: str) -> str:
+    # 256 random bits cannot be guessed, so a slow hash would add nothing.
+    return blake3(secret.encode(), derive_key_context="nodeledger 1 access token").hexdigest()
+
+
+async def note_access(storage: Storage, topic: str, **facts: Any) -> None:
+    await storage.log.writer.append(Draft([new_event(ACCESS, Noted(topic, facts))]))
+
+
+class TokenBook:
+    """Each method first catches up with the log, so a revocation by any process holds from the next request."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._tokens: dict[str, Token] = {}
+        self._ids_by_hash: dict[str, str] = {}
+        self._last: Logged | None = None
+
+    async def all(self) -> list[Token]:
+        await self._catch_up()
+        return list(self._tokens.values())
+
+    async def create(
+        self, name: str, role: Role, agents: Iterable[str] = (), tasks: Iterable[str] = (), expires: int | None = None
+    ) -> IssuedToken:
+        if role not in ROLES:
+            raise InvalidInputError(f"a role is one of {', '.join(ROLES)}, not {role!r}")
+        if expires is not None and expires <= now():
+            raise InvalidInputError(f"the token would have expired already, at {moment(expires):%Y-%m-%d %H:%M} UTC")
+        agents, tasks = _names(agents, "an agent"), _names(tasks, "a task id")
+        for identity in [*_names([name], "a token's name"), *agents]:
+            if self._storage.masker.label(identity, {}) != identity:
+                raise InvalidInputError(
+                    "a token's name and agents stay in the log for good, so they cannot hold what would be masked, "
+                    "such as an e-mail address"
+                )
+        secret = f"nlt_{secrets.token_hex(32)}"
+        digest = _hash(secret)
+        identifier = digest[:_ID_DIGITS]
+        await note_access(
+            self._storage,
+            "token",
+            id=identifier,
+            hash=digest,
+            name=name,
+            role=role,
+            agents=agents,
+            tasks=[self._storage.as_stored(task) for task in tasks],
+            expires=expires,
+        )
+        await self._catch_up()
+        return IssuedToken(self._tokens[identifier], secret)
+
+    def lend(self, name: str, role: Role) -> IssuedToken:
+        """Make a token that only this book knows, for a ledger that cannot be written to."""
+        secret = f"nlt_{secrets.token_hex(32)}"
+        token = Token(_hash(secret)[:_ID_DIGITS], name, role, TaskScope(), moment(now()))
+        self._tokens[token.id], self._ids_by_hash[_hash(secret)] = token, token.id
+        return IssuedToken(token, secret)
+
+    async def revoke(self, reference: str) -> Token:
+        """Revoke a token by its id, its secret, or a name that only one active token has."""
+        tokens = await self.all()
+        identifier = self._ids_by_hash.get(_hash(reference)) if _SHAPE.fullmatch(reference) else reference
+        named = [token for token in tokens if token.name == reference]
+        matches = (
+            [token for token in tokens if token.id == identifier]
+            or [token for token in named if token.state == "active"]
+            or named[-1:]
+        )
+        if not matches:
+            raise NotFoundError("no token has this id or name; `nodeledger tokens list` shows them")
+        if len(matches) > 1:
+            choices = ", ".join(token.id for token in matches)
+            raise InvalidInputError(f"more than one token is named {reference}; give one of their ids: {choices}")
+        if not matches[0].revoked_at:
+            await note_access(self._storage, "revocation", id=matches[0].id)
+            await self._catch_up()
+        return self._tokens[matches[0].id]
+
+    async def authenticate(self, secret: str) -> Token:
+        if not _SHAPE.fullmatch(secret):
+            raise UnauthenticatedError("this is not a token: one is nlt_ and 64 hex digits")
+        await self._catch_up()
+        return self._active(self._ids_by_hash.get(_hash(secret), ""))
+
+    async def active(self, identifier: str) -> Token:
+        """Return a token that was authenticated earlier, as for a browser's session, if it still holds."""
+        await self._catch_up()
+        return self._active(identifier)
+
+    def _active(self, identifier: str) -> Token:
+        token = self._tokens.get(identifier)
+        if token is None:
+            raise UnauthenticatedError("this ledger does not know the token")
+        if token.state != "active":
+            raise UnauthenticatedError(f"the token is {token.state}")
+        return token
+
+    async def _catch_up(self) -> None:
+        for logged in await self._storage.log.task_events(ACCESS, self._last) or ():
+            # Another request may have folded it while this one waited.
+            if self._last is None or logged.seq > self._last.seq:
+                self._last = logged
+                if isinstance(note := logged.event.body, Noted):
+                    self._apply(note.topic, note.facts, moment(logged.event.time))
+
+    def _apply(self, topic: str, facts: dict[str, Any], time: datetime) -> None:
+        if topic == "token":
+            scope = TaskScope(tuple(facts["agents"]), tuple(facts["tasks"]))
+            expires = moment(facts["expires"]) if facts["expires"] else None
+            self._tokens[facts["id"]] = Token(facts["id"], facts["name"], facts["role"], scope, time, expires)
+            self._ids_by_hash[facts["hash"]] = facts["id"]
+        elif topic == "revocation":
+            self._tokens[facts["id"]] = replace(self._tokens[facts["id"]], revoked_at=time)
+
+
+def _names(given: Iterable[str], what: str) -> list[str]:
+    names = [given] if isinstance(given, str) else list(dict.fromkeys(given))
+    if len(names) > MAX_SCOPE:
+        raise LimitError(f"a scope lists at most {MAX_SCOPE} agents and as many tasks; `team-*` stands for many tasks")
+    for name in names:
+        if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= MAX_NAME:
+            raise InvalidInputError(f"{what} is 1 to {MAX_NAME} printable characters, not {name!r}")
+    return names

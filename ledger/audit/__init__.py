@@ -1,1 +1,0 @@
-"""Checking a ledger, and acting on it as an auditor or a privacy officer."""

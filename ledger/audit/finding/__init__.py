@@ -1,1 +1,0 @@
-"""Finding nodes by their text, or by a value or file that they held."""

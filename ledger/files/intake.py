@@ -1,0 +1,140 @@
+"""From a file on disk to an entry and its stored blob."""
+
+import asyncio
+import os
+import stat
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import anyio
+from blake3 import blake3
+
+from blobstore import Blob, BlobStore, Digest
+from ledger.files.cache import short_hash
+from ledger.files.disk import Stamp, is_settled, open_file
+from ledger.files.secrets import WINDOW, FileMasker
+from ledger.files.tree import LINK_MODE, Entry, offer_previous
+from ledger.values import Masker
+
+T = TypeVar("T")
+
+_WRITE_AHEAD_BYTES = 4 << 20
+
+
+class Seen(NamedTuple):
+    """What a path held. The stamp is None if it was too fresh to vouch for the content."""
+
+    stamp: Stamp | None
+    entry: Entry
+
+
+StatCache = dict[bytes, Seen]
+"""By the short hash of a path. Every blob that it names is stored."""
+
+
+@dataclass
+class _Batch:
+    blobs: list[Blob] = field(default_factory=list)
+    size: int = 0
+
+
+class Intake:
+    """Reads files on a worker thread, once each, while the event loop stores those already read.
+
+    Without a store it only computes digests.
+    """
+
+    def __init__(self, store: BlobStore | None, masker: Masker, cache: Mapping[bytes, Seen]) -> None:
+        self.masker = FileMasker(masker)
+        self.seen: StatCache = {}
+        self.read_bytes = self.read_files = 0
+        self._store = store
+        self._cache = cache
+        self._loop = asyncio.get_running_loop()
+        self.started_ns = time.time_ns()
+        # Apart, so that folders share frames and a walk of the tree decompresses no file.
+        self._files, self._folders = _Batch(), _Batch()
+        self._replaced: dict[Digest, Digest] = {}
+        self._writing: Future[None] | None = None
+
+    def leaf(self, folder: int, path: bytes, stamp: Stamp) -> Seen:
+        """Take in the file or link `path`, which lies in the open `folder`. `stamp` is from before this call."""
+        known = self._cache.get(key := short_hash(path))
+        if known is None or known.stamp != stamp:
+            entry = self._read(folder, path, stamp[0], stamp[1], known)
+            self.read_files += 1
+            self.read_bytes += entry.size
+            known = Seen(stamp if is_settled(stamp, self.started_ns) else None, entry)
+        self.seen[key] = known
+        return known
+
+    def folder(self, prefix: bytes, blob: Blob, mode: int) -> Entry:
+        key = short_hash(prefix)
+        self._keep(self._folders, blob, self._cache.get(key))
+        self.seen[key] = Seen(None, entry := Entry(mode, blob.digest, 0))
+        return entry
+
+    async def finish(self) -> list[Blob]:
+        """Wait for what was written ahead, and return the rest: few enough to be committed with an event."""
+        if self._writing:
+            await asyncio.wrap_future(self._writing)
+        if self._store is None:
+            return []
+        waiting = self._folders.blobs + self._files.blobs
+        if not self._store.fits_inline(waiting):
+            await self._store.put_many(waiting)
+            return []
+        await offer_previous(self._store, waiting, self._replaced)
+        return waiting
+
+    def _read(self, folder: int, path: bytes, mode: int, size: int, known: Seen | None) -> Entry:
+        name = path.rpartition(b"/")[2]
+        if stat.S_ISLNK(mode):
+            mode, content = LINK_MODE, os.readlink(name, dir_fd=folder)
+        else:
+            mode = stat.S_IFREG | mode & 0o777
+            with open_file(folder, name) as file:
+                if size > WINDOW:
+                    return Entry(mode, *self._stream(self.masker.windows(file)))
+                content = file.readall()
+        self._keep(self._files, blob := Blob.of(self.masker.mask(content), group=path), known)
+        return Entry(mode, blob.digest, len(blob.data))
+
+    def _keep(self, batch: _Batch, blob: Blob, previous: Seen | None) -> None:
+        if self._store is None or (previous and previous.entry.digest == blob.digest):
+            return
+        if previous:
+            self._replaced[blob.digest] = previous.entry.digest
+        batch.blobs.append(blob)
+        batch.size += len(blob.data)
+        if batch.size >= _WRITE_AHEAD_BYTES:
+            blobs, batch.blobs, batch.size = batch.blobs, [], 0
+            if self._writing:
+                self._writing.result()
+            anyio.from_thread.check_cancelled()
+            self._writing = self._on_loop(self._store.put_many(blobs))
+
+    def _stream(self, windows: Iterator[bytes]) -> tuple[Digest, int]:
+        size = 0
+
+        async def read_ahead() -> AsyncIterator[bytes]:
+            nonlocal size
+            upcoming = self._loop.run_in_executor(None, next, windows, None)
+            while (window := await upcoming) is not None:
+                upcoming = self._loop.run_in_executor(None, next, windows, None)
+                size += len(window)
+                yield window
+
+        if self._store:
+            return self._on_loop(self._store.put_stream(read_ahead())).result(), size
+        hasher = blake3()
+        for window in windows:
+            hasher.update(window)
+            size += len(window)
+        return Digest(hasher.digest()), size
+
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)

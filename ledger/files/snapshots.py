@@ -1,0 +1,161 @@
+"""Between a task and directories on disk: snapshots and restores."""
+
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from blobstore import CollectedError
+from blobstore.backends.directory import DirectoryPacks
+from ledger.errors import InvalidInputError, NodeNotFoundError
+from ledger.files.directory import Capture, RestorePlan, Scan, Workspace
+from ledger.files.revisions import cache_of, revealer
+from ledger.log.ids import label_of
+from ledger.tasks.base import PathName
+from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.task import Task
+from ledger.tasks.tree import Node, NodeRef
+
+_LISTED_SKIPS = 200
+_OPEN_WORKSPACES = 16
+_WORKSPACES: WeakKeyDictionary[Task, dict[str, Workspace]] = WeakKeyDictionary()
+
+
+@dataclass
+class RestoreReport:
+    """What a restore did or, in a preview, would do."""
+
+    node_id: str
+    directory: str
+    added: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
+    unsaved: list[str] = field(default_factory=list)
+    """Those changed or deleted files that held edits, which are saved in a node first."""
+    blocked: dict[str, str] = field(default_factory=dict)
+    """Paths left as they were, because something that cannot be saved is in the way, and what that is."""
+    undo: str | None = None
+    """The node to restore to get back what was changed or deleted."""
+
+
+def workspace_of(task: Task, directory: PathName) -> Workspace:
+    """The handle's `Workspace` for a directory, which keeps its stat cache between calls."""
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory) or "\0" in os.fspath(directory):
+        raise InvalidInputError(f"{directory!r} is not the path of a directory")
+    path, recent = os.path.realpath(os.path.expanduser(directory)), _WORKSPACES.setdefault(task, {})
+    workspace = recent.pop(path, None)
+    recent[path] = workspace or Workspace(path, task.storage.blobs, cache=cache_of(task), protected=_own_files(task))
+    if len(recent) > _OPEN_WORKSPACES:
+        del recent[next(iter(recent))]
+    return recent[path]
+
+
+def _own_files(task: Task) -> list[Path]:
+    """Each folder, and also its contents in case the workspace is that very folder."""
+    log = task.storage.log
+    home, database = log.guard.keyring.home, log.database.location
+    paths = [home, *(home / name for name in ("keys", "seen", "cache", "lost"))]
+    if "://" not in database:
+        paths += [Path(database + suffix) for suffix in ("", "-wal", "-shm", "-journal", ".lock")]
+        paths.append(Path(database).parent)
+    if isinstance(log.blobs.packs, DirectoryPacks):
+        paths.append(log.blobs.packs.path)
+    return paths
+
+
+def add_capture(change: Change, capture: Capture) -> None:
+    """Make `change` carry a snapshot's blobs. Call it before adding the event that names `capture.root`."""
+    change.blobs += capture.blobs
+    change.originals.update(capture.originals)
+    change.generation = capture.generation
+
+
+def _summary(scan: Scan) -> dict[str, object]:
+    """What the user may not expect to be missing comes before what they ignore themselves."""
+    listed = sorted(scan.skipped, key=lambda skip: (skip.reason == "ignored", skip.path))[:_LISTED_SKIPS]
+    return {
+        "files": scan.file_count,
+        "skipped": [skip._asdict() for skip in listed],
+        "skipped_count": len(scan.skipped),
+    }
+
+
+async def snapshot_directory(task: Task, directory: PathName, parent: NodeRef | None, message: str | None) -> str:
+    workspace = workspace_of(task, directory)
+    parent_id = None if parent is None else (await task.node(parent)).id
+    task.storage.require_secret()
+    arguments = {"directory": workspace.directory} | ({"message": message} if message else {})
+    while True:
+        try:
+            scan, change = await workspace.scan(task.storage.masker), Change(task)
+            add_capture(change, scan)
+            spec = NodeSpec(name="snapshot", action={"type": "snapshot", "arguments": arguments}, parent=parent_id)
+            spec.result, spec.snapshot = _summary(scan), scan.root
+            added = change.add_node(spec)
+            await change.commit()
+        except CollectedError:
+            continue  # A collection may have taken blobs that were written ahead.
+        workspace.accept(scan, label := label_of(added.number))
+        return label
+
+
+async def restore_node(
+    task: Task, node: Node, directory: PathName, *, preview: bool = False, changes_only: bool = False
+) -> RestoreReport:
+    """See `Trace.restore`, and `Workspace.plan_restore` for `changes_only`."""
+    workspace, reveal, current = workspace_of(task, directory), revealer(task, exact=True), await task.node(None)
+    plan = await workspace.plan_restore(
+        node.snapshot,
+        task.storage.masker,
+        reveal,
+        also_known=None if changes_only else current.snapshot,
+        changes_only=changes_only,
+    )
+    undo, blocked = None, plan.steps.blocked
+    if not preview:
+        if plan.steps.displace:
+            undo = await _undo_point(task, workspace, plan)
+        blocked = await workspace.restore(plan, reveal, node.label)
+
+    def shown(path: bytes) -> str:
+        return os.fsdecode(path if task.reveal else task.storage.masker.data(path, {}, personal=False))
+
+    written, displaced = plan.steps.write.keys() - blocked.keys(), plan.steps.displace.keys() - blocked.keys()
+    lists = written - displaced, written & displaced, displaced - written, plan.unsaved
+    added, changed, deleted, unsaved = ([shown(path) for path in sorted(paths)] for paths in lists)
+    left = {shown(path): reason for path, reason in sorted(blocked.items())}
+    if left and not preview and task.reveal:
+        logging.getLogger("ledger").warning("restoring %s left these paths as they were: %r", node.label, left)
+    return RestoreReport(node.label, workspace.directory, added, changed, deleted, unsaved, left, undo)
+
+
+async def _undo_point(task: Task, workspace: Workspace, plan: RestorePlan) -> str:
+    """Return a node that holds what the restore displaces, adding one if none does."""
+    origin = await origin_of(task, workspace)
+    while True:
+        with suppress(CollectedError):
+            capture = await workspace.capture_displaced(plan, task.storage.masker)
+            if capture.root == origin.snapshot:
+                return origin.label
+            return await keep_unsaved(task, workspace, capture, origin)
+
+
+async def origin_of(task: Task, workspace: Workspace) -> Node:
+    """The node whose files the directory last had or, if that is not known, the current one."""
+    with suppress(NodeNotFoundError):
+        return await task.node((await workspace.synced()).node)
+    return await task.node(None)
+
+
+async def keep_unsaved(task: Task, workspace: Workspace, capture: Capture, origin: Node) -> str:
+    """Add a node with these files beside the current path, and return its label."""
+    change = Change(task)
+    add_capture(change, capture)
+    action = {"type": "unsaved_edits", "arguments": {"directory": workspace.directory}}
+    spec = NodeSpec(name="unsaved_edits", action=action, kind="external", parent=origin.id, moves_head=False)
+    spec.snapshot = capture.root
+    added = change.add_node(spec)
+    await change.commit()
+    return label_of(added.number)

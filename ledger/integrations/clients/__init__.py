@@ -1,0 +1,1 @@
+"""Recording and replaying the requests of model providers' own SDKs."""

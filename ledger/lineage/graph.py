@@ -1,0 +1,269 @@
+"""Nodes of any task, as far as one investigation may see them. The index only suggests: every node is from a tree
+whose events were checked against the signed log."""
+
+import weakref
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from blobstore import Digest
+from blobstore.sql import Session
+from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError, TraceSystemError
+from ledger.lineage.results import Step
+from ledger.log.events import CallEvent
+from ledger.log.ids import NodeId, TaskId, format_id, parse_id
+from ledger.log.index import TaskRow
+from ledger.search.nodes import Condition, all_of
+from ledger.store.storage import Storage
+from ledger.tasks.lookup import find_task_row
+from ledger.tasks.task import Task
+from ledger.tasks.tree import Node, TaskTree
+from ledger.times import moment
+
+_IDENTIFYING = ("model", "prompt_hash", "source_hash", "git_commit")
+_LONG_WALK = 8
+_CALLERS_AT_ONCE = 128
+
+
+class LoadedTask:
+    """A task as it stood at one moment, though its handle's tree may grow. It lasts as long as the handle."""
+
+    def __init__(self, task: Task, tree: TaskTree) -> None:
+        self.task: Task = weakref.proxy(task)
+        self.last = tree.last
+        self.nodes, self.unfinished = tree.nodes[:], set(tree.pending)
+        self.by_id = dict(tree.by_id)
+        """Unfinished calls too."""
+        for identifier, logged in tree.pending.items():
+            call = logged.event.body
+            assert isinstance(call, CallEvent)
+            parent = tree.by_id.get(call.parent or tree.root.id, tree.root)
+            blobs = dict(logged.event.blobs)
+            self.by_id[identifier] = Node(call, parent, parent.depth + 1, call.status, 0, blobs, [logged], logged)
+
+    @cached_property
+    def outputs(self) -> dict[Node, Digest]:
+        return {node: fingerprint for node in self.nodes if (fingerprint := node.fingerprint("output"))}
+
+    @cached_property
+    def by_output(self) -> dict[Digest, list[Node]]:
+        found: dict[Digest, list[Node]] = {}
+        for node, fingerprint in self.outputs.items():
+            found.setdefault(fingerprint, []).append(node)
+        return found
+
+    @cached_property
+    def ends(self) -> dict[Node, int]:
+        return {node: node.ended for node in self.outputs}
+
+    @cached_property
+    def last_start(self) -> int:
+        return max(node.started for node in self.by_id.values())
+
+    @cached_property
+    def merges(self) -> dict[NodeId, list[Node]]:
+        """The merge nodes that took in each node."""
+        found: dict[NodeId, list[Node]] = {}
+        for node in self.nodes:
+            if node.call.merged:
+                found.setdefault(node.call.merged, []).append(node)
+        return found
+
+    def outputs_before(self, fingerprint: Digest, node: Node) -> Iterator[Node]:
+        """Yield the nodes with this output, latest first, that were logged before `node` ended."""
+        nodes = self.by_output[fingerprint]
+        stop = bisect_left(nodes, node.added.seq, key=lambda each: each.added.seq)
+        return (nodes[position] for position in reversed(range(stop)))
+
+    @cached_property
+    def _spans(self) -> dict[Node, tuple[int, int]]:
+        """Number the tree depth first, so that each subtree is a range."""
+        nodes = list(self.by_id.values())
+        sizes = dict.fromkeys(nodes, 1)
+        for node in reversed(nodes):
+            if node.parent:
+                sizes[node.parent] += sizes[node]
+        spans: dict[Node, tuple[int, int]] = {}
+        free: dict[Node | None, int] = {None: 0}
+        for node in nodes:
+            start = free[node.parent]
+            spans[node], free[node] = (start, start + sizes[node]), start + 1
+            free[node.parent] += sizes[node]
+        return spans
+
+    def is_ancestor(self, earlier: Node, node: Node) -> bool:
+        start, stop = self._spans[earlier]
+        return start < self._spans[node][0] < stop
+
+
+class Spot(NamedTuple):
+    """A node and its task."""
+
+    home: LoadedTask
+    node: Node
+
+    @property
+    def unfinished(self) -> bool:
+        return self.node.id in self.home.unfinished
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Sorts by start."""
+        return self.node.started, self.node.changes[0].seq
+
+
+class ReadAhead:
+    """A walk that has stayed long in a task will want a node's neighbours too, so they are fetched with it."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._visits = length, Counter[LoadedTask]()
+
+    def around(self, spot: Spot) -> list[Node]:
+        home, node = spot
+        self._visits[home] += 1
+        if self._visits[home] <= _LONG_WALK or spot.unfinished:
+            return [node]
+        start = node.call.number - node.call.number % self._length
+        return home.nodes[start : start + self._length]
+
+
+_KEPT = weakref.WeakKeyDictionary[Task, LoadedTask]()
+
+
+class Graph:
+    def __init__(self, storage: Storage, handles: Callable[[TaskRow], Task], scope: Sequence[Condition]) -> None:
+        self.storage, self.scope, self._handles = storage, scope, handles
+        self.unavailable: dict[NodeId, None] = {}
+        self.reach = 5000
+        """How many nodes a search for a cause may visit."""
+        self._tasks: dict[TaskId, tuple[Task, TaskTree, LoadedTask]] = {}
+        self._callees: dict[NodeId | None, list[Spot]] = {}
+        self._ahead = ReadAhead(_CALLERS_AT_ONCE)
+
+    async def find(self, reference: str) -> Spot:
+        """Take a UUID, `TASK:ID`, or a task alone for its current node."""
+        reference = str(reference)
+        if (uuid := parse_id(reference)) and (found := await self.select("n.id IN (?)", [uuid])):
+            return found[0]
+        name, _, label = reference.rpartition(":")
+        try:
+            return await self._find_in(name or reference, label if name else None)
+        except (TraceSystemError, InvalidInputError):
+            if uuid:
+                raise NodeNotFoundError(f"there is no node {reference}") from None
+            if name:  # A task's id can have a colon of its own.
+                with suppress(TraceSystemError, InvalidInputError):
+                    return await self._find_in(reference, None)
+            raise
+
+    async def _find_in(self, task: str, label: str | None) -> Spot:
+        row = await self.task_row(task)
+        home = await self.load(row)
+        tree = self._tasks[row.uuid][1]
+        node = tree.current if label is None else tree.find(label)
+        if node.id not in home.by_id:
+            raise NodeNotFoundError(f"{task}:{node.label} was added just now; try again")
+        return Spot(home, home.by_id[node.id])
+
+    async def task_row(self, reference: str) -> TaskRow:
+        if not self.scope:
+            return await find_task_row(self.storage, reference)
+        # The usual messages would tell a task that is out of scope from one that does not exist.
+        with suppress(TraceSystemError, InvalidInputError):
+            row = await find_task_row(self.storage, reference)
+            where = all_of([Condition("t.id = ?", [row.id]), *self.scope])
+            if await self._ask(f"SELECT 1 FROM tasks t WHERE {where.sql}", where.parameters):
+                return row
+        raise TraceNotInitializedError(f"there is no task {reference!r}")
+
+    async def load(self, row: TaskRow) -> LoadedTask:
+        if row.uuid not in self._tasks:
+            task = self._handles(row)
+            tree, loaded = await task.tree(), _KEPT.get(task)
+            if loaded is None or loaded.last is not tree.last:
+                loaded = _KEPT[task] = LoadedTask(task, tree)
+            self._tasks[row.uuid] = task, tree, loaded
+        return self._tasks[row.uuid][2]
+
+    async def select(self, condition: str, values: Collection[Any]) -> list[Spot]:
+        """Return the visible nodes that the index offers for a condition on `n` that ends with `IN (?)`."""
+        where = all_of([Condition("t.id = n.task"), *self.scope])
+        sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} AND {condition}"
+
+        def work(session: Session) -> list[Any]:
+            return session.execute_in(sql, values, where.parameters)
+
+        return await self._spots(await self.storage.log.query(work)) if values else []
+
+    async def newest(self, conditions: Sequence[Condition], limit: int) -> list[Spot]:
+        where = all_of([Condition("t.id = n.task"), *conditions, *self.scope])
+        sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} ORDER BY n.seq DESC LIMIT ?"
+        return await self._spots(await self._ask(sql, [*where.parameters, limit]))
+
+    async def named(self, near: Spot, identifiers: Iterable[NodeId | None]) -> list[Spot]:
+        """Return the nodes that `near` names, and note those that cannot be had."""
+        wanted = [identifier for identifier in identifiers if identifier]
+        found = [Spot(near.home, near.home.by_id[each]) for each in wanted if each in near.home.by_id]
+        found += await self.select("n.id IN (?)", [each for each in wanted if each not in near.home.by_id])
+        self.unavailable |= dict.fromkeys(set(wanted).difference(spot.node.id for spot in found))
+        return found
+
+    async def caller(self, spot: Spot) -> Spot | None:
+        return next(iter(await self.named(spot, [spot.node.call.caller])), None)
+
+    async def callers(self, spot: Spot) -> list[Spot]:
+        """Return the calls that enclose this one, innermost first."""
+        chain = {spot: None}
+        while (caller := await self.caller(spot)) and caller not in chain:  # Imported spans can form a loop.
+            chain[spot := caller] = None
+        return list(chain)[1:]
+
+    async def callees(self, spot: Spot) -> list[Spot]:
+        """In start order. They may be in other tasks, as when a call hands work to another process."""
+        if spot.node.id not in self._callees:
+            found: dict[NodeId | None, list[Spot]] = {node.id: [] for node in self._ahead.around(spot)}
+            for each in sorted(await self.select("n.caller IN (?)", found), key=lambda each: each.order):
+                found.get(each.node.call.caller, []).append(each)
+            self._callees |= found
+        return self._callees[spot.node.id]
+
+    async def steps(self, spots: Iterable[Spot]) -> dict[Spot, Step]:
+        by_task: dict[LoadedTask, list[Node]] = {}
+        for home, node in spots:
+            by_task.setdefault(home, []).append(node)
+        steps = {}
+        for home, nodes in by_task.items():
+            values = await home.task.values(
+                (node.blobs.get(role) for node in nodes for role in ("context", "error")),
+                labels=[home.task.name, *(text for n in nodes for text in (n.call.name, n.call.agent, n.call.version))],
+            )
+            for node in nodes:
+                call, context, spot = node.call, values.get(node.blobs.get("context")), Spot(home, node)
+                steps[spot] = Step(
+                    format_id(call.id),
+                    values.text(home.task.name),
+                    None if spot.unfinished else node.label,
+                    values.text(call.name),
+                    call.kind,
+                    node.status,
+                    moment(node.started),
+                    call.agent and values.text(call.agent),
+                    call.version and values.text(call.version),
+                    **{name: context.get(name) for name in _IDENTIFYING if isinstance(context, Mapping)},
+                    error=values.get(node.blobs.get("error")),
+                )
+        return steps
+
+    async def _ask(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        return await self.storage.log.query(lambda session: session.execute(sql, parameters))
+
+    async def _spots(self, rows: Iterable[Any]) -> list[Spot]:
+        found = []
+        for identifier, *task in rows:
+            home = await self.load(TaskRow.stored(task))
+            if identifier in home.by_id:  # If not, it was added since the tree was read.
+                found.append(Spot(home, home.by_id[identifier]))
+        return found

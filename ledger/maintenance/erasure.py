@@ -1,0 +1,219 @@
+"""Erasing whole tasks: signed events that list their leaves, then the purge, then a receipt."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+from blobstore.sql import Session
+from ledger.errors import IntegrityError
+from ledger.log import Draft, Log
+from ledger.log.events import Erased, Noted, new_event
+from ledger.log.ids import ERASURES, TaskId, format_id, parse_id
+from ledger.maintenance.paging import pages_of
+from ledger.maintenance.policies import Holds, LegalHoldError
+from ledger.maintenance.purge import blank_leaves, drop_caches, packs_left_behind, purge, purge_events
+from ledger.maintenance.receipts import sign_receipt
+from ledger.maintenance.references import Holder, find_holders
+from ledger.maintenance.selection import Chosen, Family, SelectedTask, Selection, select, with_holds
+from ledger.store.storage import Storage
+from ledger.times import moment
+
+_LEAVES_PER_EVENT = 7000  # At nine bytes each, they fit in the largest event.
+_EVENTS_PER_COMMIT = 8192
+_TASKS_PER_COMMIT = 256
+
+OUT_OF_REACH = (
+    "Backups, copies, replicas and database archives made before this erasure.",
+    "Bundles, exports, proofs and restored files that were made from these tasks.",
+    "Text of theirs that another task quotes inside a value or file of its own.",
+    "The memory of running programs, and the caches of other machines and users.",
+    "Old blocks that the disk, file system or storage server keeps after a delete.",
+)
+
+
+@dataclass
+class Erasure:
+    """What an erasure did or, in a dry run, would do."""
+
+    dry_run: bool
+    tasks: list[SelectedTask] = field(default_factory=list)
+    events: int = 0
+    held: list[SelectedTask] = field(default_factory=list)
+    """Selected, but kept by a legal hold."""
+    still_held_by: list[Holder] | None = None
+    """Other tasks that have values or files of these. None if the erasure was deferred, and nobody looked."""
+    out_of_reach: list[str] = field(default_factory=lambda: list(OUT_OF_REACH))
+    purged: bool = False
+    """Whether the bytes have gone. After a deferred erasure, the next `compact` removes them."""
+    receipt: str | None = None
+    """A signed note that names tasks by UUID alone. See `open_receipt`."""
+
+
+@dataclass(frozen=True)
+class ErasureRecord:
+    """What the log still says of an erased task."""
+
+    task: str
+    """Its UUID."""
+    events: int
+    erased_at: datetime
+    cause: str
+    """One or more of task, baggage and age; or retention."""
+    index: int
+    """Of the event that erased it."""
+
+
+async def erase(storage: Storage, selection: Selection | None, *, dry_run: bool, defer: bool) -> Erasure:
+    """With no selection, only finish what earlier erasures left undone."""
+    log, result = storage.log, Erasure(dry_run)
+    if not dry_run:
+        await log.check_writable()
+    holds = await Holds.read(storage)
+    families, unmatched = await select(storage, selection, holds) if selection else ([], 0)
+    if unmatched:
+        result.out_of_reach.insert(
+            0,
+            f"{unmatched} other task{'s' * (unmatched != 1)} whose baggage was masked with a key that has been lost, "
+            "so that it cannot be matched. Erase those by id or by age.",
+        )
+    chosen = [tree for family in families for tree in family]
+    named = selection is not None and selection.task is not None and not dry_run
+    if named:
+        _refuse_if_held(chosen)
+    if not defer:
+        going = {tree.row.uuid: None for tree in chosen if not tree.holds}
+        result.still_held_by = await find_holders(log, going) if going else []
+    if selection and not dry_run:
+        chosen = await record_erasures(storage, selection, holds, families)
+    result.tasks = [tree.described() for tree in chosen if not tree.holds]
+    result.held = [tree.described() for tree in chosen if tree.holds]
+    result.events = sum(task.events for task in result.tasks)
+    if dry_run:
+        return result
+    # Here too, since another machine may be the one to finish the purge.
+    drop_caches(storage, [tree.row.uuid for tree in chosen if not tree.holds])
+    if defer:
+        await purge_events(storage)
+    else:
+        await purge(storage)
+        left = await packs_left_behind(log)
+        result.purged, result.out_of_reach = not left, left + result.out_of_reach
+    if named:
+        _refuse_if_held(chosen)
+    result.receipt = await sign_receipt(log, _statement(result, selection.cause if selection else "task"))
+    return result
+
+
+async def receipt_again(log: Log, task: str, finished: Erasure) -> Erasure | None:
+    """Give a receipt for a task that was erased earlier: by retention, deferred, or by a call that was cut short."""
+    uuid = parse_id(task)
+    records = [record for record in await list_erasures(log) if record.task == format_id(uuid)] if uuid else []
+    if not records:
+        return None
+    record = records[-1]
+    tasks = [SelectedTask("", record.task, record.events, record.erased_at, [])]
+    result = replace(finished, tasks=tasks, events=record.events, still_held_by=None)
+    if not result.dry_run:
+        result.receipt = await sign_receipt(log, _statement(result, record.cause) | {"erased_at": record.erased_at})
+    return result
+
+
+def _refuse_if_held(chosen: Sequence[Chosen]) -> None:
+    if held := [tree for tree in chosen if tree.holds]:
+        raise LegalHoldError(
+            f"task {held[-1].row.name} is under legal hold {', '.join(held[-1].holds)}; see `nodeledger hold`"
+        )
+
+
+def _statement(result: Erasure, cause: str) -> dict[str, object]:
+    holders = result.still_held_by
+    return {
+        "time": datetime.now(UTC),
+        "cause": cause,
+        "erased": [{"task": task.id, "events": task.events} for task in result.tasks],
+        "purged": result.purged,
+        "held": [{"task": task.id, "holds": task.holds} for task in result.held],
+        "still_held_by": holders and [{"task": h.id, "shared": h.shared, "uses": h.uses} for h in holders],
+        "out_of_reach": result.out_of_reach,
+    }
+
+
+async def record_erasures(storage: Storage, selection: Selection, holds: Holds, families: list[Family]) -> list[Chosen]:
+    """Append the events that erase these tasks. Return each task as it was then, or with the holds that kept it."""
+    outcome: list[Chosen] = []
+    log, waiting = storage.log, deque(families)
+    while waiting:
+        batch: list[Family] = []
+        leaves: dict[TaskId, list[int]] = {}
+        events = 0
+        while waiting and events < _EVENTS_PER_COMMIT and len(batch) < _TASKS_PER_COMMIT:
+            batch.append(family := waiting.popleft())
+            for row, _ in family:
+                leaves[row.uuid] = [seq async for page in pages_of(log, row.uuid) for seq, _ in page]
+                events += row.events
+        while (decided := await _commit(log, selection, holds, batch, leaves)) is None:
+            holds = await Holds.read(storage)
+            if selection.retention not in (None, holds.policies.retention):
+                return outcome
+        outcome += decided
+    return outcome
+
+
+async def _commit(
+    log: Log, selection: Selection, holds: Holds, batch: list[Family], checked: dict[TaskId, list[int]]
+) -> list[Chosen] | None:
+    """Decide again under the write lock. Return None if the policies have changed, and nothing was written."""
+    decided: list[list[Chosen]] = []
+    doomed: list[int] = []
+
+    def decide(session: Session) -> bool:
+        index = log.state.index
+        del decided[:], doomed[:], draft.events[1:]
+        if not holds.policies.is_current(session, index):
+            return False
+        holds.catch_up(session)
+        decided.append([])
+        for family in batch:
+            rows = [row for tree in family if (row := index.task(session, tree.row.uuid))]
+            if not rows or not selection.is_old_enough(rows[-1]):
+                continue
+            for tree in with_holds(session, holds, rows):
+                decided[0].append(tree)
+                if not tree.holds:
+                    row, known = tree.row, checked[tree.row.uuid]
+                    leaves = known + index.events_of(session, row.id, known[-1])
+                    doomed.extend(leaves)
+                    for start in range(0, len(leaves), _LEAVES_PER_EVENT):
+                        body = Erased(row.uuid, tuple(leaves[start : start + _LEAVES_PER_EVENT]))
+                        draft.events.append(new_event(ERASURES, body))
+        return bool(doomed)
+
+    def blank(session: Session) -> None:
+        # Most erasures fit in this commit, and then no reader ever sees one half done.
+        with suppress(IntegrityError):  # The purge raises it, and fails no other writer's commit.
+            blank_leaves(log, sorted(doomed), session)
+
+    draft = Draft([new_event(ERASURES, Noted("erasure", {"cause": selection.cause}))], decide=decide, after=blank)
+    await log.writer.append(draft)
+    return decided[0] if decided else None
+
+
+async def list_erasures(log: Log, *, limit: int = 0, before: int | None = None) -> list[ErasureRecord]:
+    records: deque[ErasureRecord] = deque(maxlen=limit or None)
+    cause = ""
+    async for page in pages_of(log, ERASURES, length=256):
+        for seq, event in page:
+            body = event.body
+            if isinstance(body, Noted):
+                cause = body.facts.get("cause", "")
+            elif isinstance(body, Erased):
+                task, events = format_id(body.task), len(body.leaves)
+                if records and records[-1].task == task:
+                    records[-1] = replace(records[-1], events=records[-1].events + events)
+                elif before is None or seq < before:
+                    records.append(ErasureRecord(task, events, moment(event.time), cause, seq))
+                else:
+                    return list(records)
+    return list(records)

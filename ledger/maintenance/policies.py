@@ -1,0 +1,189 @@
+"""Legal holds and the retention policy: notes in a stream of the log, so that each change is signed and stays."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from blobstore.sql import Session
+from ledger.errors import InvalidInputError, LedgerError, LimitError
+from ledger.log import Draft, Log
+from ledger.log.events import Noted, new_event
+from ledger.log.ids import POLICIES, format_id
+from ledger.log.index import LogIndex, TaskRow
+from ledger.log.state import LogState
+from ledger.maintenance.paging import pages_of
+from ledger.maintenance.tasks_with_baggage import TasksWithBaggage, secret_since
+from ledger.store.baggage import spelling
+from ledger.store.storage import Storage
+from ledger.times import moment
+
+MAX_REASON = 2000
+
+
+class LegalHoldError(LedgerError):
+    """The task is under a legal hold, so nothing of it was erased."""
+
+
+@dataclass(frozen=True)
+class Hold:
+    id: str
+    task_id: str | None
+    """Masked. None if the hold is by baggage."""
+    task: str | None
+    """The task's UUID."""
+    baggage_keys: list[str]
+    """The values are kept only as keyed hashes."""
+    reason: str
+    placed_at: datetime
+    released_at: datetime | None = None
+
+
+class _Placed(NamedTuple):
+    facts: dict[str, Any]
+    time: int
+    seq: int
+
+
+@dataclass
+class Policies:
+    """The stream, folded."""
+
+    events: int = 0
+    retention: int | None = None
+    """Seconds that a task is kept after its last event."""
+    placed: dict[str, _Placed] = field(default_factory=dict)
+    released: dict[str, int] = field(default_factory=dict)
+
+    def is_current(self, session: Session, index: LogIndex) -> bool:
+        row = index.task(session, POLICIES)
+        return (row.events if row else 0) == self.events
+
+
+class Holds:
+    """The holds in force, arranged so that a task costs the same however many there are."""
+
+    def __init__(self, policies: Policies, state: LogState) -> None:
+        self.policies, self._state = policies, state
+        self._by_subject = defaultdict[str | int, list[str]](list)
+        self._secret_since = secret_since(state)
+        self._blind: list[str] = []
+        """Placed on baggage with a secret since lost, so there is no telling which later events they cover."""
+        terms: list[int] = []
+        for identifier, (facts, _, seq) in policies.placed.items():
+            if identifier in policies.released:
+                continue
+            terms += facts.get("terms", ())
+            for subject in facts["terms"][:1] if "terms" in facts else (facts["task"], facts["alias"]):
+                self._by_subject[subject].append(identifier)
+            if "terms" in facts and seq < self._secret_since:
+                self._blind.append(identifier)
+        self._carriers = TasksWithBaggage(terms)
+
+    @classmethod
+    async def read(cls, storage: Storage) -> "Holds":
+        policies = await read_policies(storage.log)
+        holds = await storage.log.read(lambda _: cls(policies, storage.log.state))
+        await holds._carriers.read_earlier(storage)
+        return holds
+
+    def catch_up(self, session: Session) -> None:
+        """Call this before `on`, once in each transaction."""
+        self._carriers.catch_up(session, self._state)
+
+    def on(self, session: Session, task: TaskRow) -> list[str]:
+        """Return the ids of the holds that cover a task. A hold on a name covers each tree of that name."""
+        terms, placed = self._carriers.terms_of(task), self.policies.placed
+        subjects: list[str | int] = [format_id(task.uuid), (task.alias or b"").hex(), *terms]
+        found = {
+            identifier
+            for subject in subjects
+            for identifier in self._by_subject.get(subject, ())
+            if terms.issuperset(placed[identifier].facts.get("terms", ()))
+        }
+        if self._blind and self._state.index.events_of(session, task.id, self._secret_since, 1):
+            found.update(self._blind)
+        return sorted(found, key=lambda identifier: placed[identifier].seq)
+
+
+def baggage_terms(storage: Storage, baggage: Mapping[str, Any]) -> list[int]:
+    if not isinstance(baggage, Mapping) or not baggage:
+        raise InvalidInputError(f"baggage must map at least one key to a value, not {baggage!r}")
+    for path, value in baggage.items():
+        if not isinstance(path, str) or not isinstance(value, str | int | float | UUID):
+            raise InvalidInputError(f"baggage matches one text or number at a dotted path, not {path!r}: {value!r}")
+        if isinstance(value, str) and "[masked:" in value:
+            raise InvalidInputError(f"give the real value of {path}, not the token that stands for it")
+    return [storage.baggage_term(path, spelling(value)) for path, value in baggage.items()]
+
+
+async def read_policies(log: Log) -> Policies:
+    policies = Policies()
+    async for page in pages_of(log, POLICIES):
+        for seq, event in page:
+            policies.events += 1
+            note = event.body
+            if not isinstance(note, Noted):
+                continue
+            if note.topic == "hold":
+                policies.placed[note.facts["id"]] = _Placed(note.facts, event.time, seq)
+            elif note.topic == "release":
+                policies.released.setdefault(note.facts["id"], event.time)
+            elif note.topic == "retention":
+                policies.retention = note.facts["seconds"]
+    return policies
+
+
+async def list_holds(log: Log, *, released: bool = False) -> list[Hold]:
+    policies = await read_policies(log)
+
+    def describe(session: Session, identifier: str, placed: _Placed) -> Hold:
+        facts, time, _ = placed
+        row = log.state.index.task_named(session, bytes.fromhex(facts["alias"])) if "alias" in facts else None
+        ended = moment(policies.released[identifier]) if identifier in policies.released else None
+        name, keys = row.name if row else None, facts.get("keys", [])
+        return Hold(identifier, name, facts.get("task"), keys, facts["reason"], moment(time), ended)
+
+    wanted = {key: placed for key, placed in policies.placed.items() if released or key not in policies.released}
+    return await log.read(lambda session: [describe(session, key, placed) for key, placed in wanted.items()])
+
+
+async def place_hold(storage: Storage, task: TaskRow | None, baggage: Mapping[str, Any] | None, reason: str) -> Hold:
+    if len(reason) > MAX_REASON:
+        raise LimitError(f"a reason has {len(reason)} characters and the limit is {MAX_REASON}")
+    log = storage.log
+    # A stream cannot be erased, so it gets masked text, and hashes in place of names and values.
+    facts: dict[str, Any] = {"id": os.urandom(4).hex(), "reason": storage.masker.label(reason, {})}
+    if task:
+        facts |= {"task": format_id(task.uuid), "alias": (task.alias or b"").hex()}
+    else:
+        facts["terms"] = baggage_terms(storage, baggage or {})
+        facts["keys"] = [storage.masker.label(path, {}) for path in baggage or {}]
+
+    def still_there(session: Session) -> bool:
+        if task and log.state.index.task(session, task.uuid) is None:
+            raise InvalidInputError(f"task {task.name} was erased before the hold could be placed")
+        return True
+
+    await log.writer.append(Draft([new_event(POLICIES, Noted("hold", facts))], decide=still_there))
+    return await _hold(log, facts["id"])
+
+
+async def release_hold(log: Log, identifier: str) -> Hold:
+    if (await _hold(log, identifier)).released_at is None:
+        await log.writer.append(Draft([new_event(POLICIES, Noted("release", {"id": identifier}))]))
+    return await _hold(log, identifier)
+
+
+async def set_retention(log: Log, seconds: int | None) -> None:
+    await log.writer.append(Draft([new_event(POLICIES, Noted("retention", {"seconds": seconds}))]))
+
+
+async def _hold(log: Log, identifier: str) -> Hold:
+    for hold in await list_holds(log, released=True):
+        if hold.id == identifier:
+            return hold
+    raise InvalidInputError(f"there is no hold {identifier!r}; `nodeledger hold` lists them")

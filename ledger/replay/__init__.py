@@ -1,0 +1,1 @@
+"""Runs: recording each call durably, and answering calls from the record when a run is resumed."""

@@ -1,0 +1,227 @@
+"""`ledger.run`."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Collection, Mapping
+from contextvars import Context
+from typing import Any, Generic, TypeVar, cast, get_args
+
+from opentelemetry import baggage as otel_baggage
+from opentelemetry import context
+
+from ledger.api.blocking import TraceSystem
+from ledger.api.ledger import Ledger
+from ledger.api.trace import Trace
+from ledger.bridge import run_blocking
+from ledger.errors import InvalidInputError, ReplayError, TraceNotInitializedError
+from ledger.files.paths import parse_path
+from ledger.recording.call import Scope, active
+from ledger.recording.pools import carry_context
+from ledger.recording.propagation import own_baggage
+from ledger.recording.queue import queue
+from ledger.recording.settings import settings
+from ledger.recording.steps import in_thread
+from ledger.replay.attempt import RunAttempt, running_tasks
+from ledger.replay.directory import RunDirectory
+from ledger.replay.journal import Journal, JournalEntry
+from ledger.replay.lost_step import LostStep
+from ledger.replay.matching import Divergence, OnMismatch, OnPending, ReplayOptions
+from ledger.replay.records import RecordedCalls
+from ledger.tasks.change import MAX_NAME
+from ledger.tasks.lookup import task_named
+from ledger.tasks.tree import Node, NodeRef, TaskTree
+
+T = TypeVar("T", Trace, TraceSystem)
+
+
+class Run(Generic[T]):
+    """A run that has been entered."""
+
+    def __init__(self, durable: RunAttempt, trace: T) -> None:
+        self._durable = durable
+        self.task_id = durable.name
+        self.trace: T = trace
+        """The task. Its methods block under `with`, and are async under `async with`."""
+
+    @property
+    def head(self) -> str:
+        """The label of the node that the run has got to, or at which it ended."""
+        durable, replay = self._durable, self._durable.replay
+        if replay and replay.outstanding and not replay.is_live and not durable.closed:
+            return replay.reached.label
+        last = durable.journal.last
+        return last[1] if last and last[0] == durable.head else run_blocking(durable.task.node(durable.head)).label
+
+    @property
+    def replayed(self) -> int:
+        """How many calls the record has answered."""
+        return self._durable.replay.count if self._durable.replay else 0
+
+    @property
+    def divergence(self) -> Divergence | None:
+        """Where the program first left its record, if it did."""
+        replay = self._durable.replay
+        return replay.divergences[0] if replay and replay.divergences else None
+
+
+class RunContext:
+    def __init__(
+        self,
+        task_id: str,
+        workspace: str | os.PathLike[str] | None,
+        keep: Collection[bytes],
+        start: NodeRef | None,
+        policy: ReplayOptions | None,
+        agent: str | None,
+        baggage: Mapping[str, Any],
+        task_input: Any,
+    ) -> None:
+        self._task_id, self._workspace, self._start, self._policy = task_id, workspace, start, policy
+        self._agent, self._baggage, self._task_input = agent, baggage, task_input
+        self._keep = keep
+        self._durable: RunAttempt | None = None
+
+    def __enter__(self) -> Run[TraceSystem]:
+        led, trace = Context().run(self._open, self._all_baggage())
+        return Run(self._activate(), TraceSystem.of(trace, led))
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._deactivate()
+        Context().run(self._close, error)
+
+    async def __aenter__(self) -> Run[Trace]:
+        baggage = self._all_baggage()
+        opening = asyncio.ensure_future(in_thread(lambda: self._open(baggage)))
+        try:
+            _, trace = await asyncio.shield(opening)
+        except asyncio.CancelledError:
+            opening.add_done_callback(lambda _: self._release())
+            raise
+        return Run(self._activate(), trace)
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._deactivate()
+        await in_thread(lambda: self._close(error))
+
+    def _all_baggage(self) -> dict[str, Any]:
+        if self._durable is not None:
+            raise InvalidInputError("this run is already open; call ledger.run() again for another")
+        return {**own_baggage(otel_baggage.get_all()), **self._baggage}
+
+    def _open(self, baggage: Mapping[str, Any]) -> tuple[Ledger, Trace]:
+        chosen, policy = settings(), self._policy
+        led = chosen.ledger()
+        if self._start is not None or (policy and policy.strict):
+            self._require_task(led)
+        trace = run_blocking(led.trace(self._task_id, self._task_input, agent=self._agent, baggage=baggage))
+        task = trace.task
+        task.storage.require_secret()
+        # A new run with no files needs nothing from the tree, however large that is.
+        needs_tree = policy is not None or self._start is not None or self._workspace is not None
+        tree = run_blocking(task.tree()) if needs_tree else None
+        node = tree and (tree.current if self._start is None else tree.find(self._start))
+        files = None if self._workspace is None else RunDirectory(task, self._workspace)
+        journal = Journal(task, files)
+        durable = self._durable = RunAttempt(chosen, task, self._task_id, journal, files)
+        task.has_written = True  # From now on the head is this run's own.
+        try:
+            if tree and node:
+                self._begin_at(node, tree, durable)
+        except BaseException:
+            self._release()
+            raise
+        return led, trace
+
+    def _begin_at(self, node: Node, tree: TaskTree, durable: RunAttempt) -> None:
+        policy, files = self._policy, durable.files
+        durable.journal.continue_from(node)
+        durable.moves_current = node is not tree.current
+        resumes = policy is not None and node is tree.current
+        durable.lost_step = LostStep() if resumes else None
+        records = RecordedCalls(tree, node) if policy else None
+        if policy and records and (records.by_slot or policy.strict):
+            start = durable.resume(records, policy).reached
+            if files and policy.strict:
+                files.restore(start)
+            elif files:
+                files.enter(tree, start, self._keep, resumes=resumes)
+        elif files:
+            is_first = len(tree.nodes) == 1 and not node.snapshot
+            rewinds = node.snapshot and (policy or self._start is not None or files.is_unused())
+            files.enter(tree, node if rewinds else None, self._keep, resumes=resumes)
+            files.stop_following()
+            edits = durable.edits(None, in_session=False)
+            durable.journal.post(JournalEntry(wants_files=True, edits=edits, is_first=is_first))()
+
+    def _require_task(self, led: Ledger) -> None:
+        if run_blocking(led.log.read(lambda session: task_named(led.storage, session, self._task_id))) is None:
+            if self._start is None:
+                raise ReplayError(f"there is no task {self._task_id!r} to replay")
+            raise TraceNotInitializedError(f"there is no task {self._task_id!r}; `nodeledger tasks` lists them")
+
+    def _activate(self) -> RunAttempt:
+        durable, outer = cast(RunAttempt, self._durable), active.get()
+        durable.thread, durable.earlier_tasks = threading.get_ident(), running_tasks()
+        scope = Scope(durable, outer.node if outer else None)
+        scope.agent = self._agent
+        self._outer, self._telemetry = outer, context.get_current()
+        active.set(scope)
+        for name, value in self._baggage.items():
+            context.attach(otel_baggage.set_baggage(name, value))
+        return durable
+
+    def _deactivate(self) -> None:
+        active.set(self._outer)
+        if self._baggage:
+            context.attach(self._telemetry)
+
+    def _close(self, error: BaseException | None) -> None:
+        try:
+            if self._durable and self._durable.pid == queue.pid:
+                self._durable.close(error)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        if self._durable and self._durable.files:
+            self._durable.files.release()
+        self._durable = None
+
+
+def run(
+    task_id: str,
+    *,
+    workspace: str | os.PathLike[str] | None = None,
+    keep: Collection[str | os.PathLike[str]] = (),
+    resume: bool | NodeRef = False,
+    at: NodeRef | None = None,
+    strict: bool = False,
+    on_pending: OnPending = "raise",
+    on_mismatch: OnMismatch = "raise",
+    agent: str | None = None,
+    baggage: Mapping[str, Any] | None = None,
+    task_input: Any = None,
+) -> RunContext:
+    """Record the skills called in a `with` or `async with` block to one task, each durable before it returns.
+
+    `resume` replays the record up to the current node, or to a given one, and then runs live; with `strict`,
+    nothing runs live. `at` forks from a node and replays nothing. The files of `workspace` are snapshotted around
+    each call, and follow the record during a replay. After a kill, files there that no snapshot has are set aside
+    while the interrupted step is done again, except those that `keep` names.
+    """
+    for name, value, allowed in (("on_pending", on_pending, OnPending), ("on_mismatch", on_mismatch, OnMismatch)):
+        if value not in get_args(allowed):
+            raise InvalidInputError(f"{name} is {' or '.join(map(repr, get_args(allowed)))}, not {value!r}")
+    if at is not None and (resume or strict):
+        raise InvalidInputError("at= replays nothing; to replay up to a node, pass it as resume=")
+    if agent is not None and not (isinstance(agent, str) and len(agent) <= MAX_NAME):
+        raise InvalidInputError(f"an agent is a name of at most {MAX_NAME} characters, not {agent!r:.80}")
+    if baggage is not None and not isinstance(baggage, Mapping):
+        raise InvalidInputError(f"baggage must be a mapping, not {type(baggage).__name__}")
+    if isinstance(keep, str | os.PathLike):
+        raise InvalidInputError(f"keep takes a list of paths in the workspace, such as [{os.fspath(keep)!r}]")
+    carry_context()
+    policy = ReplayOptions(strict, on_pending, on_mismatch) if resume or strict else None
+    start = at if isinstance(resume, bool) or not resume else resume
+    return RunContext(task_id, workspace, list(map(parse_path, keep)), start, policy, agent, baggage or {}, task_input)

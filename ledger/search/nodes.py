@@ -1,0 +1,170 @@
+"""Finding tasks and nodes in the index. Texts in a query must already be masked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from blobstore.blob import index_key
+from blobstore.sql import Session
+from ledger.log.events import Kind, Status
+from ledger.log.ids import format_id, label_of
+from ledger.log.index import UNINDEXED, NodeRow, TaskRow
+from ledger.times import moment
+
+_ALL = 2**62
+
+
+class Condition(NamedTuple):
+    """SQL over `t`, a row of `tasks`, and in a search of nodes also over `n`, a row of `nodes`."""
+
+    sql: str
+    parameters: Sequence[Any] = ()
+
+
+def all_of(conditions: Sequence[Condition]) -> Condition:
+    where = " AND ".join(f"({condition.sql})" for condition in conditions)
+    return Condition(where, [parameter for condition in conditions for parameter in condition.parameters])
+
+
+@dataclass(frozen=True)
+class TaskSummary:
+    task_id: str
+    id: str
+    agent: str | None
+    nodes: int
+    """Without the root."""
+    current_node: str
+    tokens: int
+    faults: int
+    """Nodes whose status is failed, timeout or conflict."""
+    created_at: datetime
+    updated_at: datetime
+    cursor: int
+
+    @classmethod
+    def of(cls, row: TaskRow) -> "TaskSummary":
+        times = moment(row.created), moment(row.updated)
+        counts = row.nodes, label_of(row.current_number), row.tokens, row.faults
+        return cls(row.name or "", format_id(row.uuid), row.agent, *counts, *times, row.id)
+
+
+@dataclass(frozen=True)
+class NodeSummary:
+    id: str
+    task_id: str
+    node_id: str | None
+    """None for a call that has not finished."""
+    parent_id: str | None
+    name: str
+    kind: Kind
+    status: Status
+    agent: str | None
+    version: str | None
+    caller: str | None
+    started_at: datetime
+    duration_ms: float | None
+    tokens: int
+    cursor: int
+    excerpt: str | None = None
+    """In a search for text, the match and what surrounds it."""
+
+    @property
+    def reference(self) -> str:
+        return f"{self.task_id}:{self.node_id}" if self.node_id else self.id
+
+    @classmethod
+    def of(cls, row: NodeRow, task_name: str) -> "NodeSummary":
+        return cls(
+            format_id(row.id),
+            task_name,
+            None if row.number is None else label_of(row.number),
+            None if row.parent is None else label_of(row.parent),
+            row.name,
+            row.kind,  # type: ignore[arg-type]
+            row.status,  # type: ignore[arg-type]
+            row.agent,
+            row.version,
+            format_id(row.caller) if row.caller else None,
+            moment(row.started),
+            None if row.duration is None else row.duration / 1000,
+            row.tokens,
+            row.seq,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeQuery:
+    task: int | None = None
+    name: str | None = None
+    kind: str | None = None
+    status: str | None = None
+    agent: str | None = None
+    version: str | None = None
+    fingerprint: bytes | None = None
+    since: int | None = None
+    until: int | None = None
+    terms: Sequence[int] = ()
+    conditions: Sequence[Condition] = ()
+    roots: bool = False
+    among: Sequence[int] = ()
+    """A few hundred keys of nodes, to which the search is confined."""
+
+
+def _select(session: Session, head: str, conditions: list[Condition], order: str, limit: int) -> list[Any]:
+    where, parameters = all_of(conditions)
+    return session.execute(f"{head} WHERE {where} ORDER BY {order} LIMIT ?", [*parameters, limit or _ALL])[::-1]
+
+
+def find_tasks(
+    session: Session, conditions: Sequence[Condition] = (), *, limit: int = 0, before: int | None = None
+) -> list[TaskRow]:
+    """Return the last `limit` matches, oldest first. A task that a forced restart replaced is left out."""
+    wanted = [Condition("t.name IS NOT NULL AND t.replaced = 0"), *conditions]
+    wanted += [Condition("t.id < ?", [before])] * (before is not None)
+    return [TaskRow.stored(row) for row in _select(session, "SELECT t.* FROM tasks t", wanted, "t.id DESC", limit)]
+
+
+def name_starts_with(prefix: str) -> Condition:
+    return Condition("t.name >= ? AND t.name < ?", [prefix, f"{prefix}\U0010ffff"])
+
+
+def find_nodes(session: Session, query: NodeQuery, *, limit: int = 0, before: int | None = None) -> list[NodeSummary]:
+    """Return the last `limit` matches, oldest first. Pass the first one's `cursor` as `before` for the page before."""
+    conditions = [Condition("t.id = n.task"), *query.conditions]
+    if not query.roots:
+        conditions.append(Condition("n.number IS NULL OR n.number != 0"))
+    for column in ("name", "kind", "status", "agent", "version"):
+        if (value := getattr(query, column)) is not None:
+            # A partial index is used only by a query that repeats its condition.
+            rare = UNINDEXED.get(column, value) != value
+            conditions.append(
+                Condition(f"n.{column} = ?" + f" AND n.{column} != '{UNINDEXED.get(column)}'" * rare, [value])
+            )
+    if query.fingerprint is not None:
+        conditions.append(Condition("n.input_key = ? OR n.output_key = ?", [index_key(query.fingerprint)] * 2))
+    conditions += [Condition("n.started >= ?", [query.since])] * (query.since is not None)
+    conditions += [Condition("n.started < ?", [query.until])] * (query.until is not None)
+
+    # The first list leads the join, so that a page costs its own length and not the number of matches.
+    lists = [("task_events", "task", query.task)] * (query.task is not None) + [
+        ("terms", "term", t) for t in query.terms
+    ]
+    source, order = "nodes n", ["n.seq"]
+    if query.among:
+        conditions.append(Condition(f"n.seq IN ({', '.join('?' * len(query.among))})", query.among))
+    elif lists:
+        table, column, key = lists.pop(0)
+        source, order = f"{table} lead CROSS JOIN nodes n", ["lead.seq"]
+        conditions.append(Condition(f"lead.{column} = ? AND n.seq = lead.seq", [key]))
+    elif query.since is not None or query.until is not None:
+        order = ["n.started", "n.seq"]
+    for table, column, key in lists:
+        conditions.append(Condition(f"EXISTS (SELECT 1 FROM {table} x WHERE x.{column} = ? AND x.seq = n.seq)", [key]))
+    if before is not None and len(order) == 1:
+        conditions.append(Condition(f"{order[0]} < ?", [before]))
+    elif before is not None:
+        conditions.append(Condition("(n.started, n.seq) < (SELECT started, seq FROM nodes WHERE seq = ?)", [before]))
+    head = f"SELECT t.name, n.* FROM {source} CROSS JOIN tasks t"
+    rows = _select(session, head, conditions, ", ".join(f"{column} DESC" for column in order), limit)
+    return [NodeSummary.of(NodeRow.stored(row[1:]), row[0]) for row in rows]

@@ -1,0 +1,58 @@
+"""Which events speak for a node's current input and output."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from blobstore import Digest
+from blobstore.blob import index_key
+from blobstore.sql import Session
+from ledger.log import Log, Logged
+from ledger.log.events import CallEvent, CallStarted, Event, NodeUpdated, TaskStarted
+from ledger.log.ids import NodeId, TaskId
+from ledger.log.index import NodeRow
+
+
+class Subject(NamedTuple):
+    seq: int
+    task: TaskId
+    node: NodeId
+    row: int
+    """The node's key in the index."""
+    values: dict[str, Digest]
+    """By role."""
+
+
+def _node_of(event: Event) -> NodeId | None:
+    body = event.body
+    if isinstance(body, CallEvent) or (isinstance(body, NodeUpdated) and "output" in event.blobs):
+        return body.id
+    return body.root if isinstance(body, TaskStarted) else None
+
+
+def _is_current(event: Event, row: NodeRow) -> bool:
+    if type(event.body) is CallStarted:
+        return row.number is None
+    output = event.fingerprint("output")
+    return row.output_key == (index_key(output) if output else None)
+
+
+def values_of(log: Log, session: Session, events: Sequence[Logged]) -> dict[int, dict[str, Digest]]:
+    """Inside `Log.read`, return by log index the input and output that each event left its node with."""
+    updated = {event.body.id for _, event in events if type(event.body) is NodeUpdated and _node_of(event)}
+    first = sorted(row.seq for row in log.state.index.nodes_among(session, updated).values())
+    first_blobs = {_node_of(event): event.blobs for _, event in log.events_at(session, first)}
+    values: dict[int, dict[str, Digest]] = {}
+    for seq, event in events:
+        if node := _node_of(event):
+            blobs = first_blobs.get(node, {}) | event.blobs if type(event.body) is NodeUpdated else event.blobs
+            values[seq] = {role: blobs[role] for role in ("input", "output") if role in blobs}
+    return values
+
+
+def subjects_of(log: Log, session: Session, events: Sequence[Logged]) -> list[Subject]:
+    """Inside `Log.read`, keep the events that no later one has superseded."""
+    about = [(logged, node) for logged in events if (node := _node_of(logged.event))]
+    rows = log.state.index.nodes_among(session, {node for _, node in about})
+    current = [(logged, row) for logged, node in about if (row := rows.get(node)) and _is_current(logged.event, row)]
+    values = values_of(log, session, [logged for logged, _ in current])
+    return [Subject(seq, event.task, row.id, row.seq, values[seq]) for (seq, event), row in current]

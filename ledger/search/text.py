@@ -1,0 +1,73 @@
+"""Searching the text of inputs and outputs."""
+
+import re
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from blobstore import Digest
+from ledger.errors import InvalidInputError, LimitError
+from ledger.search.candidates import Candidates, examine
+from ledger.search.nodes import NodeQuery, NodeSummary
+from ledger.search.words import Phrase, Text, clean_cut, query_terms
+from ledger.store.storage import Storage
+from ledger.values.masking import TOKEN_PATTERN
+
+MAX_QUERY = 10_000
+_MAX_PHRASES = 64
+_LARGE = 16 * 1024
+_OVERLAP = 8 * MAX_QUERY
+_PHRASES = re.compile(r'(?<!\S)"([^"]+)"(?!\S)|(\S+)')
+# Its id alone finds a token, whichever rule named its kind.
+_TOKEN = re.compile(TOKEN_PATTERN)
+
+
+def _phrases(storage: Storage, text: str, *, anywhere: bool) -> list[Phrase]:
+    if not isinstance(text, str) or not text.strip():
+        raise InvalidInputError(f"the text to search for cannot be {text!r}")
+    if len(text) > MAX_QUERY:
+        raise LimitError(f"a search has at most {MAX_QUERY} characters; to find a whole value, use `locate`")
+    masked = text if _TOKEN.search(text) else storage.masker.text(text, {})
+    found = dict.fromkeys(filter(str.strip, (quoted or word for quoted, word in _PHRASES.findall(masked))))
+    if len(found) > _MAX_PHRASES:
+        raise LimitError(f"a search has at most {_MAX_PHRASES} words; put a longer passage in double quotes")
+    return [Phrase(token[2] if (token := _TOKEN.fullmatch(each)) else each, anywhere=anywhere) for each in found]
+
+
+async def search_text(
+    storage: Storage, text: str, query: NodeQuery, *, limit: int, before: int | None, scan: bool
+) -> list[NodeSummary]:
+    """Return the last `limit` nodes whose input and output have every phrase between them, oldest first."""
+    phrases = _phrases(storage, text, anywhere=scan)
+    terms = [] if scan else [term for phrase in phrases for term in query_terms(phrase.text, open_ended=True)]
+
+    def excerpts(stored: bytes) -> dict[Phrase, str]:
+        if len(stored) > _LARGE:
+            lowered = stored.lower()
+            near = {each: found for each in phrases if (found := each.excerpt(Text(each.likely_part(stored, lowered))))}
+            if len(near) == len(phrases):
+                return near
+        content = Text(stored)
+        return {phrase: excerpt for phrase in phrases if (excerpt := phrase.excerpt(content))}
+
+    async def windows(digest: Digest) -> AsyncIterator[bytes]:
+        held = b""
+        async for part in storage.blobs.stream(digest):
+            yield (held := held + part)
+            held = held[-2 * _OVERLAP :]
+            held = held[clean_cut(held, _OVERLAP, forwards=False) :]
+
+    hits: list[NodeSummary] = []
+    async for page in Candidates(storage.log, terms, query, before=before).nodes():
+        verdicts = await examine(storage.log, [subject for subject, _ in page], excerpts, windows)
+        for subject, summary in page:
+            found = {
+                phrase: f"{role}: {excerpt}"
+                for role, digest in subject.values.items()
+                for verdict in verdicts[digest]
+                for phrase, excerpt in verdict.items()
+            }
+            if len(found) == len(phrases):
+                hits.append(replace(summary, excerpt=found[phrases[0]]))
+                if len(hits) == limit:
+                    return hits[::-1]
+    return hits[::-1]

@@ -1,0 +1,135 @@
+"""Adding a node on behalf of a token: inside its scope, under its identity, and once for each idempotency key."""
+
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+from weakref import WeakValueDictionary
+
+import anyio
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from blobstore.sql import Session
+from ledger.api.tokens import Token
+from ledger.api.trace import Trace
+from ledger.errors import ForbiddenError, KeyReusedError, LimitError, TraceNotInitializedError
+from ledger.files.contents import mask_files
+from ledger.log.events import Event, Kind, NodeAdded, Status
+from ledger.log.ids import NodeId, derived_node_id, format_id, label_of, new_node_id
+from ledger.log.index import TaskRow
+from ledger.server.access.lookup import Handles
+from ledger.store.storage import Storage
+from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.lookup import open_task, task_named
+from ledger.tasks.task import Task
+from ledger.tasks.views import name_of
+from ledger.values import encode
+from ledger.values.encoding import MAX_NESTING
+
+
+class NewNode(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The task to add to, and the arguments of `Trace.add_node`. `task_input` is kept only if the task is new."""
+
+    task: str
+    action: dict[str, Any]
+    result: Any = None
+    metrics: dict[str, Any] | None = None
+    state_snapshot: Any = None
+    files: dict[str, str | None] | None = None
+    parent: str | None = None
+    kind: Kind = "step"
+    status: Status | None = None
+    error: Any = None
+    agent: str | None = None
+    version: str | None = None
+    context: dict[str, Any] | None = None
+    baggage: dict[str, Any] | None = None
+    uses: list[UUID] = []
+    task_input: Any = None
+
+
+@dataclass(frozen=True)
+class Receipt:
+    id: str
+    task_id: str
+    node_id: str
+    added: bool
+    """False if an earlier request with the same idempotency key added the node."""
+
+
+class Appender:
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._handles = storage, Handles(storage)
+        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+
+    async def append(self, token: Token, new: NewNode, key: str | None) -> Receipt:
+        """Return once the node is durable. Requests for one task take turns, so they chain and do not fork it."""
+        token.require("writer")
+        _check_nesting(new)
+        agent = token.stamp(new.agent)
+        async with self._turns.setdefault(new.task, anyio.Lock(fast_acquire=True)):
+            row, identifier, earlier = await self._storage.log.read(
+                lambda session: self._find(session, new, agent, key)
+            )
+            if row is None:
+                await self._create(token, new, agent)
+                row, identifier, earlier = await self._storage.log.read(
+                    lambda session: self._find(session, new, agent, key)
+                )
+            if row is None or row.name is None or row.current is None or not token.scope.covers(row.name, row.agent):
+                raise _outside(token)
+            if earlier and isinstance(earlier.body, NodeAdded):
+                self._check_same(earlier, new)
+                return Receipt(format_id(identifier), row.name, label_of(earlier.body.number), added=False)
+            task = self._handles.of(row)
+            task.head = row.current
+            parts = asdict(replace(new, agent=agent))
+            del parts["task"], parts["task_input"]
+            label = await Trace(task).add_node(**parts, id=format_id(identifier))
+            return Receipt(format_id(identifier), row.name, label, added=True)
+
+    def _find(
+        self, session: Session, new: NewNode, agent: str | None, key: str | None
+    ) -> tuple[TaskRow | None, NodeId, Event | None]:
+        """Return the task, the id that the node is to have, and the event that added it if there is one."""
+        log, row = self._storage.log, task_named(self._storage, session, new.task)
+        if row is None or key is None:
+            return row, new_node_id(), None
+        # The agent is part of the key, so that two writers who both count from 1 do not drop each other's nodes.
+        hashed = self._storage.require_secret().keyed_hash(b"append " + repr((agent, key)).encode())
+        identifier = derived_node_id(row.uuid, hashed, row.created)
+        known = log.state.index.node(session, identifier)
+        return row, identifier, log.events_at(session, [known.seq])[0].event if known else None
+
+    async def _create(self, token: Token, new: NewNode, agent: str | None) -> None:
+        if not token.scope.covers(self._storage.masker.label(new.task, {}), agent):
+            raise _outside(token)
+        if new.parent not in (None, "root"):
+            raise TraceNotInitializedError(
+                f"there is no task {new.task[:600]!r}, so it has no node {new.parent[:80]!r}"
+            )
+        # What `add_node` would refuse, now, so that a refused request leaves no empty task behind.
+        trial = Change(Task.new(self._storage))
+        trial.add_node(NodeSpec(name=name_of(new.action), version=new.version))
+        mask_files(trial, new.files or {})
+        await open_task(self._storage, new.task, reveal=False, task_input=new.task_input, agent=agent)
+
+    def _check_same(self, earlier: Event, new: NewNode) -> None:
+        masker = self._storage.masker
+        given = [None if value is None else encode(value, masker, {}).fingerprint for value in (new.action, new.result)]
+        if given != [earlier.fingerprint("input"), earlier.fingerprint("output")]:
+            raise KeyReusedError("this idempotency key already added a node with another action or result")
+
+
+def _check_nesting(new: NewNode) -> None:
+    """Encoding cuts a value off where it is too deep. A client can send it again, so here it is refused instead."""
+    level: list[Any] = [asdict(new)]
+    for _ in range(MAX_NESTING + 1):
+        inner = (item for each in level for item in (each.values() if type(each) is dict else each))
+        if not (level := [item for item in inner if type(item) in (dict, list)]):
+            return
+    raise LimitError(f"a value is nested over {MAX_NESTING} levels deep")
+
+
+def _outside(token: Token) -> ForbiddenError:
+    return ForbiddenError(f"this task is outside the token's scope, which is {token.scope}")

@@ -1,0 +1,147 @@
+"""A task's calls as they nest and add up, worked out once for each state of its tree."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from blobstore import Digest
+from ledger.lineage.graph import LoadedTask
+from ledger.log.ids import NodeId, parse_id
+from ledger.log.index import FAULTY
+from ledger.tasks.task import Task, Values
+from ledger.tasks.tree import Node, TaskTree, callers_of
+
+_MODEL_REACH = 200
+
+
+class Nested(NamedTuple):
+    node: Node
+    depth: int
+
+
+class Totals(NamedTuple):
+    started: int
+    ended: int
+    tokens: int
+    model_calls: int
+    faults: list[Node]
+
+
+class ModelCall(NamedTuple):
+    node: Node
+    context: Mapping[str, Any]
+    encloses: bool
+    """It is the node itself or a call around it. Otherwise it is only the last one before it on its branch."""
+
+
+class NodeInTask(NamedTuple):
+    """A node, finished or not, in its task."""
+
+    task: Task
+    tree: TaskTree
+    calls: "Calls"
+    node: Node
+
+    @property
+    def finished(self) -> bool:
+        return self.calls.is_finished(self.node)
+
+    @property
+    def label(self) -> str:
+        return self.node.label if self.finished else "unfinished"
+
+
+class Calls:
+    def __init__(self, task: Task, tree: TaskTree) -> None:
+        self.last = tree.last
+        self.by_id = LoadedTask(task, tree).by_id
+        """Unfinished calls too."""
+        self.unfinished = [self.by_id[identifier] for identifier in tree.pending]
+        self._unfinished = set(self.unfinished)
+
+    @classmethod
+    def of(cls, task: Task, tree: TaskTree) -> "Calls":
+        known = _KEPT.get(tree)
+        if known is None or known.last is not tree.last:
+            known = _KEPT[tree] = cls(task, tree)
+        return known
+
+    def find(self, tree: TaskTree, reference: str) -> Node:
+        """As `TaskTree.find`, but a UUID may also be that of an unfinished call."""
+        return self.by_id.get(NodeId(parse_id(reference) or b"")) or tree.find(reference)
+
+    def is_finished(self, node: Node) -> bool:
+        return node not in self._unfinished
+
+    @cached_property
+    def totals(self) -> Totals:
+        root, *nodes = self.by_id.values()
+        return Totals(
+            min((node.started for node in nodes), default=root.started),
+            max((node.ended for node in nodes), default=root.started),
+            sum(node.tokens for node in nodes),
+            sum(node.call.kind == "model" for node in nodes),
+            [node for node in nodes if node.status in FAULTY],
+        )
+
+    @cached_property
+    def nested(self) -> list[Nested]:
+        """Every call but the root, each after its caller, and siblings in the order in which they started."""
+        nodes = sorted(islice(self.by_id.values(), 1, None), key=lambda node: node.started)
+        inside: dict[NodeId | None, list[Node]] = {}
+        for node in nodes:
+            inside.setdefault(node.call.caller if node.call.caller in self.by_id else None, []).append(node)
+        placed: dict[Node, Nested] = {}
+        # Imported spans can call each other in a loop, which no outermost call leads to.
+        for top in [*inside.get(None, ()), *nodes]:
+            waiting = [Nested(top, 0)]
+            while waiting:
+                node, depth = row = waiting.pop()
+                if node not in placed:
+                    placed[node] = row
+                    waiting += [Nested(callee, depth + 1) for callee in reversed(inside.get(node.id, ()))]
+        return list(placed.values())
+
+    @cached_property
+    def places(self) -> dict[Node, int]:
+        """Where each call is in `nested`."""
+        return {row.node: place for place, row in enumerate(self.nested)}
+
+    def around(self, node: Node) -> list[Node]:
+        """Return the node and the calls of its task that enclose it, innermost first."""
+        return [node, *callers_of(node, self.by_id)]
+
+
+_KEPT: WeakKeyDictionary[TaskTree, Calls] = WeakKeyDictionary()
+
+
+def ancestry(node: Node) -> Iterator[Node]:
+    """Yield the node, its parent, and so on up to the root."""
+    yield node
+    while node.parent is not None:
+        yield (node := node.parent)
+
+
+async def values_up_to(task: Task, digests: Iterable[Digest | None], size: int) -> tuple[Values, dict[Digest, int]]:
+    """Read the values that take at most `size` bytes. Also return the sizes of the others, which are not read."""
+    sizes = await task.storage.blobs.sizes(filter(None, digests))
+    small = await task.values(digest for digest in sizes if sizes[digest] <= size)
+    return small, {digest: sizes[digest] for digest in sizes if sizes[digest] > size}
+
+
+async def model_behind(task: Task, calls: Calls, node: Node) -> ModelCall | None:
+    """Find the call whose model and prompt led to a node."""
+    around = calls.around(node)
+    # A call joins the tree when it ends, so the calls made inside it are among its ancestors.
+    models = (each for each in islice(ancestry(node), _MODEL_REACH) if each.call.kind == "model")
+    earlier = (each for each in models if each.started <= node.started)
+    candidates = [*around, *islice(earlier, int(node.call.kind in ("tool", "step", "model")))]
+    values = await task.values(each.blobs.get("context") for each in candidates)
+    for each in candidates:
+        context = values.get(each.blobs.get("context"))
+        context = context if isinstance(context, Mapping) else {}
+        if each.call.kind == "model" or context.get("model") or context.get("prompt"):
+            return ModelCall(each, context, each in around)
+    return None

@@ -1,0 +1,93 @@
+"""Facts that the audit site shows about tasks and nodes that the caller has already been allowed."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from blobstore import Digest
+from ledger.errors import IntegrityError
+from ledger.files.patch import file_changes, patch
+from ledger.files.tree import Trees
+from ledger.log import Log
+from ledger.log.events import decode_event
+from ledger.log.signed_notes import open_proof
+from ledger.search.nodes import TaskSummary
+from ledger.store.storage import Storage
+from ledger.tasks.tree import Node
+from ledger.values import unmask_bytes
+
+_PROVED_EVENTS = 16
+_KEPT_DURATIONS = 20_000
+_LARGEST_DIFFED = 2**20
+
+
+@dataclass(frozen=True)
+class ProofCheck:
+    checked: int
+    """How many of the node's events were checked: the one that added it, and the newest."""
+    problem: str | None = None
+
+
+async def check_proofs(log: Log, node: Node) -> ProofCheck:
+    """Prove that the node's events, as they were loaded, are in the log that the ledger's key signed."""
+    events = dict([node.added, *node.changes[-_PROVED_EVENTS:]])
+    keys = await log.read(lambda _: [declared.key for declared in log.state.keys])
+    for index, event in events.items():
+        try:
+            if decode_event(open_proof(await log.prove(index), keys)) != event:
+                return ProofCheck(len(events), f"event {index} is not the one that was signed")
+        except IntegrityError:
+            return ProofCheck(len(events), f"event {index} cannot be proved to be in the signed log")
+    return ProofCheck(len(events))
+
+
+class Durations:
+    """From the start of a task's first node to the end of its last. Each is kept until its task changes."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._kept: dict[TaskSummary, float | None] = {}
+
+    async def of(self, tasks: Sequence[TaskSummary]) -> dict[TaskSummary, float | None]:
+        """Return milliseconds, or None for a task with no nodes."""
+        found = {task: self._kept[task] for task in tasks if task in self._kept}
+        if wanted := {task.cursor: task for task in tasks if task not in found}:
+            sql = (
+                "SELECT e.task, MAX(n.started + COALESCE(n.duration, 0)) - MIN(n.started) "
+                "FROM task_events e CROSS JOIN nodes n WHERE n.seq = e.seq AND n.seq != e.task AND e.task IN (?) "
+                "GROUP BY e.task"
+            )
+            spans: dict[int, int] = dict(await self._log.query(lambda session: session.execute_in(sql, wanted)))
+            found |= {task: spans[key] / 1000 if key in spans else None for key, task in wanted.items()}
+            self._kept = self._kept | found if len(self._kept) < _KEPT_DURATIONS else dict(found)
+        return found
+
+
+class FilePatch(NamedTuple):
+    change: str
+    path: str
+    old_path: str
+    text: str | None
+    """Its section of a git patch. None for a file that is too large to show."""
+
+
+async def file_patches(
+    storage: Storage, old: Digest | None, new: Digest | None, start: int, count: int
+) -> tuple[list[FilePatch], int]:
+    """Return some of the masked changes between two snapshots, which may be of two tasks, and how many there are."""
+
+    async def as_stored(content: bytes) -> bytes:
+        return unmask_bytes(content, None)
+
+    async def name(path: bytes) -> str:
+        return os.fsdecode(await as_stored(path))
+
+    trees = Trees(storage.blobs)
+    changes = await file_changes(trees, old, new)
+    shown = changes[start : start + count]
+    small = [each for each in shown if all(side.size <= _LARGEST_DIFFED for side in (each.old, each.new) if side)]
+    texts = dict(zip(small, [section async for section in patch(trees, small, as_stored)], strict=True))
+    return [
+        FilePatch(each.kind, await name(each.new_path), await name(each.old_path), texts.get(each)) for each in shown
+    ], len(changes)

@@ -1,0 +1,126 @@
+"""Finding tasks, nodes and blobs inside a scope. What is outside it gets the same answer as what does not exist."""
+
+from collections import OrderedDict
+
+from blobstore import Digest
+from blobstore.sql import Session
+from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError
+from ledger.files.reach import reachable
+from ledger.log.ids import NodeId, TaskId, parse_id
+from ledger.log.index import TaskRow
+from ledger.search.nodes import Condition, find_tasks
+from ledger.server.access.scope import TaskScope
+from ledger.store.storage import Storage
+from ledger.tasks.lookup import task_named
+from ledger.tasks.task import Task
+from ledger.tasks.tree import Node
+
+SEARCHED_TASKS = 100
+"""How many of a scope's newest tasks are searched for a blob whose task is not named."""
+_FEW_TASKS, _FEW_EVENTS = 250, 20_000
+_KEPT_TASKS = 1024
+_KEPT_EVENTS = 50_000
+
+
+class Handles:
+    """Masked handles on the tasks used last, so that a request folds only the events that are new."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._kept: OrderedDict[TaskId, tuple[Task, int]] = OrderedDict()
+        self._events = 0
+
+    def of(self, row: TaskRow) -> Task:
+        kept = self._kept.pop(row.uuid, None)
+        task, events = kept or (Task.of(self.storage, row, reveal=False), 0)
+        self._events += row.events - events
+        while self._kept and (self._events > _KEPT_EVENTS or len(self._kept) >= _KEPT_TASKS):
+            self._events -= self._kept.popitem(last=False)[1][1]
+        self._kept[row.uuid] = task, row.events
+        return task
+
+
+class ScopedLookup:
+    def __init__(self, handles: Handles, scope: TaskScope) -> None:
+        self._handles, self._storage, self._scope = handles, handles.storage, scope
+
+    async def row(self, reference: str) -> TaskRow:
+        """Find a task by its id or UUID. A prefix will not do: it could come to mean another task."""
+
+        def find(session: Session) -> TaskRow | None:
+            # The UUID first, or a writer could stand in for a task by naming another after it.
+            uuid = parse_id(reference)
+            row = self._visible(self._storage.log.state.index.task(session, TaskId(uuid))) if uuid else None
+            return row or self._visible(task_named(self._storage, session, reference))
+
+        if row := await self._storage.log.read(find):
+            return row
+        raise TraceNotInitializedError(f"there is no task {reference[:600]!r}")
+
+    async def task(self, reference: str) -> Task:
+        return self._handles.of(await self.row(reference))
+
+    async def node(self, reference: str) -> tuple[Task, Node]:
+        """Find a node by its UUID, or as `TASK:LABEL`."""
+        task, label = await self.place(reference)
+        return task, await task.node(label)
+
+    async def place(self, reference: str) -> tuple[Task, str]:
+        """Return a node's task, and what the node is called there."""
+        if uuid := parse_id(reference):
+            return self._handles.of(await self._owner(NodeId(uuid), reference)), reference
+        name, separator, label = reference.rpartition(":")
+        if not separator:
+            raise InvalidInputError(f"a node is a UUID or TASK:ID, such as my_task:005, not {reference[:600]!r}")
+        return await self.task(name), label
+
+    async def node_conditions(self) -> list[Condition]:
+        """Return the scope for a search of nodes. A small one lists its events, or the search would read them all."""
+        within = self._scope.conditions()
+        if within:
+            rows = await self._storage.log.query(lambda session: find_tasks(session, within, limit=_FEW_TASKS + 1))
+            if len(rows) <= _FEW_TASKS and sum(row.events for row in rows) <= _FEW_EVENTS:
+                tasks = [row.id for row in rows] or [-1]
+                listed = f"SELECT e.seq FROM task_events e WHERE e.task IN ({', '.join('?' * len(tasks))})"
+                within.append(Condition(f"n.seq IN ({listed})", tasks))
+        return within
+
+    async def reaches(self, digest: Digest, task: str | None) -> bool:
+        """Say whether a task of the scope refers to the blob. Blobs are shared, so a digest alone has no owner."""
+        if task is not None:
+            rows = [await self.row(task)]
+        elif self._scope.is_everything:
+            return True
+        else:
+            within = self._scope.conditions()
+            rows = await self._storage.log.query(lambda session: find_tasks(session, within, limit=SEARCHED_TASKS))
+        folders: set[Digest] = set()
+        for row in reversed(rows):
+            if await self._refers_to(self._handles.of(row), digest, folders):
+                return True
+        return False
+
+    async def _refers_to(self, task: Task, digest: Digest, folders: set[Digest]) -> bool:
+        tree = await task.tree()
+        events = (*(logged for node in tree.nodes for logged in node.changes), *tree.pending.values(), *tree.notes)
+        if any(digest in event.blobs.values() for _, event in events):
+            return True
+        for root in dict.fromkeys(change.snapshot for change in reversed(tree.snapshots) if change.snapshot):
+            async for digests in reachable(self._storage.blobs, root, folders):
+                if digest in digests:
+                    return True
+        return False
+
+    async def _owner(self, node: NodeId, reference: str) -> TaskRow:
+        def find(session: Session) -> TaskRow | None:
+            index = self._storage.log.state.index
+            found = index.node(session, node)
+            row = index.task_numbered(session, found.task) if found else None
+            return self._visible(row and index.task(session, row.uuid))
+
+        if row := await self._storage.log.read(find):
+            return row
+        raise NodeNotFoundError(f"there is no node {reference}")
+
+    def _visible(self, row: TaskRow | None) -> TaskRow | None:
+        return row if row and row.name is not None and self._scope.covers(row.name, row.agent) else None

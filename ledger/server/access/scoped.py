@@ -1,0 +1,261 @@
+"""A masked ledger as one token may use it. The server and its site reach the ledger in no other way."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import IO, Any
+
+from blobstore import BlobNotFoundError, Digest
+from ledger.api.ledger import Ledger
+from ledger.api.tasks import check_limit, parse_digest
+from ledger.api.tokens import IssuedToken, Token, TokenBook
+from ledger.api.trace import Trace
+from ledger.errors import (
+    AdoptionRequiredError,
+    ForbiddenError,
+    MissingKeyError,
+    NotFoundError,
+    TraceNotInitializedError,
+)
+from ledger.formats.spans import Span, store_spans
+from ledger.formats.storing import Stored
+from ledger.lineage.results import Explanation, Lineage, NodeComparison
+from ledger.log.ids import format_id, parse_id
+from ledger.maintenance import ErasureRecord, Hold
+from ledger.search.nodes import (
+    Condition,
+    NodeSummary,
+    TaskSummary,
+    all_of,
+    find_tasks,
+    name_starts_with,
+)
+from ledger.server.access.appending import Appender, NewNode, Receipt
+from ledger.server.access.calls import Calls, NodeInTask
+from ledger.server.access.evidence import Durations, FilePatch, ProofCheck, check_proofs, file_patches
+from ledger.server.access.lookup import SEARCHED_TASKS, Handles, ScopedLookup
+from ledger.server.access.reveals import reveal
+from ledger.server.access.verification import Verification, Verifier, narrowed
+from ledger.tasks.models import TraceNode
+from ledger.tasks.task import Task
+from ledger.tasks.tree import Node
+from ledger.tasks.views import trace_nodes
+from ledger.times import When, parse_when
+from ledger.verify.report import VerifyReport
+
+
+@dataclass(frozen=True)
+class Counts:
+    tasks: int
+    nodes: int
+    tokens: int
+    faults: int
+
+
+class Gate:
+    """What all tokens share. It hands out the ledger only to one that has the role."""
+
+    def __init__(self, led: Ledger) -> None:
+        self._led = led.masked()
+        self.tokens = TokenBook(led.storage)
+        self._handles, self._appender, self._verifier = Handles(led.storage), Appender(led.storage), Verifier(led.log)
+        self._durations = Durations(led.log)
+
+    def view(self, token: Token) -> "ScopedView":
+        token.require("reader")
+        return ScopedView(self._led, token, self._handles, self._verifier, self._durations)
+
+    def writer(self, token: Token) -> "ScopedWriter":
+        token.require("writer")
+        return ScopedWriter(self._led, token, self._appender)
+
+    async def ping(self) -> None:
+        await self._led.checkpoint()
+
+    async def first_token(self) -> IssuedToken | None:
+        """Make an admin token if there has never been a token. A ledger that takes no writes lends a reader's."""
+        if not self._led.log.database.read_only:
+            try:
+                await self._led.log.check_writable()
+            except (MissingKeyError, AdoptionRequiredError):
+                pass
+            else:
+                return None if await self.tokens.all() else await self.tokens.create("first", "admin")
+        return self.tokens.lend("this-run", "reader")
+
+
+class ScopedView:
+    """Every method keeps to the token's scope. A task outside it is answered for as if it did not exist."""
+
+    def __init__(self, led: Ledger, token: Token, handles: Handles, verifier: Verifier, durations: Durations) -> None:
+        self.token = token
+        self._led, self._verifier, self._durations = led, verifier, durations
+        self._lookup, self._within = ScopedLookup(handles, token.scope), token.scope.conditions()
+        self._walk: dict[str, Any] = {"scope": self._within, "handles": handles.of}
+
+    async def tasks(
+        self,
+        prefix: str = "",
+        *,
+        agent: str | None = None,
+        failed: bool | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        limit: int = 50,
+        before: int | None = None,
+    ) -> list[TaskSummary]:
+        """List the last `limit` tasks, oldest first. The times are those at which they started."""
+        stored, wanted = self._led.storage.as_stored, list(self._within)
+        wanted += [name_starts_with(stored(prefix))] if prefix else []
+        wanted += [Condition("t.agent = ?", [stored(agent)])] if agent else []
+        wanted += [] if failed is None else [Condition("t.faults > 0" if failed else "t.faults = 0")]
+        wanted += [Condition("t.created >= ?", [parse_when(since)])] if since else []
+        wanted += [Condition("t.created < ?", [parse_when(until)])] if until else []
+        check_limit(limit)
+        rows = await self._led.log.query(lambda session: find_tasks(session, wanted, limit=limit, before=before))
+        return [TaskSummary.of(row) for row in rows]
+
+    async def durations(self, tasks: Sequence[TaskSummary]) -> dict[TaskSummary, float | None]:
+        """Return how many milliseconds each took, of tasks that this view listed."""
+        return await self._durations.of(tasks)
+
+    async def counts(self) -> Counts:
+        where = all_of([Condition("t.name IS NOT NULL AND t.replaced = 0"), *self._within])
+        sql = f"SELECT COUNT(*), SUM(t.nodes), SUM(t.tokens), SUM(t.faults) FROM tasks t WHERE {where.sql}"
+        (totals,) = await self._led.log.query(lambda session: session.execute(sql, where.parameters))
+        return Counts(*(int(total or 0) for total in totals))
+
+    async def task(self, reference: str) -> TaskSummary:
+        """Describe a task, given its whole id or its UUID."""
+        return TaskSummary.of(await self._lookup.row(reference))
+
+    async def trace(self, reference: str) -> Trace:
+        """Open a task for reading. The handle is masked, is shared with other requests, and reaches no other task."""
+        return Trace(await self._lookup.task(reference))
+
+    async def find_node(self, reference: str) -> tuple[Task, Node]:
+        """Find a node by its UUID or as `TASK:ID`. The handle is that of `trace`."""
+        return await self._lookup.node(reference)
+
+    async def subject(self, reference: str) -> NodeInTask:
+        """As `find_node`, but it also finds a call that has not finished."""
+        task, label = await self._lookup.place(reference)
+        calls = Calls.of(task, tree := await task.tree())
+        return NodeInTask(task, tree, calls, calls.find(tree, label))
+
+    async def file_patches(self, old: str | None, new: str, start: int, count: int) -> tuple[list[FilePatch], int]:
+        """Return `count` of the changes between two nodes' files, and how many there are. None has no files."""
+        before = (await self._lookup.node(old))[1].snapshot if old else None
+        return await file_patches(self._led.storage, before, (await self._lookup.node(new))[1].snapshot, start, count)
+
+    async def get_node(self, reference: str) -> TraceNode:
+        task, node = await self._lookup.node(reference)
+        return (await trace_nodes(task, await task.tree(), [node]))[0]
+
+    async def search(self, text: str | None = None, *, task: str | None = None, **options: Any) -> list[NodeSummary]:
+        """See `Ledger.search`."""
+        if task:
+            await self._lookup.row(task)  # Or a prefix would be tried, whose error names other tasks.
+        scope = self._within if task or text else await self._lookup.node_conditions()
+        return await self._led.search(text, task=task or None, scope=scope, **options)
+
+    async def lineage(self, node: str, *, down: bool = False, depth: int | None = None, limit: int = 200) -> Lineage:
+        """See `Ledger.lineage`. A node outside the scope is at most a UUID under `unavailable`."""
+        return await self._led.lineage(await self._uuid(node), down=down, depth=depth, limit=limit, **self._walk)
+
+    async def why(self, node: str, *, against: str | None = None, limit: int | None = None) -> Explanation:
+        good = await self._uuid(against) if against else None
+        return await self._led.why(await self._uuid(node), against=good, limit=limit, **self._walk)
+
+    async def compare(self, left: str, right: str) -> NodeComparison:
+        return await self._led.compare(await self._uuid(left), await self._uuid(right), **self._walk)
+
+    async def blob(self, digest: str, task: str | None = None) -> tuple[int, AsyncIterator[bytes]]:
+        """Return the size and the stored, masked bytes of a blob that `task`, or a task of the scope, refers to."""
+        wanted, blobs = Digest(parse_digest(digest)), self._led.storage.blobs
+        try:
+            if await self._lookup.reaches(wanted, task):
+                return await blobs.size(wanted), blobs.stream(wanted)
+        except BlobNotFoundError:
+            if self._within or task is not None:
+                raise  # An event refers to it, so this is damage.
+        hint = f" in the newest {SEARCHED_TASKS} tasks of the scope; name its task" * bool(self._within and not task)
+        raise NotFoundError(f"there is no blob {digest}{hint}")
+
+    async def prove(self, node: str) -> str:
+        return await self._led.log.prove((await self._lookup.node(node))[1].added.seq)
+
+    async def check_proofs(self, node: str) -> ProofCheck:
+        return await check_proofs(self._led.log, (await self.subject(node)).node)
+
+    async def bundle(self, task: str, destination: IO[bytes]) -> None:
+        """See `Ledger.bundle`."""
+        await self._led.bundle((await self.task(task)).id, destination, scope=self._within)
+
+    async def holds(self) -> list[Hold]:
+        """List the holds in force. With a scope, only those that name one of its tasks."""
+        holds = await self._led.holds()
+        if not self._within:
+            return holds
+        found = []
+        for hold in holds:
+            with suppress(TraceNotInitializedError):
+                found += [hold] if hold.task and await self._lookup.row(hold.task) else []
+        return found
+
+    async def erasures(self, *, limit: int = 50, before: int | None = None) -> list[ErasureRecord]:
+        if self._within:
+            raise ForbiddenError("an erased task is in no scope, so this needs a token with no scope")
+        return await self._led.erasures(limit=limit, before=before)
+
+    async def checkpoint(self) -> str:
+        return await self._led.checkpoint()
+
+    async def verifier_key(self) -> str:
+        return await self._led.verifier_key()
+
+    async def verify(self) -> VerifyReport:
+        return await narrowed(self._led.log, (await self._verifier.run()).report, self.token.scope)
+
+    async def last_verification(self) -> Verification | None:
+        """Return the last one that this server ran."""
+        last = self._verifier.last
+        return last and replace(last, report=await narrowed(self._led.log, last.report, self.token.scope))
+
+    async def log_size(self) -> int:
+        if self._within:
+            raise ForbiddenError("this counts every task, so it needs a token with no scope")
+        return await self._led.log.read(lambda _: self._led.log.state.size)
+
+    async def reveal(self, task: str, masked: str) -> str:
+        """For an admin, return the original of one masked value of a task, once that has been logged."""
+        return await reveal(self.token, await self._lookup.task(task), masked)
+
+    async def fork_question(self, node: str) -> str:
+        """For an admin, ask a question again. Return the new node's label."""
+        self.token.require("admin")
+        task, question = await self._lookup.node(node)
+        own_handle = Task(task.storage, task.id, task.name, question.id, reveal=False)
+        return await Trace(own_handle).fork_ask_user(format_id(question.id))
+
+    async def _uuid(self, node: str) -> str:
+        """Resolve a name here, where a prefix is never taken for a task."""
+        return node if parse_id(node) else format_id((await self._lookup.node(node))[1].id)
+
+
+class ScopedWriter:
+    """What it writes is inside the token's scope, and carries the token's agent."""
+
+    def __init__(self, led: Ledger, token: Token, appender: Appender) -> None:
+        self.token, self._led, self._appender = token, led, appender
+
+    async def append(self, new: NewNode, key: str | None = None) -> Receipt:
+        return await self._appender.append(self.token, new, key)
+
+    async def store_spans(self, spans: Sequence[Span]) -> Stored:
+        """Store the spans whose tasks are in the scope, and count the others as `refused`. If that is all, raise."""
+        token = self.token
+        stored = await store_spans(self._led.storage, spans, stamp=token.stamp, admit=token.scope.covers)
+        if stored.refused and not stored.tasks:
+            raise ForbiddenError(f"these spans are for tasks outside the token's scope, which is {token.scope}")
+        return stored

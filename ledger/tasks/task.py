@@ -1,0 +1,162 @@
+"""A handle on one task: its checked tree, its values, and where this writer is in it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from blobstore import Digest
+from blobstore.sql import Session
+from ledger.bridge import Turns
+from ledger.errors import IntegrityError, MissingKeyError, TraceNotInitializedError
+from ledger.log.ids import NodeId, TaskId, new_node_id, new_task_id
+from ledger.log.index import TaskRow
+from ledger.log.sequencing import Head
+from ledger.store.storage import Storage
+from ledger.tasks.tree import Node, NodeRef, TaskTree
+from ledger.values import ClassRegistry, Originals, decode, needs_originals, registered, unmask_text, unseal
+
+_PRIMING_NODES = 4
+
+
+class Values:
+    """Blobs that were read together. Each `get` decodes afresh, so callers never share a mutable value."""
+
+    def __init__(self, stored: dict[Digest, bytes], originals: Originals | None, *, exact: bool = True) -> None:
+        """Unless `exact`, a value whose originals were sealed with a lost key is given masked."""
+        self.stored, self.originals, self._exact = stored, originals, exact
+
+    def get(
+        self, digest: Digest | None, default: Any = None, *, classes: ClassRegistry = registered, strict: bool = False
+    ) -> Any:
+        if digest is None:
+            return default
+        try:
+            return decode(self.stored[digest], self.originals, classes=classes, strict=strict)
+        except MissingKeyError:
+            if self._exact or strict:
+                raise
+            return decode(self.stored[digest], None, classes=classes)
+
+    def text(self, label: str) -> str:
+        try:
+            return unmask_text(label, self.originals)
+        except MissingKeyError:
+            if self._exact:
+                raise
+            return unmask_text(label, None)
+
+
+class Task:
+    def __init__(self, storage: Storage, identifier: TaskId, name: str, head: NodeId, *, reveal: bool = True) -> None:
+        self.storage, self.id = storage, identifier
+        self.name = name
+        """As stored, and so masked."""
+        self.reveal = reveal
+        """Whether reads give the originals of masked text, where the secret is at hand."""
+        self.position = Head(head, head)
+        self.agent: str | None = None
+        """As stored. It goes on each node that names no agent of its own."""
+        self.baggage: Mapping[str, Any] = {}
+        """Given on resuming, too late for the root, so it goes on each node that `add_node` adds."""
+        self.ordering = Turns()
+        """Held from reading the tree to committing what depends on it."""
+        self.has_written = False
+        self.sealed_tokens: set[str] = set()
+        self.primed = False
+        self._tree: TaskTree | None = None
+        self._originals: Originals = {}
+        self._unsealed = 0
+
+    @classmethod
+    def of(cls, storage: Storage, row: TaskRow, *, reveal: bool = True) -> Self:
+        if row.name is None or row.current is None:
+            raise IntegrityError("a row of the table of tasks is damaged; run `nodeledger rebuild`")
+        task = cls(storage, row.uuid, row.name, row.current, reveal=reveal)
+        task.agent = row.agent
+        return task
+
+    @classmethod
+    def new(cls, storage: Storage, identifier: TaskId | None = None, *, reveal: bool = True) -> Self:
+        """Make a handle, with no I/O, for a task that `Change.start_task` will create. Its head is its root."""
+        task = cls(storage, identifier or new_task_id(), "", new_node_id(), reveal=reveal)
+        task.primed = True
+        return task
+
+    @property
+    def head(self) -> NodeId:
+        """The node that this handle adds under next, as of its last commit."""
+        return self.position.durable
+
+    @head.setter
+    def head(self, node: NodeId) -> None:
+        self.position.durable = self.position.admitted = node
+
+    def revealing(self) -> "Task":
+        """Return a handle whose reads are unmasked: needed to store a value again, since tokens would be escaped."""
+        return self if self.reveal else Task(self.storage, self.id, self.name, self.head)
+
+    async def tree(self) -> TaskTree:
+        """Return the tree with every acknowledged write, from events that were checked against the signed log."""
+        known = self._tree
+        events = await self.storage.log.task_events(self.id, known.last if known else None)
+        if events is None:
+            self._tree, self._originals, self._unsealed = None, {}, 0
+            raise TraceNotInitializedError(f"task {self.name} does not exist; it may have been erased")
+        tree = self._tree = self._tree or TaskTree(events[0])
+        for logged in events:
+            tree.apply(logged)
+        return tree
+
+    async def node(self, reference: NodeRef | None) -> Node:
+        """Find a node, or with None this handle's current one. A handle that has only read follows other writers."""
+        head = self.head  # Before the tree is read, so that the tree has it.
+        tree = await self.tree()
+        if reference is not None:
+            return tree.find(reference)
+        if not self.has_written:
+            head = self.head = tree.current.id
+        return tree.find(head)
+
+    async def values(
+        self, digests: Iterable[Digest | None], *, labels: Iterable[str | None] = (), exact: bool = False
+    ) -> Values:
+        """Read values of the tree last loaded, and what is needed to unmask them and `labels`.
+
+        Without the secret they stay masked or, if `exact`, decoding a masked one raises.
+        """
+        stored = await self.storage.blobs.get_many({digest for digest in digests if digest is not None})
+        masked = any(map(needs_originals, stored.values())) or any(label and "[masked:" in label for label in labels)
+        if not self.reveal or (self.storage.secret is None and not exact):
+            return Values(stored, None)
+        return Values(stored, await self.originals() if masked else {}, exact=exact)
+
+    async def value(self, digest: Digest | None, default: Any = None) -> Any:
+        return (await self.values([digest])).get(digest, default)
+
+    async def originals(self) -> Originals:
+        """Unseal the originals of every token in the tree last loaded. Without the secret there are none."""
+        tree, secret = self._tree or await self.tree(), self.storage.secret
+        if secret is not None and self._unsealed < len(tree.sealed):
+            count, sealed = len(tree.sealed), list(tree.sealed)[self._unsealed :]
+            for data in (await self.storage.blobs.get_many(sealed)).values():
+                self._originals.update(unseal(data, secret.sealing_key, self.id))
+            self._unsealed = count
+            self.sealed_tokens.update(self._originals)
+        return self._originals
+
+    async def prime(self) -> None:
+        """Let the first large value after a resume share its bytes with the ones stored before it."""
+        self.primed = True
+        log = self.storage.log
+
+        def latest(session: Session) -> list[Digest]:
+            row = log.state.index.task(session, self.id)
+            indexes = log.state.index.last_events_of(session, row.id, _PRIMING_NODES) if row else []
+            roles = ("input", "output", "state", "value")
+            return [
+                event.blobs[role]
+                for _, event in log.events_at(session, indexes)
+                for role in roles
+                if role in event.blobs
+            ]
+
+        await self.storage.blobs.prime(await log.read(latest), self.id)

@@ -1,0 +1,74 @@
+"""Verifying only what was added since a checkpoint, in time that does not depend on what came before."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from blobstore import BlobStore
+from blobstore.progress import Progress
+from blobstore.sql import Session
+from ledger.errors import IntegrityError
+from ledger.log import Logged, segments
+from ledger.log.events import decode_event
+from ledger.log.ids import TaskId, format_id
+from ledger.log.keys import DeclaredKey
+from ledger.log.state import LogState
+from ledger.verify.contents import ContentCheck
+from ledger.verify.report import VerifyReport
+from ledger.verify.trust import Anchor, LedgerEvents
+
+_PAGE = 2048
+
+
+class RecentPass:
+    """Each event is hashed up to the signed root through the stored hashes, which the root vouches for."""
+
+    def __init__(self, anchors: Sequence[Anchor], start: int) -> None:
+        self.report = VerifyReport()
+        self.roots: dict[int, bytes] = {}
+        self.chain: list[DeclaredKey] = []
+        self._anchors, self._start = anchors, start
+        self._state, self._ledger = LogState(), LedgerEvents()
+
+    async def run(self, store: BlobStore, progress: Progress | None) -> None:
+        report, database = self.report, store.database
+        contents = ContentCheck(store)
+        try:
+            await database.read(self._begin)
+        except IntegrityError as error:
+            report.add("event", str(error))
+            return
+        for start in range(self._start, report.events, _PAGE):
+            stop = min(start + _PAGE, report.events)
+            await contents.check(await database.read(partial(self._page, start, stop)))
+            if progress:
+                progress(stop - self._start, report.events - self._start)
+        await database.read(lambda session: contents.report_to(report, partial(self._name, session)))
+        self._ledger.judge(report, lambda seq: None, start=self._start)
+
+    def _begin(self, session: Session) -> None:
+        state, report = self._state, self.report
+        state.refresh(session)
+        self.chain = state.keys
+        report.events, report.key, report.checkpoint = state.size, str(state.key), state.note
+        for anchor, _ in self._anchors:
+            if state.extends(session, anchor):
+                self.roots[anchor.size] = anchor.root
+            else:
+                self.roots.setdefault(anchor.size, b"")
+
+    def _page(self, start: int, stop: int, session: Session) -> list[Logged]:
+        events = []
+        try:
+            for seq, entry in self._state.entries(session, range(start, stop)).items():
+                if segments.is_erased(entry):
+                    self._ledger.stubs.add(seq)
+                else:
+                    events.append(logged := Logged(seq, decode_event(entry)))
+                    self._ledger.take(logged)
+        except IntegrityError as error:
+            self.report.add("event", f"among events {start} to {stop - 1}, {error}", start)
+        return events
+
+    def _name(self, session: Session, task: TaskId) -> str:
+        row = self._state.index.task(session, task)
+        return (row and row.name) or format_id(task)

@@ -1,0 +1,349 @@
+"""Verifying a whole ledger in one streaming pass over one snapshot. It writes nothing to the ledger."""
+
+from collections.abc import Collection
+from contextlib import closing, suppress
+from functools import partial
+
+import anyio
+
+from blobstore.catalog import BLOB_INDEX, FRAMES
+from blobstore.progress import Progress
+from blobstore.sql import Database, Session, read_settings
+from ledger.errors import FileSystemStateError, FormatVersionError, IntegrityError, InvalidInputError
+from ledger.log import Log, Logged, segments
+from ledger.log.events import Erased, KeyDeclared, Noted, TaskStarted, decode_event
+from ledger.log.ids import TaskId, format_id, is_stream
+from ledger.log.keys import DeclaredKey
+from ledger.log.merkle import Frontier, Subtree
+from ledger.log.seen import SeenCheckpoint
+from ledger.log.segments import Segment
+from ledger.log.signed_notes import Checkpoint, VerifierKey, format_note, open_checkpoint, unchecked_checkpoint
+from ledger.log.state import BLOCK_LEVEL, PROJECTIONS, read_watermark
+from ledger.verify.consistency import given_checkpoint
+from ledger.verify.contents import ContentCheck
+from ledger.verify.recent import RecentPass
+from ledger.verify.report import ALWAYS_UNPROVED, REBUILD_ADVICE, ProblemKind, VerifyReport
+from ledger.verify.tables import TableCheck
+from ledger.verify.text_index import check_text_index
+from ledger.verify.trust import (
+    Anchor,
+    LedgerEvents,
+    Trusted,
+    declared_key,
+    held_key,
+    judge_anchors,
+    judge_chain,
+    judge_key,
+)
+from ledger.verify.worker import SharedWork
+
+_PAGE = 2048
+_ATTEMPTS = 5
+
+
+class _Pass:
+    def __init__(self, sizes: Collection[int]) -> None:
+        self.report = VerifyReport()
+        self.frontier = Frontier()
+        self.roots: dict[int, bytes] = {}
+        self.chain: list[DeclaredKey] = []
+        self.signature: bytes | None = None
+        self.whole = True
+        """No entry has been unreadable, so the tree can still be computed."""
+        self.total = 0
+        self._sizes = set(sizes)
+        self._watermark = 0
+        self._tables = TableCheck(self._table_fault)
+        self._comparing = True
+        self._ledger = LedgerEvents()
+        self._session: Session | None = None
+
+    def begin(self, session: Session) -> None:
+        self.total = session.execute("SELECT coalesce(max(stop), 0) FROM segments")[0][0]
+        try:
+            self._watermark = read_watermark(session)[0]
+            for table in (segments.SEGMENTS, FRAMES, BLOB_INDEX, *PROJECTIONS):  # The schema's text can be damaged too.
+                session.execute(f"SELECT {', '.join(table.columns)} FROM {table.name} LIMIT 0")
+        except IntegrityError as error:
+            self._stop_comparing(str(error))
+
+    def page(self, session: Session) -> list[Logged] | None:
+        """Check the next entries, and return their events. None means that the log has ended."""
+        self._session, report = session, self.report
+        events: list[Logged] = []
+        hashes: dict[Subtree, bytes] = {}
+        start = report.events
+        below_watermark = start < self._watermark
+        stop = min(start + _PAGE, self._watermark) if below_watermark else start + _PAGE
+        while report.events < stop and (rows := segments.after(session, report.events, 16)):
+            for segment in rows:
+                if report.events < stop:
+                    self._segment(segment, stop if stop == self._watermark else segment.stop, events, hashes)
+        if report.events == start:
+            return None
+        if self._comparing:
+            try:
+                self._fold(session, events)
+                if below_watermark and self._comparing:
+                    self._tables.check(session, events, hashes)
+                    self._comparing = not self._tables.gave_up
+                    if report.events == self._watermark and self._comparing:
+                        self._tables.finish(session)
+            except (IntegrityError, TypeError) as error:  # A table is gone, or holds values of other types.
+                self._stop_comparing(f"the tables cannot be read: {error}")
+        return events
+
+    def finish(self, session: Session, contents: ContentCheck) -> None:
+        self._session, report = session, self.report
+        contents.report_to(report, self._task_name)
+        if self._comparing and self._watermark == 0:
+            self._tables_are_empty(session)
+        if report.events < self._watermark:
+            report.add("event", f"the log ends here, but its tables reflect {self._watermark} events", report.events)
+        self._ledger.judge(report, self._task_at)
+        if not self.chain or self.chain[0].at != 0:
+            report.add("key", "the log does not begin by declaring a key", 0)
+            self.chain = []
+        elif self.whole:
+            key = self.chain[-1].key
+            text = Checkpoint(key.name, self.frontier.size, self.frontier.root).text
+            if self.signature and key.signed(text, self.signature):
+                report.key, report.checkpoint = str(key), format_note(text, key, self.signature)
+            elif not report.found("event"):
+                self._locate_bad_signature(session)
+
+    def fault(self, kind: ProblemKind, message: str, logged: Logged) -> None:
+        task = logged.event.task
+        self.report.add(kind, message, logged.seq, self._task_name(task))
+
+    def _segment(self, segment: Segment, stop: int, events: list[Logged], hashes: dict[Subtree, bytes]) -> None:
+        report = self.report
+        start, stop = report.events, min(stop, segment.stop)
+        try:
+            if segment.start > start:
+                raise IntegrityError(f"events {start} to {segment.start - 1} are missing from the log")
+            entries = segment.entries()[start - segment.start : stop - segment.start]
+        except IntegrityError as error:
+            report.events = segment.start if segment.start > start else segment.stop
+            report.add("event", str(error), start, self._task_at(start, report.events))
+            self.whole = self._comparing = False
+            return
+        leaves = segments.leaves_of(entries)
+        checks = segment.checks[(start - segment.start) * segments.CHECK_SIZE :]
+        suspect = not checks.startswith(segments.checks_of(leaves))
+        for seq, entry in enumerate(entries, start):
+            try:
+                if suspect and not checks.startswith(
+                    segments.checks_of([leaves[seq - start]]), (seq - start) * segments.CHECK_SIZE
+                ):
+                    raise IntegrityError("it is not the event that was written there")
+                if segments.is_erased(entry):
+                    self._ledger.stubs.add(seq)
+                    continue
+                logged = Logged(seq, decode_event(entry))
+                if type(logged.event.body) in (KeyDeclared, Erased, Noted):
+                    self._ledger_event(logged)
+                events.append(logged)
+            except (IntegrityError, FormatVersionError) as error:
+                report.add("event", str(error), seq, self._task_at(seq))
+                self._comparing = False
+        for size in sorted(size for size in self._sizes if start <= size <= stop) if self.whole else ():
+            self.frontier.extend(leaves[self.frontier.size - start : size - start], hashes, BLOCK_LEVEL)
+            self.roots[size] = self.frontier.root
+        if self.whole:
+            self.frontier.extend(leaves[self.frontier.size - start :], hashes, BLOCK_LEVEL)
+        report.events, self.signature = stop, segment.signature
+
+    def _ledger_event(self, logged: Logged) -> None:
+        if isinstance(logged.event.body, KeyDeclared):
+            self.chain.append(declared_key(logged, logged.event.body, len(self.chain)))
+            self._sizes.add(logged.seq)
+        else:
+            self._ledger.take(logged)
+
+    def _fold(self, session: Session, events: list[Logged]) -> None:
+        index = self._tables.index
+        for logged in events:
+            seq, event = logged
+            task = index.tasks.get(event.task)
+            if task is None and event.position and (task := index.task(session, event.task)):
+                index.tasks[event.task] = task
+            expected = task.events if task and type(event.body) is not TaskStarted else 0
+            # The first events of a task whose erasure is under way may already be gone.
+            if event.position != expected and (task is not None or not self._ledger.stubs):
+                self.fault("event", f"it has position {event.position} in its task, where {expected} was due", logged)
+            index.apply(session, seq, event)
+
+    def _tables_are_empty(self, session: Session) -> None:
+        with suppress(IntegrityError):
+            return TableCheck(self._table_fault).finish(session)
+        return self._stop_comparing("the tables cannot be read")
+
+    def _locate_bad_signature(self, session: Session) -> None:
+        """Go through the signatures of earlier commits, to find the first one that fails."""
+        frontier, good, bad = Frontier(), 0, self.report.events
+        for segment, entries in segments.scan(session, 0):
+            frontier.extend(segments.leaves_of(entries))
+            key = [declared.key for declared in self.chain if declared.at < frontier.size][-1]
+            if key.signed(Checkpoint(key.name, frontier.size, frontier.root).text, segment.signature):
+                good = frontier.size
+            elif segment.signature:
+                bad = frontier.size
+                break
+        message = f"events {good} to {bad - 1} do not match their signature"
+        self.report.add("signature", message, good, self._task_at(good, bad))
+
+    def _stop_comparing(self, reason: str) -> None:
+        self._comparing = False
+        self.report.add("projection", f"{reason}{REBUILD_ADVICE}")
+
+    def _table_fault(self, message: str, seq: int | None, task: int | None) -> None:
+        folded = next((row.name for row in self._tables.index.tasks.values() if row.id == task), None)
+        name = folded or (None if task is None else self._ask("SELECT name FROM tasks WHERE id = ?", task))
+        self.report.add("projection", f"{message}{REBUILD_ADVICE}", seq, name)
+
+    def _task_name(self, task: TaskId) -> str | None:
+        folded = self._tables.index.tasks.get(task)
+        name = folded.name if folded else self._ask("SELECT name FROM tasks WHERE uuid = ?", task)
+        return name or (None if is_stream(task) else format_id(task))
+
+    def _task_at(self, start: int, stop: int | None = None) -> str | None:
+        """Name the tasks of events that cannot be trusted to name their own."""
+        sql = "SELECT name FROM tasks WHERE id IN (SELECT task FROM task_events WHERE seq >= ? AND seq < ?) LIMIT 5"
+        return self._ask(sql, start, stop or start + 1) if len(self.report.problems) < 20 else None
+
+    def _ask(self, sql: str, *parameters: object) -> str | None:
+        with suppress(FileSystemStateError, IntegrityError):
+            rows = self._session.execute(sql, parameters) if self._session else []
+            return ", ".join(str(name) for (name,) in rows if name) or None
+        return None
+
+
+def _remembered(log: Log, session: Session) -> SeenCheckpoint | None:
+    try:
+        log.state.refresh(session)
+        return log.guard.expected()
+    except (IntegrityError, FileSystemStateError, TypeError):
+        return log.guard.seen.last_here()
+
+
+async def _scan(view: Log, scan: _Pass, progress: Progress | None) -> None:
+    database, contents = view.database, ContentCheck(view.blobs)
+    await database.read(scan.begin)
+    with closing(SharedWork(view, scan.total)) as work:
+        while (events := await database.read(scan.page)) is not None:
+            await work.do(partial(contents.check, events))
+            if progress:
+                progress(scan.report.events, scan.total)
+        await work.finish()
+        await database.read(lambda session: scan.finish(session, contents))
+        if scan.report.ok:  # The index of text is compared with the log and its tables, so they come first.
+            await check_text_index(view, scan.report, work)
+
+
+async def _check_structure(database: Database, report: VerifyReport) -> None:
+    try:
+        for fault in await database.run(database.structural_faults):
+            report.add("storage", f"the database is damaged: {fault}")
+    except (IntegrityError, FileSystemStateError) as error:
+        report.add("storage", str(error))
+    finally:
+        with anyio.CancelScope(shield=True):
+            await database.aclose()
+
+
+def _blob_version(session: Session) -> tuple[object, ...]:
+    with suppress(IntegrityError, FileSystemStateError):
+        settings = read_settings(session)
+        return settings.get("blob_generation"), settings.get("blob_repacks")
+    return ()
+
+
+async def _run(log: Log, scan: _Pass | RecentPass, progress: Progress | None) -> None:
+    view = log.frozen()
+    failure: Exception | None = None
+    try:
+        async with anyio.create_task_group() as group:
+            try:
+                if isinstance(scan, RecentPass):
+                    await scan.run(view.blobs, progress)
+                else:
+                    group.start_soon(_check_structure, log.database.frozen(), scan.report)
+                    await _scan(view, scan, progress)
+            except IntegrityError as error:
+                scan.report.add("storage", str(error))
+            except Exception as error:
+                failure = error
+    finally:
+        with anyio.CancelScope(shield=True):
+            await view.blobs.packs.aclose()
+            await view.database.aclose()
+    if failure:
+        raise failure
+
+
+async def verify(
+    log: Log,
+    *,
+    key: str | None = None,
+    checkpoint: str | None = None,
+    only_new: bool = False,
+    progress: Progress | None = None,
+) -> VerifyReport:
+    """Check signatures, tree, blobs, fingerprints and tables. `key` and `checkpoint` come from outside."""
+    given_key = None if key is None else VerifierKey.parse(key)
+    checkpoint = None if checkpoint is None else given_checkpoint(checkpoint)
+    anchors = [Anchor(unchecked_checkpoint(checkpoint), "the given checkpoint")] if checkpoint else []
+    if only_new and not checkpoint:
+        raise InvalidInputError("to verify only what is new, give the checkpoint that it is new since")
+    start = anchors[0].checkpoint.size if only_new else 0
+    # Before the snapshot is taken, so that the snapshot cannot be the older of the two.
+    seen = await log.database.read(lambda session: _remembered(log, session))
+    known = anchors + ([Anchor(seen.checkpoint, "")] if seen else [])
+    for _ in range(_ATTEMPTS):
+        version = await log.database.read(_blob_version)
+        scan = RecentPass(known, start) if only_new else _Pass([anchor.checkpoint.size for anchor in known])
+        await _run(log, scan, progress)
+        report = scan.report
+        # A compaction may have deleted packs that the snapshot still names.
+        if not report.found("blob") or version == await log.database.read(_blob_version):
+            break
+
+    text_is_sound = report.ok and not only_new
+    chain = scan.chain
+    trusted = Trusted(given_key, "the given key") if given_key else None
+    if seen and (given_key is None or (chain and str(chain[0].key) == seen.first_key)):
+        anchors.append(Anchor(seen.checkpoint, "the checkpoint last seen on this machine"))
+        advice = f". If the ledger was replaced on purpose, delete {log.guard.seen.path}"
+        trusted = trusted or Trusted(seen.verifier_key, "the key seen here before", advice)
+    if chain:
+        judge_chain(report, chain, {} if only_new else scan.roots)
+        if not report.found("event", "signature", "key", "storage"):
+            which = f"The {max(report.events - start, 0)} newer" if only_new else f"All {report.events}"
+            report.proved.append(f"{which} events are in the tree that {chain[-1].key.name} signed.")
+        judge_key(report, chain, trusted or held_key(chain, log.guard.keyring))
+        if checkpoint:
+            try:
+                open_checkpoint(checkpoint, [declared.key for declared in chain])
+            except IntegrityError as error:
+                report.add("checkpoint", f"the given checkpoint is not this log's: {error}")
+                del anchors[0]
+    if chain or not only_new:  # With no chain, the short pass could not even begin.
+        judge_anchors(report, anchors, scan.roots)
+    if not report.found("blob", "fingerprint", "event", "storage"):
+        which = "a newer" if only_new else "an"
+        report.proved.append(
+            f"Every blob that {which} event refers to is present, whole, and has its recorded fingerprint."
+        )
+    if only_new:
+        report.not_proved.append(
+            f"That the first {start} events, their blobs, the tables and the index of text are still stored intact."
+        )
+    elif not report.found("projection", "event", "storage"):
+        report.proved.append("The tables of tasks and nodes agree with the log.")
+    if text_is_sound:
+        report.proved.append(
+            "The index of text hides no match: it has the words and files of each event that it covers."
+        )
+    report.not_proved.append(ALWAYS_UNPROVED)
+    return report

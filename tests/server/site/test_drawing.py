@@ -1,0 +1,86 @@
+import html
+import re
+from itertools import combinations
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ledger.server.site.drawing.code import coloured, marked
+from ledger.server.site.drawing.layers import HEIGHT, WIDTH, lay_out
+from ledger.server.site.drawing.rails import ROW, rails
+from ledger.server.site.drawing.values import Drawing
+from ledger.tasks.tree import Node
+from ledger.values.display import printable
+
+TEXTS = st.text(st.sampled_from("ab <>&\"'\n\x1b"), max_size=30)
+KEYS = st.sampled_from(["role", "content", "type", "text", "parts", "tool_calls", "function", "name", "<i>"])
+VALUES = st.recursive(st.none() | st.integers() | TEXTS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner))
+
+
+def plain(markup):
+    return html.unescape(re.sub("<[^>]*>", "", str(markup)))
+
+
+@given(VALUES)
+def test_a_value_makes_only_our_own_tags(value):
+    drawn = str(Drawing(lambda *_: "/more").value(value))
+    rest = re.sub(r'</?(div|span|details|summary)( class="[a-z ]+"| open)?>', "", drawn)
+    assert not set('<>"') & set(rest)
+
+
+def test_a_drawing_of_a_huge_value_is_small():
+    deep = "end"
+    for _ in range(100):
+        deep = [deep]
+    message = {"role": "user", "content": [{"type": "text", "text": "x" * 5000}] * 100}
+    for value in (deep, [list(range(100))] * 100, [message] * 100, {"k" * 10**6: "v" * 10**6}):
+        drawn = Drawing(lambda *_: "/more").value(value)
+        assert len(drawn) < 250_000 and 'href="/more"' in drawn
+
+
+@given(TEXTS, TEXTS)
+def test_marking_keeps_both_texts_and_leaves_what_they_share(left, right):
+    sides = marked(left, right)
+    assert [plain(side) for side in sides] == [printable(left), printable(right)]
+    assert len({re.sub(r"<(del|ins)>.*?</\1>", "", str(side), flags=re.S) for side in sides}) == 1
+
+
+@given(st.lists(TEXTS.filter(lambda line: "\n" not in line), max_size=8), st.sampled_from(["a.py", "a.html", "a"]))
+def test_colouring_keeps_every_line(lines, name):
+    assert [plain(line) for line in coloured(name, lines)] == list(map(printable, lines))
+
+
+@given(st.lists(st.tuples(st.sampled_from("abcdefgh"), st.sampled_from("abcdefgh")), max_size=20))
+def test_no_boxes_overlap_even_with_loops(edges):
+    layout = lay_out(list("abcdefgh"), edges)
+    for (x, y), (other_x, other_y) in combinations(layout.boxes.values(), 2):
+        assert abs(x - other_x) >= WIDTH or abs(y - other_y) >= HEIGHT
+    assert all(0 <= x <= layout.width - WIDTH and 0 <= y <= layout.height - HEIGHT for x, y in layout.boxes.values())
+    if all(source < target for source, target in edges):
+        assert all(layout.boxes[source][0] < layout.boxes[target][0] for source, target in edges)
+
+
+@given(st.lists(st.tuples(st.integers(0), st.none() | st.integers(0)), max_size=7), st.integers(0, 3))
+def test_each_rail_leads_up_to_the_parent_and_the_merged_node(choices, start):
+    nodes = []
+    for number, (above, merged) in enumerate([(0, None), *choices]):
+        call = SimpleNamespace(number=number, merged=None if merged is None else merged % number)
+        nodes.append(node := Node(call, nodes[above % number] if number else None, 0, "completed", 0, {}, [], None))
+        if node.parent:
+            node.parent.children.append(node)
+    drawn, _ = rails(SimpleNamespace(by_id=dict(enumerate(nodes))), nodes[start:])
+    lanes = {}
+    for node, rail in zip(nodes[start:], drawn, strict=True):
+        arriving, leaving = set(), {}
+        for path, merges in rail.strokes:
+            x, y, *_, to_x, to_y = map(int, re.findall(r"\d+", path))
+            source = node.call.number if y else lanes.get(x, "above")
+            if to_y == ROW:
+                assert to_x not in leaving
+                leaving[to_x] = source
+            else:
+                arriving.add((source, merges))
+        lanes = leaving
+        wanted = [(node.parent and node.parent.call.number, False), (node.call.merged, True)]
+        assert arriving == {("above" if n < start else n, merges) for n, merges in wanted if n is not None}
