@@ -100,5 +100,5 @@ def run(quick: bool) -> Iterator[Row]:
             yield from queued(1000 if quick else 5000)
             yield from durable(folder, 60 if quick else 400)
         finally:
-            configured_ledger().log.close()  # Or it would be closed while its folder is being removed.
+            configured_ledger().storage.committer.close()  # Or it would be closed while its folder is being removed.
             ledger.configure()

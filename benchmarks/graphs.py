@@ -19,7 +19,8 @@ from langgraph.graph import END, START, StateGraph, add_messages
 import ledger
 from benchmarks.harness import Row, disk_usage, scratch, text
 from ledger.integrations.langgraph import LedgerSaver
-from ledger.tasks.change import Change, NodeSpec, commit_blocking
+from ledger.tasks.change import Change, commit_blocking
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
 
 Opener = Callable[[Path], AbstractContextManager[Any]]

@@ -17,7 +17,8 @@ from unittest.mock import patch
 import ledger
 from benchmarks.harness import Row, scratch, text
 from ledger.log.ids import new_node_id
-from ledger.tasks.change import Change, NodeSpec, commit
+from ledger.tasks.change import Change, commit
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
 
 NODES_PER_TASK = 99

@@ -14,7 +14,8 @@ from benchmarks.growth import built
 from benchmarks.harness import Row, text
 from ledger.log.ids import NodeId, format_id
 from ledger.server import Server
-from ledger.tasks.change import Change, NodeSpec, commit
+from ledger.tasks.change import Change, commit
+from ledger.tasks.spec import NodeSpec
 
 SMALL_TASK, LARGE_TASK = 400, 10_000
 """Both fill every page, so the two sides draw as much as each other."""

@@ -22,7 +22,7 @@ def ours(folder: Path, count: int) -> float:
         assert led.search(name="answer", limit=1)
         elapsed = time.perf_counter() - began
         assert len(led.search(name="answer", status="completed", limit=0)) == count
-    configured_ledger().log.close()  # Or it would be closed while its folder is being removed.
+    configured_ledger().storage.committer.close()  # Or it would be closed while its folder is being removed.
     ledger.configure()
     return count / elapsed
 

@@ -168,6 +168,10 @@ class BlobStore:
                     kin.append((Blob(digest, await self.get(digest), group), recipe.depth))
         await self._remember(kin, generation)
 
+    def is_primed(self, group: Hashable) -> bool:
+        """Say whether the store remembers a blob of this group, with which the next one could share its bytes."""
+        return bool(self.catalog.recent.largest(group))
+
     async def check(self, digests: Collection[Digest]) -> AsyncIterator[dict[Digest, bytes | BlobError | None]]:
         """Read and hash blobs in flat memory, yielding batches of outcomes.
 

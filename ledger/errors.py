@@ -1,11 +1,13 @@
 """The errors that the ledger raises, grouped by what the caller can do next."""
 
-from blobstore.errors import FileSystemStateError as FileSystemStateError
-from blobstore.errors import FormatVersionError as FormatVersionError
-from blobstore.errors import IntegrityError as IntegrityError
-from blobstore.errors import LedgerError as LedgerError
-from blobstore.errors import OutdatedError as OutdatedError
-from blobstore.errors import UnavailableError as UnavailableError
+from blobstore.errors import (
+    FileSystemStateError as FileSystemStateError,
+    FormatVersionError as FormatVersionError,
+    IntegrityError as IntegrityError,
+    LedgerError as LedgerError,
+    OutdatedError as OutdatedError,
+    UnavailableError as UnavailableError,
+)
 
 
 class InvalidInputError(LedgerError, ValueError):

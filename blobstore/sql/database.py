@@ -145,6 +145,9 @@ class Database(ABC):
         """Like `read`, on the calling thread."""
         return self._transact(work, write=False)
 
+    def write_blocking(self, work: Callable[[Session], T]) -> T:
+        return self._transact(work, write=True)
+
     async def aclose(self) -> None:
         await self.run(self.close)
 

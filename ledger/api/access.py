@@ -8,8 +8,9 @@ from ledger.bridge import blocking
 from ledger.times import When, parse_when
 
 if TYPE_CHECKING:
-    from ledger.api.tokens import IssuedToken, Role, Token
-    from ledger.server.access.reveals import Reveal
+    from ledger.api.reveals import Reveal
+    from ledger.api.tokens import IssuedToken, Token
+    from ledger.log.notes import Role
 
 
 class AccessMethods(LedgerBase):
@@ -46,7 +47,7 @@ class AccessMethods(LedgerBase):
 
     async def reveals(self) -> "list[Reveal]":
         """List each time that an admin had the server show the original of a masked value."""
-        from ledger.server.access.reveals import list_reveals
+        from ledger.api.reveals import list_reveals
 
         return await list_reveals(self.storage)
 

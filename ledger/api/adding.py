@@ -9,20 +9,16 @@ from msgspec import UNSET, Struct
 
 from ledger.bridge import Twin, run_blocking
 from ledger.errors import InvalidInputError
-from ledger.log.events import Kind, NodeAdded, Status
-from ledger.log.ids import NodeId, label_of, parse_id
+from ledger.log.events import Kind, Status
+from ledger.log.ids import NodeId, parse_id
 from ledger.tasks.base import TraceBase
-from ledger.tasks.change import Change, NodeSpec, commit, commit_blocking
-from ledger.tasks.models import Metrics
+from ledger.tasks.change import Change, commit, commit_blocking
+from ledger.tasks.models import MetricsLike, flat_metrics
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.tree import NodeRef
 from ledger.tasks.views import name_of
 
 P = ParamSpec("P")
-MetricsLike = Mapping[str, Any] | Metrics | None
-
-
-def flat_metrics(metrics: MetricsLike) -> Mapping[str, Any] | None:
-    return metrics.to_dict() if isinstance(metrics, Metrics) else metrics
 
 
 def _node_id(text: str | UUID) -> NodeId:
@@ -35,27 +31,26 @@ class _Addition(Struct, gc=False):
     """A node whose values have been captured, on its way into the log."""
 
     change: Change
-    added: NodeAdded
+    node: NodeId
     files: dict[str, str | bytes | None] | None
     parent: NodeRef | None
     once: bool
 
     async def commit(self) -> str:
+        change = self.change
         if self.files:
             from ledger.files.contents import commit_with_files  # Most programs never load it.
 
-            await commit_with_files(self.change, self.files, self.parent, once=self.once)
-        else:
-            if self.parent is not None:
-                self.added.parent = (await self.change.task.node(self.parent)).id
-            await commit(self.change, once=self.once)
-        return label_of(self.added.number)
+            return (await commit_with_files(change, self.files, self.parent, once=self.once)).label(self.node)
+        if self.parent is not None:
+            parent, change = await change.task.node(self.parent), Change(change.task, change)
+            change.add_node(NodeSpec.of(self.change.events[0], parent=parent.id))
+        return (await commit(change, once=self.once)).label(self.node)
 
     def commit_blocking(self) -> str:
         if self.files or self.parent is not None:
             return run_blocking(self.commit())
-        commit_blocking(self.change, once=self.once)  # On this thread: two hops would take as long as the sync.
-        return label_of(self.added.number)
+        return commit_blocking(self.change, once=self.once).label(self.node)
 
 
 def _add_node(

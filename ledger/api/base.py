@@ -2,11 +2,18 @@
 
 from typing import Any
 
-from ledger.log import Log
+from ledger.log.log import Log
+from ledger.log.rows import TaskRow
+from ledger.store.local import log_of
+from ledger.store.queries import EVERY_TASK
 from ledger.store.storage import Storage
+from ledger.tasks.task import Task
 
 
 class LedgerBase:
+    _scope = EVERY_TASK
+    """The tasks that searches, investigations and bundles may reach. The server narrows it for each token."""
+
     def __init__(self, url: str, storage: Storage, *, reveal: bool = True) -> None:
         self.url = url
         self.storage = storage
@@ -14,11 +21,14 @@ class LedgerBase:
         """Whether reads give the originals of masked text. If not, they give tokens, as the command line does."""
 
     @property
-    def log(self) -> Log:
-        return self.storage.log
+    def _log(self) -> Log:
+        return log_of(self.storage)
+
+    def _open_task(self, row: TaskRow) -> Task:
+        return Task.of(self.storage, row, reveal=self.reveal)
 
     def __repr__(self) -> str:
-        return f"<Ledger {self.log.database.location}>"
+        return f"<Ledger {self.storage.store.location}>"
 
 
 class BlockingLedgerBase:

@@ -1,48 +1,55 @@
 """The blocking API: the same methods, waited for on a background loop."""
 
+import functools
 import os
 import weakref
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, Self
 
 from ledger.api.access import BlockingAccessMethods
+from ledger.api.adding import add_node_blocking
 from ledger.api.formats import BlockingFormatMethods
 from ledger.api.investigation import BlockingInvestigationMethods
 from ledger.api.ledger import Ledger
 from ledger.api.log import BlockingLogMethods
-from ledger.api.maintenance import BlockingUpkeepMethods
+from ledger.api.maintenance import BlockingMaintenanceMethods
 from ledger.api.tasks import BlockingTaskMethods
 from ledger.api.trace import Trace
 from ledger.api.transfer import BlockingTransferMethods
 from ledger.api.verification import BlockingVerificationMethods
-from ledger.bridge import run_blocking
-from ledger.errors import TraceNotInitializedError
+from ledger.bridge import Twin, run_blocking
+from ledger.errors import LedgerNotFoundError, TraceNotInitializedError
 from ledger.files.methods import BlockingFileMethods
 from ledger.log.locations import Url, resolve_url
-from ledger.tasks.history import BlockingHistoryMethods
-from ledger.tasks.nodes import BlockingNodeMethods
-from ledger.tasks.queries import BlockingQueryMethods
-from ledger.tasks.state import BlockingStateMethods
+from ledger.tasks.lookup import task_named
+from ledger.tasks.task import Task
+from ledger.tasks.trace import BlockingTreeTrace
 from ledger.values import MaskingRules
+
+P = ParamSpec("P")
 
 _shared: weakref.WeakValueDictionary[tuple[object, ...], Ledger] = weakref.WeakValueDictionary()
 
 
-def shared_ledger(url: Url | None = None, *, masking: MaskingRules | None = None) -> Ledger:
+def shared_ledger(url: Url | None = None, *, masking: MaskingRules | None = None, create: bool = True) -> Ledger:
     """Return one open ledger for all who name it alike, so that their appends share commits. Do not close it."""
     resolved = resolve_url(url)
     settings = (os.environ.get(f"NODELEDGER_{name}") for name in ("HOME", "KEY", "BLOBS"))
     identity = (resolved if "://" in resolved else os.path.realpath(resolved), id(masking), *settings)
     led = _shared.get(identity)
-    if led is None or led.log.closed or not led.log.database.is_in_place():
-        led = _shared[identity] = run_blocking(Ledger.open(resolved, masking=masking))
+    if led is None or not led.storage.store.is_open:
+        led = _shared[identity] = run_blocking(Ledger.open(resolved, masking=masking, create=create))
     return led
 
 
-class TraceSystem(
-    BlockingNodeMethods, BlockingQueryMethods, BlockingStateMethods, BlockingFileMethods, BlockingHistoryMethods
-):
-    """A `Trace` for blocking code. Nothing is opened until `initialize`, and nothing needs closing."""
+class TraceSystem(BlockingTreeTrace, BlockingFileMethods):
+    """A `Trace` for blocking code. It opens a task that exists on first use, and `initialize` creates one.
+
+    Nothing needs closing.
+    """
+
+    add_node = add_node_blocking
 
     def __init__(self, task_id: str, base_dir: Url | None = None, *, masking: MaskingRules | None = None) -> None:
         self.task_id = task_id
@@ -53,6 +60,7 @@ class TraceSystem(
 
     @classmethod
     def of(cls, trace: Trace, led: Ledger) -> Self:
+        """Return the blocking twin of a trace of this ledger."""
         system = cls(trace.task_id, led.url)
         system._ledger, system._trace = led, trace
         return system
@@ -85,8 +93,14 @@ class TraceSystem(
 
     @property
     def asynchronous(self) -> Trace:
+        """The `Trace` behind this object."""
         if self._trace is None:
-            raise TraceNotInitializedError(f"call initialize() on task {self.task_id!r} first")
+            with suppress(LedgerNotFoundError):
+                self._ledger = shared_ledger(self.base_dir, masking=self._masking, create=False)
+                if row := run_blocking(task_named(self._ledger.storage, self.task_id)):
+                    self._trace = Trace(Task.of(self._ledger.storage, row), self.task_id)
+        if self._trace is None:
+            raise TraceNotInitializedError(f"there is no task {self.task_id!r}: call initialize() to create it")
         return self._trace
 
     @property
@@ -95,12 +109,22 @@ class TraceSystem(
         return self.asynchronous.id
 
 
+def _giving_a_trace_system(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, Trace]],
+) -> Callable[Concatenate[Twin, P], TraceSystem]:
+    @functools.wraps(method, assigned=("__name__", "__doc__"))
+    def twin(self: Twin, /, *arguments: P.args, **options: P.kwargs) -> TraceSystem:
+        return TraceSystem.of(run_blocking(method(self.asynchronous, *arguments, **options)), self.asynchronous)
+
+    return twin
+
+
 class BlockingLedger(
     BlockingTaskMethods,
     BlockingLogMethods,
     BlockingVerificationMethods,
     BlockingInvestigationMethods,
-    BlockingUpkeepMethods,
+    BlockingMaintenanceMethods,
     BlockingFormatMethods,
     BlockingTransferMethods,
     BlockingAccessMethods,
@@ -109,15 +133,13 @@ class BlockingLedger(
 
     asynchronous: Ledger
 
-    def trace(self, task_id: str, task_input: Any = None, **options: Any) -> TraceSystem:
-        """See `Ledger.trace`."""
-        return TraceSystem.of(run_blocking(self.asynchronous.trace(task_id, task_input, **options)), self.asynchronous)
-
-    def find_trace(self, reference: str) -> TraceSystem:
-        return TraceSystem.of(run_blocking(self.asynchronous.find_trace(reference)), self.asynchronous)
+    trace = _giving_a_trace_system(Ledger.trace)
+    find_trace = _giving_a_trace_system(Ledger.find_trace)
 
     def masked(self) -> "BlockingLedger":
+        """See `Ledger.masked`."""
         return BlockingLedger(self.asynchronous.masked())
 
     def close(self) -> None:
+        """See `Ledger.aclose`."""
         run_blocking(self.asynchronous.aclose())

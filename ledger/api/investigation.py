@@ -1,40 +1,22 @@
 """Lineage, root cause and comparison.
 
-A node is a UUID, `TASK:ID`, or a task alone for its current node. `scope` is SQL over `t`, a row of `tasks`:
-a task that fails it is treated as if it did not exist. A server passes `handles`, which opens tasks and keeps
-them, so that a large one is not read again for each request.
+A node is a UUID, `TASK:ID`, or a task alone for its current node.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING
 
 from ledger.api.base import BlockingLedgerBase, LedgerBase
-from ledger.api.tasks import check_limit
 from ledger.bridge import blocking
 from ledger.errors import InvalidInputError
-from ledger.log.index import TaskRow
-from ledger.search.nodes import Condition
-from ledger.tasks.task import Task
+from ledger.inputs import check_limit
 
 if TYPE_CHECKING:
     from ledger.lineage.graph import Graph
     from ledger.lineage.results import Explanation, Lineage, NodeComparison
 
-Handles = Callable[[TaskRow], Task] | None
-
 
 class InvestigationMethods(LedgerBase):
-    async def lineage(
-        self,
-        node: str,
-        *,
-        down: bool = False,
-        depth: int | None = None,
-        limit: int = 200,
-        scope: Sequence[Condition] = (),
-        handles: Handles = None,
-    ) -> "Lineage":
+    async def lineage(self, node: str, *, down: bool = False, depth: int | None = None, limit: int = 200) -> "Lineage":
         """Return the callers and sources of data behind a node or, with `down`, its callees and consumers.
 
         It stops `depth` edges away, and at the nearest `limit` nodes; a limit of 0 means all.
@@ -43,17 +25,9 @@ class InvestigationMethods(LedgerBase):
 
         if depth is not None and depth < 0:
             raise InvalidInputError(f"a depth is 0 or more, not {depth}")
-        return await lineage(self._graph(scope, handles), node, down=down, depth=depth, limit=check_limit(limit))
+        return await lineage(self._graph(), node, down=down, depth=depth, limit=check_limit(limit))
 
-    async def why(
-        self,
-        node: str,
-        *,
-        against: str | None = None,
-        limit: int | None = None,
-        scope: Sequence[Condition] = (),
-        handles: Handles = None,
-    ) -> "Explanation":
+    async def why(self, node: str, *, against: str | None = None, limit: int | None = None) -> "Explanation":
         """Find where a failure began, and the path by which it reached `node`.
 
         `against` is the same node of a good run. The answer is then the first node whose input, prompt, model,
@@ -63,19 +37,12 @@ class InvestigationMethods(LedgerBase):
         from ledger.lineage.divergence import explain_difference
         from ledger.lineage.failure import explain_failure
 
-        graph = self._graph(scope, handles)
+        graph = self._graph()
         graph.reach = check_limit(limit or graph.reach)
         return await (explain_failure(graph, node) if against is None else explain_difference(graph, node, against))
 
     async def compare(
-        self,
-        left: str,
-        right: str,
-        *,
-        similarity: bool = False,
-        model: str | None = None,
-        scope: Sequence[Condition] = (),
-        handles: Handles = None,
+        self, left: str, right: str, *, similarity: bool = False, model: str | None = None
     ) -> "NodeComparison":
         """Put two nodes side by side.
 
@@ -83,12 +50,12 @@ class InvestigationMethods(LedgerBase):
         """
         from ledger.lineage.compare import compare
 
-        return await compare(self._graph(scope, handles), left, right, similarity=similarity, model=model)
+        return await compare(self._graph(), left, right, similarity=similarity, model=model)
 
-    def _graph(self, scope: Sequence[Condition], handles: Handles) -> "Graph":
+    def _graph(self) -> "Graph":
         from ledger.lineage.graph import Graph
 
-        return Graph(self.storage, handles or partial(Task.of, self.storage, reveal=self.reveal), scope)
+        return Graph(self.storage, self._open_task, self._scope)
 
 
 class BlockingInvestigationMethods(BlockingLedgerBase):

@@ -6,13 +6,14 @@ from ledger.api.access import AccessMethods
 from ledger.api.formats import FormatMethods
 from ledger.api.investigation import InvestigationMethods
 from ledger.api.log import LogMethods
-from ledger.api.maintenance import UpkeepMethods
+from ledger.api.maintenance import MaintenanceMethods
 from ledger.api.tasks import TaskMethods
 from ledger.api.transfer import TransferMethods
 from ledger.api.verification import VerificationMethods
 from ledger.errors import FileSystemStateError, IntegrityError
-from ledger.log import Log
 from ledger.log.locations import Url, resolve_url
+from ledger.log.log import Log
+from ledger.store.local import LocalStore
 from ledger.store.storage import Storage
 from ledger.values import MaskingRules
 
@@ -22,7 +23,7 @@ class Ledger(
     LogMethods,
     VerificationMethods,
     InvestigationMethods,
-    UpkeepMethods,
+    MaintenanceMethods,
     FormatMethods,
     TransferMethods,
     AccessMethods,
@@ -40,8 +41,9 @@ class Ledger(
         reveal: bool = True,
         create: bool = True,
     ) -> "Ledger":
+        """What `await ledger.open(...)` does. Close the result with `aclose`."""
         resolved = resolve_url(url)
-        storage = Storage(await Log.open(resolved, packs=blobs, key=key, create=create), masking)
+        storage = Storage(LocalStore(await Log.open(resolved, packs=blobs, key=key, create=create)), masking)
         with suppress(IntegrityError, FileSystemStateError):  # Reads will raise it; `verify` and `rebuild` must not.
             await storage.unlock()
         return cls(resolved, storage, reveal=reveal)
@@ -51,4 +53,5 @@ class Ledger(
         return Ledger(self.url, self.storage, reveal=False)
 
     async def aclose(self) -> None:
-        await self.log.aclose()
+        """Make the commits that are waiting, and close the ledger. Closing it again does nothing."""
+        await self.storage.aclose()

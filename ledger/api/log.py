@@ -9,14 +9,13 @@ from typing import Any, Literal
 from msgspec.structs import asdict
 
 from blobstore import BlobNotFoundError, Digest
-from blobstore.sql import Session
 from ledger.api.base import BlockingLedgerBase, LedgerBase
-from ledger.api.tasks import parse_digest
 from ledger.bridge import blocking, iterate_blocking
 from ledger.errors import InvalidInputError
-from ledger.log import Logged
-from ledger.log.events import NodeAdded
+from ledger.inputs import parse_digest
+from ledger.log.events import Logged, NodeAdded
 from ledger.log.ids import TaskId, format_id, label_of
+from ledger.store.queries import FindTask
 from ledger.tasks.lookup import find_node
 from ledger.times import moment
 
@@ -78,7 +77,7 @@ class LogMethods(LedgerBase):
         if after < 0:
             raise InvalidInputError(f"a cursor is 0 or more, not {after}")
         names: dict[TaskId, str | None] = {}
-        async for logged in self.log.events(after, follow=follow):
+        async for logged in self._log.events(after, follow=follow):
             task = logged.event.task
             if task not in names:
                 if len(names) > 100_000:
@@ -88,25 +87,19 @@ class LogMethods(LedgerBase):
 
     async def checkpoint(self) -> str:
         """Return the newest checkpoint, as a C2SP signed note."""
-        return await self.log.read(lambda _: self.log.state.note)
+        return await self._log.read(lambda _: self._log.state.note)
 
     async def prove(self, node: str) -> str:
         """Return a C2SP tlog-proof of the event that added a node, given as a UUID or `TASK:ID`."""
-        return await self.log.prove((await find_node(self.storage, node))[1].added.seq)
+        return await self._log.prove((await find_node(self.storage, node))[1].added.seq)
 
     async def verifier_key(self) -> str:
         """Return the public key that checks the ledger's checkpoints."""
-        return await self.log.read(lambda _: str(self.log.state.key))
+        return await self._log.read(lambda _: str(self._log.state.key))
 
     async def export_key(self) -> str:
         """Return the secret, as `NODELEDGER_KEY` takes it."""
-
-        def work(_: Session) -> str:
-            self.log.guard.signer()
-            self.storage.use(self.log.guard.secret)
-            return self.storage.require_secret().export()
-
-        return await self.log.read(work)
+        return await self._log.read(lambda _: self._log.guard.signing_secret().export())
 
     async def rotate_key(self) -> str:
         """Change the signing key, with the consent of both. Return the new verifier key. The secret changes too."""
@@ -120,9 +113,9 @@ class LogMethods(LedgerBase):
         """Recreate every projection from the log. Return the number of events."""
         from ledger.search.text_index import forget_text
 
-        events = await self.log.rebuild()
-        await self.log.database.write(forget_text)
-        shutil.rmtree(self.log.guard.keyring.home / "cache", ignore_errors=True)
+        events = await self._log.rebuild()
+        await self._log.database.write(forget_text)
+        shutil.rmtree(self.storage.store.home / "cache", ignore_errors=True)
         return events
 
     async def cat(self, digest: str) -> AsyncIterator[bytes]:
@@ -136,12 +129,12 @@ class LogMethods(LedgerBase):
             ) from None
 
     async def _change_key(self, reason: Literal["rotated", "adopted"]) -> str:
-        await self.log.database.run(lambda: self.log.writer.change_key(reason))
+        await self._log.database.run(lambda: self._log.writer.change_key(reason))
         await self.storage.unlock()
         return await self.verifier_key()
 
     async def _task_name(self, task: TaskId) -> str | None:
-        row = await self.log.read(lambda session: self.log.state.index.task(session, task))
+        row = await self.storage.query(FindTask(task))
         return row.name if row else None
 
 
@@ -155,7 +148,9 @@ class BlockingLogMethods(BlockingLedgerBase):
     rebuild = blocking(LogMethods.rebuild)
 
     def events(self, after: int = 0, follow: bool = False) -> Iterator[LogEvent]:
+        """See `Ledger.events`."""
         return iterate_blocking(self.asynchronous.events(after, follow))
 
     def cat(self, digest: str) -> Iterator[bytes]:
+        """See `Ledger.cat`."""
         return iterate_blocking(self.asynchronous.cat(digest))

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from blobstore.progress import Progress
 from ledger.api.base import BlockingLedgerBase, LedgerBase
-from ledger.api.tasks import check_limit
 from ledger.bridge import blocking, run_blocking
 from ledger.errors import InvalidInputError, TraceNotInitializedError
-from ledger.log.ids import now
+from ledger.inputs import check_limit
+from ledger.log.ids import POLICIES, now
 from ledger.log.locations import Url, resolve_url
+from ledger.log.notes import RetentionSet
 from ledger.times import When, parse_when
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def _past(age: When) -> int:
     return moment
 
 
-class UpkeepMethods(LedgerBase):
+class MaintenanceMethods(LedgerBase):
     async def erase(
         self,
         task: str | None = None,
@@ -62,7 +63,7 @@ class UpkeepMethods(LedgerBase):
         except TraceNotInitializedError:
             # It may be gone because an erasure of it was cut short, which this finishes.
             result = await erase(self.storage, None, dry_run=dry_run, defer=defer)
-            if again := await receipt_again(self.log, task or "", result):
+            if again := await receipt_again(self._log, task or "", result):
                 return again
             if missing_ok:
                 return result
@@ -70,17 +71,23 @@ class UpkeepMethods(LedgerBase):
         selection = Selection(task=row, terms=terms, idle_since=idle_since)
         return await erase(self.storage, selection, dry_run=dry_run, defer=defer)
 
+    async def finish_erasures(self) -> None:
+        """Remove the blobs of erasures that were deferred or cut short. It is the part of `compact` that does so."""
+        from ledger.maintenance.purge import purge
+
+        await purge(self.storage)
+
     async def erasures(self, *, limit: int = 0, before: int | None = None) -> "list[ErasureRecord]":
         """List the last `limit` erased tasks, oldest first. 0 means all, and `before` takes an `index`."""
         from ledger.maintenance.erasure import list_erasures
 
-        return await list_erasures(self.log, limit=check_limit(limit), before=before)
+        return await list_erasures(self._log, limit=check_limit(limit), before=before)
 
     async def check_receipt(self, receipt: str) -> dict[str, Any]:
         """Return what an erasure's receipt states, or raise unless a key of this ledger signed it."""
         from ledger.maintenance import open_receipt
 
-        return open_receipt(receipt, *await self.log.read(lambda _: [str(d.key) for d in self.log.state.keys]))
+        return open_receipt(receipt, *await self._log.read(lambda _: [str(d.key) for d in self._log.state.keys]))
 
     async def hold(
         self, task: str | None = None, *, baggage: Mapping[str, Any] | None = None, reason: str = ""
@@ -98,34 +105,33 @@ class UpkeepMethods(LedgerBase):
         return await place_hold(self.storage, row, baggage, reason)
 
     async def release_hold(self, hold_id: str) -> "Hold":
+        """End a hold. Releasing it again does nothing."""
         from ledger.maintenance.policies import release_hold
 
-        return await release_hold(self.log, hold_id)
+        return await release_hold(self.storage, hold_id)
 
     async def holds(self, *, released: bool = False) -> "list[Hold]":
         """List the holds in force, oldest first, and with `released` also those that have ended."""
         from ledger.maintenance.policies import list_holds
 
-        return await list_holds(self.log, released=released)
+        return await list_holds(self._log, released=released)
 
     async def retention(self) -> timedelta | None:
         """Return how long after its last event `compact` erases a task. None means never."""
         from ledger.maintenance.policies import read_policies
 
-        seconds = (await read_policies(self.log)).retention
+        seconds = (await read_policies(self._log)).retention
         return None if seconds is None else timedelta(seconds=seconds)
 
     async def set_retention(self, period: timedelta | str | None) -> timedelta | None:
         """Record the standing policy, such as `90d`, or with None end it. Nothing is erased until `compact`."""
-        from ledger.maintenance.policies import set_retention
-
         seconds = None
         if period is not None:
             since = _past(period)
             seconds = round((now() - since) / 1e6)
             if seconds < 1 or not (isinstance(period, timedelta) or str(period).strip()[-1] in "shdw"):
                 raise InvalidInputError(f"a retention period is a second or more, such as 90d, not {period!r}")
-        await set_retention(self.log, seconds)
+        await self.storage.note(POLICIES, RetentionSet(seconds))
         return await self.retention()
 
     async def compact(
@@ -150,7 +156,7 @@ class UpkeepMethods(LedgerBase):
         if move_over is not None and move_over < 0:
             raise InvalidInputError(f"a size is 0 or more bytes, not {move_over}")
         recent_since = 0 if move_after is None else parse_when(move_after)
-        tiered = not isinstance(self.log.blobs.packs, DatabasePacks)
+        tiered = not isinstance(self._log.blobs.packs, DatabasePacks)
         policy = RepackPolicy(move_old=move_after is not None, move_over=move_over) if tiered else RepackPolicy()
         return await compact(
             self.storage, policy, recent_since, dry_run=dry_run, own_packs=own_packs, progress=progress
@@ -171,7 +177,7 @@ class UpkeepMethods(LedgerBase):
         """
         from ledger.maintenance.backup import back_up
 
-        return await back_up(self.log, destination, include_key=include_key, check=verify, progress=progress)
+        return await back_up(self._log, destination, include_key=include_key, check=verify, progress=progress)
 
     @staticmethod
     async def restore_backup(
@@ -186,21 +192,22 @@ class UpkeepMethods(LedgerBase):
         return await restore(backup, resolve_url(url), blobs=blobs, key=key)
 
 
-class BlockingUpkeepMethods(BlockingLedgerBase):
-    erase = blocking(UpkeepMethods.erase)
-    erasures = blocking(UpkeepMethods.erasures)
-    check_receipt = blocking(UpkeepMethods.check_receipt)
-    hold = blocking(UpkeepMethods.hold)
-    release_hold = blocking(UpkeepMethods.release_hold)
-    holds = blocking(UpkeepMethods.holds)
-    retention = blocking(UpkeepMethods.retention)
-    set_retention = blocking(UpkeepMethods.set_retention)
-    compact = blocking(UpkeepMethods.compact)
-    backup = blocking(UpkeepMethods.backup)
+class BlockingMaintenanceMethods(BlockingLedgerBase):
+    erase = blocking(MaintenanceMethods.erase)
+    finish_erasures = blocking(MaintenanceMethods.finish_erasures)
+    erasures = blocking(MaintenanceMethods.erasures)
+    check_receipt = blocking(MaintenanceMethods.check_receipt)
+    hold = blocking(MaintenanceMethods.hold)
+    release_hold = blocking(MaintenanceMethods.release_hold)
+    holds = blocking(MaintenanceMethods.holds)
+    retention = blocking(MaintenanceMethods.retention)
+    set_retention = blocking(MaintenanceMethods.set_retention)
+    compact = blocking(MaintenanceMethods.compact)
+    backup = blocking(MaintenanceMethods.backup)
 
     @staticmethod
     def restore_backup(
         backup: Url, url: Url | None = None, *, blobs: Url | None = None, key: str | None = None
     ) -> "Backup":
         """See `Ledger.restore_backup`."""
-        return run_blocking(UpkeepMethods.restore_backup(backup, url, blobs=blobs, key=key))
+        return run_blocking(MaintenanceMethods.restore_backup(backup, url, blobs=blobs, key=key))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Generator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ledger.api.blocking import BlockingLedger
 from ledger.api.ledger import Ledger
@@ -12,6 +12,8 @@ from ledger.values import MaskingRules
 
 
 class Opening:
+    """A ledger that is not open yet."""
+
     def __init__(self, start: Callable[[], Coroutine[Any, Any, Ledger]]) -> None:
         self._start = start
         self._opened: list[Ledger] = []
@@ -31,6 +33,14 @@ class Opening:
 
     def __exit__(self, *_: object) -> None:
         run_blocking(self.__aexit__())
+
+    if not TYPE_CHECKING:  # A type checker must go on rejecting these.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"the ledger is not open yet, so it has no `{name}`. Write `with ledger.open(...) as led:` and then "
+                f"`led.{name}(...)`. In async code, use `async with` or `led = await ledger.open(...)`"
+            )
 
 
 def open(

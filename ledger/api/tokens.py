@@ -5,20 +5,19 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from blake3 import blake3
 
 from ledger.errors import ForbiddenError, InvalidInputError, LimitError, NotFoundError, UnauthenticatedError
-from ledger.log import Draft, Logged
-from ledger.log.events import Noted, new_event
+from ledger.log.events import Logged
 from ledger.log.ids import ACCESS, now
-from ledger.server.access.scope import TaskScope
+from ledger.log.notes import Note, Role, TokenIssued, TokenRevoked, note_in
+from ledger.store.queries import TaskScope
 from ledger.store.storage import Storage
 from ledger.tasks.change import MAX_NAME
 from ledger.times import moment
 
-Role = Literal["reader", "writer", "admin"]
 ROLES: tuple[Role, ...] = get_args(Role)
 MAX_SCOPE = 100
 _SHAPE = re.compile(r"nlt_[0-9a-f]{64}")
@@ -68,10 +67,6 @@ def _hash(secret: str) -> str:
     return blake3(secret.encode(), derive_key_context="nodeledger 1 access token").hexdigest()
 
 
-async def note_access(storage: Storage, topic: str, **facts: Any) -> None:
-    await storage.log.writer.append(Draft([new_event(ACCESS, Noted(topic, facts))]))
-
-
 class TokenBook:
     """Each method first catches up with the log, so a revocation by any process holds from the next request."""
 
@@ -102,9 +97,7 @@ class TokenBook:
         secret = f"nlt_{secrets.token_hex(32)}"
         digest = _hash(secret)
         identifier = digest[:_ID_DIGITS]
-        await note_access(
-            self._storage,
-            "token",
+        issued = TokenIssued(
             id=identifier,
             hash=digest,
             name=name,
@@ -113,6 +106,7 @@ class TokenBook:
             tasks=[self._storage.as_stored(task) for task in tasks],
             expires=expires,
         )
+        await self._storage.note(ACCESS, issued)
         await self._catch_up()
         return IssuedToken(self._tokens[identifier], secret)
 
@@ -139,7 +133,7 @@ class TokenBook:
             choices = ", ".join(token.id for token in matches)
             raise InvalidInputError(f"more than one token is named {reference}; give one of their ids: {choices}")
         if not matches[0].revoked_at:
-            await note_access(self._storage, "revocation", id=matches[0].id)
+            await self._storage.note(ACCESS, TokenRevoked(matches[0].id))
             await self._catch_up()
         return self._tokens[matches[0].id]
 
@@ -163,21 +157,21 @@ class TokenBook:
         return token
 
     async def _catch_up(self) -> None:
-        for logged in await self._storage.log.task_events(ACCESS, self._last) or ():
+        for logged in await self._storage.task_events(ACCESS, self._last) or ():
             # Another request may have folded it while this one waited.
             if self._last is None or logged.seq > self._last.seq:
                 self._last = logged
-                if isinstance(note := logged.event.body, Noted):
-                    self._apply(note.topic, note.facts, moment(logged.event.time))
+                self._apply(note_in(logged.event.body), moment(logged.event.time))
 
-    def _apply(self, topic: str, facts: dict[str, Any], time: datetime) -> None:
-        if topic == "token":
-            scope = TaskScope(tuple(facts["agents"]), tuple(facts["tasks"]))
-            expires = moment(facts["expires"]) if facts["expires"] else None
-            self._tokens[facts["id"]] = Token(facts["id"], facts["name"], facts["role"], scope, time, expires)
-            self._ids_by_hash[facts["hash"]] = facts["id"]
-        elif topic == "revocation":
-            self._tokens[facts["id"]] = replace(self._tokens[facts["id"]], revoked_at=time)
+    def _apply(self, note: Note | None, time: datetime) -> None:
+        if isinstance(note, TokenIssued):
+            scope, expires = TaskScope(tuple(note.agents), tuple(note.tasks)), note.expires
+            self._tokens[note.id] = Token(
+                note.id, note.name, note.role, scope, time, moment(expires) if expires else None
+            )
+            self._ids_by_hash[note.hash] = note.id
+        elif isinstance(note, TokenRevoked):
+            self._tokens[note.id] = replace(self._tokens[note.id], revoked_at=time)
 
 
 def _names(given: Iterable[str], what: str) -> list[str]:

@@ -1,11 +1,11 @@
 """The public face of a task."""
 
+from ledger.api import adding
 from ledger.files.methods import FileMethods
-from ledger.tasks.history import HistoryMethods
-from ledger.tasks.nodes import NodeMethods
-from ledger.tasks.queries import QueryMethods
-from ledger.tasks.state import StateMethods
+from ledger.tasks.trace import TreeTrace
 
 
-class Trace(NodeMethods, QueryMethods, StateMethods, FileMethods, HistoryMethods):
+class Trace(TreeTrace, FileMethods):
     """One task's tree of nodes. Get one from `Ledger.trace`. Every method takes a node's label or UUID."""
+
+    add_node = adding.add_node

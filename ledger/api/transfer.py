@@ -28,7 +28,7 @@ class TransferMethods(LedgerBase):
         """
         from ledger.maintenance.copying import copy_ledger
 
-        return await copy_ledger(self.log, destination, blobs=blobs, hand_over=hand_over, progress=progress)
+        return await copy_ledger(self._log, destination, blobs=blobs, hand_over=hand_over, progress=progress)
 
 
 class BlockingTransferMethods(BlockingLedgerBase):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from blobstore.progress import Progress
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.bridge import blocking
-from ledger.search.nodes import Condition
 from ledger.tasks.task import Task
 from ledger.verify.report import VerifyReport
 
@@ -31,13 +30,13 @@ class VerificationMethods(LedgerBase):
         """
         from ledger.verify.whole import verify
 
-        return await verify(self.log, key=key, checkpoint=checkpoint, only_new=only_new, progress=progress)
+        return await verify(self._log, key=key, checkpoint=checkpoint, only_new=only_new, progress=progress)
 
     async def prove_consistency(self, checkpoint: str) -> str:
         """Prove that the log extends an earlier checkpoint, in the form that a C2SP witness takes."""
         from ledger.verify.consistency import consistency_proof
 
-        return await self.log.read(lambda session: consistency_proof(self.log, session, checkpoint))
+        return await self._log.read(lambda session: consistency_proof(self._log, session, checkpoint))
 
     async def bundle(
         self,
@@ -46,7 +45,6 @@ class VerificationMethods(LedgerBase):
         *,
         lineage: bool = True,
         checkpoint: str | None = None,
-        scope: Sequence[Condition] = (),
     ) -> "BundleSummary":
         """Write the evidence for one or more tasks to a path or a binary file. It needs the signing key.
 
@@ -56,7 +54,7 @@ class VerificationMethods(LedgerBase):
         from ledger.lineage.graph import Graph
         from ledger.verify.bundle.writing import write_bundle
 
-        graph = Graph(self.storage, partial(Task.of, self.storage, reveal=False), scope)
+        graph = Graph(self.storage, partial(Task.of, self.storage, reveal=False), self._scope)
         tasks = [task] if isinstance(task, str) else task
         return await write_bundle(graph, tasks, destination, lineage=lineage, extends=checkpoint)
 

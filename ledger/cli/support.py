@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.api.tasks import parse_pairs
+from ledger.inputs import parse_pairs
 from ledger.values import MaskingRules
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

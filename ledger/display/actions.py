@@ -3,8 +3,8 @@
 from rich.cells import cell_len
 from rich.text import Text
 
-from ledger.api.trace import Trace
 from ledger.display.phrases import STATUS_MARKS, View, exchange, pad
+from ledger.tasks.trace import TreeTrace
 from ledger.tasks.tree import NodeRef
 from ledger.tasks.views import action_history
 from ledger.values.display import counted, one_line
@@ -13,7 +13,7 @@ DEFAULT_NODES = 200
 _WIDEST_NAME = 32
 
 
-async def history_view(trace: Trace, node_id: NodeRef | None, last: int | None, width: int) -> View:
+async def history_view(trace: TreeTrace, node_id: NodeRef | None, last: int | None, width: int) -> View:
     """List the actions of the `last` nodes of the path, or with None of all."""
     path = (await trace.task.node(node_id)).path()
     shown = path if last is None else path[max(len(path) - last, 0) :]

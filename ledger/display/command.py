@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 
 from rich.text import Text
 
-from ledger.api.trace import Trace
 from ledger.bridge import run_blocking
 from ledger.display.actions import DEFAULT_NODES, history_view
 from ledger.display.detail import detail_view
@@ -15,6 +14,7 @@ from ledger.display.request import Request, parse_line
 from ledger.display.terminal import ask_user, ask_user_async
 from ledger.display.tree import tree_view
 from ledger.display.visualize import AnyTrace, async_trace
+from ledger.tasks.trace import TreeTrace
 from ledger.tasks.views import arguments_of
 from ledger.values.display import json_text, printable
 
@@ -42,7 +42,7 @@ async def trace_command_async(
     return (await carry_out(async_trace(trace), parse_line(line), ask, width)).text
 
 
-async def carry_out(trace: Trace, request: Request, ask: Ask, width: int, *, whole_history: bool = False) -> View:
+async def carry_out(trace: TreeTrace, request: Request, ask: Ask, width: int, *, whole_history: bool = False) -> View:
     if whole_history and request.form == "history" and request.depth is None:
         return await history_view(trace, request.node, None, width)
     question = await _question(trace, request)
@@ -50,7 +50,7 @@ async def carry_out(trace: Trace, request: Request, ask: Ask, width: int, *, who
     return await _respond(trace, request, question, await answer if inspect.isawaitable(answer) else answer, width)
 
 
-async def _question(trace: Trace, request: Request) -> str | None:
+async def _question(trace: TreeTrace, request: Request) -> str | None:
     if request.form != "fork" or request.node is None:
         return None
     node = await trace.get_node(request.node)
@@ -60,7 +60,7 @@ async def _question(trace: Trace, request: Request) -> str | None:
     return printable(question) if isinstance(question, str) else json_text(question)
 
 
-async def _respond(trace: Trace, request: Request, question: str | None, answer: str | None, width: int) -> View:
+async def _respond(trace: TreeTrace, request: Request, question: str | None, answer: str | None, width: int) -> View:
     form, node, depth = request
     if form == "history":
         return await history_view(trace, node, DEFAULT_NODES if depth is None else depth, width)

@@ -7,9 +7,9 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
-from ledger.api.trace import Trace
 from ledger.display.phrases import QUESTION, STATUS_MARKS, View, pad
 from ledger.tasks.models import TraceNode
+from ledger.tasks.trace import TreeTrace
 from ledger.tasks.tree import NodeRef
 from ledger.tasks.views import arguments_of
 from ledger.values.display import counted, json_text, one_line, printable
@@ -20,7 +20,7 @@ _MOST_LISTED = 20
 _WIDEST_KEY = 24
 
 
-async def detail_view(trace: Trace, node_id: NodeRef) -> View:
+async def detail_view(trace: TreeTrace, node_id: NodeRef) -> View:
     node, current = await trace.get_node(node_id), await trace.get_current_node()
     symbol, colour = STATUS_MARKS[node.status]
     title = Text.assemble((f"{symbol} ", colour), (node.node_id, "bold cyan"), "  ", (one_line(node.name, 200), "bold"))

@@ -7,13 +7,13 @@ import anyio.to_thread
 from prompt_toolkit import PromptSession
 from rich.text import Text
 
-from ledger.api.trace import Trace
 from ledger.display.command import trace_command_async
 from ledger.display.completion import TraceCompleter
 from ledger.display.phrases import clip
 from ledger.display.request import FORMS, NAMES
 from ledger.display.terminal import show, terminal_width
 from ledger.errors import IntegrityError, InvalidInputError, LedgerError
+from ledger.tasks.trace import TreeTrace
 from ledger.values.display import one_line, printable
 
 _COMMANDS = {"/help": "list the commands", "/quit": "leave; so does Ctrl-D"}
@@ -24,7 +24,7 @@ _HELP = {
 }
 
 
-async def run_shell(trace: Trace) -> LedgerError | None:
+async def run_shell(trace: TreeTrace) -> LedgerError | None:
     """Carry out lines until the input ends. If they came from a pipe, return the gravest error among them."""
     interactive = sys.stdin.isatty()
     read = _prompt(trace) if interactive else _read_piped
@@ -49,7 +49,7 @@ async def run_shell(trace: Trace) -> LedgerError | None:
                 failure = error
 
 
-async def _carry_out(trace: Trace, line: str) -> None:
+async def _carry_out(trace: TreeTrace, line: str) -> None:
     name = line.split()[0]
     if name in NAMES:
         show(await trace_command_async(trace, line, width=terminal_width()) + "\n")
@@ -60,7 +60,7 @@ async def _carry_out(trace: Trace, line: str) -> None:
         raise InvalidInputError(f"there is no command {name!r}; /help lists them")
 
 
-def _prompt(trace: Trace) -> Callable[[], Awaitable[str]]:
+def _prompt(trace: TreeTrace) -> Callable[[], Awaitable[str]]:
     session: PromptSession[str] = PromptSession(completer=TraceCompleter(trace, _COMMANDS))
 
     async def read() -> str:

@@ -3,10 +3,10 @@
 from rich.cells import cell_len
 from rich.text import Text
 
-from ledger.api.trace import Trace
 from ledger.display.outline import Gap, Outline, OutlineRow
 from ledger.display.phrases import STATUS_MARKS, View, brief, clip, exchange, pad
 from ledger.tasks.models import TraceNode
+from ledger.tasks.trace import TreeTrace
 from ledger.tasks.tree import NodeRef
 from ledger.tasks.views import arguments_of, trace_nodes
 from ledger.values.display import counted, one_line
@@ -14,7 +14,7 @@ from ledger.values.display import counted, one_line
 _WIDEST_NAME = 32
 
 
-async def tree_view(trace: Trace, focus_node: NodeRef | None, depth: int, width: int) -> View:
+async def tree_view(trace: TreeTrace, focus_node: NodeRef | None, depth: int, width: int) -> View:
     current, tree = await trace.task.node(None), await trace.task.tree()
     focus = current if focus_node is None else tree.find(focus_node)
     outline, total = Outline(tree, focus, current, depth), len(tree.nodes)

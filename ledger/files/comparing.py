@@ -3,16 +3,16 @@
 import os
 from collections.abc import AsyncIterator
 
+from blobstore.outdated import retry_if_outdated
 from ledger.errors import InvalidInputError
 from ledger.files.diff3 import Side
 from ledger.files.merge import merge_revisions
 from ledger.files.patch import FileChange, file_changes, patch
 from ledger.files.revision_graph import merge_bases
-from ledger.files.revisions import Revisions, commit_unless_outdated, revealer
+from ledger.files.revisions import Revisions, files_unchanged, revealer
 from ledger.files.tree import Trees
-from ledger.log.events import Attached
-from ledger.log.ids import label_of
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.state import PENDING_TOOLS, STATE
 from ledger.tasks.task import Task
 from ledger.tasks.tree import NodeRef
@@ -45,14 +45,14 @@ async def merge(task: Task, target: NodeRef, source: NodeRef, strategy: Side | N
     if strategy not in (None, "ours", "theirs"):
         raise InvalidInputError(f"a merge strategy is 'ours' or 'theirs', not {strategy!r}")
     async with task.ordering.take():
-        while True:
-            if merged := await _try_merge(task, target, source, strategy):
-                return merged
+        return await _merge(task, target, source, strategy)
 
 
-async def _try_merge(task: Task, target: NodeRef, source: NodeRef, strategy: Side | None) -> str | None:
+@retry_if_outdated
+async def _merge(task: Task, target: NodeRef, source: NodeRef, strategy: Side | None) -> str:
     tree, trees, change = await task.tree(), Trees(task.storage.blobs), Change(task)
-    seen, revisions, ours, theirs = tree.last, Revisions.of(tree), tree.find(target), tree.find(source)
+    revisions, ours, theirs = Revisions.of(tree), tree.find(target), tree.find(source)
+    unchanged = files_unchanged(tree, ours, theirs)
     sides, labels = (revisions.latest[ours.id], revisions.latest[theirs.id]), (ours.label, theirs.label)
     merged = await merge_revisions(trees, revisions.history, *sides, labels=labels, prefer=strategy)
     reveal = revealer(task, exact=True)
@@ -63,18 +63,17 @@ async def _try_merge(task: Task, target: NodeRef, source: NodeRef, strategy: Sid
     added = change.add_node(
         NodeSpec(
             name="merge",
-            action={"type": "merge", "arguments": arguments},
+            arguments=arguments,
             result={"base": base.label, "conflicts": list(kinds), "conflict_kinds": kinds},
             kind="merge",
             status="conflict" if kinds else "completed",
             parent=ours.id,
             merged=theirs.id,
             snapshot=merged.root,
+            blobs={"state": ours.blobs["state"]} if "state" in ours.blobs else None,
         )
     )
-    if "state" in ours.blobs:
-        change.events[-1].blobs["state"] = ours.blobs["state"]
     for name in (STATE, PENDING_TOOLS):
         if name in ours.attachments:
-            change.add(Attached(added.id, name), {"value": ours.attachments[name]})
-    return label_of(added.number) if await commit_unless_outdated(change, seen, [ours, theirs]) else None
+            change.attach_stored(added, name, ours.attachments[name])
+    return (await change.commit(unchanged)).label(added)

@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from blobstore import Digest
+from blobstore.outdated import retry_if_outdated
 from ledger.errors import InvalidInputError
 from ledger.files.paths import parse_path
-from ledger.files.revisions import commit_unless_outdated, revealer
+from ledger.files.revisions import files_unchanged, revealer
 from ledger.files.secrets import FileMasker
 from ledger.files.tree import Entry, Trees
-from ledger.log.events import CallEvent
+from ledger.log.commits import Committed
 from ledger.tasks.base import PathName
 from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
 from ledger.tasks.tree import NodeRef
 
@@ -42,33 +44,33 @@ def _as_bytes(name: PathName, content: object) -> bytes:
 
 
 async def commit_with_files(
-    change: Change, files: Mapping[str, str | bytes | None], parent: NodeRef | None, *, once: bool
-) -> None:
-    """Commit `change`, whose last event adds a node, with the parent's files edited by `files`."""
-    task, event, values = change.task, change.events[-1], change.blobs
-    assert isinstance(event.body, CallEvent)
-    contents = mask_files(change, files)
+    captured: Change, files: Mapping[str, str | bytes | None], parent: NodeRef | None, *, once: bool
+) -> Committed:
+    """Commit the node that `captured` adds, with its parent's files edited by `files`."""
+    task, contents = captured.task, mask_files(captured, files)
+
+    @retry_if_outdated
+    async def attempt() -> Committed:
+        tree, node, trees = await task.tree(), await task.node(parent), Trees(task.storage.blobs)
+        unchanged, change = files_unchanged(tree, node), Change(task, captured)
+        root = await trees.write_files(node.snapshot, contents)
+        change.blobs += trees.new_blobs
+        change.add_node(NodeSpec.of(captured.events[0], parent=None if parent is None else node.id, snapshot=root))
+        return await change.commit(unchanged, once=once)
+
     async with task.ordering.take():
-        while True:
-            tree, node, trees = await task.tree(), await task.node(parent), Trees(task.storage.blobs)
-            seen = tree.last
-            event.body.parent = None if parent is None else node.id
-            event.blobs["snapshot"] = await trees.write_files(node.snapshot, contents)
-            change.blobs = [*values, *trees.new_blobs]
-            if await commit_unless_outdated(change, seen, [node], once=once):
-                return
+        return await attempt()
 
 
+@retry_if_outdated
 async def save_file(task: Task, reference: NodeRef, name: PathName, content: str | bytes | None) -> None:
     async with task.ordering.take():
-        while True:
-            change, trees, tree = Change(task), Trees(task.storage.blobs), await task.tree()
-            seen, before = tree.last, (node := tree.find(reference)).snapshot
-            root = await trees.write_files(before, mask_files(change, {name: content}))
+        change, trees, tree = Change(task), Trees(task.storage.blobs), await task.tree()
+        unchanged, before = files_unchanged(tree, node := tree.find(reference)), node.snapshot
+        if (root := await trees.write_files(before, mask_files(change, {name: content}))) != before:
             change.blobs += trees.new_blobs
-            change.update(node.id, snapshot=root)
-            if root == before or await commit_unless_outdated(change, seen, [node]):
-                return
+            change.update(node.id, blobs={"snapshot": root})
+            await change.commit(unchanged)
 
 
 async def find_file(task: Task, trees: Trees, root: Digest | None, name: PathName) -> tuple[bytes, Entry | None]:

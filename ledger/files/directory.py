@@ -11,7 +11,8 @@ from typing import NamedTuple
 import msgspec
 from anyio.to_thread import run_sync
 
-from blobstore import Blob, BlobStore, Digest
+from blobstore import Blob, Digest
+from blobstore.outdated import retry_if_outdated
 from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
 from ledger.files.apply import Application
 from ledger.files.cache import TaskCache, short_hash
@@ -22,6 +23,7 @@ from ledger.files.scan import Walk, Walked
 from ledger.files.secrets import WINDOW, Reveal, reveal_stream
 from ledger.files.survey import Cursor, Steps, Survey
 from ledger.files.tree import EMPTY, Entry, Trees, in_batches
+from ledger.store.interface import Blobs
 from ledger.values import Masker, Originals
 
 _FILES_WORTH_SAVING = 32
@@ -75,7 +77,7 @@ class Workspace:
     def __init__(
         self,
         directory: str | os.PathLike[str],
-        store: BlobStore,
+        store: Blobs,
         *,
         cache: TaskCache | None = None,
         protected: Iterable[str | os.PathLike[str]] = (),
@@ -92,6 +94,7 @@ class Workspace:
         self._walked: Walked | None = None
         self._files_since_saving = self._bytes_since_saving = 0
 
+    @retry_if_outdated
     async def scan(self, masker: Masker) -> Scan:
         """Read the directory. No node is added, and nothing is remembered until `accept`."""
         generation = await self._store.current_generation()

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 import anyio
 from blake3 import blake3
 
-from blobstore import Blob, BlobStore, Digest
+from blobstore import Blob, Digest
 from ledger.files.cache import short_hash
 from ledger.files.disk import Stamp, is_settled, open_file
 from ledger.files.secrets import WINDOW, FileMasker
 from ledger.files.tree import LINK_MODE, Entry, offer_previous
+from ledger.store.interface import Blobs
 from ledger.values import Masker
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class Intake:
     Without a store it only computes digests.
     """
 
-    def __init__(self, store: BlobStore | None, masker: Masker, cache: Mapping[bytes, Seen]) -> None:
+    def __init__(self, store: Blobs | None, masker: Masker, cache: Mapping[bytes, Seen]) -> None:
         self.masker = FileMasker(masker)
         self.seen: StatCache = {}
         self.read_bytes = self.read_files = 0

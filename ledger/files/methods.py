@@ -3,10 +3,14 @@
 Every command imports this file, so each method imports the part that it needs.
 """
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from ledger.bridge import blocking
 from ledger.tasks.base import BlockingTraceBase, PathName, TraceBase
+from ledger.tasks.change import Change
+from ledger.tasks.models import NodeState
+from ledger.tasks.state import STATE, THINKING, StateMethods
 from ledger.tasks.tree import NodeRef
 
 if TYPE_CHECKING:
@@ -38,6 +42,24 @@ class FileMethods(TraceBase):
         from ledger.files.contents import list_files
 
         return await list_files(self.task, id)
+
+    async def copy_node_state(self, from_id: NodeRef, to_id: NodeRef) -> None:
+        """Give one node the state, thinking and files of another."""
+        source, target = await self.task.node(from_id), await self.task.node(to_id)
+        exact, change = StateMethods(self.task.revealing()), Change(self.task)
+        state = await exact._state(source, exact=True)
+        change.attach(target.id, STATE, replace(state, node_id=target.label) if isinstance(state, NodeState) else state)
+        if thinking := source.attachments.get(THINKING) or source.inherited.get(THINKING):
+            change.attach_stored(target.id, THINKING, thinking)
+        copied = {role: digest for role, digest in source.blobs.items() if role in ("state", "snapshot")}
+        if target.snapshot and not source.snapshot:
+            from ledger.files.tree import folder_blob
+
+            change.blobs.append(folder_blob(b"", {}))
+            copied["snapshot"] = change.blobs[-1].digest
+        if copied:
+            change.update(target.id, blobs=copied)
+        await change.commit()
 
     async def snapshot(self, directory: PathName, *, parent: NodeRef | None = None, message: str | None = None) -> str:
         """Add a node whose files are those of `directory`, and move there. Its result lists what was skipped."""
@@ -97,6 +119,7 @@ class BlockingFileMethods(BlockingTraceBase):
     load_file_bytes = blocking(FileMethods.load_file_bytes)
     load_code_file = blocking(FileMethods.load_code_file)
     list_code_files = blocking(FileMethods.list_code_files)
+    copy_node_state = blocking(FileMethods.copy_node_state)
     snapshot = blocking(FileMethods.snapshot)
     restore = blocking(FileMethods.restore)
     diff_nodes = blocking(FileMethods.diff_nodes)

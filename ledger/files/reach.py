@@ -2,13 +2,14 @@
 
 from collections.abc import AsyncIterator
 
-from blobstore import BlobStore, Digest
+from blobstore import Digest
 from ledger.files.tree import decode_folder
+from ledger.store.interface import Blobs
 
 _FOLDERS_PER_READ = 256
 
 
-async def reachable(store: BlobStore, root: Digest, seen: set[Digest]) -> AsyncIterator[list[Digest]]:
+async def reachable(store: Blobs, root: Digest, seen: set[Digest]) -> AsyncIterator[list[Digest]]:
     """Yield, in batches, the digests of `root` and all below it, skipping the folders in `seen`.
 
     Folders are added to `seen` as they are read, so one set passed for many snapshots walks each folder once.

@@ -1,18 +1,13 @@
 """A task's files through time, and what every operation on them shares."""
 
-from collections.abc import Collection
 from uuid import UUID
 from weakref import WeakKeyDictionary
 
-from blobstore.sql import Session
-from ledger.errors import LedgerError
 from ledger.files.cache import TaskCache
 from ledger.files.revision_graph import Revision
 from ledger.files.secrets import Reveal
-from ledger.log import Logged
-from ledger.log.events import NodeAdded, NodeUpdated
+from ledger.log.commits import FilesUnchanged
 from ledger.log.ids import NodeId
-from ledger.tasks.change import Change, commit
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node, TaskTree
 from ledger.values import unmask_bytes
@@ -42,7 +37,7 @@ _REVISIONS: WeakKeyDictionary[TaskTree, Revisions] = WeakKeyDictionary()
 
 
 def cache_of(task: Task) -> TaskCache:
-    return TaskCache(task.storage.log.guard.keyring.home, UUID(bytes=task.id))
+    return TaskCache(task.storage.store.home, UUID(bytes=task.id))
 
 
 def revealer(task: Task, *, exact: bool = False) -> Reveal:
@@ -51,37 +46,12 @@ def revealer(task: Task, *, exact: bool = False) -> Reveal:
     async def reveal(stored: bytes) -> bytes:
         if b"[masked:" not in stored:
             return stored
-        unmasks = exact or (task.reveal and task.storage.secret is not None)
+        unmasks = exact or (task.reveal and task.storage.keys is not None)
         return unmask_bytes(stored, await task.originals() if unmasks else None)
 
     return reveal
 
 
-async def commit_unless_outdated(change: Change, seen: Logged, nodes: Collection[Node], *, once: bool = False) -> bool:
-    """Commit what was worked out from the files of `nodes`, unless another writer changed them after `seen`."""
-    log, body = change.task.storage.log, change.events[0].body
-
-    def decide(session: Session) -> bool:
-        row = log.state.index.task(session, change.task.id)
-        has_news = row and row.events > seen.event.position + 1
-        later = log.state.index.events_of(session, row.id, seen.seq) if row and has_news else []
-        # A node that was added meanwhile with the same files is as good a parent.
-        same_files: set[NodeId | None] = {node.id for node in nodes}
-        for _, event in log.events_at(session, later) if later else ():
-            if isinstance(event.body, NodeUpdated) and "snapshot" in event.blobs and event.body.id in same_files:
-                raise _OutdatedError
-            if isinstance(event.body, NodeAdded) and "snapshot" not in event.blobs and event.body.parent in same_files:
-                same_files.add(event.body.id)
-        if isinstance(body, NodeAdded) and body.parent not in same_files:
-            raise _OutdatedError
-        return True
-
-    try:
-        await commit(change, once=once, decide=decide)
-    except _OutdatedError:
-        return False
-    return True
-
-
-class _OutdatedError(LedgerError):
-    """Fails the draft, so that it can be worked out again."""
+def files_unchanged(tree: TaskTree, *nodes: Node) -> FilesUnchanged:
+    """The precondition of a commit that is worked out from these nodes' files, as the tree has them now."""
+    return FilesUnchanged(tree.last.event.task, tuple(node.id for node in nodes), tree.last.seq)

@@ -2,19 +2,21 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from blobstore import CollectedError
-from blobstore.backends.directory import DirectoryPacks
+from blobstore import Digest
+from blobstore.outdated import retry_if_outdated
 from ledger.errors import InvalidInputError, NodeNotFoundError
 from ledger.files.directory import Capture, RestorePlan, Scan, Workspace
 from ledger.files.revisions import cache_of, revealer
-from ledger.log.ids import label_of
+from ledger.log.ids import NodeId
 from ledger.tasks.base import PathName
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node, NodeRef
 
@@ -44,25 +46,15 @@ def workspace_of(task: Task, directory: PathName) -> Workspace:
     """The handle's `Workspace` for a directory, which keeps its stat cache between calls."""
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory) or "\0" in os.fspath(directory):
         raise InvalidInputError(f"{directory!r} is not the path of a directory")
-    path, recent = os.path.realpath(os.path.expanduser(directory)), _WORKSPACES.setdefault(task, {})
+    path, storage = os.path.realpath(os.path.expanduser(directory)), task.storage
+    recent = _WORKSPACES.setdefault(task, {})
     workspace = recent.pop(path, None)
-    recent[path] = workspace or Workspace(path, task.storage.blobs, cache=cache_of(task), protected=_own_files(task))
+    recent[path] = workspace or Workspace(
+        path, storage.blobs, cache=cache_of(task), protected=storage.store.own_paths()
+    )
     if len(recent) > _OPEN_WORKSPACES:
         del recent[next(iter(recent))]
     return recent[path]
-
-
-def _own_files(task: Task) -> list[Path]:
-    """Each folder, and also its contents in case the workspace is that very folder."""
-    log = task.storage.log
-    home, database = log.guard.keyring.home, log.database.location
-    paths = [home, *(home / name for name in ("keys", "seen", "cache", "lost"))]
-    if "://" not in database:
-        paths += [Path(database + suffix) for suffix in ("", "-wal", "-shm", "-journal", ".lock")]
-        paths.append(Path(database).parent)
-    if isinstance(log.blobs.packs, DirectoryPacks):
-        paths.append(log.blobs.packs.path)
-    return paths
 
 
 def add_capture(change: Change, capture: Capture) -> None:
@@ -85,20 +77,48 @@ def _summary(scan: Scan) -> dict[str, object]:
 async def snapshot_directory(task: Task, directory: PathName, parent: NodeRef | None, message: str | None) -> str:
     workspace = workspace_of(task, directory)
     parent_id = None if parent is None else (await task.node(parent)).id
-    task.storage.require_secret()
+    task.storage.require_keys()
     arguments = {"directory": workspace.directory} | ({"message": message} if message else {})
-    while True:
-        try:
-            scan, change = await workspace.scan(task.storage.masker), Change(task)
-            add_capture(change, scan)
-            spec = NodeSpec(name="snapshot", action={"type": "snapshot", "arguments": arguments}, parent=parent_id)
-            spec.result, spec.snapshot = _summary(scan), scan.root
-            added = change.add_node(spec)
-            await change.commit()
-        except CollectedError:
-            continue  # A collection may have taken blobs that were written ahead.
-        workspace.accept(scan, label := label_of(added.number))
-        return label
+
+    def record(change: Change, scan: Scan) -> NodeId:
+        return change.add_node(
+            NodeSpec(name="snapshot", arguments=arguments, result=_summary(scan), parent=parent_id, snapshot=scan.root)
+        )
+
+    return await commit_with_scan(task, workspace, record)
+
+
+@retry_if_outdated
+async def commit_with_scan(task: Task, workspace: Workspace, record: Callable[[Change, Scan], NodeId | None]) -> str:
+    """Scan the directory, and commit what `record` makes of it. Return the label of its node, or of the head."""
+    scan, change = await workspace.scan(task.storage.masker), Change(task)
+    add_capture(change, scan)
+    node = record(change, scan)
+    committed = await change.commit() if change.events else None
+    label = committed.label(node) if committed and node else (await task.node(None)).label
+    workspace.accept(scan, label)
+    return label
+
+
+class OutsideEdits(NamedTuple):
+    """How to record the changes to a directory that no call made, so that blame gives them to no call."""
+
+    directory: str
+    is_first: bool = False
+    """The task has only its root, which then takes the files."""
+    caller: NodeId | None = None
+    key: bytes | None = None
+
+    def record(self, change: Change, before: Digest | None, now: Digest) -> NodeId | None:
+        """Return the `external` node, if one is needed."""
+        if now == before:
+            return None
+        if self.is_first:
+            change.update(change.task.head, blobs={"snapshot": now})
+            return None
+        spec = NodeSpec(name="external_edit", arguments={"directory": self.directory}, kind="external", snapshot=now)
+        spec.caller, spec.key = self.caller, self.key
+        return change.add_node(spec)
 
 
 async def restore_node(
@@ -131,15 +151,11 @@ async def restore_node(
     return RestoreReport(node.label, workspace.directory, added, changed, deleted, unsaved, left, undo)
 
 
+@retry_if_outdated
 async def _undo_point(task: Task, workspace: Workspace, plan: RestorePlan) -> str:
     """Return a node that holds what the restore displaces, adding one if none does."""
-    origin = await origin_of(task, workspace)
-    while True:
-        with suppress(CollectedError):
-            capture = await workspace.capture_displaced(plan, task.storage.masker)
-            if capture.root == origin.snapshot:
-                return origin.label
-            return await keep_unsaved(task, workspace, capture, origin)
+    origin, capture = await origin_of(task, workspace), await workspace.capture_displaced(plan, task.storage.masker)
+    return origin.label if capture.root == origin.snapshot else await keep_unsaved(task, workspace, capture, origin)
 
 
 async def origin_of(task: Task, workspace: Workspace) -> Node:
@@ -153,9 +169,7 @@ async def keep_unsaved(task: Task, workspace: Workspace, capture: Capture, origi
     """Add a node with these files beside the current path, and return its label."""
     change = Change(task)
     add_capture(change, capture)
-    action = {"type": "unsaved_edits", "arguments": {"directory": workspace.directory}}
-    spec = NodeSpec(name="unsaved_edits", action=action, kind="external", parent=origin.id, moves_head=False)
-    spec.snapshot = capture.root
+    spec = NodeSpec(name="unsaved_edits", arguments={"directory": workspace.directory}, kind="external")
+    spec.parent, spec.snapshot, spec.moves_head = origin.id, capture.root, False
     added = change.add_node(spec)
-    await change.commit()
-    return label_of(added.number)
+    return (await change.commit()).label(added)

@@ -13,11 +13,12 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from blobstore import Blob, BlobStore, Digest, digest_of
+from blobstore import Blob, Digest, digest_of
 from blobstore.blob import DIGEST_SIZE
 from blobstore.sharing import MIN_SPLICED
 from ledger.errors import IntegrityError, InvalidInputError, LimitError
 from ledger.files.paths import MAX_DEPTH, is_safe_name
+from ledger.store.interface import Blobs
 
 FILE_MODE = stat.S_IFREG | 0o644
 FOLDER_MODE = stat.S_IFDIR | 0o755
@@ -80,11 +81,11 @@ def decode_folder(digest: Digest, data: bytes) -> Folder:
         raise IntegrityError(f"blob {digest.hex()} is not a snapshot folder: {error}") from error
 
 
-async def offer_previous(store: BlobStore, blobs: Sequence[Blob], replaced: Mapping[Digest, Digest]) -> None:
+async def offer_previous(store: Blobs, blobs: Sequence[Blob], replaced: Mapping[Digest, Digest]) -> None:
     """Let a few edited blobs be stored as deltas on the versions they replace, which the store may have forgotten."""
     edited = [blob for blob in blobs if blob.digest in replaced and len(blob.data) >= MIN_SPLICED]
     for blob in edited[:_OFFERED]:
-        if not store.catalog.recent.largest(blob.group):
+        if not store.is_primed(blob.group):
             await store.prime([replaced[blob.digest]], blob.group)
 
 
@@ -106,7 +107,7 @@ class Trees:
     A root of None means the same as `EMPTY`.
     """
 
-    def __init__(self, store: BlobStore, unstored: Iterable[Blob] = ()) -> None:
+    def __init__(self, store: Blobs, unstored: Iterable[Blob] = ()) -> None:
         self.store = store
         self._unstored = {blob.digest: blob for blob in unstored}
         self._folders: dict[Digest, Folder] = {}

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from ledger.api.trace import Trace
 from ledger.errors import InvalidInputError, NodeNotFoundError
+from ledger.files.methods import FileMethods
 from ledger.formats import EXPORT_FORMATS
 from ledger.formats.fields import as_text, mapping
 from ledger.formats.writers import agent_trace, atif, graphs, otlp
@@ -144,7 +144,7 @@ async def _used_elsewhere(storage: Storage, tree: TaskTree) -> list[ExportRow]:
 
 
 async def _blame_record(task: Task, tree: TaskTree, head: Node) -> dict[str, Any]:
-    blamed = await Trace(task).blame_all_files(head.id)
+    blamed = await FileMethods(task).blame_all_files(head.id)
     authors = {line.node_id: line.model for lines in blamed.values() for line in lines}
     rows = {label: _outline(task, tree.find(label)) for label in authors}
     origins = {path: [rows[line.node_id] for line in lines] for path, lines in blamed.items()}

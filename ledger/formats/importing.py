@@ -82,7 +82,7 @@ async def _import_one(
     with ExitStack() as stack:
         reading: Reading | WorkerReading
         if is_worthwhile(source, storage.masker.rules):
-            reading = WorkerReading(source, shared, storage.require_secret().masking_key, storage.masker.rules)
+            reading = WorkerReading(source, shared, storage.require_keys().masking, storage.masker.rules)
             stack.callback(reading.close)
         else:
             records = stack.enter_context(closing(source.records()))

@@ -9,15 +9,16 @@ import anyio.to_thread
 from msgspec import UNSET
 
 from blobstore.blob import index_key
-from blobstore.sql import Session
+from blobstore.outdated import retry_if_outdated
 from ledger.formats.drafts import Captured, Json, NodeDraft, TaskDraft, capture
 from ledger.formats.fields import key_of
-from ledger.formats.targets import Target, short, still_absent
-from ledger.log.events import NodeAdded
+from ledger.formats.targets import Target, choose_names, find_targets, short
 from ledger.log.ids import NodeId
-from ledger.log.index import NodeRow
+from ledger.log.rows import NodeRow
+from ledger.store.queries import FindNodes, LogSize
 from ledger.store.storage import Storage
-from ledger.tasks.change import Change, NodeSpec, commit
+from ledger.tasks.change import Change, commit
+from ledger.tasks.spec import NodeSpec
 
 
 @dataclass
@@ -49,7 +50,6 @@ class _Work:
 
     def __init__(self) -> None:
         self.changes: list[Change] = []
-        self.head_followers: list[NodeAdded] = []
         self.added: list[NodeDraft] = []
         self.updated = 0
 
@@ -62,42 +62,50 @@ class DraftStore:
         self._listed: set[str] = set()
         self._first_event = 0
         """Nodes from this index of the log on were added since the store began."""
+        self._is_contested = False
 
     async def store(self, nodes: list[NodeDraft]) -> None:
         runs: dict[TaskDraft, list[NodeDraft]] = defaultdict(list)
         for node in nodes:
             runs[node.task].append(node)
-        contested = False
+        self._first_event = self._first_event or await self._storage.query(LogSize())
         while runs:
-            plans = await self._storage.log.read(lambda session: self._plan(session, runs))
-            for plan in [plan for plan in plans if self._admit and not self._admit(*plan.target.stored_labels())]:
-                plans.remove(plan)
-                self._stored.refused += len(runs.pop(plan.target.draft))
-            work = await anyio.to_thread.run_sync(self._encode, plans)
-            if not await self._commit(plans, work, once=contested or bool(work.head_followers)):
-                contested = True
-                continue
-            self._count(plans, work)
-            for plan in plans:
-                del runs[plan.target.draft]
+            self._is_contested = False
+            await self._store_some(runs)
 
-    def _plan(self, session: Session, runs: dict[TaskDraft, list[NodeDraft]]) -> list[_Plan]:
+    @retry_if_outdated
+    async def _store_some(self, runs: dict[TaskDraft, list[NodeDraft]]) -> None:
+        """Store one run of each task, and remove it from `runs`."""
+        plans = await self._plan(runs)
+        for plan in [plan for plan in plans if self._admit and not self._admit(*plan.target.stored_labels())]:
+            plans.remove(plan)
+            self._stored.refused += len(runs.pop(plan.target.draft))
+        work = await anyio.to_thread.run_sync(self._encode, plans)
+        # `once` has the log check each node for a repeat. While there is no other writer, one check of each task does.
+        once, self._is_contested = self._is_contested or not all(each.uses_head for each in work.changes), True
+        if work.changes:
+            require = [condition for plan in plans for condition in plan.target.preconditions(unchanged=not once)]
+            await commit(*work.changes, require=require, once=once)
+        self._count(plans, work)
+        for plan in plans:
+            del runs[plan.target.draft]
+
+    async def _plan(self, runs: dict[TaskDraft, list[NodeDraft]]) -> list[_Plan]:
         """Of runs that lead to the same task, only the first is planned: the others must be compared with it."""
-        self._first_event = self._first_event or self._storage.log.state.size
         plans: dict[str, _Plan] = {}
-        names: set[str] = set()
-        for draft, nodes in runs.items():
-            plan = self._look_up(session, draft, draft.identity, nodes)
-            while draft.anonymous and (difference := self._first_difference(plan)):
-                plan = self._look_up(session, draft, f"{plan.target.identity}/{difference:x}", nodes)
-            if plans.setdefault(plan.target.identity, plan) is plan and plan.target.row is None:
-                plan.target.choose_name(session, names)
+        for plan in await self._look_up({draft: draft.identity for draft in runs}, runs):
+            while plan.target.draft.anonymous and (difference := self._first_difference(plan)):
+                (plan,) = await self._look_up({plan.target.draft: f"{plan.target.identity}/{difference:x}"}, runs)
+            plans.setdefault(plan.target.identity, plan)
+        await choose_names(self._storage, [plan.target for plan in plans.values()])
         return list(plans.values())
 
-    def _look_up(self, session: Session, draft: TaskDraft, identity: str, nodes: list[NodeDraft]) -> _Plan:
-        target = Target(self._storage, session, draft, identity)
-        by_id = {target.id_of(node.key): node for node in nodes}
-        return _Plan(target, by_id, self._storage.log.state.index.nodes_among(session, by_id) if target.row else {})
+    async def _look_up(self, identities: dict[TaskDraft, str], runs: dict[TaskDraft, list[NodeDraft]]) -> list[_Plan]:
+        targets = await find_targets(self._storage, identities)
+        nodes = [{target.id_of(node.key): node for node in runs[target.draft]} for target in targets]
+        wanted = [each for target, ids in zip(targets, nodes, strict=True) if target.row for each in ids]
+        known = await self._storage.query(FindNodes(wanted)) if wanted else {}
+        return [_Plan(target, by_id, known) for target, by_id in zip(targets, nodes, strict=True)]
 
     def _first_difference(self, plan: _Plan) -> int | None:
         """Where a run departs from the task that opens as it does. None if one is the start of the other."""
@@ -161,35 +169,17 @@ class DraftStore:
             spec = _spec(node, identifier, values)
             if spec.ended is None:  # The time of the import would stretch the run to today.
                 spec.started = spec.ended = clock
-            spec.parent = target.root if node.parent is None else ids.get(node.parent) or target.id_of(node.parent)
+            if node.follows_head:
+                change.uses_head = False
+            else:
+                spec.parent = target.root if node.parent is None else ids.get(node.parent) or target.id_of(node.parent)
             if node.caller is not None:
                 spec.caller = ids.get(node.caller) or target.id_of(node.caller)
             # A sub-agent's file may be all that there is of its task.
             spec.moves_head = not node.aside or (node.caller is None and spec.parent == head)
             head = identifier if spec.moves_head else head
-            body = change.add_node(spec)
+            change.add_node(spec)
             work.added.append(node)
-            if node.follows_head:
-                work.head_followers.append(body)
-
-    async def _commit(self, plans: list[_Plan], work: _Work, *, once: bool) -> bool:
-        """False means that another writer got in first, and that nothing was written.
-
-        `once` has the log check each node for a repeat. Without it, one check that no task has changed does.
-        """
-        outdated = False
-
-        def decide(session: Session) -> bool:
-            nonlocal outdated
-            targets = [plan.target for plan in plans]
-            outdated = not still_absent(session, targets) or not (once or all(t.is_unchanged(session) for t in targets))
-            for body in work.head_followers:
-                body.parent = None  # The task's current node, as it is under the lock.
-            return not outdated
-
-        if work.changes:
-            await commit(*work.changes, once=once, decide=decide)
-        return not outdated
 
     def _count(self, plans: list[_Plan], work: _Work) -> None:
         stored = self._stored

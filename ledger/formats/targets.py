@@ -1,14 +1,16 @@
 """Finding the task that an imported run belongs in, or choosing a name for a new one."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from itertools import chain, count
 
-from blobstore.sql import Session
 from ledger.formats.drafts import KEY_BITS, Json, Key, TaskDraft
+from ledger.log.commits import NoSuchNode, Precondition, TaskAt
 from ledger.log.ids import NodeId, TaskId, derived_node_id
-from ledger.log.index import TaskRow
+from ledger.log.rows import TaskRow
+from ledger.store.queries import FindEachTask, FindTask
 from ledger.store.storage import Storage
 from ledger.tasks.change import MAX_NAME, Change
-from ledger.tasks.lookup import task_named
+from ledger.tasks.lookup import name_leads_to, named
 from ledger.tasks.task import Task
 
 _SUFFIX_BYTES = 4
@@ -17,43 +19,24 @@ _SUFFIX_BYTES = 4
 class Target:
     """The task for a draft, as it was when it was looked up. `row` is None if it is yet to be created."""
 
-    def __init__(self, storage: Storage, session: Session, draft: TaskDraft, identity: str) -> None:
-        self.draft, self.identity = draft, identity
-        storage.use(storage.log.guard.secret)
-        keyed, index = storage.require_secret().keyed_hash, storage.log.state.index
-        # Ids come from unmasked text. They are keyed so that they cannot confirm a guess of it.
-        self._digest = keyed(b"import " + identity.encode("utf-8", "surrogatepass"))
-        self.root = derived_node_id(TaskId(self._digest), b"root")
-        self.row: TaskRow | None = None
-        if draft.joins:
-            self.row = task_named(storage, session, draft.name)
-        elif root := index.node(session, self.root):
-            self.row = index.task_numbered(session, root.task)
-        self.task = Task.of(storage, self.row) if self.row else Task.new(storage)
-        self.nodes = self.row.nodes if self.row else 0
-        self._events = self.row.events if self.row else 0
-        self.name = draft.name
-        if draft.joins:
-            self.root = self.task.head
-        elif not self.row:
+    def __init__(self, storage: Storage, draft: TaskDraft, identity: str, row: TaskRow | None) -> None:
+        self.draft, self.identity, self.row, self.name = draft, identity, row, draft.name
+        self.task = Task.of(storage, row) if row else Task.new(storage)
+        self.root = self.task.head if draft.joins else _root_of(storage, identity)
+        if row is None:
             self.task.head = self.root
-        self._salt = TaskId(keyed(b"import " + self.task.id))
+        self.nodes = row.nodes if row else 0
+        self._salt = TaskId(_keyed(storage, self.task.id))
         self._created = int.from_bytes(self.task.id[:6]) * 1000
 
     def id_of(self, key: Key) -> NodeId:
         return derived_node_id(self._salt, key.to_bytes(24), key >> KEY_BITS or self._created)
 
-    def choose_name(self, session: Session, taken: set[str]) -> None:
-        """Name a new task as the file does, with a suffix if another run has that name."""
-        stem = self.name = self.draft.name if self.draft.joins or len(self.draft.name) < MAX_NAME - 32 else "imported"
-        size = _SUFFIX_BYTES
-        while not self.draft.joins and (self.name in taken or task_named(self.task.storage, session, self.name)):
-            self.name, size = f"{stem}-{self._digest[:size].hex()}", size + 1
-        taken.add(self.name)
-
-    def is_unchanged(self, session: Session) -> bool:
-        row = self.row and self.task.storage.log.state.index.task(session, self.task.id)
-        return (row.events if row else 0) == self._events
+    def preconditions(self, *, unchanged: bool) -> list[Precondition]:
+        """No other writer has made a new task or taken its name or, with `unchanged`, added to an old one."""
+        if self.row is None:
+            return [name_leads_to(self.task.storage, self.name, None), NoSuchNode(self.root)]
+        return [TaskAt(self.task.id, self.row.events)] if unchanged else []
 
     def stored_labels(self) -> tuple[str, str | None]:
         """The task's id and agent, masked."""
@@ -76,13 +59,46 @@ class Target:
         return {"imported": origin} | ({"metadata": self.draft.metadata} if self.draft.metadata else {})
 
 
-def still_absent(session: Session, targets: Iterable[Target]) -> bool:
-    """Under the write lock: whether no other writer has made one of the new tasks, or taken its name."""
-    return not any(
-        task_named(each.task.storage, session, each.name) or each.task.storage.log.state.index.node(session, each.root)
-        for each in targets
-        if each.row is None
+def _keyed(storage: Storage, identity: str | bytes) -> bytes:
+    """Ids come from unmasked text. They are keyed so that they cannot confirm a guess of it."""
+    return storage.keyed_hash(
+        b"import " + (identity.encode("utf-8", "surrogatepass") if isinstance(identity, str) else identity)
     )
+
+
+def _root_of(storage: Storage, identity: str) -> NodeId:
+    return derived_node_id(TaskId(_keyed(storage, identity)), b"root")
+
+
+async def find_targets(storage: Storage, identities: Mapping[TaskDraft, str]) -> list[Target]:
+    """Look up the task of each draft, all in one query."""
+    keys = storage.keys
+    asked = [
+        named(storage, draft.name) if draft.joins else FindTask(node=_root_of(storage, identity))
+        for draft, identity in identities.items()
+    ]
+    rows = await storage.query(FindEachTask(asked))
+    if storage.keys is not keys:
+        return await find_targets(storage, identities)
+    return [Target(storage, *pair, row) for pair, row in zip(identities.items(), rows, strict=True)]
+
+
+async def choose_names(storage: Storage, targets: Sequence[Target]) -> None:
+    """Name each new task as its file does, with a suffix if another run has that name."""
+    taken = {target.name for target in targets if target.row is None and target.draft.joins}
+    unnamed = [target for target in targets if target.row is None and not target.draft.joins]
+    for size in chain([0], count(_SUFFIX_BYTES)):
+        if not unnamed:
+            return
+        for target in unnamed:
+            stem = target.draft.name if len(target.draft.name) < MAX_NAME - 32 else "imported"
+            target.name = f"{stem}-{_keyed(storage, target.identity)[:size].hex()}" if size else stem
+        rows, clashing = await storage.query(FindEachTask([named(storage, each.name) for each in unnamed])), []
+        for target, row in zip(unnamed, rows, strict=True):
+            if row or target.name in taken:
+                clashing.append(target)
+            taken.add(target.name)
+        unnamed = clashing
 
 
 def short(label: str | None) -> str | None:

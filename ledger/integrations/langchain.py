@@ -46,7 +46,7 @@ class LedgerCallbackHandler(BaseCallbackHandler):
     def run_inline(self) -> bool:  # type: ignore[override]
         """Inside a run each call waits for the disk, which an event loop must not do."""
         scope = active.get()
-        return scope is None or not scope.destination.synchronous
+        return scope is None or not scope.sink.synchronous
 
     def _begin(
         self, kind: Kind, serialized: Serialized, arguments: Any, details: Mapping[str, Any], **context: Any

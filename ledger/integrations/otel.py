@@ -1,11 +1,8 @@
 """An OpenTelemetry span processor, so that any instrumented framework is recorded."""
 
 import logging
-import os
 import threading
 import time
-import weakref
-from collections import OrderedDict
 from collections.abc import Mapping
 from contextvars import Context as Variables
 from typing import Any
@@ -15,24 +12,20 @@ from opentelemetry.trace import StatusCode, format_span_id, format_trace_id
 
 from ledger.api.blocking import shared_ledger
 from ledger.bridge import run_blocking
-from ledger.errors import FileSystemStateError
 from ledger.formats.spans import TASK_ATTRIBUTE, Span, store_spans
 from ledger.integrations import needing
 from ledger.log.locations import Url
 from ledger.recording import TRACER_NAME, configured_ledger
+from ledger.recording.background import BackgroundQueue
 
 with needing("otel", "LedgerSpanProcessor"):
     from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 
 MAX_WAITING = 4096
 """Past this many spans, the thread that ends one waits for the disk."""
-_LINGER = 0.1
-_RETRY_PAUSES = (0.1, 0.5, None)
 _REMEMBERED_TRACES = 16384
-_THREAD = "nodeledger-spans"
 
 logger = logging.getLogger("ledger")
-_processors: "weakref.WeakSet[LedgerSpanProcessor]" = weakref.WeakSet()
 
 
 class LedgerSpanProcessor(SpanProcessor):
@@ -44,97 +37,102 @@ class LedgerSpanProcessor(SpanProcessor):
     def __init__(self, url: Url | None = None, *, task: str | None = None) -> None:
         self._ledger = shared_ledger(url) if url else None
         self._task = task
-        self._is_shut = False
-        self._reset()
-        _processors.add(self)
-
-    def _reset(self) -> None:
-        self._waiting: list[tuple[float, ReadableSpan]] = []
-        self._tasks: OrderedDict[int, Any] = OrderedDict()
-        self._lock, self._writing = threading.Lock(), threading.RLock()
-        self._has_writer = self._has_lost = False
+        self._tasks: dict[int, Any] = {}
+        self._is_shut = self._has_lost = False
 
     def on_start(self, span: ReadableSpan, parent_context: Context | None = None) -> None:
         """The outermost span ends last, but the task that it names is needed for the spans inside it."""
         if (name := (span.attributes or {}).get(TASK_ATTRIBUTE)) and not _is_ours(span):
-            with self._lock:
+            with _queue.lock:
                 self._tasks[span.context.trace_id] = name
                 if len(self._tasks) > _REMEMBERED_TRACES:
-                    self._tasks.popitem(last=False)
+                    del self._tasks[next(iter(self._tasks))]
 
     def on_end(self, span: ReadableSpan) -> None:
-        if self._is_shut or _is_ours(span):
-            return
-        with self._lock:
-            self._waiting.append((time.monotonic(), span))
-            needs_writer, self._has_writer = not self._has_writer, True
-        if needs_writer:
-            # Not a daemon, and gone when idle: a program that exits waits for its last spans, and no longer.
-            try:
-                Variables().run(threading.Thread(target=self._serve, name=_THREAD, daemon=False).start)
-            except RuntimeError:  # The interpreter is shutting down.
-                self._serve()
-        elif len(self._waiting) > MAX_WAITING:
-            self._write(time.monotonic())
+        if not self._is_shut and not _is_ours(span):
+            _queue.add(self, span)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
         """Wait until the spans that have ended are durable. False means that some were lost since the last call."""
-        if not self._writing.acquire(timeout=max(timeout_millis, 0) / 1000):
+        if not _queue.flush(max(timeout_millis, 0) / 1000):
             return False
-        try:
-            self._write(time.monotonic())
-            lost, self._has_lost = self._has_lost, False
-            return not lost
-        finally:
-            self._writing.release()
+        lost, self._has_lost = self._has_lost, False
+        return not lost
 
     def shutdown(self) -> None:
         self._is_shut = True
         self.force_flush()
 
-    def _serve(self) -> None:
-        while self._has_writer:
-            time.sleep(_LINGER)
-            self._write(time.monotonic() - _LINGER)
-            with self._lock:
-                if not self._waiting:
-                    self._has_writer = False
-                    return
+    def _store(self, spans: list[ReadableSpan]) -> None:
+        plain = [_plain(span, self._tasks.get(span.context.trace_id)) for span in spans]
+        run_blocking(store_spans((self._ledger or configured_ledger()).storage, plain, task=self._task))
 
-    def _take(self, until: float) -> list[ReadableSpan]:
+
+class _SpanQueue(BackgroundQueue):
+    """Spans that still cannot be written after the retries are dropped, as OpenTelemetry's own processors do."""
+
+    linger = 0.1
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.lock = threading.Lock()
+        self._waiting: list[tuple[float, LedgerSpanProcessor, ReadableSpan]] = []
+        self._taken: dict[LedgerSpanProcessor, list[ReadableSpan]] = {}
+
+    def add(self, processor: LedgerSpanProcessor, span: ReadableSpan) -> None:
+        with self.lock:
+            self._waiting.append((time.monotonic(), processor, span))
+        if self.idle:
+            self._rouse()
+        if self._is_full():
+            self.flush()
+
+    def flush(self, timeout: float = -1) -> bool:
+        if not self.writing.acquire(timeout=timeout):
+            return False
+        try:
+            Variables().run(self._write_batch, age=0)
+        finally:
+            self.writing.release()
+        return True
+
+    def _has_work(self) -> bool:
+        return bool(self._waiting)
+
+    def _is_full(self) -> bool:
+        return len(self._waiting) > MAX_WAITING
+
+    def _at_exit(self) -> None:
+        self.flush()
+
+    def _write_batch(self, age: float = linger) -> None:
         """A span goes with its parent if that has ended, so that a model call that both report is counted once."""
-        with self._lock:
-            taken, left, parents = [], [], set()
-            for ended, span in self._waiting:
+        with self.lock:
+            waiting, self._waiting, parents, until = self._waiting, [], set(), time.monotonic() - age
+            for ended, processor, span in waiting:
                 if ended <= until or span.context.span_id in parents:
-                    taken.append(span)
+                    self._taken.setdefault(processor, []).append(span)
                     parents.add(span.parent and span.parent.span_id)
                 else:
-                    left.append((ended, span))
-            self._waiting = left
-        return taken
+                    self._waiting.append((ended, processor, span))
+        failure = self._write_with_retries(repeat=False)
+        while self._taken:
+            processor, spans = self._taken.popitem()
+            processor._has_lost = True
+            logger.error("%d spans were NOT recorded: %s", len(spans), failure)
 
-    def _write(self, until: float) -> None:
-        with self._writing:
-            taken = self._take(until)
+    def _write(self, *, repeat: bool) -> Exception | None:
+        failure = None
+        for processor, spans in list(self._taken.items()):
             try:
-                if taken:
-                    Variables().run(
-                        self._store, [_plain(span, self._tasks.get(span.context.trace_id)) for span in taken]
-                    )
+                processor._store(spans)
+                del self._taken[processor]
             except Exception as error:
-                self._has_lost = True
-                logger.error("%d spans were NOT recorded: %s", len(taken), error)
+                failure = error
+        return failure
 
-    def _store(self, spans: list[Span]) -> None:
-        for pause in _RETRY_PAUSES:
-            try:
-                run_blocking(store_spans((self._ledger or configured_ledger()).storage, spans, task=self._task))
-                return
-            except FileSystemStateError:
-                if pause is None:
-                    raise
-                time.sleep(pause)
+
+_queue = _SpanQueue("nodeledger-spans")
 
 
 def _is_ours(span: ReadableSpan) -> bool:
@@ -174,11 +172,3 @@ def _plain(span: ReadableSpan, task: Any) -> Span:
             for link in span.links
         ],
     )
-
-
-def _leave_waiting_spans_to_the_parent() -> None:
-    for processor in _processors:
-        processor._reset()
-
-
-os.register_at_fork(after_in_child=_leave_waiting_spans_to_the_parent)

@@ -9,7 +9,7 @@ from ledger.lineage.flow import Flow, Followed, Link
 from ledger.lineage.graph import Graph, Spot
 from ledger.lineage.lineage import edge
 from ledger.lineage.results import Edge, Explanation, Step
-from ledger.log.index import FAULTY
+from ledger.log.events import FAULTY
 from ledger.values.display import one_line
 
 MAX_LISTED = 20

@@ -14,7 +14,9 @@ from ledger.lineage.parts import Parts, Sizes
 from ledger.lineage.results import Relation
 from ledger.log.events import term
 from ledger.log.ids import NodeId
-from ledger.search.nodes import Condition, NodeQuery
+from ledger.search.nodes import NodeQuery
+from ledger.store.local import log_of
+from ledger.store.sql import Condition
 from ledger.tasks.tree import Node
 
 _CONSUMERS_TRIED = 200
@@ -137,7 +139,7 @@ class Flow:
             "WHERE task NOT IN (SELECT id FROM tasks WHERE uuid = ?) AND output_key IN (?)"
         )
         if keys:
-            rows = await self.graph.storage.log.query(lambda session: session.execute_in(sql, keys, [home.task.id]))
+            rows = await log_of(self.graph.storage).query(lambda session: session.execute_in(sql, keys, [home.task.id]))
             self._made_elsewhere[home].update(keys[key] for (key,) in rows)
         asked |= new
         return self._made_elsewhere[home]
@@ -178,9 +180,11 @@ class Flow:
         query = NodeQuery(conditions=[foreign, *self.graph.scope])
         terms = Sought(json.decode(stored), loose=False).terms
         found: list[NodeId] = []
-        async for page in Candidates(storage.log, terms, query, start=spot.node.changes[0].seq, before=None).nodes():
+        async for page in Candidates(
+            log_of(storage), terms, query, start=spot.node.changes[0].seq, before=None
+        ).nodes():
             given = [s._replace(values={"input": s.values["input"]}) for s, _ in page if "input" in s.values]
-            verdicts = await examine(storage.log, given, holds)
+            verdicts = await examine(log_of(storage), given, holds)
             found += [each.node for each in given if any(verdicts[each.values["input"]])]
             if len(found) >= _CONSUMERS_TRIED:
                 break

@@ -15,8 +15,10 @@ from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitiali
 from ledger.lineage.results import Step
 from ledger.log.events import CallEvent
 from ledger.log.ids import NodeId, TaskId, format_id, parse_id
-from ledger.log.index import TaskRow
-from ledger.search.nodes import Condition, all_of
+from ledger.log.rows import TaskRow
+from ledger.store.local import log_of
+from ledger.store.queries import TaskScope
+from ledger.store.sql import Condition, all_of, within
 from ledger.store.storage import Storage
 from ledger.tasks.lookup import find_task_row
 from ledger.tasks.task import Task
@@ -134,8 +136,11 @@ _KEPT = weakref.WeakKeyDictionary[Task, LoadedTask]()
 
 
 class Graph:
-    def __init__(self, storage: Storage, handles: Callable[[TaskRow], Task], scope: Sequence[Condition]) -> None:
-        self.storage, self.scope, self._handles = storage, scope, handles
+    """Finds and loads nodes for one investigation. A task outside `scope` is treated as if it did not exist."""
+
+    def __init__(self, storage: Storage, handles: Callable[[TaskRow], Task], scope: TaskScope) -> None:
+        self.storage, self.scope, self._handles = storage, within(scope), handles
+        self._covers = scope.covers
         self.unavailable: dict[NodeId, None] = {}
         self.reach = 5000
         """How many nodes a search for a cause may visit."""
@@ -174,8 +179,7 @@ class Graph:
         # The usual messages would tell a task that is out of scope from one that does not exist.
         with suppress(TraceSystemError, InvalidInputError):
             row = await find_task_row(self.storage, reference)
-            where = all_of([Condition("t.id = ?", [row.id]), *self.scope])
-            if await self._ask(f"SELECT 1 FROM tasks t WHERE {where.sql}", where.parameters):
+            if self._covers(row.name or "", row.agent):
                 return row
         raise TraceNotInitializedError(f"there is no task {reference!r}")
 
@@ -196,7 +200,7 @@ class Graph:
         def work(session: Session) -> list[Any]:
             return session.execute_in(sql, values, where.parameters)
 
-        return await self._spots(await self.storage.log.query(work)) if values else []
+        return await self._spots(await log_of(self.storage).query(work)) if values else []
 
     async def newest(self, conditions: Sequence[Condition], limit: int) -> list[Spot]:
         where = all_of([Condition("t.id = n.task"), *conditions, *self.scope])
@@ -258,7 +262,7 @@ class Graph:
         return steps
 
     async def _ask(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
-        return await self.storage.log.query(lambda session: session.execute(sql, parameters))
+        return await log_of(self.storage).query(lambda session: session.execute(sql, parameters))
 
     async def _spots(self, rows: Iterable[Any]) -> list[Spot]:
         found = []

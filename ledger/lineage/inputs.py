@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence, Set
 from itertools import islice
 from typing import NamedTuple
 
-from blobstore import BlobStore, Digest
+from blobstore import Digest
 from ledger.lineage.graph import LoadedTask
 from ledger.lineage.parts import Parts, Sizes
+from ledger.store.interface import Blobs
 from ledger.tasks.tree import Node, callers_of
 
 # The shorter a value, the likelier that two nodes have it by chance. These are sizes as stored.
@@ -57,7 +58,7 @@ class Inputs:
         """What was read lasts as long as the task is loaded, and unchanged."""
         return _KEPT.get(home) or _KEPT.setdefault(home, cls(home))
 
-    async def read(self, blobs: BlobStore, parts: Parts, nodes: Sequence[Node]) -> dict[Node, Sizes]:
+    async def read(self, blobs: Blobs, parts: Parts, nodes: Sequence[Node]) -> dict[Node, Sizes]:
         """Read some nodes' inputs, and return their parts. The other methods ask about nodes that were read."""
         recent = {node: _recent(node) for node in nodes if "input" in node.blobs}
         outputs = {each: each.blobs["output"] for each in set().union(*recent.values()) if each in self._home.outputs}
@@ -78,7 +79,7 @@ class Inputs:
         direct = (each for each in set(found) if each and self._is_direct(each, node))
         return sorted(direct, key=lambda each: -each.call.number)
 
-    async def consumers(self, blobs: BlobStore, parts: Parts, node: Node, output: Digest) -> list[Node]:
+    async def consumers(self, blobs: Blobs, parts: Parts, node: Node, output: Digest) -> list[Node]:
         home, number = self._home, node.call.number
         if number < self._all_read_after:
             later = [*home.nodes[number + 1 : self._all_read_after + 1], *map(home.by_id.__getitem__, home.unfinished)]

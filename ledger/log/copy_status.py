@@ -24,27 +24,27 @@ class CopyStatus(Struct):
 
 
 def read_copy_status(session: Session, origin: str) -> CopyStatus | None:
-    standing: CopyStatus | None = read_setting(session, "standing", CopyStatus | None)
-    return standing if standing and standing.origin == origin else None
+    status: CopyStatus | None = read_setting(session, "standing", CopyStatus | None)
+    return status if status and status.origin == origin else None
 
 
-def write_copy_status(session: Session, standing: CopyStatus) -> None:
-    write_settings(session, standing=standing)
+def write_copy_status(session: Session, status: CopyStatus) -> None:
+    write_settings(session, standing=status)
 
 
 def predecessors(session: Session, origin: str, location: str) -> list[str]:
     """Return the locations that handed the right to write on to this one. Raise if it is known not to have it."""
-    standing = read_copy_status(session, origin)
-    if standing is None:
+    status = read_copy_status(session, origin)
+    if status is None:
         return []
-    if standing.role == "retired":
+    if status.role == "retired":
         raise AdoptionRequiredError(
-            f"this ledger was handed over to {standing.place}: write there. If the hand-over was interrupted, "
+            f"this ledger was handed over to {status.place}: write there. If the hand-over was interrupted, "
             "run it again. To carry on here as a separate ledger, run `nodeledger adopt`"
         )
-    if standing.role == "copy":
+    if status.role == "copy":
         raise AdoptionRequiredError(
-            f"this ledger is a copy of {standing.place}. To move the ledger here, run `nodeledger copy --hand-over`. "
+            f"this ledger is a copy of {status.place}. To move the ledger here, run `nodeledger copy --hand-over`. "
             "To restore from it, or carry it on as a separate ledger, run `nodeledger adopt`, which records the break"
         )
-    return standing.earlier if standing.place == location else []
+    return status.earlier if status.place == location else []

@@ -1,6 +1,8 @@
 """The events, exactly as they are stored and hashed. Fields are positional: add new ones last, with defaults."""
 
-from typing import Any, Literal, get_args
+import re
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple, get_args
 
 from blake3 import blake3
 from msgspec import DecodeError, Raw, Struct, msgpack
@@ -17,6 +19,8 @@ Kind = Literal["step", "tool", "model", "agent", "message", "merge", "external"]
 Status = Literal["pending", "running", "waiting", "completed", "failed", "timeout", "cancelled", "conflict"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 STATUSES: tuple[Status, ...] = get_args(Status)
+
+FAULTY: tuple[Status, ...] = ("failed", "timeout", "conflict")
 
 NON_VALUE_ROLES = frozenset({"snapshot", "sealed"})
 """Every other role names a blob that holds an encoded value."""
@@ -118,7 +122,7 @@ class HeadMoved(_Body, tag="head"):
 
 
 class Noted(_Body, tag="note"):
-    """A fact about a task or, in a stream, about the ledger: a policy, a hold, a run's start."""
+    """The stored form of a note. `ledger.log.notes` has a type for each topic."""
 
     topic: str
     facts: dict[str, Any] = {}
@@ -154,6 +158,14 @@ class Event(Struct, array_like=True, gc=False):
         return stated or self.blobs.get(role)
 
 
+class Logged(NamedTuple):
+    """An event that has been checked against the signed tree."""
+
+    seq: int
+    """Its index in the log."""
+    event: Event
+
+
 def new_event(task: TaskId, body: Body, blobs: dict[str, Digest] | None = None, time: int | None = None) -> Event:
     """Make an event. The log gives it its position when it is appended."""
     return Event(FORMAT, new_salt(), task, 0, time or now(), blobs or {}, body)
@@ -164,23 +176,33 @@ _decode_event = msgpack.Decoder(Event).decode
 
 
 def decode_event(entry: bytes) -> Event:
+    """Raises `FormatVersionError` for what a later release may have written, and `IntegrityError` for the rest.
+
+    A changed byte can look like a later release's work, so believe the first only of an entry that is signed.
+    """
     try:
         event = _decode_event(entry)
         if event.version == FORMAT:
             return event
-        version: object = event.version
+        unknown: str | None = f"format version {event.version}"
     except (DecodeError, UnicodeDecodeError, RecursionError) as error:
-        version = _version_of(entry)
-        if not isinstance(version, int) or version <= FORMAT:
+        if (unknown := _unknown_part(entry, error)) is None:
             raise IntegrityError(f"an event is malformed: {error}") from error
-    raise FormatVersionError(f"an event has format version {version}, and this release knows {FORMAT}: upgrade it")
+    raise FormatVersionError(f"an event has {unknown}, so a later release of nodeledger wrote it: upgrade this one")
 
 
-def _version_of(entry: bytes) -> object:
-    try:
-        return msgpack.decode(msgpack.decode(entry, type=list[Raw])[0])
-    except (DecodeError, IndexError, UnicodeDecodeError, RecursionError):
-        return None
+def _unknown_part(entry: bytes, error: Exception) -> str | None:
+    """Describe the version, type, kind or status that this release does not know, if the entry has one."""
+    with suppress(DecodeError, IndexError, UnicodeDecodeError, RecursionError):
+        fields = msgpack.decode(entry, type=list[Raw])
+        if (version := msgpack.decode(fields[0], type=int)) > FORMAT:
+            return f"format version {version}"
+        tag = msgpack.decode(msgpack.decode(fields[6], type=list[Raw])[0], type=str)
+        if all(tag != body.__struct_config__.tag for body in get_args(Body)):
+            return f"the type {tag[:40]!r}"
+        if word := re.match(r"Invalid enum value ('.{1,40}?')", str(error)):
+            return f"the kind, status or reason {word[1]}"
+    return None
 
 
 def term(kind: str, *parts: bytes) -> int:

@@ -33,7 +33,10 @@ class Signed(NamedTuple):
 
 
 class SigningGuard:
-    """Every method runs inside a transaction, after the state was refreshed, unless it says otherwise."""
+    """Finds the secret, and refuses a signature that would give one key two histories, as a copy or a cut log would.
+
+    Every method runs inside a transaction, after the state was refreshed, unless it says otherwise.
+    """
 
     def __init__(self, state: LogState, keyring: Keyring, seen: SeenCheckpoints) -> None:
         self._state, self.keyring, self.seen = state, keyring, seen
@@ -59,6 +62,11 @@ class SigningGuard:
             self._resolved = None  # Look again next time.
             raise self.missing_key()
         return self._signer
+
+    def signing_secret(self) -> Secret:
+        self.signer()
+        assert self._secret is not None
+        return self._secret
 
     def missing_key(self) -> MissingKeyError:
         origin = self._state.key.name

@@ -5,78 +5,31 @@ writer needs them to assign positions and labels. Changed rows wait in memory un
 """
 
 from collections.abc import Collection
-from typing import Annotated, Self, TypeVar
+from typing import TypeVar, assert_never
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import astuple
 
 from blobstore.blob import index_key
 from blobstore.sql import Index, Row, Session, Table
-from blobstore.sql.cells import Count, checked
+from blobstore.sql.cells import checked
 from ledger.log.events import (
+    FAULTY,
+    Attached,
     CallEvent,
     CallStarted,
     Erased,
     Event,
     HeadMoved,
+    KeyDeclared,
     NodeAdded,
     NodeUpdated,
+    Noted,
     TaskStarted,
     term,
 )
 from ledger.log.ids import NodeId, TaskId, is_stream
-
-FAULTY = ("failed", "timeout", "conflict")
-
-
-# Microseconds, in the years 1 to 9999.
-Time = Annotated[int, Meta(ge=-62_135_596_800 * 10**6, lt=253_402_300_800 * 10**6)]
-
-
-class _Row(Struct, array_like=True, gc=False):
-    @classmethod
-    def stored(cls, columns: Row) -> Self:
-        row: Self = checked(columns, cls, "the index")
-        return row
-
-
-class TaskRow(_Row):
-    id: int
-    """The log index of the task's first event. Other tables refer to the task by it."""
-    uuid: TaskId
-    name: str | None
-    alias: bytes | None
-    agent: str | None
-    created: Time
-    updated: Time
-    current: NodeId | None = None
-    current_number: Count = 0
-    events: Count = 0
-    nodes: Count = 0
-    tokens: Count = 0
-    faults: Count = 0
-    replaced: int = 0
-
-
-class NodeRow(_Row):
-    seq: int
-    """The log index of the node's first event."""
-    id: NodeId
-    task: int
-    number: int | None
-    """None until a started call finishes."""
-    parent: int | None
-    name: str
-    kind: str
-    status: str
-    started: Time
-    duration: int | None
-    tokens: Count = 0
-    input_key: int | None = None
-    output_key: int | None = None
-    agent: str | None = None
-    version: str | None = None
-    caller: NodeId | None = None
+from ledger.log.rows import NodeRow, TaskRow
 
 
 def _table(name: str, row: type[Struct], text: str, binary: str, *indexes: Index) -> Table:
@@ -136,12 +89,19 @@ class LogIndex:
             return None
         return self.tasks.get(uuid) or _first(session, TaskRow, "SELECT * FROM tasks WHERE uuid = ?", uuid)
 
-    def task_named(self, session: Session, name: str | bytes) -> TaskRow | None:
-        """Find the newest task with this stored name or, given bytes, this alias."""
-        column = "name" if isinstance(name, str) else "alias"
-        sql = f"SELECT * FROM tasks WHERE {column} = ? ORDER BY id DESC LIMIT 1"
-        row = self._named.get(name) or _first(session, TaskRow, sql, name)
-        return row and (None if row.uuid in self.erased else self.tasks.get(row.uuid, row))
+    def task_named(self, session: Session, alias: bytes | None, name: str | None = None) -> TaskRow | None:
+        """Find the newest task with this alias or, if there is none, with this stored name."""
+        for column, value in (("alias", alias), ("name", name)):
+            sql = f"SELECT * FROM tasks WHERE {column} = ? ORDER BY id DESC LIMIT 1"
+            row = value and (self._named.get(value) or _first(session, TaskRow, sql, value))
+            if row and row.uuid not in self.erased:
+                return self.tasks.get(row.uuid, row)
+        return None
+
+    def task_of_node(self, session: Session, uuid: NodeId) -> TaskRow | None:
+        node = self.node(session, uuid)
+        row = self.task_numbered(session, node.task) if node else None
+        return None if row is None or row.uuid in self.erased else row
 
     def task_numbered(self, session: Session, number: int) -> TaskRow | None:
         changed = next((row for row in self.tasks.values() if row.id == number), None)
@@ -167,8 +127,10 @@ class LogIndex:
         return (stored + recent)[:limit]
 
     def last_events_of(self, session: Session, task: int, count: int) -> list[int]:
-        rows = session.execute("SELECT seq FROM task_events WHERE task = ? ORDER BY seq DESC LIMIT ?", (task, count))
-        return ([seq for (seq,) in reversed(rows)] + self.task_events.get(task, []))[-count:]
+        recent = self.task_events.get(task, [])
+        sql = "SELECT seq FROM task_events WHERE task = ? ORDER BY seq DESC LIMIT ?"
+        rows = session.execute(sql, (task, count - len(recent))) if count > len(recent) else []
+        return [seq for (seq,) in reversed(rows)] + recent[-count:]
 
     def apply(self, session: Session, seq: int, event: Event) -> None:
         body = event.body
@@ -184,8 +146,11 @@ class LogIndex:
         elif isinstance(body, HeadMoved):
             node = self.node(session, body.id)
             task.current, task.current_number = body.id, (node and node.number) or 0
-        elif isinstance(body, Erased) and (erased := self.task(session, body.task)):
-            self.erased[erased.uuid] = erased.id
+        elif isinstance(body, Erased):
+            if erased := self.task(session, body.task):
+                self.erased[erased.uuid] = erased.id
+        elif not isinstance(body, TaskStarted | Attached | Noted | KeyDeclared):
+            assert_never(body)
 
     def forget_names(self) -> None:
         """For a fold that never looks a task up by name, and must not grow."""

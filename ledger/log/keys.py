@@ -73,20 +73,15 @@ class Secret:
     def masking_key(self) -> bytes:
         return _derive("masking", self.root)
 
-    @cached_property
-    def sealing_key(self) -> bytes:
-        return _derive("sealing", self.root)
+    def sealing_key(self, task: bytes) -> bytes:
+        return blake3(task, key=_derive("sealing", self.root)).digest()
 
     @cached_property
     def check(self) -> bytes:
         return _derive("check", self.root)[:8]
 
-    def keyed_hash(self, data: bytes) -> bytes:
-        """Hash unmasked data so that the result confirms no guess without the secret."""
-        return blake3(data, key=self._matching_key).digest(16)
-
     @cached_property
-    def _matching_key(self) -> bytes:
+    def matching_key(self) -> bytes:
         return _derive("matching", self.root)
 
 

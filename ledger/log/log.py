@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import anyio
 
@@ -13,10 +13,10 @@ from blobstore.sql import Database, Session, write_settings
 from blobstore.sql.settings import read_setting
 from ledger.errors import IntegrityError, InvalidInputError, LedgerError, LedgerNotFoundError
 from ledger.log import segments
-from ledger.log.events import Event, decode_event
+from ledger.log.events import Logged
 from ledger.log.guard import SigningGuard
-from ledger.log.ids import TaskId, format_id
-from ledger.log.index import TABLES, TaskRow
+from ledger.log.ids import format_id
+from ledger.log.index import TABLES
 from ledger.log.keys import Keyring
 from ledger.log.locations import (
     Url,
@@ -27,6 +27,7 @@ from ledger.log.locations import (
     resolve_url,
     still_holds,
 )
+from ledger.log.rows import TaskRow
 from ledger.log.seen import SeenCheckpoints
 from ledger.log.signed_notes import format_proof
 from ledger.log.state import LogState
@@ -39,15 +40,13 @@ _FOLLOW_PAUSES = (0.005, 0.1)
 _WORTH_SETTLING = 64
 
 
-class Logged(NamedTuple):
-    """An event that has been checked against the signed tree."""
-
-    seq: int
-    """Its index in the log."""
-    event: Event
-
-
 class Log:
+    """One open ledger on this machine's own connection to its database: the events, their blobs, and the keys.
+
+    `read` and `query` run a function inside a transaction, with `state` caught up and checked against the newest
+    signature. `writer` appends. Code above the `Store` seam never sees any of this.
+    """
+
     def __init__(self, database: Database, packs_url: str | None, keyring: Keyring) -> None:
         self.database, self.packs_url = database, packs_url
         self.blobs = BlobStore(database, open_packs(packs_url, database))
@@ -97,6 +96,9 @@ class Log:
 
     async def query(self, work: Callable[[Session], T]) -> T:
         """Run SQL on the projection tables, which then reflect every write acknowledged before the call."""
+        return await self.database.run(partial(self.query_blocking, work))
+
+    def query_blocking(self, work: Callable[[Session], T]) -> T:
         state = self.state
 
         def overlaid(session: Session) -> T:
@@ -107,16 +109,15 @@ class Log:
             return work(session)
 
         if not self.database.read_only:
-            done = await self.read(lambda session: [work(session)] if state.size == state.indexed else [])
+            done = self.read_blocking(lambda session: [work(session)] if state.size == state.indexed else [])
             if done:
                 return done[0]
-            await self.database.write(state.settle)
-        return await self.read(overlaid)
+            self.database.write_blocking(state.settle)
+        return self.read_blocking(overlaid)
 
     def events_at(self, session: Session, indexes: Sequence[int]) -> list[Logged]:
         """Inside `read`, return these events, leaving out the erased."""
-        entries = self.state.entries(session, indexes)
-        return [Logged(seq, decode_event(entries[seq])) for seq in indexes if not segments.is_erased(entries[seq])]
+        return self.state.events_at(session, indexes)
 
     def task_page(self, session: Session, row: TaskRow, after: int, position: int | None, length: int) -> list[Logged]:
         """Inside `read`, return a task's next events after log index `after`, or raise if any is left out.
@@ -130,26 +131,6 @@ class Log:
             name = row.name or format_id(row.uuid)
             raise IntegrityError(f"events of task {name} are missing; run `nodeledger verify`")
         return found
-
-    async def task_events(self, task: TaskId, after: Logged | None = None) -> list[Logged] | None:
-        """Return a task's or stream's events that follow `after`, with none left out. None means no such task."""
-        found: list[Logged] = []
-
-        def page(session: Session) -> bool | None:
-            row = self.state.index.task(session, task)
-            if row is None:
-                return None
-            last = found[-1] if found else after
-            position = last.event.position + 1 if last else 0
-            if position == row.events:
-                return True
-            logged = self.task_page(session, row, last.seq if last else -1, position, PAGE)
-            found.extend(logged)
-            return position + len(logged) == row.events
-
-        while (complete := await self.read(page)) is False:
-            pass
-        return found if complete else None
 
     async def events(self, start: int = 0, *, follow: bool = False) -> AsyncIterator[Logged]:
         """Yield the log from index `start`, without the erased. With `follow`, then wait for more."""
@@ -211,7 +192,7 @@ class Log:
                 await self.blobs.packs.aclose()
 
     def close(self) -> None:
-        """Block until waiting drafts are committed and the database is closed."""
+        """Block until the database is closed."""
         if not self.closed:
             self.closed = True
             try:
@@ -230,7 +211,6 @@ class Log:
         self.blobs.catalog.settle(session)
 
     def _finish(self) -> None:
-        self.writer.drain()
         self.database.patience = 0
         self.guard.stop_recording()
         state, guard = self.state, self.guard

@@ -1,141 +1,101 @@
-"""Checking a draft's events and giving them their positions and numbers, under the write lock."""
+"""Checking a commit's events and giving them their positions, parents and numbers, under the write lock."""
 
-import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
+from typing import assert_never
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from blobstore import Blob
 from blobstore.sql import Session
 from ledger.errors import InvalidNodeStateError, LimitError, NodeNotFoundError, TraceNotInitializedError
+from ledger.log.commits import Commit, Committed
 from ledger.log.events import (
     MAX_EVENT_SIZE,
     Attached,
-    Body,
     CallEvent,
+    Erased,
     Event,
     HeadMoved,
+    KeyDeclared,
     NodeAdded,
     NodeUpdated,
+    Noted,
     TaskStarted,
     encode_event,
 )
 from ledger.log.ids import NodeId, TaskId, format_id, is_stream
-from ledger.log.index import LogIndex, NodeRow
+from ledger.log.index import LogIndex
+
+_Progress = tuple[int, int, int, NodeId | None]
+"""A task's key in the index, its numbers of events and of nodes, and its current node."""
 
 
-class Head(Struct, eq=False, gc=False):
-    """Where one writer is in a task. It moves under the write lock, so a draft that fails takes no other with it."""
-
-    durable: NodeId
-    admitted: NodeId
-    """Ahead of `durable` only while a commit is being made."""
-
-
-class Draft(Struct, eq=False, gc=False):
-    """Events and their blobs, which are committed together or not at all."""
-
-    events: list[Event]
-    blobs: Sequence[Blob] = ()
-    generation: int | None = None
-    """Set it if the events refer to blobs that are not in `blobs`: see `BlobStore.check_generation`."""
-    once: bool = False
-    """Pass over tasks, calls and nodes that exist. Needed whenever ids are not freshly random."""
-    decide: Callable[[Session], bool] | None = None
-    """Runs under the lock, before anything else, and must not write. It may edit `events`, raise, or say False."""
-    heads: dict[TaskId, Head] = {}
-    """A call with no parent goes under its task's head, or with none here under the task's current node."""
-    after: Callable[[Session], None] | None = None
-    """Runs in the same transaction once the events are stored. If it raises, the whole commit fails."""
-    added: int = 0
-    """On return, how many events were appended."""
-    error: BaseException | None = None
-    done: bool = False
-    waiter: "asyncio.Future[None] | None" = None
-    hung: list[CallEvent] = []
-
-    def hang(self) -> None:
-        """Give a parent to each call that has none."""
-        moved: dict[TaskId, NodeId] = {}
-        for event in self.events:
-            body = event.body
-            if isinstance(body, CallEvent) and body.parent is None and event.task in self.heads:
-                body.parent = moved.get(event.task) or self.heads[event.task].admitted
-                self.hung.append(body)
-            if node := head_after(body):
-                moved[event.task] = node
-
-    def unhang(self) -> None:
-        while self.hung:
-            self.hung.pop().parent = None
-
-
-def head_after(body: Body) -> NodeId | None:
-    if type(body) is NodeAdded:
-        return body.id if body.moves_head else None
-    return body.id if type(body) is HeadMoved else None
-
-
-def sequence(session: Session, index: LogIndex, draft: Draft) -> list[tuple[Event, bytes]]:
-    """Return the events to append, with their bytes. `index` is left alone, so a bad draft fails alone."""
-    counters: dict[TaskId, tuple[int, int, int, NodeId | None]] = {}
+def sequence(
+    session: Session, index: LogIndex, commit: Commit, heads: Mapping[TaskId, NodeId]
+) -> tuple[Committed, list[bytes]]:
+    """Return the events as they are to be stored, and their bytes. `index` is left alone, so a commit fails alone."""
+    result, entries, under = Committed([], {}, {}), [], dict(heads)
+    progress: dict[TaskId, _Progress] = {}
     fresh: dict[NodeId, int | None] = {}
-    sequenced = []
-    if draft.once:
-        known = index.nodes_among(
-            session, {event.body.id for event in draft.events if isinstance(event.body, CallEvent)}
-        )
-    for event in draft.events:
-        body, state = event.body, counters.get(event.task)
-        if state is None and (event.task in index.tasks or type(body) is not TaskStarted or draft.once):
-            row = index.task(session, event.task)
-            if row and row.replaced:
-                raise TraceNotInitializedError(f"task {row.name} was started afresh by another writer; open it again")
-            state = (row.id, row.events, row.nodes, row.current) if row else None
-        if type(body) is TaskStarted:
+    """The nodes of this commit so far, with None for a call that has only started."""
+    calls = {event.body.id for event in commit.events if isinstance(event.body, CallEvent)} if commit.once else ()
+    known = index.nodes_among(session, calls) if calls else {}
+    for event in commit.events:
+        body, uuid = event.body, event.task
+        state = progress.get(uuid) or _stored_progress(session, index, event, once=commit.once)
+        task, position, nodes, current = state or (-1, 0, 0, None)
+        referred = head = None
+        if isinstance(body, CallEvent):
+            parent, is_node, announced = body.parent or under.get(uuid), type(body) is NodeAdded, body.announced
+            if is_node and body.moves_head:
+                head = body.id
+            if commit.once and (body.id in fresh or body.id in known):
+                if body.id not in fresh and known[body.id].task != task:
+                    raise InvalidNodeStateError(f"node {format_id(body.id)} exists in another task")
+                number, announced = fresh[body.id] if body.id in fresh else known[body.id].number, True
+                if number is not None or not is_node:  # It is a repeat, and not the end of a call that had started.
+                    result.numbers[body.id] = number or 0
+                    if head and uuid in under:
+                        under[uuid] = head
+                    continue
+            if is_node:
+                nodes = fresh[body.id] = result.numbers[body.id] = nodes + 1
+                referred = parent or current
+                body = replace(body, parent=referred, number=nodes, announced=announced)
+            else:
+                body, fresh[body.id] = replace(body, parent=parent), None
+        elif isinstance(body, TaskStarted):
             if state is not None:
                 continue
-            state, fresh[body.root] = (-1, 0, 0, body.root), 0
-        elif state is None:
-            if not is_stream(event.task):
-                raise TraceNotInitializedError(f"task {format_id(event.task)} does not exist; it may have been erased")
-            state = (-1, 0, 0, None)
-        task, event.position, nodes, current = state
-        referred = None
-        if isinstance(body, CallEvent):
-            if draft.once and _is_repeat(body, task, fresh, known):
-                continue
-            if type(body) is NodeAdded:
-                nodes = body.number = nodes + 1
-                referred = body.parent = body.parent or current
-            fresh[body.id] = body.number or None
-        elif isinstance(body, NodeUpdated | Attached | HeadMoved):
+            current, fresh[body.root] = body.root, 0
+        elif isinstance(body, HeadMoved):
+            referred = head = body.id
+        elif isinstance(body, NodeUpdated | Attached):
             referred = body.id
+        elif not isinstance(body, Noted | KeyDeclared | Erased):
+            assert_never(body)
         if referred is not None and referred != current and fresh.get(referred) is None:
             node = index.node(session, referred)
             if node is None or node.task != task or node.number is None:
                 raise NodeNotFoundError(f"node {format_id(referred)} is not in this task's tree")
-        current = head_after(body) or current
-        entry = encode_event(event)
+        if head and uuid in under:
+            under[uuid] = result.heads[uuid] = head
+        result.events.append(placed := Event(event.version, event.salt, uuid, position, event.time, event.blobs, body))
+        entries.append(entry := encode_event(placed))
         if len(entry) > MAX_EVENT_SIZE:
             raise LimitError(f"an event takes {len(entry)} bytes and the limit is {MAX_EVENT_SIZE}: too many links?")
-        counters[event.task] = (task, event.position + 1, nodes, current)
-        sequenced.append((event, entry))
-    return sequenced
+        progress[uuid] = task, position + 1, nodes, head or current
+    return result, entries
 
 
-def _is_repeat(call: CallEvent, task: int, fresh: dict[NodeId, int | None], known: dict[NodeId, NodeRow]) -> bool:
-    """Say whether the call is already on record. If so, give it the number that it has there."""
-    if call.id in fresh:
-        number = fresh[call.id]
-    elif row := known.get(call.id):
-        if row.task != task:
-            raise InvalidNodeStateError(f"node {format_id(call.id)} exists in another task")
-        number = row.number
-    else:
-        return False
-    if number is None and type(call) is NodeAdded:
-        call.announced = True
-        return False
-    call.number = number or 0
-    return True
+def _stored_progress(session: Session, index: LogIndex, event: Event, *, once: bool) -> _Progress | None:
+    """Return None if the event may be the first of its task or stream."""
+    starts = type(event.body) is TaskStarted
+    if starts and not once and event.task not in index.tasks:
+        return None  # Its id is freshly random, which saves a query.
+    if row := index.task(session, event.task):
+        if row.replaced:
+            raise TraceNotInitializedError(f"task {row.name} was started afresh by another writer; open it again")
+        return row.id, row.events, row.nodes, row.current
+    if not starts and not is_stream(event.task):
+        raise TraceNotInitializedError(f"task {format_id(event.task)} does not exist; it may have been erased")
+    return None

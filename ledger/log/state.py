@@ -10,7 +10,7 @@ from blobstore.catalog import create_tables as create_blob_tables
 from blobstore.sql import Session, Table, read_settings, write_settings
 from ledger.errors import FileSystemStateError, FormatVersionError, IntegrityError
 from ledger.log import merkle, segments
-from ledger.log.events import FORMAT, Event, KeyDeclared, decode_event
+from ledger.log.events import FORMAT, Event, KeyDeclared, Logged, decode_event
 from ledger.log.ids import KEYS
 from ledger.log.index import TABLES, LogIndex
 from ledger.log.keys import DeclaredKey
@@ -54,6 +54,8 @@ def read_watermark(session: Session) -> tuple[int, int]:
 
 
 class LogState:
+    """The Merkle tree's right edge, the chain of keys, and the tail of the log with its part of the index."""
+
     def __init__(self) -> None:
         self.reloads = 0
         """Counts the times that the view was read afresh, and so may not extend the one before."""
@@ -98,14 +100,14 @@ class LogState:
         self._rollbacks = -1
 
     def apply(self, session: Session, event: Event, entry: bytes) -> None:
-        """Fold one more event. Call `seal` after the last."""
+        """Fold one more event. Call `extend_tree` after the last."""
         index = self._base + len(self._entries)
         self._entries.append(entry)
         self.index.apply(session, index, event)
         if type(event.body) is KeyDeclared:
             self.keys.append(DeclaredKey.of(index, event.body))
 
-    def seal(self) -> tuple[list[bytes], list[bytes]]:
+    def extend_tree(self) -> tuple[list[bytes], list[bytes]]:
         """Add the applied entries to the tree, and return them with their leaf hashes."""
         entries = self._entries[len(self._leaves) :]
         leaves = segments.leaves_of(entries)
@@ -156,6 +158,10 @@ class LogState:
             for index in indexes
         }
 
+    def events_at(self, session: Session, indexes: Sequence[int]) -> list[Logged]:
+        entries = self.entries(session, indexes)
+        return [Logged(seq, decode_event(entries[seq])) for seq in indexes if not segments.is_erased(entries[seq])]
+
     def prove_inclusion(self, session: Session, index: int) -> list[bytes]:
         proof = merkle.prove_inclusion(index, self.size, lambda subtree: self.subtree_hash(session, subtree))
         (leaf,) = segments.leaves_of([self.entries(session, [index])[index]])
@@ -195,7 +201,7 @@ class LogState:
         self._start_tail(indexed, segments.read_ranges(session, [base], indexed - base)[base], [])
         peaks = self._stored_hashes(session, list(merkle.subtrees(0, base)))
         self.frontier = Frontier(base, list(peaks.values()))
-        self.seal()
+        self.extend_tree()
         stream = self.index.task(session, KEYS)
         self.keys = []
         for index in self.index.events_of(session, stream.id) if stream else ():
@@ -205,14 +211,18 @@ class LogState:
             self.keys.append(DeclaredKey.of(index, event.body))
 
     def _follow(self, session: Session, *, afresh: bool, flushing: bool = False) -> None:
-        before = self.size
+        before, too_new = self.size, None
         for _, entries in segments.scan(session, self.size):
             for entry in entries:
-                if segments.is_erased(entry):
-                    self._entries.append(entry)
+                try:
+                    event = None if segments.is_erased(entry) else decode_event(entry)
+                except FormatVersionError as error:  # Only the signature tells a later release's work from damage.
+                    event, too_new = None, error
+                if event:
+                    self.apply(session, event, entry)
                 else:
-                    self.apply(session, decode_event(entry), entry)
-            self.seal()
+                    self._entries.append(entry)
+            self.extend_tree()
             if flushing and self.wants_settling:
                 self._flush(session)
         if self.size == before and not afresh:
@@ -221,6 +231,8 @@ class LogState:
         self.signature = rows[0][0] if rows else b""
         if not self.keys or self.keys[0].at != 0 or not self.key.signed(self.checkpoint.text, self.signature):
             raise IntegrityError(f"the log does not match its signature; {_ADVICE}")
+        if too_new:
+            raise too_new
         if afresh:  # The keys had to be read before there was a tree to check them against.
             self.entries(session, [declared.at for declared in self.keys])
 

@@ -10,9 +10,9 @@ from blobstore.files import write_durably
 from blobstore.progress import Progress
 from blobstore.sql import Session
 from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
-from ledger.log import Log
 from ledger.log.keys import Keyring, Secret
 from ledger.log.locations import Url, open_database
+from ledger.log.log import Log
 from ledger.maintenance.copying import copy_ledger
 from ledger.verify.whole import verify
 

@@ -7,13 +7,15 @@ from blobstore.compaction import Compacted
 from blobstore.progress import Progress
 from blobstore.repacking import RepackPolicy
 from blobstore.sql import Session
-from ledger.log import Log, segments
+from ledger.log import segments
 from ledger.log.ids import now
+from ledger.log.log import Log
 from ledger.maintenance.erasure import record_erasures
 from ledger.maintenance.policies import Holds
 from ledger.maintenance.purge import claim_packs, collect, finish, packs_left_behind, purge_events, scrub, taking_turns
 from ledger.maintenance.references import LogRoots
 from ledger.maintenance.selection import Chosen, SelectedTask, Selection, select
+from ledger.store.local import log_of
 from ledger.store.storage import Storage
 
 _ROWS_PER_COMMIT = 256
@@ -41,7 +43,7 @@ async def compact(
     own_packs: bool,
     progress: Progress | None,
 ) -> Compaction:
-    log = storage.log
+    log = log_of(storage)
     async with taking_turns(log):
         if not dry_run:
             await log.check_writable()

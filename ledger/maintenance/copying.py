@@ -19,10 +19,10 @@ from blobstore.progress import Progress
 from blobstore.sql import Database, Session, read_settings, write_settings
 from blobstore.store import pack_owner
 from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
-from ledger.log import Log
 from ledger.log.copy_status import CopyStatus, predecessors, read_copy_status, write_copy_status
 from ledger.log.keys import file_name
 from ledger.log.locations import Url, normalise_packs_url, open_database, open_packs, still_holds
+from ledger.log.log import Log
 from ledger.log.seen import SeenCheckpoint, SeenCheckpoints
 from ledger.log.segments import SEGMENTS
 from ledger.log.state import LogState, create_tables
@@ -96,7 +96,7 @@ class _Source:
         write_settings(destination, copied_generations=[log, blobs], copy_is_unscrubbed=unscrubbed)
         return rewritten
 
-    def update(self, destination: Session, standing: CopyStatus) -> None:
+    def update(self, destination: Session, status: CopyStatus) -> None:
         before = _state_of(destination)
         _check_is_not_written(destination, before)
         with self.snapshot.transaction(write=False) as session:
@@ -106,9 +106,9 @@ class _Source:
         frames = mirror_table(self.snapshot, destination, BLOBS)
         mirror_table(self.snapshot, destination, EVENTS)
         few = self.state.size - before.indexed <= _FEW_EVENTS and all(0 < f - indexed <= _FEW_FRAMES for f in frames)
-        self.finish(destination, standing, rebuild=rewritten or not few)
+        self.finish(destination, status, rebuild=rewritten or not few)
 
-    def finish(self, destination: Session, standing: CopyStatus, *, rebuild: bool) -> None:
+    def finish(self, destination: Session, status: CopyStatus, *, rebuild: bool) -> None:
         carried = {name: self.settings[name] for name in _CARRIED if name in self.settings}
         generation = read_settings(destination)["blob_generation"] + 1
         # The copy's packs are its own, so it may delete them, whichever origin wrote them first.
@@ -123,7 +123,7 @@ class _Source:
             state.rewritten(destination)
         if state.note != self.state.note:
             raise IntegrityError("the copy's checkpoint is not the source's; run `nodeledger verify` on the source")
-        write_copy_status(destination, standing)
+        write_copy_status(destination, status)
 
 
 class _Transfer:
@@ -161,8 +161,8 @@ class _Transfer:
         return report
 
     def _has_retired(self, session: Session) -> bool:
-        standing = read_copy_status(session, self._log.state.key.name)
-        return standing is not None and (standing.role, standing.place) == ("retired", self._database.location)
+        status = read_copy_status(session, self._log.state.key.name)
+        return status is not None and (status.role, status.place) == ("retired", self._database.location)
 
     def _check_right_to_hand_over(self, session: Session) -> None:
         self._log.state.refresh(session)
@@ -179,8 +179,8 @@ class _Transfer:
             write_copy_status(session, CopyStatus(origin, "retired", there, earlier))
             write_settings(session, retirements=read_settings(session).get("retirements", 0) + 1)
             state.rewritten(session)
-        standing = read_copy_status(session, origin)
-        return CopyStatus(origin, "successor", there, standing.earlier if standing else [])
+        status = read_copy_status(session, origin)
+        return CopyStatus(origin, "successor", there, status.earlier if status else [])
 
     def _claim(self, identity: str, packs_url: str | None, session: Session) -> None:
         """Make the destination this run's, unless it is anything but an earlier copy of the same ledger."""
@@ -199,7 +199,7 @@ class _Transfer:
             _check_is_not_written(session, state)
         write_settings(session, copy_run=self._run_id)
 
-    async def _catch_up(self, packs: PackBackend, standing: CopyStatus | None) -> CopyReport:
+    async def _catch_up(self, packs: PackBackend, status: CopyStatus | None) -> CopyReport:
         """Bring the destination up to a snapshot. A compaction of the source can make that take several tries."""
         while True:
             wanted, events = await self._log.read(lambda session: (packs_in_use(session), self._log.state.size))
@@ -209,7 +209,7 @@ class _Transfer:
                 await self._send_packs(packs, wanted, events)
                 source = await snapshot.read(partial(_Source.of, snapshot, self._database.location))
                 await self._send_packs(packs, wanted := source.packs, source.state.size)
-                await self._send_rows(source, standing or CopyStatus(source.state.key.name, "copy", snapshot.location))
+                await self._send_rows(source, status or CopyStatus(source.state.key.name, "copy", snapshot.location))
                 break
             except PackNotFoundError:
                 if wanted <= await self._log.read(packs_in_use):  # So it is lost, and not collected.
@@ -219,9 +219,9 @@ class _Transfer:
                     await snapshot.aclose()
         state = source.state
         sighting = SeenCheckpoint(self._database.location, str(state.keys[0].key), str(state.key), state.note)
-        self._seen().record(sighting, as_writer=standing is not None, replace=True)
+        self._seen().record(sighting, as_writer=status is not None, replace=True)
         await self._purge(packs, source)
-        return self._report(state, len(source.packs), handed_over=standing is not None)
+        return self._report(state, len(source.packs), handed_over=status is not None)
 
     async def _purge(self, packs: PackBackend, source: _Source) -> None:
         """What the source has erased or collected since an earlier run must leave the copy too."""
@@ -246,7 +246,7 @@ class _Transfer:
 
         await copy_packs(self._log.blobs.packs, packs, missing, copied)
 
-    async def _send_rows(self, source: _Source, standing: CopyStatus) -> None:
+    async def _send_rows(self, source: _Source, status: CopyStatus) -> None:
         async def write(work: Callable[[Session], T]) -> T:
             def checked(session: Session) -> T:
                 self._own_settings(session)
@@ -263,9 +263,9 @@ class _Transfer:
                     after = (await write(partial(mirror_page, source.snapshot, mirrored=mirrored, after=after))).last
                     if mirrored is EVENTS:
                         self._progress(packs + (after or events), packs + events)
-            await write(partial(source.finish, standing=standing, rebuild=True))
+            await write(partial(source.finish, status=status, rebuild=True))
         else:
-            await write(partial(source.update, standing=standing))
+            await write(partial(source.update, status=status))
             self._progress(packs + events, packs + events)
 
     def _own_settings(self, session: Session) -> dict[str, Any]:
@@ -296,6 +296,6 @@ def _state_of(session: Session) -> LogState:
 
 
 def _check_is_not_written(session: Session, state: LogState) -> None:
-    standing = read_copy_status(session, state.key.name)
-    if standing is None or standing.role == "successor":
+    status = read_copy_status(session, state.key.name)
+    if status is None or status.role == "successor":
         raise InvalidInputError("the destination is a ledger that can be written, and not a copy; it is left as it is")

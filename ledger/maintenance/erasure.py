@@ -8,15 +8,18 @@ from datetime import UTC, datetime
 
 from blobstore.sql import Session
 from ledger.errors import IntegrityError
-from ledger.log import Draft, Log
-from ledger.log.events import Erased, Noted, new_event
+from ledger.log.commits import Commit
+from ledger.log.events import Erased, new_event
 from ledger.log.ids import ERASURES, TaskId, format_id, parse_id
+from ledger.log.log import Log
+from ledger.log.notes import ErasureBegun, note_in
 from ledger.maintenance.paging import pages_of
 from ledger.maintenance.policies import Holds, LegalHoldError
 from ledger.maintenance.purge import blank_leaves, drop_caches, packs_left_behind, purge, purge_events
 from ledger.maintenance.receipts import sign_receipt
 from ledger.maintenance.references import Holder, find_holders
 from ledger.maintenance.selection import Chosen, Family, SelectedTask, Selection, select, with_holds
+from ledger.store.local import log_of
 from ledger.store.storage import Storage
 from ledger.times import moment
 
@@ -67,7 +70,7 @@ class ErasureRecord:
 
 async def erase(storage: Storage, selection: Selection | None, *, dry_run: bool, defer: bool) -> Erasure:
     """With no selection, only finish what earlier erasures left undone."""
-    log, result = storage.log, Erasure(dry_run)
+    log, result = log_of(storage), Erasure(dry_run)
     if not dry_run:
         await log.check_writable()
     holds = await Holds.read(storage)
@@ -143,7 +146,7 @@ def _statement(result: Erasure, cause: str) -> dict[str, object]:
 async def record_erasures(storage: Storage, selection: Selection, holds: Holds, families: list[Family]) -> list[Chosen]:
     """Append the events that erase these tasks. Return each task as it was then, or with the holds that kept it."""
     outcome: list[Chosen] = []
-    log, waiting = storage.log, deque(families)
+    log, waiting = log_of(storage), deque(families)
     while waiting:
         batch: list[Family] = []
         leaves: dict[TaskId, list[int]] = {}
@@ -164,40 +167,33 @@ async def record_erasures(storage: Storage, selection: Selection, holds: Holds, 
 async def _commit(
     log: Log, selection: Selection, holds: Holds, batch: list[Family], checked: dict[TaskId, list[int]]
 ) -> list[Chosen] | None:
-    """Decide again under the write lock. Return None if the policies have changed, and nothing was written."""
-    decided: list[list[Chosen]] = []
-    doomed: list[int] = []
+    """Choose again and erase, in one transaction. Return None if the policies have changed, and nothing was written."""
 
-    def decide(session: Session) -> bool:
+    def work(session: Session) -> list[Chosen] | None:
         index = log.state.index
-        del decided[:], doomed[:], draft.events[1:]
         if not holds.policies.is_current(session, index):
-            return False
+            return None
         holds.catch_up(session)
-        decided.append([])
+        chosen: list[Chosen] = []
         for family in batch:
             rows = [row for tree in family if (row := index.task(session, tree.row.uuid))]
-            if not rows or not selection.is_old_enough(rows[-1]):
-                continue
-            for tree in with_holds(session, holds, rows):
-                decided[0].append(tree)
-                if not tree.holds:
-                    row, known = tree.row, checked[tree.row.uuid]
-                    leaves = known + index.events_of(session, row.id, known[-1])
-                    doomed.extend(leaves)
-                    for start in range(0, len(leaves), _LEAVES_PER_EVENT):
-                        body = Erased(row.uuid, tuple(leaves[start : start + _LEAVES_PER_EVENT]))
-                        draft.events.append(new_event(ERASURES, body))
-        return bool(doomed)
+            if rows and selection.is_old_enough(rows[-1]):
+                chosen += with_holds(session, holds, rows)
+        events, doomed = [new_event(ERASURES, ErasureBegun(selection.cause).stored())], list[int]()
+        for row in (tree.row for tree in chosen if not tree.holds):
+            leaves = checked[row.uuid] + index.events_of(session, row.id, checked[row.uuid][-1])
+            doomed += leaves
+            for start in range(0, len(leaves), _LEAVES_PER_EVENT):
+                events.append(new_event(ERASURES, Erased(row.uuid, tuple(leaves[start : start + _LEAVES_PER_EVENT]))))
+        if doomed:
+            if isinstance(refusal := log.writer.append(session, [Commit(events)])[0], Exception):
+                raise refusal
+            # Most erasures fit in this transaction, and then no reader ever sees one half done.
+            with suppress(IntegrityError):  # The purge raises it.
+                blank_leaves(log, sorted(doomed), session)
+        return chosen
 
-    def blank(session: Session) -> None:
-        # Most erasures fit in this commit, and then no reader ever sees one half done.
-        with suppress(IntegrityError):  # The purge raises it, and fails no other writer's commit.
-            blank_leaves(log, sorted(doomed), session)
-
-    draft = Draft([new_event(ERASURES, Noted("erasure", {"cause": selection.cause}))], decide=decide, after=blank)
-    await log.writer.append(draft)
-    return decided[0] if decided else None
+    return await log.database.run(lambda: log.writer.transact(work))
 
 
 async def list_erasures(log: Log, *, limit: int = 0, before: int | None = None) -> list[ErasureRecord]:
@@ -206,8 +202,8 @@ async def list_erasures(log: Log, *, limit: int = 0, before: int | None = None) 
     async for page in pages_of(log, ERASURES, length=256):
         for seq, event in page:
             body = event.body
-            if isinstance(body, Noted):
-                cause = body.facts.get("cause", "")
+            if isinstance(note := note_in(body), ErasureBegun):
+                cause = note.cause
             elif isinstance(body, Erased):
                 task, events = format_id(body.task), len(body.leaves)
                 if records and records[-1].task == task:

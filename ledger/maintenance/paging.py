@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator
 
 from blobstore.sql import Session
-from ledger.log import Log, Logged
+from ledger.log.events import Logged
 from ledger.log.ids import TaskId
-from ledger.log.log import PAGE
+from ledger.log.log import PAGE, Log
 
 
 async def pages_of(log: Log, task: TaskId, *, start: int = 0, length: int = PAGE) -> AsyncIterator[list[Logged]]:

@@ -10,14 +10,17 @@ from uuid import UUID
 
 from blobstore.sql import Session
 from ledger.errors import InvalidInputError, LedgerError, LimitError
-from ledger.log import Draft, Log
-from ledger.log.events import Noted, new_event
+from ledger.log.commits import PreconditionError, TaskExists
 from ledger.log.ids import POLICIES, format_id
-from ledger.log.index import LogIndex, TaskRow
+from ledger.log.index import LogIndex
+from ledger.log.log import Log
+from ledger.log.notes import HoldPlaced, HoldReleased, RetentionSet, note_in
+from ledger.log.rows import TaskRow
 from ledger.log.state import LogState
 from ledger.maintenance.paging import pages_of
 from ledger.maintenance.tasks_with_baggage import TasksWithBaggage, secret_since
 from ledger.store.baggage import spelling
+from ledger.store.local import log_of
 from ledger.store.storage import Storage
 from ledger.times import moment
 
@@ -43,7 +46,7 @@ class Hold:
 
 
 class _Placed(NamedTuple):
-    facts: dict[str, Any]
+    hold: HoldPlaced
     time: int
     seq: int
 
@@ -68,41 +71,41 @@ class Holds:
 
     def __init__(self, policies: Policies, state: LogState) -> None:
         self.policies, self._state = policies, state
-        self._by_subject = defaultdict[str | int, list[str]](list)
+        self._by_subject = defaultdict[str | int | None, list[str]](list)
         self._secret_since = secret_since(state)
         self._blind: list[str] = []
         """Placed on baggage with a secret since lost, so there is no telling which later events they cover."""
         terms: list[int] = []
-        for identifier, (facts, _, seq) in policies.placed.items():
+        for identifier, (hold, _, seq) in policies.placed.items():
             if identifier in policies.released:
                 continue
-            terms += facts.get("terms", ())
-            for subject in facts["terms"][:1] if "terms" in facts else (facts["task"], facts["alias"]):
+            terms += hold.terms
+            for subject in hold.terms[:1] or (hold.task, hold.alias):
                 self._by_subject[subject].append(identifier)
-            if "terms" in facts and seq < self._secret_since:
+            if hold.terms and seq < self._secret_since:
                 self._blind.append(identifier)
-        self._carriers = TasksWithBaggage(terms)
+        self._matching = TasksWithBaggage(terms)
 
     @classmethod
     async def read(cls, storage: Storage) -> "Holds":
-        policies = await read_policies(storage.log)
-        holds = await storage.log.read(lambda _: cls(policies, storage.log.state))
-        await holds._carriers.read_earlier(storage)
+        policies = await read_policies(log_of(storage))
+        holds = await log_of(storage).read(lambda _: cls(policies, log_of(storage).state))
+        await holds._matching.read_earlier(storage)
         return holds
 
     def catch_up(self, session: Session) -> None:
         """Call this before `on`, once in each transaction."""
-        self._carriers.catch_up(session, self._state)
+        self._matching.catch_up(session, self._state)
 
     def on(self, session: Session, task: TaskRow) -> list[str]:
         """Return the ids of the holds that cover a task. A hold on a name covers each tree of that name."""
-        terms, placed = self._carriers.terms_of(task), self.policies.placed
+        terms, placed = self._matching.terms_of(task), self.policies.placed
         subjects: list[str | int] = [format_id(task.uuid), (task.alias or b"").hex(), *terms]
         found = {
             identifier
             for subject in subjects
             for identifier in self._by_subject.get(subject, ())
-            if terms.issuperset(placed[identifier].facts.get("terms", ()))
+            if terms.issuperset(placed[identifier].hold.terms)
         }
         if self._blind and self._state.index.events_of(session, task.id, self._secret_since, 1):
             found.update(self._blind)
@@ -125,15 +128,13 @@ async def read_policies(log: Log) -> Policies:
     async for page in pages_of(log, POLICIES):
         for seq, event in page:
             policies.events += 1
-            note = event.body
-            if not isinstance(note, Noted):
-                continue
-            if note.topic == "hold":
-                policies.placed[note.facts["id"]] = _Placed(note.facts, event.time, seq)
-            elif note.topic == "release":
-                policies.released.setdefault(note.facts["id"], event.time)
-            elif note.topic == "retention":
-                policies.retention = note.facts["seconds"]
+            note = note_in(event.body)
+            if isinstance(note, HoldPlaced):
+                policies.placed[note.id] = _Placed(note, event.time, seq)
+            elif isinstance(note, HoldReleased):
+                policies.released.setdefault(note.id, event.time)
+            elif isinstance(note, RetentionSet):
+                policies.retention = note.seconds
     return policies
 
 
@@ -141,11 +142,10 @@ async def list_holds(log: Log, *, released: bool = False) -> list[Hold]:
     policies = await read_policies(log)
 
     def describe(session: Session, identifier: str, placed: _Placed) -> Hold:
-        facts, time, _ = placed
-        row = log.state.index.task_named(session, bytes.fromhex(facts["alias"])) if "alias" in facts else None
+        hold, time, _ = placed
+        row = log.state.index.task_named(session, bytes.fromhex(hold.alias)) if hold.alias else None
         ended = moment(policies.released[identifier]) if identifier in policies.released else None
-        name, keys = row.name if row else None, facts.get("keys", [])
-        return Hold(identifier, name, facts.get("task"), keys, facts["reason"], moment(time), ended)
+        return Hold(identifier, row.name if row else None, hold.task, hold.keys, hold.reason, moment(time), ended)
 
     wanted = {key: placed for key, placed in policies.placed.items() if released or key not in policies.released}
     return await log.read(lambda session: [describe(session, key, placed) for key, placed in wanted.items()])
@@ -154,32 +154,25 @@ async def list_holds(log: Log, *, released: bool = False) -> list[Hold]:
 async def place_hold(storage: Storage, task: TaskRow | None, baggage: Mapping[str, Any] | None, reason: str) -> Hold:
     if len(reason) > MAX_REASON:
         raise LimitError(f"a reason has {len(reason)} characters and the limit is {MAX_REASON}")
-    log = storage.log
     # A stream cannot be erased, so it gets masked text, and hashes in place of names and values.
-    facts: dict[str, Any] = {"id": os.urandom(4).hex(), "reason": storage.masker.label(reason, {})}
+    hold = HoldPlaced(os.urandom(4).hex(), storage.masker.label(reason, {}))
     if task:
-        facts |= {"task": format_id(task.uuid), "alias": (task.alias or b"").hex()}
+        hold.task, hold.alias = format_id(task.uuid), (task.alias or b"").hex()
+        try:
+            await storage.note(POLICIES, hold, TaskExists(task.uuid))
+        except PreconditionError:
+            raise InvalidInputError(f"task {task.name} was erased before the hold could be placed") from None
     else:
-        facts["terms"] = baggage_terms(storage, baggage or {})
-        facts["keys"] = [storage.masker.label(path, {}) for path in baggage or {}]
-
-    def still_there(session: Session) -> bool:
-        if task and log.state.index.task(session, task.uuid) is None:
-            raise InvalidInputError(f"task {task.name} was erased before the hold could be placed")
-        return True
-
-    await log.writer.append(Draft([new_event(POLICIES, Noted("hold", facts))], decide=still_there))
-    return await _hold(log, facts["id"])
+        hold.terms = baggage_terms(storage, baggage or {})
+        hold.keys = [storage.masker.label(path, {}) for path in baggage or {}]
+        await storage.note(POLICIES, hold)
+    return await _hold(log_of(storage), hold.id)
 
 
-async def release_hold(log: Log, identifier: str) -> Hold:
-    if (await _hold(log, identifier)).released_at is None:
-        await log.writer.append(Draft([new_event(POLICIES, Noted("release", {"id": identifier}))]))
-    return await _hold(log, identifier)
-
-
-async def set_retention(log: Log, seconds: int | None) -> None:
-    await log.writer.append(Draft([new_event(POLICIES, Noted("retention", {"seconds": seconds}))]))
+async def release_hold(storage: Storage, identifier: str) -> Hold:
+    if (await _hold(log_of(storage), identifier)).released_at is None:
+        await storage.note(POLICIES, HoldReleased(identifier))
+    return await _hold(log_of(storage), identifier)
 
 
 async def _hold(log: Log, identifier: str) -> Hold:

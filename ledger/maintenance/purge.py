@@ -22,14 +22,16 @@ from blobstore.sql.settings import read_setting
 from ledger.bridge import Turns
 from ledger.errors import FileSystemStateError, IntegrityError
 from ledger.files.cache import TaskCache
-from ledger.log import Log, segments
+from ledger.log import segments
 from ledger.log.events import Erased
 from ledger.log.ids import ERASURES, TaskId
 from ledger.log.keys import file_name
+from ledger.log.log import Log
 from ledger.maintenance.paging import pages_of
 from ledger.maintenance.references import LogRoots
 from ledger.search.text_index import forget_text
 from ledger.store.baggage import baggage_entries
+from ledger.store.local import log_of
 from ledger.store.storage import Storage
 
 _ROWS_PER_COMMIT = 64
@@ -70,7 +72,7 @@ async def purge_events(storage: Storage) -> int | None:
 
     Return the log index to pass to `finish` once the blobs are collected, or None if no erasure is unfinished.
     """
-    log = storage.log
+    log = log_of(storage)
     finished = await log.database.read(_erasures_finished)
     reached = None
     async for page in pages_of(log, ERASURES, start=finished, length=256):
@@ -88,7 +90,7 @@ async def purge_events(storage: Storage) -> int | None:
 
 def drop_caches(storage: Storage, tasks: Iterable[TaskId]) -> None:
     for task in tasks:
-        TaskCache(storage.log.guard.keyring.home, UUID(bytes=task)).drop()
+        TaskCache(storage.store.home, UUID(bytes=task)).drop()
     storage.masker.forget()
     baggage_entries.cache_clear()
 
@@ -165,7 +167,7 @@ def taking_turns(log: Log) -> AbstractAsyncContextManager[None]:
 
 async def purge(storage: Storage) -> None:
     """Finish every erasure in the log, rewriting no more than that takes."""
-    log = storage.log
+    log = log_of(storage)
     async with taking_turns(log):
         if reached := await purge_events(storage):
             await finish(log, reached, await collect(log, RepackPolicy(recompress=False), partial(LogRoots, log)))

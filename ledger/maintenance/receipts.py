@@ -6,7 +6,7 @@ from msgspec import json
 
 from blobstore.sql import Session
 from ledger.errors import IntegrityError
-from ledger.log import Log
+from ledger.log.log import Log
 from ledger.log.signed_notes import VerifierKey, as_signed, open_note
 
 # An origin has no spaces, so no receipt can pass for a checkpoint.

@@ -12,10 +12,10 @@ from blobstore.sql import Session, Table
 from ledger.errors import IntegrityError
 from ledger.files.reach import reachable
 from ledger.files.tree import EMPTY
-from ledger.log import Log, segments
+from ledger.log import segments
 from ledger.log.events import CallEvent, Event, TaskStarted, decode_event
 from ledger.log.ids import TaskId, format_id
-from ledger.log.log import PAGE
+from ledger.log.log import PAGE, Log
 from ledger.maintenance.paging import pages_of
 
 _REMEMBERED_FOLDERS = 200_000

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from blobstore.sql import Session
 from ledger.errors import InvalidInputError, TraceNotInitializedError
-from ledger.log.ids import TaskId, format_id, is_stream, parse_id
-from ledger.log.index import TaskRow
+from ledger.log.ids import TaskId, format_id, parse_id
+from ledger.log.rows import TaskRow
 from ledger.log.state import LogState
 from ledger.maintenance.policies import Holds
 from ledger.maintenance.tasks_with_baggage import TasksWithBaggage
-from ledger.search.nodes import Condition, all_of
+from ledger.store.local import log_of
+from ledger.store.queries import FindTask
+from ledger.store.sql import Condition, all_of
 from ledger.store.storage import Storage
 from ledger.tasks.lookup import find_task_row, task_named
 from ledger.times import moment
@@ -65,19 +67,15 @@ Family = list[Chosen]
 
 async def chosen_task(storage: Storage, reference: str, *, exact: bool) -> TaskRow:
     """With `exact`, a prefix is not enough: erasing `run-1` a second time must not take `run-10`."""
-
-    def named(session: Session) -> TaskRow | None:
-        row, uuid = task_named(storage, session, reference), parse_id(reference)
-        other = storage.log.state.index.task(session, TaskId(uuid)) if uuid and not is_stream(uuid) else None
-        if row and other and row.uuid != other.uuid:
-            raise InvalidInputError(
-                f"{reference} is the UUID of task {other.name}, and also the id of the task whose UUID is "
-                f"{format_id(row.uuid)}; name the one that you mean in that other way"
-            )
-        return row or other
-
-    if row := await storage.log.read(named):
-        return row
+    row, uuid = await task_named(storage, reference), parse_id(reference)
+    other = await storage.query(FindTask(TaskId(uuid))) if uuid else None
+    if row and other and row.uuid != other.uuid:
+        raise InvalidInputError(
+            f"{reference} is the UUID of task {other.name}, and also the id of the task whose UUID is "
+            f"{format_id(row.uuid)}; name the one that you mean in that other way"
+        )
+    if found := row or other:
+        return found
     if not exact:
         return await find_task_row(storage, reference)
     advice = "erasing takes a task's whole id or its UUID"
@@ -102,9 +100,9 @@ def with_holds(session: Session, holds: Holds, rows: Sequence[TaskRow]) -> Famil
 
 async def select(storage: Storage, selection: Selection, holds: Holds) -> tuple[list[Family], int]:
     """Return the selected tasks, oldest first, and how many others have baggage that cannot be matched."""
-    log, carriers = storage.log, TasksWithBaggage(selection.terms)
-    await carriers.read_earlier(storage)
-    numbers = await log.query(partial(_matches, selection, carriers, log.state))
+    log, matching = log_of(storage), TasksWithBaggage(selection.terms)
+    await matching.read_earlier(storage)
+    numbers = await log.query(partial(_matches, selection, matching, log.state))
     taken: set[int] = set()
     families: list[Family] = []
 
@@ -120,10 +118,10 @@ async def select(storage: Storage, selection: Selection, holds: Holds) -> tuple[
 
     for start in range(0, len(numbers), _PAGE):
         await log.read(partial(page, numbers[start : start + _PAGE]))
-    return families[::-1], len(carriers.unreadable - {tree.row.uuid for family in families for tree in family})
+    return families[::-1], len(matching.unreadable - {tree.row.uuid for family in families for tree in family})
 
 
-def _matches(selection: Selection, carriers: TasksWithBaggage, state: LogState, session: Session) -> list[int]:
+def _matches(selection: Selection, matching: TasksWithBaggage, state: LogState, session: Session) -> list[int]:
     conditions = [Condition("name IS NOT NULL")]
     if selection.task:
         conditions.append(Condition("id = ?", [selection.task.id]))
@@ -133,7 +131,7 @@ def _matches(selection: Selection, carriers: TasksWithBaggage, state: LogState, 
     if not selection.terms:
         query = f"SELECT id FROM tasks WHERE {where.sql} ORDER BY id DESC"
         return [number for (number,) in session.execute(query, where.parameters)]
-    carriers.catch_up(session, state)
+    matching.catch_up(session, state)
     query = f"SELECT * FROM tasks WHERE {where.sql} AND id IN (?)"
-    rows = map(TaskRow.stored, session.execute_in(query, carriers.numbers(session), where.parameters))
-    return sorted((row.id for row in rows if carriers.terms_of(row).issuperset(selection.terms)), reverse=True)
+    rows = map(TaskRow.stored, session.execute_in(query, matching.numbers(session), where.parameters))
+    return sorted((row.id for row in rows if matching.terms_of(row).issuperset(selection.terms)), reverse=True)

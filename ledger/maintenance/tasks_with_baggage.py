@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from blobstore.sql import Session
 from ledger.log.ids import TaskId
-from ledger.log.index import TaskRow
+from ledger.log.rows import TaskRow
 from ledger.log.state import LogState
 from ledger.maintenance.references import EventReader
 from ledger.store.baggage import baggage_entries, baggage_term
+from ledger.store.local import log_of
 from ledger.store.storage import Storage
 from ledger.values import token_ids
 
@@ -58,11 +59,11 @@ class TasksWithBaggage:
 
     async def read_earlier(self, storage: Storage) -> None:
         """The index cannot match what was hashed with a secret since lost, so read that baggage itself."""
-        log = storage.log
+        log = log_of(storage)
         stop = await log.read(lambda _: secret_since(log.state)) if self._terms else 0
         if not stop:
             return
-        keyed = storage.require_secret().keyed_hash
+        keyed = storage.keyed_hash
         async for page in EventReader(log).pages(log.blobs, stop):
             carried = {(e.task, e.blobs["baggage"]) for e in page if "baggage" in e.blobs}
             stored = await log.blobs.get_many({digest for _, digest in carried})

@@ -1,10 +1,9 @@
-"""Recording calls, carrying their context, and replaying them.
+"""Recording calls, and carrying their context. Each call goes to a `Sink`: the queue here, or a run in `replay`.
 
 Integrations use `begin_call`, `finish_call` (and their async forms) for calls that another framework runs, and
 `configured_ledger` to write to the ledger in any other way. Spans whose scope is `TRACER_NAME` are already recorded.
 """
 
-from ledger.integrations.clients.wrapping import wrap
 from ledger.recording.call import Call, Pause, annotate, current
 from ledger.recording.decorator import skill
 from ledger.recording.hooks import EventContext, hook, unhook
@@ -14,16 +13,12 @@ from ledger.recording.propagation import extract, inject
 from ledger.recording.queue import aflush, flush
 from ledger.recording.settings import configure, configured_ledger
 from ledger.recording.spans import TRACER_NAME
-from ledger.replay.matching import Divergence
-from ledger.replay.runs import Run, run
 
 __all__ = [
     "TRACER_NAME",
     "Call",
-    "Divergence",
     "EventContext",
     "Pause",
-    "Run",
     "abegin_call",
     "afinish_call",
     "aflush",
@@ -40,8 +35,6 @@ __all__ = [
     "hook",
     "inject",
     "reuse",
-    "run",
     "skill",
     "unhook",
-    "wrap",
 ]

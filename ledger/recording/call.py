@@ -3,26 +3,24 @@
 import asyncio
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+
+from opentelemetry.trace import Span
 
 from ledger.errors import InvalidInputError
 from ledger.log.events import Status
-from ledger.log.ids import NodeId, format_id, new_node_id
+from ledger.log.ids import NodeId, TaskId, format_id, new_node_id
+from ledger.recording.arguments import Watched
 from ledger.recording.capture import Copier
 from ledger.recording.definition import Definition
+from ledger.recording.settings import Settings
+from ledger.recording.steps import Steps
 from ledger.values import Encoded, Originals
 from ledger.values.classes import class_name
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Span
-
-    from ledger.recording.arguments import Watched
-    from ledger.recording.queue import QueuedTask
-    from ledger.replay.attempt import RunAttempt
-    from ledger.replay.records import RecordedCall
 
 _PAUSES = frozenset({"Pause", "GraphInterrupt"})
 _TIMEOUTS = frozenset({"TimeoutError", "TimeoutExpired", "TimeoutException", "Timeout", "APITimeoutError"})
@@ -36,15 +34,64 @@ class Pause(Exception):
 class Replayed:
     """What the record gives in place of running a call."""
 
-    record: "RecordedCall"
+    status: Status
     output: Any
     error: BaseException | None
     context: Mapping[str, Any]
+    deliver: Callable[[], Steps]
+    """Take the call's turn among the others, and bring its files. A stream does so when it ends."""
+    await_cancellation: Callable[[], Steps]
 
     def result(self) -> Any:
         if self.error is not None:
             raise self.error
         return self.output
+
+
+class Sink(Protocol):
+    """Where calls go: to the queue of a background writer, or durably to an attempt at a run.
+
+    Each method returns the steps that its caller has to wait for, if there are any.
+    """
+
+    settings: Settings
+    pid: int
+    closed: bool
+    in_run: bool
+    """Its task belongs to a run, so it is never sampled, and is not the queue's to create."""
+    synchronous: bool
+    """Each call waits until it is durable."""
+    matches_calls: bool
+    """It may answer a call from the record, so it needs the result of a skill's `key` function."""
+    is_shared: bool
+    """Set when another process has been told the task's id."""
+    uses_threads: bool
+    """Set when another thread has been given one of its scopes."""
+
+    @property
+    def id(self) -> TaskId: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def head(self) -> NodeId: ...
+    @property
+    def is_guest(self) -> bool:
+        """The task is another process's, so calls hang beside its current node and do not move it."""
+
+    def prepare(self, call: "Call") -> Steps | None:
+        """Capture the arguments. Afterwards, `call.replayed` or `call.silent` says that it is on record already."""
+
+    def start(self, call: "Call") -> Steps | None: ...
+    def finish(self, call: "Call", output: Any, error: BaseException | None) -> Steps | None: ...
+    def hand_over(self, scope: "Scope") -> "Handover | None":
+        """Return what a worker process needs, besides `inject`'s headers, to record a job that begins in `scope`."""
+
+
+class Handover(Protocol):
+    """It is pickled for the worker."""
+
+    def join(self, scope: "Scope", item: int) -> AbstractContextManager[None]:
+        """In the worker, give `scope` a sink of the sender's kind while one item of the job runs."""
 
 
 class Scope:
@@ -57,8 +104,8 @@ class Scope:
     is_new = False
     """It has no record, and so neither has any call inside it."""
 
-    def __init__(self, destination: "QueuedTask | RunAttempt", node: NodeId | None = None) -> None:
-        self.destination, self._node = destination, node
+    def __init__(self, sink: Sink, node: NodeId | None = None) -> None:
+        self.sink, self._node = sink, node
 
     @property
     def node(self) -> NodeId | None:
@@ -72,7 +119,7 @@ class Call(Scope, Copier):
     started = 0
     ended = 0
     baggage: Mapping[str, Any] | None = None
-    span: "Span | None" = None
+    span: Span | None = None
     trace_id: bytes | None = None
     span_id: bytes | None = None
     annotations: dict[str, Any] | None = None
@@ -85,7 +132,7 @@ class Call(Scope, Copier):
     input: tuple[Encoded, Originals] | None = None
     match: tuple[object] | None = None
     """What the skill's `key` function gave."""
-    watched: "Watched | None" = None
+    watched: Watched | None = None
     key: bytes | None = None
     occurrence = 0
     is_lost = False
@@ -101,10 +148,8 @@ class Call(Scope, Copier):
     queued_size = 0
     _node = None
 
-    def __init__(
-        self, definition: Definition, arguments: Any, destination: "QueuedTask | RunAttempt", caller: Scope | None
-    ) -> None:
-        self.definition, self.arguments, self.destination, self.caller = definition, arguments, destination, caller
+    def __init__(self, definition: Definition, arguments: Any, sink: Sink, caller: Scope | None) -> None:
+        self.definition, self.arguments, self.sink, self.caller = definition, arguments, sink, caller
         self.agent = definition.agent or (caller.agent if caller else None)
 
     @property
@@ -128,7 +173,7 @@ class Call(Scope, Copier):
 
     @property
     def task_id(self) -> str:
-        return self.destination.name
+        return self.sink.name
 
     def annotate(self, *, metrics: Mapping[str, Any] | None = None, **context: Any) -> None:
         """Add to the call's context and metrics. A name that is given again takes the later value."""

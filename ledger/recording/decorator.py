@@ -16,7 +16,6 @@ from ledger.recording.generators import Prepare, wrap_async_generator, wrap_gene
 from ledger.recording.lifecycle import Inside, afinish_call, astart, finish, finish_call, new_call, start, start_now
 from ledger.recording.pools import carry_context
 from ledger.recording.steps import drive
-from ledger.replay.attempt import RunAttempt
 
 F = TypeVar("F", bound=Callable[..., Any])
 definitions: WeakSet[Definition] = WeakSet()
@@ -46,7 +45,7 @@ class Skill:
 
         def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
             call = new_call(definition, bind(args, kwargs), active.get())
-            if key is not None and isinstance(call.destination, RunAttempt):
+            if key is not None and call.sink.matches_calls:
                 call.match = (key(*args, **kwargs),)
             return call
 

@@ -7,8 +7,7 @@ from typing import Any
 from ledger.errors import ReplayError
 from ledger.recording.call import Call, Replayed
 from ledger.recording.lifecycle import Inside, afinish_call, astart, finish_call, start_now
-from ledger.recording.steps import Steps, adrive, drive
-from ledger.replay.attempt import RunAttempt
+from ledger.recording.steps import adrive, drive
 
 Prepare = Callable[[tuple[Any, ...], dict[str, Any]], Call]
 
@@ -24,14 +23,8 @@ def _check_sent(call: Call, replayed: Replayed, count: int, sent: Any) -> None:
         raise ReplayError(f"{call.name} was sent another value after item {count} than when it was recorded")
 
 
-def deliver(call: Call, replayed: Replayed) -> Steps:
-    """A replayed stream takes its turn, and brings its files, when it ends."""
-    assert isinstance(call.destination, RunAttempt)
-    return call.destination.deliver(call, replayed)
-
-
 def end_of_record(call: Call, replayed: Replayed) -> Any:
-    if replayed.record.status == "cancelled":
+    if replayed.status == "cancelled":
         raise ReplayError(f"{call.name} was stopped after {len(replayed.output)} items, and no more are on record")
     replayed.result()
     return replayed.context.get("returned")
@@ -47,7 +40,7 @@ def wrap_generator(function: Callable[..., Any], prepare: Prepare) -> Callable[.
                 for count, item in enumerate(replayed.output, 1):
                     _check_sent(call, replayed, count, (yield item))
             finally:
-                drive(deliver(call, replayed))
+                drive(replayed.deliver())
             return end_of_record(call, replayed)
         inside = Inside(call)
         try:
@@ -101,9 +94,9 @@ def wrap_async_generator(function: Callable[..., Any], prepare: Prepare) -> Call
                 for count, item in enumerate(replayed.output, 1):
                     _check_sent(call, replayed, count, (yield item))
             finally:
-                await adrive(deliver(call, replayed))
-            if replayed.record.status == "cancelled":
-                await adrive(replayed.record.await_cancellation())
+                await adrive(replayed.deliver())
+            if replayed.status == "cancelled":
+                await adrive(replayed.await_cancellation())
             end_of_record(call, replayed)
             return
         inside = Inside(call)

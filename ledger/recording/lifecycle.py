@@ -14,13 +14,11 @@ from ledger.log.ids import format_id
 from ledger.recording.call import Call, Scope, active, collector
 from ledger.recording.definition import Definition
 from ledger.recording.hooks import fire, hooks
-from ledger.recording.nodes import shown_arguments
 from ledger.recording.propagation import own_baggage
 from ledger.recording.queue import QueuedTask, queue
 from ledger.recording.settings import settings
 from ledger.recording.spans import end_span, start_span
 from ledger.recording.steps import Steps, adrive, drive
-from ledger.replay.attempt import RunAttempt
 from ledger.tasks.change import MAX_NAME
 
 logger = logging.getLogger("ledger.links")
@@ -31,8 +29,8 @@ gc.callbacks.append(collector.note)
 
 def new_call(definition: Definition, arguments: Any, scope: Scope | None) -> Call:
     telemetry = context.get_current()
-    if scope is not None and not scope.destination.closed:
-        call = Call(definition, arguments, scope.destination, scope)
+    if scope is not None and not scope.sink.closed:
+        call = Call(definition, arguments, scope.sink, scope)
     elif telemetry and (trace_id := trace.get_current_span(telemetry).get_span_context().trace_id):
         call = Call(definition, arguments, _task_of_trace(trace_id, definition.name), scope)
         call.trace_id = trace_id.to_bytes(16)
@@ -57,21 +55,17 @@ def _task_of_trace(trace_id: int, name: str) -> QueuedTask:
 
 def start(call: Call) -> Steps | None:
     """Return what the caller has to wait for, if anything. After that, `call.replayed` says not to run the call."""
-    destination = call.destination
-    if isinstance(destination, RunAttempt):
-        return _start_durably(call, destination)
-    call.arguments = call.capture(shown_arguments(call) if call.definition.exclude else call.arguments)
+    if steps := call.sink.prepare(call):
+        return _start_after(steps, call)
     _announce(call)
-    if destination.keeps(call):
-        queue.start(call)
-    return None
+    return call.sink.start(call)
 
 
-def _start_durably(call: Call, destination: RunAttempt) -> Steps:
-    yield from destination.match(call)
+def _start_after(preparing: Steps, call: Call) -> Steps:
+    yield from preparing
     if call.replayed is None and not call.silent:
         _announce(call)
-        yield from destination.start(call)
+        yield from call.sink.start(call) or ()
 
 
 def _announce(call: Call) -> None:
@@ -84,7 +78,7 @@ def _announce(call: Call) -> None:
             call.name,
             call.id,
             caller and format_id(caller),
-            format_id(call.destination.id),
+            format_id(call.sink.id),
             sorted(call.baggage or ()),
         )
     if hooks:
@@ -93,8 +87,8 @@ def _announce(call: Call) -> None:
 
 def finish(call: Call, output: Any, error: BaseException | None, status: Status | None = None) -> Steps | None:
     """Return what the caller has to wait for, if anything."""
-    destination = call.destination
-    if call.silent or destination.pid != queue.pid:  # A call that was running at a fork is the parent's.
+    sink = call.sink
+    if call.silent or sink.pid != queue.pid:  # A call that was running at a fork is the parent's.
         return None
     call.ended, call.status = time_ns() // 1000, "completed"
     if error is not None:
@@ -103,28 +97,15 @@ def finish(call: Call, output: Any, error: BaseException | None, status: Status 
         call.status = status
     if call.span is not None:
         end_span(call, call.span)
-    if isinstance(destination, RunAttempt):
-        call.output = output
-        return _finish_durably(call, destination, error)
-    steps = None
-    if destination.keeps(call):
-        call.output = call.capture(output)
-        steps = queue.finish(call)
-    if hooks:
-        _fire_end(call, error)
-    return steps
+    steps = sink.finish(call, output, error)
+    return _tell_hooks_after(steps, call, error) if hooks else steps
 
 
-def _finish_durably(call: Call, destination: RunAttempt, error: BaseException | None) -> Steps:
+def _tell_hooks_after(finishing: Steps | None, call: Call, error: BaseException | None) -> Steps:
     try:
-        yield from destination.finish(call, error)
+        yield from finishing or ()
     finally:
-        if hooks:
-            _fire_end(call, error)
-
-
-def _fire_end(call: Call, error: BaseException | None) -> None:
-    fire("on_error" if call.status in ("failed", "timeout") else "after_call", call, error)
+        fire("on_error" if call.status in ("failed", "timeout") else "after_call", call, error)
 
 
 def start_now(call: Call) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 from msgspec import UNSET
 
 from ledger.errors import LimitError
-from ledger.log.events import CallStarted, NodeAdded
+from ledger.log.ids import NodeId
 from ledger.recording.call import Call
 from ledger.recording.chunks import mask_chunks
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
 from ledger.values import Encoded, Masker, Originals, StoredObject, encode
 
@@ -77,7 +78,7 @@ def describe(call: Call, task: Task, originals: Originals, *, finished: bool) ->
         span_id=call.span_id,
         key=call.key,
         occurrence=call.occurrence,
-        moves_head=not call.destination.is_guest,
+        moves_head=not call.sink.is_guest,
     )
     # Of a value that is not stored, the originals must not be stored either.
     kept: Originals = {} if definition.fingerprints_only else originals
@@ -89,23 +90,19 @@ def describe(call: Call, task: Task, originals: Originals, *, finished: bool) ->
             spec.result = _encode(mask_chunks(call.chunks[:], masker, kept), call, task, kept)
         elif call.status == "completed" or call.output is not None:
             spec.result = _encode(call.output, call, task, kept)
+    if definition.fingerprints_only:
+        spec.input_fingerprint, spec.replayable = action.fingerprint, False
+        spec.output_fingerprint = None if spec.result is UNSET else spec.result.fingerprint
+        spec.action = spec.result = UNSET
     return spec
 
 
-def add_call(change: Change, call: Call, spec: NodeSpec) -> CallStarted | NodeAdded:
+def add_call(change: Change, spec: NodeSpec) -> NodeId:
     """Add the start or, if `spec` has an end, the node."""
     add = change.add_node if spec.ended else change.start_call
-    action, result = spec.action, spec.result
-    if call.definition.fingerprints_only:
-        spec.action = spec.result = UNSET
     try:
-        body = add(spec)
+        return add(spec)
     except LimitError as error:
-        logger.error("the baggage, metrics and error of %s were left out of the record: %s", call.name, error)
+        logger.error("the baggage, metrics and error of %s were left out of the record: %s", spec.name, error)
         spec.baggage = spec.metrics = spec.error = None
-        body = add(spec)
-    if call.definition.fingerprints_only:
-        body.input_fingerprint, body.replayable = action.fingerprint, False
-        body.output_fingerprint = None if result is UNSET else result.fingerprint
-        spec.action, spec.result = action, result
-    return body
+        return add(spec)

@@ -25,7 +25,7 @@ _BLOBS_AT_ONCE = 64
 
 def _settings() -> Settings:
     scope = active.get()
-    return scope.destination.settings if scope else settings()
+    return scope.sink.settings if scope else settings()
 
 
 def fingerprint(value: object) -> str:

@@ -5,29 +5,21 @@ import pickle
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing.pool import Pool, ThreadPool
 from typing import Any
 
 from opentelemetry import context
 
-from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError
-from ledger.log.ids import NodeId, TaskId
-from ledger.recording.call import Scope, active
+from ledger.recording.call import active
+from ledger.recording.cpython import is_pool_worker
 from ledger.recording.propagation import extract, inject
 from ledger.recording.queue import queue
 from ledger.recording.settings import Sampling, Settings, settings, use_settings
-from ledger.replay.attempt import RunAttempt
-from ledger.replay.journal import Journal
-from ledger.replay.matching import ReplayOptions
-from ledger.replay.records import RecordedCalls
-from ledger.store.storage import Storage
-from ledger.tasks.task import Task
 
 Function = Callable[..., Any]
-_POOL_MODULES = ("concurrent.futures.thread", "multiprocessing.pool")
 
 
 def _for_thread(function: Function) -> Function:
@@ -35,8 +27,8 @@ def _for_thread(function: Function) -> Function:
     scope, telemetry = active.get(), context.get_current()
     if scope is None and not telemetry:
         return function
-    if scope and isinstance(scope.destination, RunAttempt):
-        scope.destination.uses_threads = True
+    if scope:
+        scope.sink.uses_threads = True
 
     def carried(*args: Any, **kwargs: Any) -> Any:
         token, attached = active.set(scope), context.attach(telemetry)
@@ -49,53 +41,33 @@ def _for_thread(function: Function) -> Function:
     return carried
 
 
-@dataclass(frozen=True)
-class _PlaceInRun:
-    session: bytes
-    slot: bytes
-    job: int
-    policy: ReplayOptions
-    resumed_to: NodeId | None
-
-
 class _Job:
     """A function, and all that a worker process needs to record its calls as the sender would."""
 
     def __init__(self, function: Function) -> None:
         scope = active.get()
-        scope = None if scope is None or scope.destination.closed else scope
-        chosen = scope.destination.settings if scope else settings()
+        scope = None if scope is None or scope.sink.closed else scope
+        chosen = scope.sink.settings if scope else settings()
         self.function, self.headers, self.agent = function, inject(), scope.agent if scope else None
         self.url, self.is_configured = chosen.url, chosen.environment is None
         self.sampling: Sampling = chosen.sampling
         self.masking: bytes | None = None
         with suppress(pickle.PickleError, AttributeError, TypeError):
             self.masking = pickle.dumps(chosen.masking)
-        self.place: _PlaceInRun | None = None
-        if scope and isinstance(run := scope.destination, RunAttempt):
-            resumed = run.replay if run.replay and not run.replay.has_forked and not scope.is_new else None
-            target = resumed.records.target.id if resumed else None
-            self.place = _PlaceInRun(run.session, scope.slot, run.count(b"job" + scope.slot), run.policy, target)
+        self.handover = scope.sink.hand_over(scope) if scope else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(0, args, kwargs)
 
     def run(self, item: int, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
         self._configure()
-        extracted, run, error = extract(self.headers), None, None
+        extracted = extract(self.headers)
         if scope := extracted.scope:
             scope.agent = self.agent
-            if self.place:
-                run = scope.destination = _join(scope, self.place, item)
         try:
-            with extracted:
+            with self.handover.join(scope, item) if scope and self.handover else nullcontext(), extracted:
                 return self.function(*args, **kwargs)
-        except BaseException as raised:
-            error = raised
-            raise
         finally:
-            if run:
-                run.close(error)
             queue.flush_or_log()  # A pool may kill its workers as soon as it has their results.
 
     def _configure(self) -> None:
@@ -111,29 +83,6 @@ class _Job:
         masking = pickle.loads(self.masking)  # From the parent, like the job itself. Nothing stored is unpickled.
         if (here.url, here.masking, here.sampling) != (self.url, masking, self.sampling):
             use_settings(Settings(self.url, masking, self.sampling))
-
-
-@functools.lru_cache(maxsize=1)
-def _reader(storage: Storage, task: TaskId) -> Task:
-    """Kept from job to job, so that each reads only the events that are new."""
-    return Task(storage, task, "", NodeId(bytes(16)))
-
-
-def _join(scope: Scope, place: _PlaceInRun, item: int) -> RunAttempt:
-    link = scope.destination
-    storage = link.settings.ledger().storage
-    task = Task(storage, link.id, link.name, link.head)
-    task.primed = True
-    run = RunAttempt(link.settings, task, link.name, Journal(task, None), None)
-    run.session, run.job, scope.slot = place.session, b"%d.%d" % (place.job, item), place.slot
-    if place.resumed_to:
-        reader = _reader(storage, link.id)
-        tree = run_blocking(reader.tree())
-        records = RecordedCalls(tree, tree.by_id[place.resumed_to], place.session)
-        for record in records.by_slot.values():
-            record.required = False  # The other jobs' calls are not this one's to make.
-        run.resume(records, place.policy, reader)
-    return run
 
 
 @dataclass(frozen=True)
@@ -160,8 +109,7 @@ def _replace(owner: type, name: str, replacement: Function) -> None:
 
 def _start(original: Function, thread: threading.Thread) -> None:
     # A pool's workers serve many callers, so they take the context of each job and none of their own.
-    is_pooled = getattr(getattr(thread, "_target", None), "__module__", None) in _POOL_MODULES
-    if thread.ident is None and not is_pooled and (carried := _for_thread(run := thread.run)) is not run:
+    if thread.ident is None and not is_pool_worker(thread) and (carried := _for_thread(run := thread.run)) is not run:
 
         def once() -> None:
             vars(thread).pop("run", None)  # Or the thread would keep itself and the call alive.

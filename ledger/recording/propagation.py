@@ -29,18 +29,17 @@ def own_baggage(entries: Mapping[str, object]) -> dict[str, Any]:
 
 
 def _link(scope: Scope) -> dict[str, str]:
-    destination = scope.destination
-    if isinstance(destination, QueuedTask):
-        destination.is_shared = True
-    ids = {"task": destination.id, "caller": scope.node, "head": destination.head if destination.in_run else None}
-    return {"name": destination.name} | {name: format_id(value) for name, value in ids.items() if value}
+    sink = scope.sink
+    sink.is_shared = True
+    ids = {"task": sink.id, "caller": scope.node, "head": sink.head if sink.in_run else None}
+    return {"name": sink.name} | {name: format_id(value) for name, value in ids.items() if value}
 
 
 def inject(headers: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:
     """Add the current caller, task, span and baggage to `headers`, or to a new dict, and return it."""
     headers = {} if headers is None else headers
     scope, carried = active.get(), baggage.clear()
-    link = _link(scope) if scope and not scope.destination.closed else {}
+    link = _link(scope) if scope and not scope.sink.closed else {}
     # The link goes first, because what is past the header's size limit is cut from its end.
     entries = {_PREFIX + name: value for name, value in link.items()} | own_baggage(baggage.get_all())
     for name, value in entries.items():
@@ -117,7 +116,7 @@ def _before_fork() -> None:
 
 
 def _become_guest() -> None:
-    if (scope := active.get()) and not (host := scope.destination).closed:
+    if (scope := active.get()) and not (host := scope.sink).closed:
         guest = QueuedTask.guest(host.settings, host.id, host.name, host.head if host.in_run else None)
         guest.synchronous = host.synchronous
         active.set(linked := Scope(guest, scope.node))

@@ -11,11 +11,11 @@ from ledger.api.blocking import shared_ledger
 from ledger.api.ledger import Ledger
 from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError, LedgerError
-from ledger.log import Draft
-from ledger.log.events import Noted, new_event
 from ledger.log.ids import POLICIES
 from ledger.log.locations import Url, resolve_url
+from ledger.log.notes import SamplingSet, note_in
 from ledger.recording.losses import record_earlier_losses
+from ledger.store.storage import Storage
 from ledger.values import MaskingRules, registered
 
 Sampling = Literal["all", "errors", "critical"] | float
@@ -36,13 +36,13 @@ class Settings:
     def ledger(self) -> Ledger:
         """Blocks the first time, while the ledger is opened."""
         led = self._ledger
-        if led is None or led.log.closed or not led.log.database.is_in_place():
+        if led is None or not led.storage.store.is_open:
             with _process.opening:
                 led = shared_ledger(self.url, masking=self.masking)
-                _log_policy(led, self.sampling)
-                if led.storage.secret:
+                _log_policy(led.storage, self.sampling)
+                if led.storage.keys:
                     with suppress(LedgerError):  # They keep, and must not stop the ledger from opening.
-                        record_earlier_losses(led.log, self.url)
+                        record_earlier_losses(led.storage, self.url)
                 self._ledger = led
         return led
 
@@ -60,13 +60,13 @@ _process = _Process()
 os.register_at_fork(after_in_child=_process.reset)
 
 
-def _log_policy(led: Ledger, sampling: Sampling) -> None:
+def _log_policy(storage: Storage, sampling: Sampling) -> None:
     """Tell auditors when the record becomes partial, and when it is whole again."""
-    facts = {"policy": sampling} if isinstance(sampling, str) else {"policy": "probability", "rate": sampling}
-    notes = [event.body for _, event in run_blocking(led.log.task_events(POLICIES)) or ()]
-    policies = [note.facts for note in notes if isinstance(note, Noted) and note.topic == "sampling"]
-    if facts != (policies[-1] if policies else {"policy": "all"}) and (led.storage.secret or sampling != "all"):
-        led.log.writer.append_blocking(Draft([new_event(POLICIES, Noted("sampling", dict(facts)))]))
+    policy = SamplingSet(sampling) if isinstance(sampling, str) else SamplingSet("probability", sampling)
+    notes = [note_in(event.body) for _, event in run_blocking(storage.task_events(POLICIES)) or ()]
+    last = next((note for note in reversed(notes) if isinstance(note, SamplingSet)), SamplingSet("all"))
+    if policy != last and (storage.keys or sampling != "all"):
+        run_blocking(storage.note(POLICIES, policy))
 
 
 def _pinned(url: Url | None) -> str:

@@ -21,7 +21,7 @@ def start_span(call: Call) -> None:
     if tracer := _tracer(trace.get_tracer_provider()):
         attributes = {
             "nodeledger.node": call.id,
-            "nodeledger.task": format_id(call.destination.id),
+            "nodeledger.task": format_id(call.sink.id),
             "nodeledger.kind": call.definition.kind,
         }
         span = call.span = tracer.start_span(call.name, attributes=attributes, start_time=call.started * 1000)

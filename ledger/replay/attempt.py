@@ -6,13 +6,19 @@ import os
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
+from typing import Any
 
+from ledger.bridge import run_blocking
 from ledger.errors import ReplayError
-from ledger.log.ids import NodeId, now
+from ledger.files.snapshots import OutsideEdits
+from ledger.log.ids import NodeId, TaskId, now
+from ledger.log.notes import PassedOver, RunEnded
 from ledger.recording.arguments import CHANGED, State, Watched, exact_fingerprint
-from ledger.recording.call import Call, Replayed, Scope, collector
+from ledger.recording.call import Call, Scope, collector
 from ledger.recording.nodes import describe, encode_input, shown_arguments
 from ledger.recording.settings import Settings
 from ledger.recording.steps import Steps
@@ -20,8 +26,9 @@ from ledger.replay.directory import RunDirectory
 from ledger.replay.journal import Journal, JournalEntry
 from ledger.replay.lost_step import LostStep
 from ledger.replay.matching import Replay, ReplayOptions
-from ledger.replay.records import DIGEST_SIZE, PASSED_OVER, RUN_ENDED, MatchKey, RecordedCalls, new_session, slot_of
-from ledger.tasks.change import Change, NodeSpec
+from ledger.replay.records import DIGEST_SIZE, MatchKey, RecordedCall, RecordedCalls, new_session, slot_of
+from ledger.store.storage import Storage
+from ledger.tasks.change import Change
 from ledger.tasks.task import Task
 from ledger.values.classes import class_name
 
@@ -38,16 +45,15 @@ def running_tasks() -> set["asyncio.Task[object]"]:
 
 
 class RunAttempt:
-    """One attempt at a run or, as a guest, one job of it in a worker process."""
+    """The `Sink` inside a run: one attempt at it or, as a guest, one job of it in a worker process."""
 
-    closed = False
-    synchronous = True
-    in_run = True
+    closed = is_shared = uses_threads = False
+    synchronous = in_run = matches_calls = True
 
     def __init__(self, settings: Settings, task: Task, name: str, journal: Journal, files: RunDirectory | None) -> None:
         self.settings, self.task, self.name, self.journal, self.files = settings, task, name, journal, files
         self.id, self.pid = task.id, os.getpid()
-        self.session, self.policy = new_session(), ReplayOptions()
+        self.session, self.options = new_session(), ReplayOptions()
         self.replay: Replay | None = None
         self.lost_step: LostStep | None = None
         """None in a fork, which never does the last step of an interrupted run again."""
@@ -55,7 +61,6 @@ class RunAttempt:
         """Tells the calls of a guest from the same calls in another job."""
         self.moves_current = False
         """The task's current node is elsewhere, and is to follow once this run does something."""
-        self.uses_threads = False
         self.thread, self.earlier_tasks = threading.get_ident(), running_tasks()
         self._lock = threading.RLock()
         self._occurrences: Counter[bytes] = Counter()
@@ -77,9 +82,9 @@ class RunAttempt:
     def head(self) -> NodeId:
         return self._last_head or self.task.head
 
-    def resume(self, records: RecordedCalls, policy: ReplayOptions, reader: Task | None = None) -> Replay:
-        self.session, self.policy = records.session, policy
-        replay = self.replay = Replay(reader or self.task, records, policy, self._is_concurrent)
+    def resume(self, records: RecordedCalls, options: ReplayOptions, reader: Task | None = None) -> Replay:
+        self.session, self.options = records.session, options
+        replay = self.replay = Replay(reader or self.task, records, options, self._is_concurrent, self._deliver)
         if files := self.files:
             self.journal.before_scanning = lambda: (
                 None if replay.has_forked else files.catch_up(replay.end, records.path)
@@ -92,13 +97,13 @@ class RunAttempt:
             self._occurrences[key] += 1
             return self._occurrences[key] - 1
 
-    def match(self, call: Call) -> Steps:
+    def prepare(self, call: Call) -> Steps:
         definition, caller = call.definition, call.caller
         assert caller is not None
         if not definition.observed:
             self._stay_stopped()
         fingerprint, is_exact = self._identity(call)
-        digest = self.task.storage.require_secret().keyed_hash(
+        digest = self.task.storage.keyed_hash(
             b"call %b %b %b" % (fingerprint, self.job, ascii((definition.name, definition.version)).encode())
         )
         if self.replay and caller.slot == Scope.slot and not definition.observed and not self.is_guest:
@@ -121,7 +126,7 @@ class RunAttempt:
             call.is_new &= not definition.observed
             call.arguments = None
         if call.replayed and call.chunks is None:
-            yield from self.deliver(call, call.replayed)
+            yield from call.replayed.deliver()
 
     @property
     def _refusal(self) -> ReplayError | None:
@@ -129,12 +134,12 @@ class RunAttempt:
 
     def _stay_stopped(self) -> None:
         """Agents catch any exception and try again. The second try has no record, and must not run for that."""
-        if self._refusal and not self.policy.strict:
+        if self._refusal and not self.options.strict:
             raise ReplayError(f"the run cannot go on, because {self._refusal}") from self._refusal
 
-    def deliver(self, call: Call, replayed: Replayed) -> Steps:
-        replay, record, files = self.replay, replayed.record, self.files
-        assert replay is not None and record.node is not None
+    def _deliver(self, call: Call, record: RecordedCall) -> Steps:
+        replay, replayed, files = self.replay, call.replayed, self.files
+        assert replay is not None and replayed is not None and record.node is not None
         node = record.node
         if not collector.running and not self.closed:
             yield from replay.await_turn(call, record)
@@ -153,7 +158,7 @@ class RunAttempt:
         if call.announced:
             self._adopted.add(call)
         else:
-            entry.call, entry.spec = call, describe(call, self.task, entry.originals, finished=False)
+            entry.spec = describe(call, self.task, entry.originals, finished=False)
         if not call.continues:
             self._begin_writing(entry, call)
             # While another call runs, a change to the files may be its work.
@@ -161,9 +166,10 @@ class RunAttempt:
                 entry.wants_files, entry.edits = True, self.edits(call.caller)
         call.announced = True
         self._open[call] = None
-        yield self.journal.post(entry)
+        yield self.journal.add(entry)
 
-    def finish(self, call: Call, error: BaseException | None) -> Steps:
+    def finish(self, call: Call, output: Any, error: BaseException | None) -> Steps:
+        call.output = output
         self._open.pop(call, None)
         if call.continues and (self._refusal or isinstance(error, ReplayError)):
             if error is None and not call.definition.observed:
@@ -178,7 +184,7 @@ class RunAttempt:
             try:
                 yield from self.replay.let_others_catch_up(call)
             except GeneratorExit:  # The caller was cancelled, but the call has happened.
-                self.journal.post(self._finish_entry(call))
+                self.journal.add(self._finish_entry(call))
                 raise
         if call in self._cut_short:
             if self._cut_short.pop(call) < len(call.chunks or ()) or call.status != "cancelled":
@@ -200,16 +206,14 @@ class RunAttempt:
                 yield self.journal.before_scanning
             yield files.put_back
 
-    def edits(self, scope: Scope | None, *, in_session: bool = True) -> NodeSpec:
-        """The node for changes to the files that no call made."""
+    def edits(self, scope: Scope | None) -> OutsideEdits:
         assert self.files is not None
-        return NodeSpec(
-            name="external_edit",
-            action={"type": "external_edit", "arguments": {"directory": self.files.directory}},
-            kind="external",
-            caller=scope.node if scope else None,
-            key=self.session if in_session else None,
-        )
+        return OutsideEdits(self.files.directory, caller=scope.node if scope else None, key=self.session)
+
+    def hand_over(self, scope: Scope) -> "_PlaceInRun":
+        resumed = self.replay if self.replay and not self.replay.has_forked and not scope.is_new else None
+        target = resumed.records.target.id if resumed else None
+        return _PlaceInRun(self.session, scope.slot, self.count(b"job" + scope.slot), self.options, target)
 
     def close(self, error: BaseException | None) -> None:
         """Block while the run's last events are committed."""
@@ -224,9 +228,9 @@ class RunAttempt:
             error = self._refusal or error
             has_failed = error is not None and (replay is not None or not self._occurrences)
             stopped_early = not self._is_writing and (has_failed or bool(replay and replay.outstanding))
-            if files and replay and (stopped_early or self.policy.strict):
+            if files and replay and (stopped_early or self.options.strict):
                 files.advance(replay.records.target)  # The directory must not be left in the past.
-            if not self.policy.strict:
+            if not self.options.strict:
                 self._write_ending(error, look=files is not None and not stopped_early)
                 if files:
                     files.leave(is_snapshotted=not stopped_early)
@@ -240,19 +244,15 @@ class RunAttempt:
             # A stream that was dropped is closed only when it is collected, which may be never.
             call.status, call.ended, self._cut_short[call] = "cancelled", now(), len(call.chunks or ())
             del self._open[call]
-            waits.append(self.journal.post(self._finish_entry(call)))
+            waits.append(self.journal.add(self._finish_entry(call)))
         ending = JournalEntry(wants_files=look, edits=self.edits(None) if look else None)
         # The next attempt has to know which failures the program got past, and which ended it.
         went_wrong = error is not None or (self._is_writing and (self._failures or waits))
         if went_wrong and self._occurrences and not isinstance(error, ReplayError):
-            facts = {
-                "session": self.session.hex(),
-                "worker": self.is_guest,
-                "error": None if error is None else class_name(type(error)),
-                "calls": [node.hex() for node in self._fatal(error)],
-            }
-            ending.prelude = lambda change: change.note(RUN_ENDED, facts)
-        for wait in (*waits, self.journal.post(ending)):
+            kind = None if error is None else class_name(type(error))
+            note = RunEnded(self.session.hex(), self.is_guest, kind, [node.hex() for node in self._fatal(error)])
+            ending.prelude = lambda change: change.note(note)
+        for wait in (*waits, self.journal.add(ending)):
             wait()
 
     def _fatal(self, error: BaseException | None) -> list[NodeId]:
@@ -331,7 +331,7 @@ class RunAttempt:
                 change.move_head(self.task.head)
             if passed_over:
                 calls = [record.call.id.hex() for record in passed_over]
-                change.note(PASSED_OVER, {"session": self.session.hex(), "for": call.node.hex(), "calls": calls})
+                change.note(PassedOver(self.session.hex(), call.node.hex(), calls))
 
         if moves or passed_over:
             entry.prelude = prelude
@@ -340,7 +340,7 @@ class RunAttempt:
         replay = self.replay
         is_in_the_past = replay is not None and replay.outstanding > 0 and not replay.is_live
         wants_files = self.files is not None and not self.closed and not (is_in_the_past and call.definition.observed)
-        entry = JournalEntry(call, wants_files=wants_files, adopted=call in self._adopted)
+        entry = JournalEntry(wants_files=wants_files, adopted=call in self._adopted)
         self._adopted.discard(call)
         entry.spec = describe(call, self.task, entry.originals, finished=True)
         if self._open:
@@ -353,16 +353,54 @@ class RunAttempt:
         """A stream went on after its run had ended."""
         entry = JournalEntry()
         spec = describe(call, self.task, entry.originals, finished=True)
-        shown = {} if call.definition.fingerprints_only else {"result": spec.result}
         entry.prelude = lambda change: change.update(
-            call.node, status=spec.status, ended=spec.ended, error=spec.error, metrics=spec.metrics, **shown
+            call.node, status=spec.status, ended=spec.ended, error=spec.error, metrics=spec.metrics, result=spec.result
         )
         return entry
 
     def _unless_collecting(self, entry: JournalEntry) -> Steps:
-        wait = self.journal.post(entry)
+        wait = self.journal.add(entry)
         if not collector.running:
             yield wait
         elif self.closed:
             with suppress(RuntimeError):  # The interpreter is shutting down.
                 threading.Thread(target=wait, name="nodeledger-late").start()
+
+
+@dataclass(frozen=True)
+class _PlaceInRun:
+    """The `Handover` of a job to a worker process, whose calls are then durable and matched too."""
+
+    session: bytes
+    slot: bytes
+    job: int
+    options: ReplayOptions
+    resumed_to: NodeId | None
+
+    @contextmanager
+    def join(self, scope: Scope, item: int) -> Iterator[None]:
+        link = scope.sink
+        storage = link.settings.ledger().storage
+        task = Task(storage, link.id, link.name, link.head)
+        task.primed = True
+        run = scope.sink = RunAttempt(link.settings, task, link.name, Journal(task, None), None)
+        run.session, run.job, scope.slot = self.session, b"%d.%d" % (self.job, item), self.slot
+        if self.resumed_to:
+            reader = _reader(storage, link.id)
+            tree = run_blocking(reader.tree())
+            records = RecordedCalls(tree, tree.by_id[self.resumed_to], self.session)
+            for record in records.by_slot.values():
+                record.required = False  # The other jobs' calls are not this one's to make.
+            run.resume(records, self.options, reader)
+        try:
+            yield
+        except BaseException as error:
+            run.close(error)
+            raise
+        run.close(None)
+
+
+@lru_cache(maxsize=1)
+def _reader(storage: Storage, task: TaskId) -> Task:
+    """Kept from job to job, so that each reads only the events that are new."""
+    return Task(storage, task, "", NodeId(bytes(16)))

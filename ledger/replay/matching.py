@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NoReturn, cast
 
 from msgspec import json
@@ -16,7 +17,7 @@ from ledger.errors import ReplayError
 from ledger.recording.arguments import CHANGED, classes_among
 from ledger.recording.call import Call, Pause, Replayed
 from ledger.recording.steps import Steps, Wait
-from ledger.replay.records import PATIENCE, RecordedCall, RecordedCalls
+from ledger.replay.records import TIMEOUT, RecordedCall, RecordedCalls
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node
 from ledger.values import ClassRegistry, StoredObject
@@ -27,7 +28,7 @@ OnPending = Literal["raise", "retry"]
 OnMismatch = Literal["raise", "fork"]
 
 logger = logging.getLogger("ledger")
-_TURN_PATIENCE = 0.25
+_TURN_TIMEOUT = 0.25
 _SHOWN_LINES, _SHOWN_WIDTH = 40, 200
 _OWN_CLASSES = ClassRegistry(Pause)
 
@@ -62,9 +63,14 @@ class Replay:
     """Safe to use from several threads. Nothing here writes to the ledger."""
 
     def __init__(
-        self, task: Task, records: RecordedCalls, policy: ReplayOptions, is_concurrent: Callable[[Call], bool]
+        self,
+        task: Task,
+        records: RecordedCalls,
+        options: ReplayOptions,
+        is_concurrent: Callable[[Call], bool],
+        deliver: Callable[[Call, RecordedCall], Steps],
     ) -> None:
-        self._task, self._policy, self._is_concurrent = task, policy, is_concurrent
+        self._task, self._options, self._is_concurrent, self._deliver = task, options, is_concurrent, deliver
         self._lock = threading.RLock()
         self._later: list[bytes] = []
         self.count = 0
@@ -129,9 +135,9 @@ class Replay:
             call.is_new = True
             if not call.definition.observed:
                 yield from self._unrecorded(call, is_exact=is_exact)
-            call.silent = self._policy.strict
+            call.silent = self._options.strict
             call.continues = call.definition.observed and self.outstanding > 0 and not self.is_live
-        elif record.node is None or (record.retried and not self._policy.strict):
+        elif record.node is None or (record.retried and not self._options.strict):
             yield from self._run_again(call, record)
         elif call.definition.observed or (call.definition.idempotent and not self._has_result(record)):
             call.node, call.silent = record.call.id, True
@@ -153,7 +159,7 @@ class Replay:
                 returned = earlier.returned
                 if earlier.done:
                     continue
-            yield Wait(returned, PATIENCE if earlier.claimed else _TURN_PATIENCE)
+            yield Wait(returned, TIMEOUT if earlier.claimed else _TURN_TIMEOUT)
             if self.outstanding == before:
                 return
 
@@ -171,7 +177,7 @@ class Replay:
         left = [record for record in self._in_order if not record.claimed and not record.done]
         if left and not self.has_forked and not self.divergences:
             self.divergences.append(Divergence(self.reached.label, None, left[0].call.name, left[0].label))
-            if self._policy.strict:
+            if self._options.strict:
                 raise ReplayError(str(self.divergences[-1]))
 
     def _blocker(self, record: RecordedCall) -> RecordedCall | None:
@@ -210,15 +216,15 @@ class Replay:
         before = -1
         while self.outstanding not in (0, before) and self._is_concurrent(call):
             before = self.outstanding
-            yield Wait(self._caught_up, PATIENCE)
+            yield Wait(self._caught_up, TIMEOUT)
 
     def _run_again(self, call: Call, record: RecordedCall) -> Steps:
         is_entered = call.definition.observed or self.records.has_begun_others(record)
         if not is_entered:
-            if self._policy.strict:
+            if self._options.strict:
                 self._refuse(f"{call.name} never finished when it was recorded, and a strict replay runs nothing")
             is_unknown = record.status in ("running", "cancelled")
-            if is_unknown and not call.definition.may_repeat and self._policy.on_pending != "retry":
+            if is_unknown and not call.definition.may_repeat and self._options.on_pending != "retry":
                 self._settle(record)
                 self._refuse(
                     f"{call.name} started and never finished, so its outcome is unknown. Check whether it took "
@@ -226,7 +232,7 @@ class Replay:
                 )
         if record.is_pending:
             call.node, call.announced = record.call.id, True
-        call.continues, call.silent = is_entered, self._policy.strict
+        call.continues, call.silent = is_entered, self._options.strict
         self._settle(record)
         if not is_entered and not self.is_live:
             yield from self.let_others_catch_up(call)
@@ -241,17 +247,17 @@ class Replay:
     def _may_be_dropped(self, record: RecordedCall) -> bool:
         """A call that may run again may also give way to another."""
         is_unfinished = (record.node is None or record.retried) and not self.records.has_begun_others(record)
-        return is_unfinished and (self._policy.on_pending == "retry" or record.call.kind == "model")
+        return is_unfinished and (self._options.on_pending == "retry" or record.call.kind == "model")
 
     def _unrecorded(self, call: Call, *, is_exact: bool) -> Steps:
-        strict = self._policy.strict
+        strict = self._options.strict
         if not strict and (not self.is_live or self._expected(call)):
             yield from self.let_others_catch_up(call)
         expected = self._expected(call)
         rivals = [record for record in expected if not self._may_be_dropped(record)]
         if rivals or strict:
             rival = min(rivals, key=lambda r: (r.call.name != call.name, r.began), default=None)
-            if rival and not is_exact and rival.call.name == call.name and self._policy.on_mismatch != "fork":
+            if rival and not is_exact and rival.call.name == call.name and self._options.on_mismatch != "fork":
                 self._cannot_match(call, rival)  # It may be the same call, so forking is no remedy.
             yield lambda: self._diverge(call, rival)
         else:
@@ -271,9 +277,9 @@ class Replay:
                 node_id = rival.node.label if rival.node else None
                 divergence = Divergence(self.reached.label, name, rival.call.name, node_id, self._compare(call, rival))
             self.divergences.append(divergence)
-            if self._policy.strict:
+            if self._options.strict:
                 self._refuse(str(divergence))
-            if self._policy.on_mismatch != "fork":
+            if self._options.on_mismatch != "fork":
                 self._refuse(f'{divergence}\nTo go on from here as a new branch, pass on_mismatch="fork"')
             logger.warning("the run forks here: %s", divergence)
             self._fork()
@@ -348,7 +354,8 @@ class Replay:
         if call.chunks is not None and output is None:
             output = []
         call.node = record.call.id
-        call.replayed = Replayed(record, output, raised, context)
+        deliver = partial(self._deliver, call, record)
+        call.replayed = Replayed(record.status, output, raised, context, deliver, record.await_cancellation)
 
 
 def _with_message(error: BaseException, message: object) -> BaseException:

@@ -5,18 +5,17 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from blobstore import Digest, digest_of
-from ledger.log import Logged
-from ledger.log.events import CallEvent, Noted
+from ledger.log.events import CallEvent, Logged, Status
+from ledger.log.notes import PassedOver, RunEnded, note_in
 from ledger.recording.steps import Steps, Wait
 from ledger.tasks.tree import Node, TaskTree
 
 SESSION_SIZE, DIGEST_SIZE = 8, 15
-PATIENCE = 2.0
+TIMEOUT = 2.0
 """Seconds for which a replay waits on another task or thread that makes no progress."""
-RUN_ENDED, PASSED_OVER = "run_ended", "passed_over"
 
 
 def new_session() -> bytes:
@@ -72,7 +71,7 @@ class RecordedCall:
         return Future()
 
     @property
-    def status(self) -> str:
+    def status(self) -> Status:
         if self.node is None:
             return "running"
         return "completed" if "completed" in (self.node.status, self.node.call.status) else self.node.call.status
@@ -84,7 +83,7 @@ class RecordedCall:
     def await_cancellation(self) -> Steps:
         """Give whatever cancelled the call the time to do so again."""
         assert self.node is not None
-        yield Wait(Future(), (self.node.ended - self.node.started) / 1e6 + PATIENCE)
+        yield Wait(Future(), (self.node.ended - self.node.started) / 1e6 + TIMEOUT)
 
 
 def _keyed_call(node: Node) -> CallEvent:
@@ -171,13 +170,10 @@ class RecordedCalls:
 
     def _judge(self, notes: list[Logged]) -> None:
         by_id = self._by_id
-        facts: list[tuple[int, str, dict[str, Any]]] = [
-            (seq, event.body.topic, event.body.facts)
-            for seq, event in notes
-            if isinstance(event.body, Noted) and event.body.facts.get("session") == self.session.hex()
-        ]
-        endings = [(seq, ending) for seq, topic, ending in facts if topic == RUN_ENDED and not ending["worker"]]
-        got_past = max([self._last_new, *(seq for seq, ending in endings if not ending["error"])])
+        typed = ((seq, note_in(event.body)) for seq, event in notes)
+        own = [(seq, n) for seq, n in typed if isinstance(n, RunEnded | PassedOver) and n.session == self.session.hex()]
+        endings = [(seq, note) for seq, note in own if isinstance(note, RunEnded) and not note.worker]
+        got_past = max([self._last_new, *(seq for seq, ending in endings if not ending.error)])
         for record in self.by_slot.values():
             if record.node and record.status in ("cancelled", "waiting"):
                 record.retried = record.node.added.seq > got_past
@@ -185,12 +181,12 @@ class RecordedCalls:
                 record.retried = record.node.added.seq > got_past  # A stream that reported its own failure.
             if record.key.observed or not record.call.moves_head or (record.retried and record.status != "cancelled"):
                 record.required = False
-        for seq, topic, fact in facts:
-            listed = [by_id[call] for call in map(bytes.fromhex, fact["calls"]) if call in by_id]
-            if topic == PASSED_OVER and bytes.fromhex(fact["for"]) in by_id:
-                for record in listed:
+        for seq, note in own:
+            listed = [by_id[call] for call in map(bytes.fromhex, note.calls) if call in by_id]
+            if isinstance(note, PassedOver):
+                for record in listed if bytes.fromhex(note.replacement) in by_id else ():
                     record.required = False
-            elif topic == RUN_ENDED and any(at >= seq and end["error"] == fact["error"] for at, end in endings):
+            elif any(at >= seq and ending.error == note.error for at, ending in endings):
                 self._note_fatal(listed, seq)
         for record in self.by_slot.values():
             caller = self.by_slot.get(record.key.caller) if record.required else None

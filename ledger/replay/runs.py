@@ -7,8 +7,7 @@ from collections.abc import Collection, Mapping
 from contextvars import Context
 from typing import Any, Generic, TypeVar, cast, get_args
 
-from opentelemetry import baggage as otel_baggage
-from opentelemetry import context
+from opentelemetry import baggage as otel_baggage, context
 
 from ledger.api.blocking import TraceSystem
 from ledger.api.ledger import Ledger
@@ -16,6 +15,7 @@ from ledger.api.trace import Trace
 from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError, ReplayError, TraceNotInitializedError
 from ledger.files.paths import parse_path
+from ledger.files.snapshots import OutsideEdits
 from ledger.recording.call import Scope, active
 from ledger.recording.pools import carry_context
 from ledger.recording.propagation import own_baggage
@@ -38,30 +38,30 @@ T = TypeVar("T", Trace, TraceSystem)
 class Run(Generic[T]):
     """A run that has been entered."""
 
-    def __init__(self, durable: RunAttempt, trace: T) -> None:
-        self._durable = durable
-        self.task_id = durable.name
+    def __init__(self, attempt: RunAttempt, trace: T) -> None:
+        self._attempt = attempt
+        self.task_id = attempt.name
         self.trace: T = trace
         """The task. Its methods block under `with`, and are async under `async with`."""
 
     @property
     def head(self) -> str:
         """The label of the node that the run has got to, or at which it ended."""
-        durable, replay = self._durable, self._durable.replay
-        if replay and replay.outstanding and not replay.is_live and not durable.closed:
+        attempt, replay = self._attempt, self._attempt.replay
+        if replay and replay.outstanding and not replay.is_live and not attempt.closed:
             return replay.reached.label
-        last = durable.journal.last
-        return last[1] if last and last[0] == durable.head else run_blocking(durable.task.node(durable.head)).label
+        last = attempt.journal.last
+        return last[1] if last and last[0] == attempt.head else run_blocking(attempt.task.node(attempt.head)).label
 
     @property
     def replayed(self) -> int:
         """How many calls the record has answered."""
-        return self._durable.replay.count if self._durable.replay else 0
+        return self._attempt.replay.count if self._attempt.replay else 0
 
     @property
     def divergence(self) -> Divergence | None:
         """Where the program first left its record, if it did."""
-        replay = self._durable.replay
+        replay = self._attempt.replay
         return replay.divergences[0] if replay and replay.divergences else None
 
 
@@ -72,15 +72,15 @@ class RunContext:
         workspace: str | os.PathLike[str] | None,
         keep: Collection[bytes],
         start: NodeRef | None,
-        policy: ReplayOptions | None,
+        options: ReplayOptions | None,
         agent: str | None,
         baggage: Mapping[str, Any],
         task_input: Any,
     ) -> None:
-        self._task_id, self._workspace, self._start, self._policy = task_id, workspace, start, policy
+        self._task_id, self._workspace, self._start, self._options = task_id, workspace, start, options
         self._agent, self._baggage, self._task_input = agent, baggage, task_input
         self._keep = keep
-        self._durable: RunAttempt | None = None
+        self._attempt: RunAttempt | None = None
 
     def __enter__(self) -> Run[TraceSystem]:
         led, trace = Context().run(self._open, self._all_baggage())
@@ -105,71 +105,70 @@ class RunContext:
         await in_thread(lambda: self._close(error))
 
     def _all_baggage(self) -> dict[str, Any]:
-        if self._durable is not None:
+        if self._attempt is not None:
             raise InvalidInputError("this run is already open; call ledger.run() again for another")
         return {**own_baggage(otel_baggage.get_all()), **self._baggage}
 
     def _open(self, baggage: Mapping[str, Any]) -> tuple[Ledger, Trace]:
-        chosen, policy = settings(), self._policy
+        chosen, options = settings(), self._options
         led = chosen.ledger()
-        if self._start is not None or (policy and policy.strict):
+        if self._start is not None or (options and options.strict):
             self._require_task(led)
         trace = run_blocking(led.trace(self._task_id, self._task_input, agent=self._agent, baggage=baggage))
         task = trace.task
-        task.storage.require_secret()
+        task.storage.require_keys()
         # A new run with no files needs nothing from the tree, however large that is.
-        needs_tree = policy is not None or self._start is not None or self._workspace is not None
+        needs_tree = options is not None or self._start is not None or self._workspace is not None
         tree = run_blocking(task.tree()) if needs_tree else None
         node = tree and (tree.current if self._start is None else tree.find(self._start))
         files = None if self._workspace is None else RunDirectory(task, self._workspace)
         journal = Journal(task, files)
-        durable = self._durable = RunAttempt(chosen, task, self._task_id, journal, files)
+        attempt = self._attempt = RunAttempt(chosen, task, self._task_id, journal, files)
         task.has_written = True  # From now on the head is this run's own.
         try:
             if tree and node:
-                self._begin_at(node, tree, durable)
+                self._begin_at(node, tree, attempt)
         except BaseException:
             self._release()
             raise
         return led, trace
 
-    def _begin_at(self, node: Node, tree: TaskTree, durable: RunAttempt) -> None:
-        policy, files = self._policy, durable.files
-        durable.journal.continue_from(node)
-        durable.moves_current = node is not tree.current
-        resumes = policy is not None and node is tree.current
-        durable.lost_step = LostStep() if resumes else None
-        records = RecordedCalls(tree, node) if policy else None
-        if policy and records and (records.by_slot or policy.strict):
-            start = durable.resume(records, policy).reached
-            if files and policy.strict:
+    def _begin_at(self, node: Node, tree: TaskTree, attempt: RunAttempt) -> None:
+        options, files = self._options, attempt.files
+        attempt.journal.continue_from(node)
+        attempt.moves_current = node is not tree.current
+        resumes = options is not None and node is tree.current
+        attempt.lost_step = LostStep() if resumes else None
+        records = RecordedCalls(tree, node) if options else None
+        if options and records and (records.by_slot or options.strict):
+            start = attempt.resume(records, options).reached
+            if files and options.strict:
                 files.restore(start)
             elif files:
                 files.enter(tree, start, self._keep, resumes=resumes)
         elif files:
             is_first = len(tree.nodes) == 1 and not node.snapshot
-            rewinds = node.snapshot and (policy or self._start is not None or files.is_unused())
+            rewinds = node.snapshot and (options or self._start is not None or files.is_unused())
             files.enter(tree, node if rewinds else None, self._keep, resumes=resumes)
             files.stop_following()
-            edits = durable.edits(None, in_session=False)
-            durable.journal.post(JournalEntry(wants_files=True, edits=edits, is_first=is_first))()
+            attempt.journal.add(JournalEntry(wants_files=True, edits=OutsideEdits(files.directory, is_first)))()
 
     def _require_task(self, led: Ledger) -> None:
-        if run_blocking(led.log.read(lambda session: task_named(led.storage, session, self._task_id))) is None:
+        if run_blocking(task_named(led.storage, self._task_id)) is None:
             if self._start is None:
                 raise ReplayError(f"there is no task {self._task_id!r} to replay")
             raise TraceNotInitializedError(f"there is no task {self._task_id!r}; `nodeledger tasks` lists them")
 
     def _activate(self) -> RunAttempt:
-        durable, outer = cast(RunAttempt, self._durable), active.get()
-        durable.thread, durable.earlier_tasks = threading.get_ident(), running_tasks()
-        scope = Scope(durable, outer.node if outer else None)
+        attempt, outer = cast(RunAttempt, self._attempt), active.get()
+        attempt.thread, attempt.earlier_tasks = threading.get_ident(), running_tasks()
+        scope = Scope(attempt, outer.node if outer else None)
         scope.agent = self._agent
         self._outer, self._telemetry = outer, context.get_current()
         active.set(scope)
         for name, value in self._baggage.items():
             context.attach(otel_baggage.set_baggage(name, value))
-        return durable
+        return attempt
 
     def _deactivate(self) -> None:
         active.set(self._outer)
@@ -178,15 +177,15 @@ class RunContext:
 
     def _close(self, error: BaseException | None) -> None:
         try:
-            if self._durable and self._durable.pid == queue.pid:
-                self._durable.close(error)
+            if self._attempt and self._attempt.pid == queue.pid:
+                self._attempt.close(error)
         finally:
             self._release()
 
     def _release(self) -> None:
-        if self._durable and self._durable.files:
-            self._durable.files.release()
-        self._durable = None
+        if self._attempt and self._attempt.files:
+            self._attempt.files.release()
+        self._attempt = None
 
 
 def run(
@@ -222,6 +221,6 @@ def run(
     if isinstance(keep, str | os.PathLike):
         raise InvalidInputError(f"keep takes a list of paths in the workspace, such as [{os.fspath(keep)!r}]")
     carry_context()
-    policy = ReplayOptions(strict, on_pending, on_mismatch) if resume or strict else None
+    options = ReplayOptions(strict, on_pending, on_mismatch) if resume or strict else None
     start = at if isinstance(resume, bool) or not resume else resume
-    return RunContext(task_id, workspace, list(map(parse_path, keep)), start, policy, agent, baggage or {}, task_input)
+    return RunContext(task_id, workspace, list(map(parse_path, keep)), start, options, agent, baggage or {}, task_input)

@@ -10,7 +10,10 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from blobstore import Blob, CollectedError, Digest
+from msgspec import UNSET
+
+from blobstore import Blob, Digest
+from blobstore.outdated import retry_if_outdated
 from ledger.errors import NodeNotFoundError
 from ledger.files.apply import is_stand_in
 from ledger.files.cache import short_hash
@@ -21,12 +24,11 @@ from ledger.files.revisions import revealer
 from ledger.files.secrets import FileMasker
 from ledger.files.snapshots import keep_unsaved, origin_of
 from ledger.files.tree import Entry, Trees
-from ledger.log.events import Noted
+from ledger.log.notes import WorkspaceUsed, note_in
 from ledger.tasks.change import Change
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node, TaskTree
 
-WORKSPACE = "workspace"
 _LISTED = 20
 logger = logging.getLogger("ledger")
 
@@ -39,7 +41,7 @@ class UntrackedFiles:
 
     def __init__(self, task: Task, workspace: Workspace) -> None:
         self._task, self._workspace = task, workspace
-        self._place = task.storage.require_secret().keyed_hash(b"workspace " + os.fsencode(workspace.directory)).hex()
+        self._place = task.storage.keyed_hash(b"workspace " + os.fsencode(workspace.directory)).hex()
         self._kept: Saved = {}
         self._aside: Saved = {}
         self._seen: set[bytes] = set()
@@ -52,15 +54,15 @@ class UntrackedFiles:
 
     async def recall(self, tree: TaskTree, *, may_have_moved: bool) -> None:
         """Read what the last run in this directory noted or, if it `may_have_moved`, the last run in any."""
-        notes = [(e.body, e) for _, e in tree.notes if isinstance(e.body, Noted) and e.body.topic == WORKSPACE]
-        here = [(note, event) for note, event in notes if note.facts["directory"] == self._place]
+        notes = [(note, event) for _, event in tree.notes if isinstance(note := note_in(event.body), WorkspaceUsed)]
+        here = [(note, event) for note, event in notes if note.directory == self._place]
         if not here and not (may_have_moved and notes):
             return
         note, event = (here or notes)[-1]
-        self._was_killed, self.are_away = note.facts["running"], note.facts["away"]
+        self._was_killed, self.are_away = note.running, note.away
         self._was_used = bool(here) or self._was_killed
         with suppress(NodeNotFoundError):  # The directory may be ahead of a ledger that came from a backup.
-            self._left_at = tree.find(note.facts["node"]) if note.facts["node"] else None
+            self._left_at = tree.find(note.node) if note.node else None
         trees = Trees(self._task.storage.blobs)
         for kind, by_node in (await self._task.value(event.blobs.get("value"), {})).items():
             for label, hashes in by_node.items():
@@ -70,11 +72,9 @@ class UntrackedFiles:
 
     async def gather(self, start: Node, keep: Iterable[bytes]) -> None:
         """Save the strays, so that a restore of `start` removes all but those that are kept."""
-        stored = set(map(FileMasker(self._task.storage.masker).mask_path, keep))
-        while True:
-            with suppress(CollectedError):
-                return await self._gather(start, stored)
+        await self._gather(start, set(map(FileMasker(self._task.storage.masker).mask_path, keep)))
 
+    @retry_if_outdated
     async def _gather(self, start: Node, keep: set[bytes]) -> None:
         scan, trees = await self._scan()
         if not self.are_away:
@@ -160,15 +160,13 @@ class UntrackedFiles:
                 _listed(returned),
             )
 
+    @retry_if_outdated
     async def claim_new_files(self) -> None:
         """Save what the program has made since the last snapshot, so that the next rewind removes it."""
-        while True:
-            with suppress(CollectedError):
-                scan, trees = await self._scan()
-                changes = await trees.compare((await self._workspace.synced()).root, scan.root)
-                if any(new and not old and path not in self._kept for path, old, new in changes):
-                    await self._accept(scan, trees, await self._save(scan))
-                return
+        scan, trees = await self._scan()
+        changes = await trees.compare((await self._workspace.synced()).root, scan.root)
+        if any(new and not old and path not in self._kept for path, old, new in changes):
+            await self._accept(scan, trees, await self._save(scan))
 
     async def is_as(self, node: Node) -> bool:
         """Say whether the directory has just the node's files, and the strays that are kept."""
@@ -181,9 +179,8 @@ class UntrackedFiles:
             for path, node in saved.items():
                 listed.setdefault(kind, {}).setdefault(node.label, []).append(_name_of(path))
         node_id = (await self._workspace.synced()).node
-        facts = {"directory": self._place, "running": running, "away": self.are_away, "node": node_id}
         change = Change(self._task)
-        change.note(WORKSPACE, facts, *([listed] if listed else []))
+        change.note(WorkspaceUsed(self._place, running, self.are_away, node_id), listed or UNSET)
         await change.commit()
 
     async def _scan(self) -> tuple[Scan, Trees]:

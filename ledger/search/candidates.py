@@ -10,8 +10,8 @@ from typing import TypeVar
 from blobstore import BlobError, Digest
 from blobstore.sql import Session
 from ledger.errors import FileSystemStateError
-from ledger.log import Log
 from ledger.log.ids import format_id
+from ledger.log.log import Log
 from ledger.search.indexing import UNINDEXED, index_block
 from ledger.search.nodes import NodeQuery, NodeSummary, find_nodes
 from ledger.search.subjects import Subject, subjects_of

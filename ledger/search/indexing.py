@@ -12,8 +12,9 @@ from functools import partial
 from blobstore import BlobError, BlobStore, Digest, IntegrityError
 from blobstore.sql import Session
 from ledger.files.reach import reachable
-from ledger.log import Log, Logged
+from ledger.log.events import Logged
 from ledger.log.ids import ERASURES, TaskId
+from ledger.log.log import Log
 from ledger.search import text_index as text
 from ledger.search.likeness import file_term, large_file_term
 from ledger.search.subjects import values_of

@@ -17,7 +17,9 @@ from ledger.files.tree import Entry, Trees
 from ledger.log.ids import NodeId, TaskId
 from ledger.search.candidates import Candidates, examine
 from ledger.search.likeness import LARGEST_LOOSE_FILE, Match, Sought, file_essence, file_term, parsed
-from ledger.search.nodes import Condition, NodeQuery, NodeSummary, find_nodes
+from ledger.search.nodes import NodeQuery, NodeSummary, find_nodes
+from ledger.store.local import log_of
+from ledger.store.sql import Condition
 from ledger.store.storage import Storage
 from ledger.tasks.task import Task
 from ledger.values import encode
@@ -58,8 +60,8 @@ async def _in_values(storage: Storage, forms: Sequence[Sought], query: NodeQuery
         return sorted(found, key=lambda place: place[1])[:1]  # The closest match.
 
     terms = set.intersection(*(set(form.terms) for form in forms))
-    async for page in Candidates(storage.log, terms, query, before=None).nodes():
-        verdicts = await examine(storage.log, [subject for subject, _ in page], places)
+    async for page in Candidates(log_of(storage), terms, query, before=None).nodes():
+        verdicts = await examine(log_of(storage), [subject for subject, _ in page], places)
         for subject, summary in page:
             found = [
                 Location(summary, "consumed" if role == "input" else "produced", f"{role}{path}", match)
@@ -85,7 +87,7 @@ async def _writers(task: Task, content: bytes, *, loose: bool) -> dict[NodeId, t
     matches: dict[Digest, Match] = {digest_of(content): "exact"}
     essence, term = file_essence(content), file_term(content)
     small = {entry.digest: None for _, _, entry in written if entry.size <= LARGEST_LOOSE_FILE}
-    async for outcomes in task.storage.blobs.check(small):
+    async for outcomes in log_of(task.storage).blobs.check(small):
         for digest, stored in outcomes.items():
             if isinstance(stored, BlobError):
                 raise stored
@@ -101,7 +103,7 @@ async def _writers(task: Task, content: bytes, *, loose: bool) -> dict[NodeId, t
 
 
 async def _in_files(storage: Storage, content: bytes, query: NodeQuery, *, loose: bool, limit: int) -> list[Location]:
-    log, content = storage.log, FileMasker(storage.masker).mask(content)
+    log, content = log_of(storage), FileMasker(storage.masker).mask(content)
     visited: set[TaskId] = set()
     found: list[Location] = []
     async for page in Candidates(log, [file_term(content)], query, before=None).events():

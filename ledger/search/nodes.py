@@ -3,28 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
 
 from blobstore.blob import index_key
 from blobstore.sql import Session
 from ledger.log.events import Kind, Status
 from ledger.log.ids import format_id, label_of
-from ledger.log.index import UNINDEXED, NodeRow, TaskRow
+from ledger.log.index import UNINDEXED
+from ledger.log.rows import NodeRow, TaskRow
+from ledger.store.sql import Condition, select_last
 from ledger.times import moment
-
-_ALL = 2**62
-
-
-class Condition(NamedTuple):
-    """SQL over `t`, a row of `tasks`, and in a search of nodes also over `n`, a row of `nodes`."""
-
-    sql: str
-    parameters: Sequence[Any] = ()
-
-
-def all_of(conditions: Sequence[Condition]) -> Condition:
-    where = " AND ".join(f"({condition.sql})" for condition in conditions)
-    return Condition(where, [parameter for condition in conditions for parameter in condition.parameters])
 
 
 @dataclass(frozen=True)
@@ -111,24 +98,6 @@ class NodeQuery:
     """A few hundred keys of nodes, to which the search is confined."""
 
 
-def _select(session: Session, head: str, conditions: list[Condition], order: str, limit: int) -> list[Any]:
-    where, parameters = all_of(conditions)
-    return session.execute(f"{head} WHERE {where} ORDER BY {order} LIMIT ?", [*parameters, limit or _ALL])[::-1]
-
-
-def find_tasks(
-    session: Session, conditions: Sequence[Condition] = (), *, limit: int = 0, before: int | None = None
-) -> list[TaskRow]:
-    """Return the last `limit` matches, oldest first. A task that a forced restart replaced is left out."""
-    wanted = [Condition("t.name IS NOT NULL AND t.replaced = 0"), *conditions]
-    wanted += [Condition("t.id < ?", [before])] * (before is not None)
-    return [TaskRow.stored(row) for row in _select(session, "SELECT t.* FROM tasks t", wanted, "t.id DESC", limit)]
-
-
-def name_starts_with(prefix: str) -> Condition:
-    return Condition("t.name >= ? AND t.name < ?", [prefix, f"{prefix}\U0010ffff"])
-
-
 def find_nodes(session: Session, query: NodeQuery, *, limit: int = 0, before: int | None = None) -> list[NodeSummary]:
     """Return the last `limit` matches, oldest first. Pass the first one's `cursor` as `before` for the page before."""
     conditions = [Condition("t.id = n.task"), *query.conditions]
@@ -166,5 +135,5 @@ def find_nodes(session: Session, query: NodeQuery, *, limit: int = 0, before: in
     elif before is not None:
         conditions.append(Condition("(n.started, n.seq) < (SELECT started, seq FROM nodes WHERE seq = ?)", [before]))
     head = f"SELECT t.name, n.* FROM {source} CROSS JOIN tasks t"
-    rows = _select(session, head, conditions, ", ".join(f"{column} DESC" for column in order), limit)
+    rows = select_last(session, head, conditions, ", ".join(f"{column} DESC" for column in order), limit)
     return [NodeSummary.of(NodeRow.stored(row[1:]), row[0]) for row in rows]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from blobstore import Digest
 from blobstore.blob import index_key
 from blobstore.sql import Session
-from ledger.log import Log, Logged
-from ledger.log.events import CallEvent, CallStarted, Event, NodeUpdated, TaskStarted
+from ledger.log.events import CallEvent, CallStarted, Event, Logged, NodeUpdated, TaskStarted
 from ledger.log.ids import NodeId, TaskId
-from ledger.log.index import NodeRow
+from ledger.log.log import Log
+from ledger.log.rows import NodeRow
 
 
 class Subject(NamedTuple):

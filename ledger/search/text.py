@@ -9,6 +9,7 @@ from ledger.errors import InvalidInputError, LimitError
 from ledger.search.candidates import Candidates, examine
 from ledger.search.nodes import NodeQuery, NodeSummary
 from ledger.search.words import Phrase, Text, clean_cut, query_terms
+from ledger.store.local import log_of
 from ledger.store.storage import Storage
 from ledger.values.masking import TOKEN_PATTERN
 
@@ -57,8 +58,8 @@ async def search_text(
             held = held[clean_cut(held, _OVERLAP, forwards=False) :]
 
     hits: list[NodeSummary] = []
-    async for page in Candidates(storage.log, terms, query, before=before).nodes():
-        verdicts = await examine(storage.log, [subject for subject, _ in page], excerpts, windows)
+    async for page in Candidates(log_of(storage), terms, query, before=before).nodes():
+        verdicts = await examine(log_of(storage), [subject for subject, _ in page], excerpts, windows)
         for subject, summary in page:
             found = {
                 phrase: f"{role}: {excerpt}"

@@ -9,19 +9,19 @@ from litestar.openapi import ResponseSpec
 from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, PathParameter, QueryParameter
 from litestar.response import Stream
 
-from ledger.api.tasks import parse_pairs
 from ledger.api.tokens import Token
 from ledger.api.trace import Trace
 from ledger.errors import NotFoundError
 from ledger.files.authors import BlameLine
+from ledger.inputs import parse_pairs
 from ledger.lineage.results import Explanation, Lineage, NodeComparison
 from ledger.log.events import Kind, Status
 from ledger.search.nodes import NodeSummary, TaskSummary
 from ledger.server.access.appending import NewNode, Receipt
-from ledger.server.access.scoped import Counts
 from ledger.server.responses import as_json
 from ledger.server.service import AnyRequest, needs, view, writer
 from ledger.tasks.models import TraceNode
+from ledger.usage.totals import Counts
 from ledger.verify.report import VerifyReport
 
 MAX_PAGE = 1000

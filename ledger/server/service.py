@@ -6,7 +6,7 @@ from litestar import Request
 from litestar.connection import ASGIConnection
 
 from ledger.api.ledger import Ledger
-from ledger.api.tokens import Role
+from ledger.log.notes import Role
 from ledger.server.access.scoped import Gate, ScopedView, ScopedWriter
 from ledger.server.limits import Limits, Load
 from ledger.server.metrics import RequestMetrics

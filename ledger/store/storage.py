@@ -1,44 +1,79 @@
-"""An open log with the masking that goes with its secret."""
+"""A store, with the work that each process does on its own side of the seam."""
 
-import atexit
 import weakref
 from contextlib import suppress
+from typing import TypeVar
 
-from blobstore import BlobStore
-from ledger.errors import LedgerError
-from ledger.log import Log
-from ledger.log.keys import Secret
+from blake3 import blake3
+
+from ledger.errors import FileSystemStateError
+from ledger.log.commits import Commit, Precondition
+from ledger.log.events import Logged, new_event
+from ledger.log.ids import TaskId
+from ledger.log.notes import Note
 from ledger.store.baggage import baggage_entries, baggage_term, entry_bytes
+from ledger.store.committer import Committer
+from ledger.store.interface import Keys, Store
+from ledger.store.queries import LogSize, Query, TaskEvents
 from ledger.values import UNMASKED, Masker, MaskingRules, encode
 
-_OPEN: weakref.WeakSet[Log] = weakref.WeakSet()
+T = TypeVar("T")
+_EVENTS_PER_READ = 2048
 
 
 class Storage:
-    def __init__(self, log: Log, rules: MaskingRules | None = None) -> None:
-        self.log = log
-        self.blobs: BlobStore = log.blobs
-        self.secret: Secret | None = None
+    """Masks and hashes with the store's keys, and batches commits. It closes the store once nothing refers to it."""
+
+    def __init__(self, store: Store, rules: MaskingRules | None = None) -> None:
+        self.store, self.blobs, self.committer = store, store.blobs, Committer(store)
+        self.keys: Keys | None = None
         self.masker = Masker(None, rules)
-        _OPEN.add(log)
-        weakref.finalize(self, _close_soon, log).atexit = False
+        weakref.finalize(self, self.committer.close_soon).atexit = False
 
     async def unlock(self) -> None:
-        """Read the log and look for its secret. Do this before masking anything."""
-        self.use(await self.log.read(lambda _: self.log.guard.secret))
+        """Look for the ledger's secret. Do this before masking anything."""
+        await self.query(LogSize())
 
-    def use(self, secret: Secret | None) -> None:
-        if secret is not None and (self.secret is None or secret.root != self.secret.root):
-            self.masker = Masker(secret.masking_key, self.masker.rules)
-        self.secret = secret or self.secret
+    async def query(self, query: Query[T]) -> T:
+        return self._with_new_keys(await self.store.query(query))
 
-    def require_secret(self) -> Secret:
-        if self.secret is None:
-            raise self.log.guard.missing_key()
-        return self.secret
+    def query_blocking(self, query: Query[T]) -> T:
+        return self._with_new_keys(self.store.query_blocking(query))
+
+    async def task_events(self, task: TaskId, after: Logged | None = None) -> list[Logged] | None:
+        """Return all of a task's or stream's checked events that follow `after`. None means no such task."""
+        found: list[Logged] = []
+        while True:
+            start, seq = (after.event.position + 1, after.seq) if after else (0, -1)
+            if (page := await self.query(TaskEvents(task, start, _EVENTS_PER_READ, seq))) is None:
+                return None
+            found += page.events
+            if start + len(page.events) == page.task.events:
+                return found
+            after = found[-1]
+
+    async def note(self, stream: TaskId, note: Note, *preconditions: Precondition) -> None:
+        """Add a note to one of the ledger's own streams."""
+        await self.committer.commit(Commit([new_event(stream, note.stored())], (), preconditions))
+
+    async def aclose(self) -> None:
+        """Make the commits that are waiting, and close the store."""
+        with suppress(FileSystemStateError):  # It is closed already.
+            self.store.in_background(self.committer.drain)
+        await self.store.aclose()
+
+    def require_keys(self) -> Keys:
+        if self.keys is None:
+            raise self.store.missing_key()
+        return self.keys
+
+    def keyed_hash(self, data: bytes) -> bytes:
+        """Hash unmasked data so that the result confirms no guess without the secret."""
+        return blake3(data, key=self.require_keys().matching).digest(16)
 
     def alias(self, name: str) -> bytes:
-        return self.require_secret().keyed_hash(b"task " + name.encode("utf-8", "surrogatepass"))
+        """Return what finds a task by its real name, whatever the masking rules make of that."""
+        return self.keyed_hash(b"task " + name.encode("utf-8", "surrogatepass"))
 
     def as_stored(self, label: str) -> str:
         """Mask a name for a query. One that is already masked, as when copied from a listing, stays as it is."""
@@ -46,28 +81,13 @@ class Storage:
 
     def baggage_terms(self, baggage: object) -> tuple[int, ...]:
         """Keyed hashes of unmasked entries: they reveal nothing, and a change of masking rules cannot hide a match."""
-        keyed = self.require_secret().keyed_hash
         entries = baggage_entries(encode(baggage, UNMASKED, {}).blob.data)
-        return tuple({baggage_term(keyed(entry)): None for entry in entries})
+        return tuple({baggage_term(self.keyed_hash(entry)): None for entry in entries})
 
     def baggage_term(self, path: str, value: str) -> int:
-        escaped = UNMASKED.text(path, {}), UNMASKED.text(value, {})
-        return baggage_term(self.require_secret().keyed_hash(entry_bytes(*escaped)))
+        return baggage_term(self.keyed_hash(entry_bytes(UNMASKED.text(path, {}), UNMASKED.text(value, {}))))
 
-
-def _close_soon(log: Log) -> None:
-    """A collector can run inside a transaction, so the closing is left to the database's thread."""
-    if not log.closed:
-        with suppress(LedgerError):
-            log.database.submit(lambda: _close_quietly(log))
-
-
-def _close_quietly(log: Log) -> None:
-    with suppress(LedgerError):
-        log.close()
-
-
-@atexit.register
-def _close_all() -> None:
-    for log in list(_OPEN):
-        _close_quietly(log)
+    def _with_new_keys(self, answer: T) -> T:
+        if (keys := self.store.keys) != self.keys and keys is not None:
+            self.masker, self.keys = Masker(keys.masking, self.masker.rules), keys
+        return answer

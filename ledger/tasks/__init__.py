@@ -1,1 +1,1 @@
-"""The task API. `Task` and `Change` are the one way to read and write a task; `Trace` is its public face."""
+"""A task: its tree as a fold over its events, and changes to it. `Task` reads one, and `Change` writes to it."""

@@ -1,16 +1,16 @@
 """Turning values into events. Every write to a task goes through a `Change`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET
 
-from blobstore import Blob, CollectedError, Digest
+from blobstore import Blob, Digest
+from blobstore.outdated import retry_if_outdated
 from blobstore.sharing import MIN_SPLICED
-from blobstore.sql import Session
 from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError, LimitError
-from ledger.log import Draft
+from ledger.log.commits import BlobsKept, Commit, Committed, Precondition
 from ledger.log.events import (
     KINDS,
     STATUSES,
@@ -19,74 +19,41 @@ from ledger.log.events import (
     CallStarted,
     Event,
     HeadMoved,
-    Kind,
     NodeAdded,
     NodeUpdated,
-    Noted,
     Status,
     TaskStarted,
     new_event,
 )
 from ledger.log.ids import NodeId, TaskId, new_node_id
+from ledger.log.notes import Note
 from ledger.tasks.metrics import tokens_of
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
-from ledger.values import Encoded, Originals, encode, seal
+from ledger.values import Encoded, Originals, Premasked, encode, seal
 
 MAX_NAME = 512
 _MAX_STORED_NAME = 2600  # PostgreSQL cannot index much more.
 _LATEST_TIME = 253_402_300_799_999_999  # The end of the year 9999.
-C = TypeVar("C", CallStarted, NodeAdded)
-
-
-class NodeSpec(Struct, kw_only=True, gc=False):
-    """A node to record. Texts are unmasked, times are microseconds, and a value may already be `Encoded`."""
-
-    name: str
-    action: Any = UNSET
-    result: Any = UNSET
-    kind: Kind = "step"
-    status: Status = "completed"
-    id: NodeId | None = None
-    parent: NodeId | None = None
-    """By default, the handle's head at the moment of the commit."""
-    error: Any = None
-    metrics: Mapping[str, Any] | None = None
-    context: Any = None
-    baggage: Mapping[str, Any] | None = None
-    state: Any = None
-    snapshot: Digest | None = None
-    agent: str | None = None
-    version: str | None = None
-    started: int | None = None
-    ended: int | None = None
-    caller: NodeId | None = None
-    """Need not be stored yet, or ever."""
-    uses: Sequence[NodeId] = ()
-    merged: NodeId | None = None
-    trace_id: bytes | None = None
-    span_id: bytes | None = None
-    announced: bool = False
-    """Must be true if `start_call` recorded this id, unless the commit is made with `once`."""
-    key: bytes | None = None
-    occurrence: int = 0
-    in_flight: Sequence[NodeId] = ()
-    moves_head: bool = True
 
 
 class Change:
     """Events for one task that will be committed together. Building one captures the values, and does no I/O."""
 
-    __slots__ = ("_first_masked", "blobs", "events", "generation", "originals", "task")
+    __slots__ = ("_first_masked", "blobs", "events", "generation", "originals", "task", "uses_head")
 
-    def __init__(self, task: Task) -> None:
-        task.storage.require_secret()
+    def __init__(self, task: Task, captured: "Change | None" = None) -> None:
+        """With `captured`, it carries the values of that change, and none of its events."""
+        task.storage.require_keys()
         self.task = task
         self.events: list[Event] = []
-        self.blobs: list[Blob] = []
-        self.originals: Originals = {}
+        self.blobs: list[Blob] = captured.blobs[:] if captured else []
+        self.originals: Originals = dict(captured.originals) if captured else {}
         """Add to it whatever is masked by other means, before adding the event that refers to it."""
         self.generation: int | None = None
         """Set it to the store's generation before relying on any stored blob that is not in `blobs`."""
+        self.uses_head = True
+        """If not, a node with no parent goes under the task's current node, whoever added that."""
         self._first_masked: int | None = None
 
     def encode(self, value: object) -> Encoded:
@@ -97,6 +64,9 @@ class Change:
         return encoded
 
     def label(self, text: str, what: str = "a name") -> str:
+        """Check and mask a text that goes into an event, and not into a blob."""
+        if type(text) is Premasked:
+            return str.__str__(text)
         if not isinstance(text, str) or not text:
             raise InvalidInputError(f"{what} must be text that is not empty, not {text!r}")
         if len(text) > MAX_NAME:
@@ -130,13 +100,13 @@ class Change:
             body.input_fingerprint, _ = self._place(blobs, "input", task_input)
         if baggage:
             body.terms = task.storage.baggage_terms(_as_dict(baggage))
-        self.add(body, blobs)
+        self._add(body, blobs)
 
-    def add_node(self, spec: NodeSpec) -> NodeAdded:
-        """Return the event's body, whose `number` is set once it is committed."""
+    def add_node(self, spec: NodeSpec) -> NodeId:
+        """Return the node's id. `Committed.label` gives its label."""
         return self._add_call(NodeAdded, spec, spec.status)
 
-    def start_call(self, spec: NodeSpec) -> CallStarted:
+    def start_call(self, spec: NodeSpec) -> NodeId:
         return self._add_call(CallStarted, spec, "running")
 
     def update(
@@ -146,38 +116,44 @@ class Change:
         status: Status | None = None,
         result: Any = UNSET,
         ended: int | None = None,
-        snapshot: Digest | None = None,
+        blobs: Mapping[str, Digest] | None = None,
         **roles: Any,
     ) -> None:
-        """Replace parts of a node. `roles` are error, metrics, context and state; None leaves one as it is."""
+        """Replace parts of a node. `roles` are error, metrics, context and state; None leaves one as it is.
+
+        `blobs` gives roles, such as `snapshot`, whose blobs are stored already or are among this change's.
+        """
         if status is not None and status not in STATUSES:
             raise InvalidInputError(f"a status is one of {', '.join(STATUSES)}, not {status!r}")
         body = NodeUpdated(node, status, ended=_time(ended))
-        blobs = {role: self._digest(value) for role, value in roles.items() if value is not None}
+        placed = {role: self._digest(value) for role, value in roles.items() if value is not None}
         if result is not UNSET:
-            body.output_fingerprint, _ = self._place(blobs, "output", result)
-        if "metrics" in blobs:
+            body.output_fingerprint, _ = self._place(placed, "output", result)
+        if "metrics" in placed:
             body.tokens = tokens_of(roles["metrics"])
-        self.add(body, blobs | {"snapshot": snapshot} if snapshot else blobs)
+        self._add(body, {**placed, **(blobs or {})})
 
     def attach(self, node: NodeId, name: str, value: Any = UNSET) -> None:
         """Keep a value on a node under `name`, which is stored as given. With no value, remove it."""
-        self.add(Attached(node, name), {} if value is UNSET else {"value": self._digest(value)})
+        self._add(Attached(node, name), {} if value is UNSET else {"value": self._digest(value)})
+
+    def attach_stored(self, node: NodeId, name: str, value: Digest) -> None:
+        self._add(Attached(node, name), {"value": value})
 
     def move_head(self, node: NodeId) -> None:
-        self.add(HeadMoved(node), {})
+        self._add(HeadMoved(node), {})
 
-    def note(self, topic: str, facts: dict[str, Any], value: Any = UNSET) -> None:
-        """Record a fact about the task. `facts` are not masked, so users' text belongs in `value`."""
-        self.add(Noted(topic, facts), {} if value is UNSET else {"value": self._digest(value)})
+    def note(self, note: Note, value: Any = UNSET, *, blobs: Mapping[str, Digest] | None = None) -> None:
+        """Record a fact about the task. The note is not masked, so users' text belongs in `value`."""
+        self._add(note.stored(), dict(blobs or {}) if value is UNSET else {"value": self._digest(value)})
 
-    def add(self, body: Body, blobs: dict[str, Digest]) -> None:
+    def _add(self, body: Body, blobs: dict[str, Digest]) -> None:
         if self.originals and self._first_masked is None:
             self._first_masked = len(self.events)
         self.events.append(new_event(self.task.id, body, blobs))
 
-    async def commit(self, *, once: bool = False) -> Draft:
-        return await commit(self, once=once)
+    async def commit(self, *require: Precondition, once: bool = False) -> Committed:
+        return await commit(self, require=require, once=once)
 
     def _digest(self, value: object) -> Digest:
         return self.encode(value).blob.digest
@@ -188,7 +164,7 @@ class Change:
         digest = blobs[role] = encoded.blob.digest
         return None if encoded.fingerprint == digest else encoded.fingerprint, encoded.exact
 
-    def _add_call(self, body: type[C], spec: NodeSpec, status: Status) -> C:
+    def _add_call(self, body: type[CallStarted | NodeAdded], spec: NodeSpec, status: Status) -> NodeId:
         if spec.kind not in KINDS or spec.status not in STATUSES:
             raise InvalidInputError(
                 f"kind {spec.kind!r} must be one of {', '.join(KINDS)}, "
@@ -209,10 +185,14 @@ class Change:
             span_id=spec.span_id,
             merged=spec.merged,
             moves_head=spec.moves_head,
+            input_fingerprint=spec.input_fingerprint,
+            output_fingerprint=spec.output_fingerprint,
+            replayable=spec.replayable,
         )
         blobs: dict[str, Digest] = {}
-        if spec.action is not UNSET:
-            call.input_fingerprint, _ = self._place(blobs, "input", _as_dict(spec.action))
+        action = spec.action if spec.arguments is UNSET else {"type": spec.name, "arguments": spec.arguments}
+        if action is not UNSET:
+            call.input_fingerprint, _ = self._place(blobs, "input", _as_dict(action))
         if spec.result is not UNSET:
             call.output_fingerprint, call.replayable = self._place(blobs, "output", spec.result)
         if spec.error is not None:
@@ -227,6 +207,9 @@ class Change:
                 call.terms = self.task.storage.baggage_terms(_as_dict(spec.baggage))
         if spec.state is not None:
             blobs["state"] = self._digest(spec.state)
+        if spec.blobs:
+            blobs |= spec.blobs
+            call.terms, call.tokens = call.terms or spec.terms, call.tokens or spec.tokens
         if spec.snapshot:
             blobs["snapshot"] = spec.snapshot
         if spec.version:
@@ -235,15 +218,15 @@ class Change:
             call.started, call.ended = _time(spec.started or spec.ended), _time(spec.ended)
         if spec.uses or spec.in_flight:
             call.uses, call.in_flight = tuple(spec.uses), tuple(spec.in_flight)
-        self.add(call, blobs)
-        return call
+        self._add(call, blobs)
+        return call.id
 
     def _seal(self) -> None:
-        task, secret = self.task, self.task.storage.require_secret()
+        task = self.task
         for event in self.events:
             event.blobs.pop("sealed", None)  # From an earlier attempt at this commit.
         if new := {token: original for token, original in self.originals.items() if token not in task.sealed_tokens}:
-            blob = Blob.of(seal(new, secret.sealing_key, task.id))
+            blob = Blob.of(seal(new, task.storage.store.sealing_key(task.id)))
             self.blobs.append(blob)
             # On each event that may need it: any one of them could turn out to be a repeat, and be passed over.
             for event in self.events[self._first_masked or 0 :]:
@@ -261,28 +244,55 @@ def _time(microseconds: int | None) -> int | None:
     return microseconds
 
 
-Decision = Callable[[Session], bool]
+async def commit(*changes: Change, require: Sequence[Precondition] = (), once: bool = False) -> Committed:
+    """Append the changes, all or none, and return when they are durable. See `Commit` for `once`.
+
+    `OutdatedError` means that a precondition failed. If the caller is cancelled while it waits, the commit still
+    happens.
+    """
+    request, writers = _request(changes, require, once)
+    if _is_small(request):
+        committed = await changes[0].task.storage.committer.commit(request, writers)
+    else:
+        committed = await _commit_sizeable(changes, request, writers)
+    return _note_sealed(changes, request, committed)
 
 
-def _draft(changes: Sequence[Change], once: bool, decide: Decision | None) -> Draft:
+def commit_blocking(
+    *changes: Change, require: Sequence[Precondition] = (), once: bool = False, inline: bool = False
+) -> Committed:
+    """Like `commit`. It runs on the calling thread, with no loop, unless large blobs need one.
+
+    With `inline`, those go into the database too, as they must when the interpreter is exiting.
+    """
+    storage, (request, writers) = changes[0].task.storage, _request(changes, require, once)
+    if inline or _is_small(request) or (not _unprimed(changes) and storage.blobs.fits_inline(request.blobs)):
+        committed = storage.committer.commit_blocking(request, writers)
+    else:
+        committed = run_blocking(_commit_sizeable(changes, request, writers))
+    return _note_sealed(changes, request, committed)
+
+
+def _request(changes: Sequence[Change], require: Sequence[Precondition], once: bool) -> tuple[Commit, list[Task]]:
     events: list[Event] = []
     blobs: list[Blob] = []
-    generation, heads = None, {}
+    writers = []
     for change in changes:
-        task = change.task
-        task.has_written, heads[task.id] = True, task.position
+        change.task.has_written = True
+        if change.uses_head:
+            writers.append(change.task)
         if change.originals:
             change._seal()
+        if change.generation is not None:
+            require = [BlobsKept(change.generation), *require]
         events += change.events
         blobs += change.blobs
-        if change.generation is not None and (generation is None or change.generation < generation):
-            generation = change.generation
-    return Draft(events, blobs, generation, once, decide, heads)
+    return Commit(events, blobs, require, once), writers
 
 
-def _is_small(draft: Draft) -> bool:
+def _is_small(request: Commit) -> bool:
     size = 0
-    for blob in draft.blobs:
+    for blob in request.blobs:
         size += len(blob.data)
     return size < 2 * MIN_SPLICED
 
@@ -291,58 +301,28 @@ def _unprimed(changes: Sequence[Change]) -> list[Task]:
     return [change.task for change in changes if not change.task.primed]
 
 
-async def commit(*changes: Change, once: bool = False, decide: Decision | None = None) -> Draft:
-    """Append the changes, all or none, and return when they are durable. See `Draft` for the options.
-
-    If the caller is cancelled while it waits, the commit still happens.
-    """
-    draft = _draft(changes, once, decide)
-    if _is_small(draft):
-        await changes[0].task.storage.log.writer.append(draft)
-    else:
-        draft = await _commit_sizeable(changes, draft)
-    return _committed(changes, draft)
-
-
-def _committed(changes: Sequence[Change], draft: Draft) -> Draft:
-    if draft.added == len(draft.events):  # Otherwise the events that carried the sealed blob may be the ones left out.
+def _note_sealed(changes: Sequence[Change], request: Commit, committed: Committed) -> Committed:
+    # If any event was passed over, it may be the one that carried the sealed blob.
+    if len(committed.events) == len(request.events):
         for change in changes:
             if change.originals and change.events:
                 change.task.sealed_tokens.update(change.originals)
-    return draft
+    return committed
 
 
-async def _commit_sizeable(changes: Sequence[Change], draft: Draft) -> Draft:
-    blobs, writer = changes[0].task.storage.blobs, changes[0].task.storage.log.writer
+async def _commit_sizeable(changes: Sequence[Change], request: Commit, writers: list[Task]) -> Committed:
+    storage = changes[0].task.storage
     for task in _unprimed(changes):
         await task.prime()
-    if blobs.fits_inline(draft.blobs):
-        await writer.append(draft)
-        return draft
-    while True:
-        # Blobs first: a crash here strands bytes, never a reference.
-        generation = await blobs.current_generation() if draft.generation is None else draft.generation
-        await blobs.put_many(draft.blobs)
-        referring = Draft(draft.events, (), generation, draft.once, draft.decide, draft.heads)
-        try:
-            await writer.append(referring)
-            return referring
-        except CollectedError:
-            if draft.generation is not None:  # What the caller relied on is not ours to write again.
-                raise
+    if storage.blobs.fits_inline(request.blobs):
+        return await storage.committer.commit(request, writers)
 
+    async def blobs_first() -> Committed:
+        """A crash between the two steps strands bytes, and never a reference."""
+        kept = BlobsKept(await storage.blobs.current_generation())
+        await storage.blobs.put_many(request.blobs)
+        referring = Commit(request.events, (), [kept, *request.preconditions], request.once)
+        return await storage.committer.commit(referring, writers)
 
-def commit_blocking(
-    *changes: Change, once: bool = False, decide: Decision | None = None, inline: bool = False
-) -> Draft:
-    """Like `commit`. It runs on the calling thread, with no loop, unless large blobs need one.
-
-    With `inline`, those go into the database too, as they must when the interpreter is exiting.
-    """
-    storage = changes[0].task.storage
-    draft = _draft(changes, once, decide)
-    if not inline and not _is_small(draft) and (_unprimed(changes) or not storage.blobs.fits_inline(draft.blobs)):
-        draft = run_blocking(_commit_sizeable(changes, draft))
-    else:
-        storage.log.writer.append_blocking(draft)
-    return _committed(changes, draft)
+    # A caller that has preconditions of its own has a retry of its own, which must read afresh what they rest on.
+    return await (blobs_first if request.preconditions else retry_if_outdated(blobs_first))()

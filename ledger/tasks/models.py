@@ -7,6 +7,7 @@ from typing import Any, Self, TypedDict, dataclass_transform
 
 from ledger.log.events import Kind, Status
 from ledger.values import register
+from ledger.values.classes import STORED_NAMES
 
 
 def _now() -> str:
@@ -18,7 +19,7 @@ class Model:
     """Makes each subclass a dataclass that can be stored in a ledger and come back as itself."""
 
     def __init_subclass__(cls) -> None:
-        cls.__module__ = "ledger"  # Stored values hold this name, so it must outlive any move of the file.
+        STORED_NAMES[cls] = f"ledger.{cls.__qualname__}"
         register(dataclass(cls))
 
     def to_dict(self) -> dict[str, Any]:
@@ -78,6 +79,13 @@ class Metrics(Model):
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         extra = dict(data)
         return cls(extra.pop("token_used", 0), extra.pop("duration_ms", 0), extra.pop("performance", None), extra)
+
+
+MetricsLike = Mapping[str, Any] | Metrics | None
+
+
+def flat_metrics(metrics: MetricsLike) -> Mapping[str, Any] | None:
+    return metrics.to_dict() if isinstance(metrics, Metrics) else metrics
 
 
 class NodeState(Model):

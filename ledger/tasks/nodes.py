@@ -1,26 +1,23 @@
-"""Adding nodes, moving among them, changing their status, and forking."""
+"""Reading nodes, moving among them, changing their status, and forking."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from ledger.api import adding
-from ledger.api.adding import MetricsLike, flat_metrics
 from ledger.bridge import blocking
 from ledger.errors import InvalidInputError, InvalidNodeStateError, LimitError
-from ledger.log.ids import label_of
 from ledger.tasks.amending import amend
 from ledger.tasks.base import BlockingTraceBase, TraceBase
-from ledger.tasks.change import Change, NodeSpec
-from ledger.tasks.models import TraceNode, TraceTree
+from ledger.tasks.change import Change
+from ledger.tasks.models import MetricsLike, TraceNode, TraceTree, flat_metrics
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.tree import Node, NodeRef
 from ledger.tasks.views import name_of, trace_nodes
+from ledger.values import Premasked
 
 MAX_PARALLEL_FORKS = 10_000
 
 
 class NodeMethods(TraceBase):
-    add_node = adding.add_node
-
     async def get_node(self, id: NodeRef) -> TraceNode:
         tree = await self.task.tree()
         return (await trace_nodes(self.task, tree, [tree.find(id)]))[0]
@@ -60,14 +57,19 @@ class NodeMethods(TraceBase):
             raise InvalidNodeStateError(
                 f"only an ask_user node can be asked again, and {node.label} is {node.call.name}"
             )
-        change = Change(self.task)
-        spec = NodeSpec(name="ask_user", kind=node.call.kind, status="waiting", parent=node.parent.id)
-        added = change.add_node(spec)
-        # The stored question is reused as it is, so this works on a masked view too.
-        change.events[-1].blobs.update({role: node.blobs[role] for role in ("input", "context") if role in node.blobs})
-        added.input_fingerprint, added.agent = node.call.input_fingerprint, node.call.agent
-        await change.commit()
-        return label_of(added.number)
+        change, call = Change(self.task), node.call
+        question = NodeSpec(
+            name="ask_user",
+            kind=call.kind,
+            status="waiting",
+            parent=node.parent.id,
+            agent=call.agent and Premasked(call.agent),
+            # The stored question is reused as it is, so this works on a masked view too.
+            blobs={role: node.blobs[role] for role in ("input", "context") if role in node.blobs},
+            input_fingerprint=call.input_fingerprint,
+        )
+        added = change.add_node(question)
+        return (await change.commit()).label(added)
 
     async def create_parallel_forks(self, n: int, action_template: Mapping[str, Any]) -> list[str]:
         """Add `n` pending children of the current node, which stays current. Finish each with `complete_fork`."""
@@ -83,8 +85,7 @@ class NodeMethods(TraceBase):
             )
             for fork in range(n)
         ]
-        await change.commit()
-        return [label_of(fork.number) for fork in forks]
+        return list(map((await change.commit()).label, forks))
 
     async def complete_fork(self, id: NodeRef, result: Any, metrics: MetricsLike = None) -> None:
         await self._update(id, metrics, status="completed", result=result)
@@ -96,8 +97,7 @@ class NodeMethods(TraceBase):
         }
 
         async def edit(node: Node) -> Change:
-            change = Change(self.task)
-            change.originals.update(captured.originals)
+            change = Change(self.task, captured)
             if metrics:
                 digest = node.blobs.get("metrics")
                 earlier = (await self.task.revealing().values([digest], exact=True)).get(digest, {})
@@ -109,7 +109,6 @@ class NodeMethods(TraceBase):
 
 
 class BlockingNodeMethods(BlockingTraceBase):
-    add_node = adding.add_node_blocking
     get_node = blocking(NodeMethods.get_node)
     get_tree = blocking(NodeMethods.get_tree)
     get_current_node = blocking(NodeMethods.get_current_node)

@@ -1,14 +1,14 @@
 """What an agent keeps on a node, and what it needs to carry on from one."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, TypeVar
 
 from msgspec import UNSET
 
 from ledger.bridge import blocking
 from ledger.errors import InvalidInputError
-from ledger.log.events import Attached, CallStarted, NodeUpdated
+from ledger.log.events import CallStarted
 from ledger.log.ids import format_id
 from ledger.tasks.amending import amend
 from ledger.tasks.base import BlockingTraceBase, TraceBase
@@ -114,24 +114,6 @@ class StateMethods(TraceBase):
         names = await self.task.values((), labels=attachments)
         stored = next((key for key in reversed(attachments) if LOG + name in (key, names.text(key))), None)
         return await self.task.value(attachments[stored] if stored else None)
-
-    async def copy_node_state(self, from_id: NodeRef, to_id: NodeRef) -> None:
-        """Give one node the state, thinking and files of another."""
-        source, target = await self.task.node(from_id), await self.task.node(to_id)
-        exact, change = StateMethods(self.task.revealing()), Change(self.task)
-        state = await exact._state(source, exact=True)
-        change.attach(target.id, STATE, replace(state, node_id=target.label) if isinstance(state, NodeState) else state)
-        if thinking := source.attachments.get(THINKING) or source.inherited.get(THINKING):
-            change.add(Attached(target.id, THINKING), {"value": thinking})
-        copied = {role: digest for role, digest in source.blobs.items() if role in ("state", "snapshot")}
-        if target.snapshot and not source.snapshot:
-            from ledger.files.tree import folder_blob
-
-            change.blobs.append(folder_blob(b"", {}))
-            copied["snapshot"] = change.blobs[-1].digest
-        if copied:
-            change.add(NodeUpdated(target.id), copied)
-        await change.commit()
 
     async def get_resume_info(self, id: NodeRef | None = None) -> ResumeInfo:
         """Return what is needed to carry on from a node, by default the current one. It moves nothing.
@@ -245,5 +227,4 @@ class BlockingStateMethods(BlockingTraceBase):
     load_system_prompt = blocking(StateMethods.load_system_prompt)
     save_log = blocking(StateMethods.save_log)
     load_log = blocking(StateMethods.load_log)
-    copy_node_state = blocking(StateMethods.copy_node_state)
     get_resume_info = blocking(StateMethods.get_resume_info)

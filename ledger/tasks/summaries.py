@@ -98,7 +98,7 @@ async def compressed_history(
         if covers >= start and compressor.fits(reused, max_tokens):
             return reused
 
-    task.storage.require_secret()  # Before paying for a summary that could not be recorded.
+    task.storage.require_keys()  # Before paying for a summary that could not be recorded.
     text = await compressor.summarise(await history.read(masked, covers, cut), room, text)
     result = compressor.assemble(await _reveal(task, text), cut, recent, max_tokens)
     change, last = Change(task), history.steps[cut - 1]
@@ -112,7 +112,7 @@ async def compressed_history(
 async def _reveal(task: Task, text: str) -> str:
     """Put back the originals of the tokens that the model copied. It may also have garbled some."""
     data = text.encode("utf-8", "replace")
-    if not task.reveal or task.storage.secret is None or not (ids := token_ids(data)):
+    if not task.reveal or task.storage.keys is None or not (ids := token_ids(data)):
         return text
     originals = await task.originals()
     return unmask_bytes(data, {id: originals.get(id, b"[masked]") for id in ids}).decode("utf-8", "replace")

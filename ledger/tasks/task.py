@@ -4,17 +4,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from blobstore import Digest
-from blobstore.sql import Session
 from ledger.bridge import Turns
 from ledger.errors import IntegrityError, MissingKeyError, TraceNotInitializedError
 from ledger.log.ids import NodeId, TaskId, new_node_id, new_task_id
-from ledger.log.index import TaskRow
-from ledger.log.sequencing import Head
+from ledger.log.rows import TaskRow
+from ledger.store.queries import TaskEvents
 from ledger.store.storage import Storage
 from ledger.tasks.tree import Node, NodeRef, TaskTree
 from ledger.values import ClassRegistry, Originals, decode, needs_originals, registered, unmask_text, unseal
 
-_PRIMING_NODES = 4
+_PRIMING_EVENTS = 4
 
 
 class Values:
@@ -46,13 +45,16 @@ class Values:
 
 
 class Task:
+    """One writer's and reader's hold on a task. Each handle has its own head, so two handles fork the task."""
+
     def __init__(self, storage: Storage, identifier: TaskId, name: str, head: NodeId, *, reveal: bool = True) -> None:
         self.storage, self.id = storage, identifier
         self.name = name
         """As stored, and so masked."""
         self.reveal = reveal
         """Whether reads give the originals of masked text, where the secret is at hand."""
-        self.position = Head(head, head)
+        self.head = head
+        """The node that this handle adds under next, as of its last commit."""
         self.agent: str | None = None
         """As stored. It goes on each node that names no agent of its own."""
         self.baggage: Mapping[str, Any] = {}
@@ -81,15 +83,6 @@ class Task:
         task.primed = True
         return task
 
-    @property
-    def head(self) -> NodeId:
-        """The node that this handle adds under next, as of its last commit."""
-        return self.position.durable
-
-    @head.setter
-    def head(self, node: NodeId) -> None:
-        self.position.durable = self.position.admitted = node
-
     def revealing(self) -> "Task":
         """Return a handle whose reads are unmasked: needed to store a value again, since tokens would be escaped."""
         return self if self.reveal else Task(self.storage, self.id, self.name, self.head)
@@ -97,7 +90,7 @@ class Task:
     async def tree(self) -> TaskTree:
         """Return the tree with every acknowledged write, from events that were checked against the signed log."""
         known = self._tree
-        events = await self.storage.log.task_events(self.id, known.last if known else None)
+        events = await self.storage.task_events(self.id, known.last if known else None)
         if events is None:
             self._tree, self._originals, self._unsealed = None, {}, 0
             raise TraceNotInitializedError(f"task {self.name} does not exist; it may have been erased")
@@ -125,7 +118,7 @@ class Task:
         """
         stored = await self.storage.blobs.get_many({digest for digest in digests if digest is not None})
         masked = any(map(needs_originals, stored.values())) or any(label and "[masked:" in label for label in labels)
-        if not self.reveal or (self.storage.secret is None and not exact):
+        if not self.reveal or (self.storage.keys is None and not exact):
             return Values(stored, None)
         return Values(stored, await self.originals() if masked else {}, exact=exact)
 
@@ -134,11 +127,11 @@ class Task:
 
     async def originals(self) -> Originals:
         """Unseal the originals of every token in the tree last loaded. Without the secret there are none."""
-        tree, secret = self._tree or await self.tree(), self.storage.secret
-        if secret is not None and self._unsealed < len(tree.sealed):
+        tree = self._tree or await self.tree()
+        if self.storage.keys is not None and self._unsealed < len(tree.sealed):
             count, sealed = len(tree.sealed), list(tree.sealed)[self._unsealed :]
             for data in (await self.storage.blobs.get_many(sealed)).values():
-                self._originals.update(unseal(data, secret.sealing_key, self.id))
+                self._originals.update(unseal(data, self.storage.store.sealing_key(self.id)))
             self._unsealed = count
             self.sealed_tokens.update(self._originals)
         return self._originals
@@ -146,17 +139,7 @@ class Task:
     async def prime(self) -> None:
         """Let the first large value after a resume share its bytes with the ones stored before it."""
         self.primed = True
-        log = self.storage.log
-
-        def latest(session: Session) -> list[Digest]:
-            row = log.state.index.task(session, self.id)
-            indexes = log.state.index.last_events_of(session, row.id, _PRIMING_NODES) if row else []
-            roles = ("input", "output", "state", "value")
-            return [
-                event.blobs[role]
-                for _, event in log.events_at(session, indexes)
-                for role in roles
-                if role in event.blobs
-            ]
-
-        await self.storage.blobs.prime(await log.read(latest), self.id)
+        page = await self.storage.query(TaskEvents(self.id, -_PRIMING_EVENTS))
+        latest = [event.blobs for _, event in page.events] if page else []
+        digests = [blobs[role] for blobs in latest for role in ("input", "output", "state", "value") if role in blobs]
+        await self.storage.blobs.prime(digests, self.id)

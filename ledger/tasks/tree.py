@@ -1,22 +1,25 @@
 """A task's tree, as a pure fold over its events. It holds digests, not values."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, assert_never
 from uuid import UUID
 
 from msgspec import Struct
 
 from blobstore import Digest
 from ledger.errors import IntegrityError, NodeNotFoundError
-from ledger.log import Logged
 from ledger.log.events import (
     Attached,
     CallEvent,
     CallStarted,
+    Erased,
     Event,
     HeadMoved,
+    KeyDeclared,
+    Logged,
     NodeAdded,
     NodeUpdated,
+    Noted,
     Status,
     TaskStarted,
 )
@@ -31,6 +34,8 @@ _INHERITED = ("thinking", "state")
 
 
 class Node(Struct, eq=False):
+    """One action in a tree, as every event about it has left it."""
+
     call: CallEvent
     """What was recorded when the node joined. For the root it is made from the task's first event."""
     parent: "Node | None"
@@ -92,6 +97,8 @@ class SnapshotChange(NamedTuple):
 
 
 class TaskTree:
+    """One task as its events so far have left it. Resume, restore and export read this, and never the index."""
+
     def __init__(self, first: Logged) -> None:
         body = first.event.body
         if not isinstance(body, TaskStarted):
@@ -133,8 +140,12 @@ class TaskTree:
                 node.actions.append(value)
             else:
                 node.attachments[body.name] = value
-        else:
+        elif isinstance(body, Noted):
             self.notes.append(logged)
+        elif isinstance(body, TaskStarted | KeyDeclared | Erased):
+            raise IntegrityError(f"event {logged.seq} is of a type that has no place inside a task")
+        else:
+            assert_never(body)
 
     def find(self, reference: NodeRef) -> Node:
         number = number_of(reference) if isinstance(reference, str) else None

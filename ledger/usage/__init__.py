@@ -1,1 +1,1 @@
-"""What model calls used: token counts, read from each source's own fields."""
+"""What tasks used: tokens and time."""

@@ -31,7 +31,13 @@ class StoredObject:
         return hash(self.class_name)  # It may be a key or a set member, and its value may be a dict.
 
 
+STORED_NAMES: dict[type, str] = {}
+"""Names that stored values hold, and that must therefore outlive any move of a class to another file."""
+
+
 def class_name(kind: type) -> str:
+    if kind in STORED_NAMES:
+        return STORED_NAMES[kind]
     # A spawned worker runs the main module under another name.
     return f"{'__main__' if kind.__module__ == '__mp_main__' else kind.__module__}.{kind.__qualname__}"
 

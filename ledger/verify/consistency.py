@@ -4,7 +4,7 @@ from base64 import b64encode
 
 from blobstore.sql import Session
 from ledger.errors import IntegrityError, InvalidInputError
-from ledger.log import Log
+from ledger.log.log import Log
 from ledger.log.signed_notes import Checkpoint, InvalidNoteError, as_signed, open_checkpoint, unchecked_checkpoint
 
 

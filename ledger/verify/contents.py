@@ -8,8 +8,9 @@ from msgspec import DecodeError
 from blobstore import BlobError, BlobStore, Digest
 from ledger.errors import IntegrityError
 from ledger.files.reach import reachable
-from ledger.log import Log, Logged
+from ledger.log.events import Logged
 from ledger.log.ids import TaskId
+from ledger.log.log import Log
 from ledger.values import fingerprint_of_stored
 from ledger.verify.report import MAX_PROBLEMS, ProblemKind, VerifyReport
 from ledger.verify.worker import VerifyWorker

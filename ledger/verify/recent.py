@@ -7,8 +7,8 @@ from blobstore import BlobStore
 from blobstore.progress import Progress
 from blobstore.sql import Session
 from ledger.errors import IntegrityError
-from ledger.log import Logged, segments
-from ledger.log.events import decode_event
+from ledger.log import segments
+from ledger.log.events import Logged, decode_event
 from ledger.log.ids import TaskId, format_id
 from ledger.log.keys import DeclaredKey
 from ledger.log.state import LogState

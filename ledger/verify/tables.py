@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import astuple
 
 from blobstore.sql import Row, Session
-from ledger.log import Logged
+from ledger.log.events import Logged
 from ledger.log.index import NODES, TASK_EVENTS, TASKS, TERMS, LogIndex
 from ledger.log.merkle import Subtree
 from ledger.log.state import HASHES, hash_id

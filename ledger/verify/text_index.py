@@ -6,7 +6,7 @@ from functools import partial
 from blobstore import BlobError
 from blobstore.sql import Session
 from ledger.errors import IntegrityError
-from ledger.log import Log
+from ledger.log.log import Log
 from ledger.search.indexing import UNINDEXED, Postings, postings_between
 from ledger.search.likeness import FILE_MARK
 from ledger.search.text_index import BLOCK, Events, between, look_up, offsets, rows_of, unpack, watermarks

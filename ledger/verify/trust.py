@@ -5,10 +5,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ledger.errors import IntegrityError
-from ledger.log import Logged
-from ledger.log.events import Erased, Event, KeyDeclared, Noted
+from ledger.log.events import Erased, Event, KeyDeclared, Logged
 from ledger.log.ids import ERASURES, KEYS, POLICIES, TaskId, is_stream
 from ledger.log.keys import DeclaredKey, Keyring, first_unendorsed, handed_over
+from ledger.log.notes import CallsLost, SamplingSet, note_in
 from ledger.log.signed_notes import Checkpoint, VerifierKey
 from ledger.times import moment
 from ledger.verify.report import VerifyReport
@@ -36,15 +36,16 @@ def declared_key(logged: Logged, body: KeyDeclared, due: int) -> DeclaredKey:
 
 
 def tells_of_gaps(event: Event) -> bool:
-    return event.task == POLICIES and isinstance(event.body, Noted) and event.body.topic in ("sampling", "calls_lost")
+    return event.task == POLICIES and isinstance(note_in(event.body), SamplingSet | CallsLost)
 
 
 def gap_note(logged: Logged) -> str:
-    facts = getattr(logged.event.body, "facts", {})
-    if "calls" in facts:
-        return f"At event {logged.seq}, a program reported that it could not record {facts['calls']} of its calls."
-    policy = ", ".join(f"{name} {value}" for name, value in facts.items())
-    warning = "" if facts.get("policy") == "all" else " Calls may have gone unrecorded."
+    note = note_in(logged.event.body)
+    if isinstance(note, CallsLost):
+        return f"At event {logged.seq}, a program reported that it could not record {note.calls} of its calls."
+    assert isinstance(note, SamplingSet)
+    policy = f"policy {note.policy}" + f", rate {note.rate}" * (note.rate is not None)
+    warning = "" if note.policy == "all" else " Calls may have gone unrecorded."
     return (
         f"At event {logged.seq}, {moment(logged.event.time):%Y-%m-%d %H:%M} UTC, sampling was set: {policy}.{warning}"
     )

@@ -10,10 +10,11 @@ from blobstore.catalog import BLOB_INDEX, FRAMES
 from blobstore.progress import Progress
 from blobstore.sql import Database, Session, read_settings
 from ledger.errors import FileSystemStateError, FormatVersionError, IntegrityError, InvalidInputError
-from ledger.log import Log, Logged, segments
-from ledger.log.events import Erased, KeyDeclared, Noted, TaskStarted, decode_event
+from ledger.log import segments
+from ledger.log.events import Erased, KeyDeclared, Logged, Noted, TaskStarted, decode_event
 from ledger.log.ids import TaskId, format_id, is_stream
 from ledger.log.keys import DeclaredKey
+from ledger.log.log import Log
 from ledger.log.merkle import Frontier, Subtree
 from ledger.log.seen import SeenCheckpoint
 from ledger.log.segments import Segment
@@ -57,6 +58,7 @@ class _Pass:
         self._comparing = True
         self._ledger = LedgerEvents()
         self._session: Session | None = None
+        self._too_new: tuple[int, FormatVersionError] | None = None
 
     def begin(self, session: Session) -> None:
         self.total = session.execute("SELECT coalesce(max(stop), 0) FROM segments")[0][0]
@@ -111,6 +113,11 @@ class _Pass:
                 report.key, report.checkpoint = str(key), format_note(text, key, self.signature)
             elif not report.found("event"):
                 self._locate_bad_signature(session)
+        if self._too_new:  # Only the signature tells a later release's work from damage.
+            seq, error = self._too_new
+            if report.checkpoint:
+                raise error
+            report.add("event", "it is of no known type, and is not what was signed", seq, self._task_at(seq))
 
     def fault(self, kind: ProblemKind, message: str, logged: Logged) -> None:
         task = logged.event.task
@@ -144,7 +151,9 @@ class _Pass:
                 if type(logged.event.body) in (KeyDeclared, Erased, Noted):
                     self._ledger_event(logged)
                 events.append(logged)
-            except (IntegrityError, FormatVersionError) as error:
+            except FormatVersionError as error:
+                self._too_new, self._comparing = self._too_new or (seq, error), False
+            except IntegrityError as error:
                 report.add("event", str(error), seq, self._task_at(seq))
                 self._comparing = False
         for size in sorted(size for size in self._sizes if start <= size <= stop) if self.whole else ():

@@ -14,8 +14,8 @@ import anyio
 
 from blobstore.sql import Database
 from ledger.errors import LedgerError
-from ledger.log import Log
 from ledger.log.keys import Keyring
+from ledger.log.log import Log
 from ledger.worker import Receive, Send, Worker, WorkerStoppedError, has_spare_core, serve
 
 A = TypeVar("A")

@@ -8,7 +8,8 @@ from rich.console import Console
 import ledger
 from ledger.display import format_node_detail_rich, visualize_rich, visualize_text, visualize_text_async
 from ledger.display.outline import Gap, Outline
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 
 HOSTILE = "[bold]x[/nope] \x1b[2J\x1b]0;title\x07\u202e"
 

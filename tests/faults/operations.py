@@ -63,11 +63,11 @@ class Operation:
                 await trace.blame_all_files("002")
             await doomed.add_node({"type": "dump"}, MARKER + _PACKED)
             await kept.add_node({"type": "dump"}, _PACKED)
-            await led.log.settle()
+            await led._log.settle()
             await doomed.add_node({"type": "late"}, f"late {MARKER}")
             await kept.add_node({"type": "late"}, f"late {_SHARED}")
             self.kept = await contents(led)
-            events = [logged.event async for logged in led.log.events()]
+            events = [logged.event async for logged in led._log.events()]
             (task,) = {event.task for event in events if getattr(event.body, "name", None) == MARKER}
         if self.erases:
             self.doomed = self.kept.pop(MARKER)
@@ -171,7 +171,7 @@ class Append(Operation):
         for outcome in await asyncio.gather(*together, return_exceptions=True):
             if outcome:
                 raise outcome
-        await attempt(led.log.settle)
+        await attempt(led._log.settle)
         await self.add(led, report, "kept", "the last")
 
     async def check_more(self, said, found):
@@ -253,7 +253,7 @@ class HandOver(Operation):
 async def _may_sign(url):
     with suppress(ledger.LedgerError):
         async with ledger.open(url, create=False) as led:
-            await led.log.read(led.log.guard.clear_to_sign)
+            await led._log.read(led._log.guard.clear_to_sign)
             return True
     return False
 

@@ -146,8 +146,8 @@ async def test_the_command_prints_a_node_a_line(trace, cli):
 async def test_an_export_cannot_replace_the_ledger(sqlite_url, tmp_path):
     async with ledger.open(sqlite_url) as led:
         await led.trace("task")
-        (tmp_path / "link").symlink_to(led.log.database.location)
-        for path in (led.log.database.location, tmp_path / "link"):
+        (tmp_path / "link").symlink_to(led._log.database.location)
+        for path in (led._log.database.location, tmp_path / "link"):
             with pytest.raises(ledger.InvalidInputError, match="is not replaced"):
                 await led.export_to("task", "jsonl", path)
         assert (await led.verify()).ok

@@ -40,7 +40,7 @@ async def bundles(folder):
         await trace.mark_node_failed("002", "wrong")
         await trace.switch_node("001")
         await led.bundle("task", file := io.BytesIO())
-        signer = led.log.guard.signer()
+        signer = led._log.guard.signer()
     with zipfile.ZipFile(file) as archive:
         sound = {name: archive.read(name) for name in archive.namelist()}
     statement = sound[format.STATEMENT].splitlines()[1]

@@ -30,7 +30,7 @@ async def values(folder):
 async def events(folder):
     await make_specimen(folder)
     async with ledger.open(folder) as led:
-        seeds = [encode_event(logged.event) async for logged in led.log.events()]
+        seeds = [encode_event(logged.event) async for logged in led._log.events()]
 
     async def case(generator):
         if generator.random() < 0.8:
@@ -82,7 +82,7 @@ async def notes(folder):
     receipt = await make_specimen(folder)
     async with ledger.open(folder) as led:
         checkpoint, proof, secret = await led.checkpoint(), await led.prove("task:002"), await led.export_key()
-        keys = [declared.key for declared in led.log.state.keys]
+        keys = [declared.key for declared in led._log.state.keys]
     signed = [
         (checkpoint, lambda text: open_checkpoint(text, keys)),
         (proof, lambda text: open_proof(text, keys)),

@@ -57,7 +57,7 @@ async def make_specimen(url):
         await trace.save_code_file("002", "src/a.py", "a = 1\n")
         await trace.save_thinking("002", "hm")
         await led.hold("task")
-        await led.log.settle()
+        await led._log.settle()
         await trace.add_node({"type": "chat"}, text + "more")
         await trace.add_node({"type": "chat"}, text + "more and more")
         await trace.mark_node_failed("004", "wrong")

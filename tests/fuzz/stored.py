@@ -13,7 +13,8 @@ from blobstore import Blob
 from blobstore.catalog import FRAMES
 from blobstore.compression import DENSE, FAST
 from blobstore.frames import Copy, Frame, Recipe, Record, build_frame, recipe_record
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from tests.faults.disk import read_files, write_files
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_packed
 from tests.fuzz.parsers import mutate_compressed, mutate_frame

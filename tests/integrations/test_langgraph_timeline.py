@@ -14,9 +14,8 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 
 import ledger
 from ledger.errors import FileSystemStateError
-from ledger.integrations.langgraph import LedgerSaver, packing, records, timeline
-from ledger.integrations.langgraph import thread as threads
-from ledger.log import Log
+from ledger.integrations.langgraph import LedgerSaver, packing, records, thread as threads, timeline
+from ledger.log.log import Log
 from tests.integrations.graphs import chat, holder, reducers, thread
 from tests.support import everything_stored
 

@@ -8,7 +8,8 @@ from msgspec import json
 
 from ledger.lineage.inputs import Inputs
 from ledger.lineage.parts import Parts
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from ledger.values import fingerprint_of_stored
 
 TURNS = 150

@@ -4,8 +4,11 @@ from contextlib import suppress
 import pytest
 
 import ledger
-from ledger.search.nodes import Condition
-from ledger.tasks.change import Change, NodeSpec
+from ledger.server.access.lookup import Handles
+from ledger.server.access.scoped import _ScopedLedger
+from ledger.store.queries import TaskScope
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 
 GOOD, BAD = "Answer in metres.\nBe brief.", "Answer in feet.\nBe brief."
 
@@ -175,7 +178,7 @@ def test_a_swallowed_failure_is_found_through_the_data_that_it_spoiled(configure
 async def test_a_call_that_never_finished_is_an_origin(led, trace):
     change = Change(trace.task)
     outer = change.start_call(NodeSpec(name="agent"))
-    change.start_call(NodeSpec(name="deploy", caller=outer.id))
+    change.start_call(NodeSpec(name="deploy", caller=outer))
     await change.commit()
     found = await led.why((await led.search(name="agent"))[0].id)
     assert (found.origin.name, found.origin.node_id) == ("deploy", None) and "never finished" in found.summary
@@ -222,14 +225,16 @@ async def test_lineage_crosses_tasks_without_linking_common_values(led, across):
 
 
 async def test_a_scope_hides_other_tasks_entirely(led, across):
-    only_writer, only_source = ([Condition("t.name = ?", [name])] for name in ("writer", "source"))
-    assert names((await led.lineage("writer:001", scope=only_writer)).nodes) == ["root"]
-    assert (await led.lineage("source:001", down=True, scope=only_source)).nodes == []
-    assert (await led.why("writer", scope=only_writer)).origin is None
-    assert [hit.task_id for hit in await led.search("accident", scope=only_writer)] == ["writer"]
+    only_writer, only_source = (
+        _ScopedLedger(led, TaskScope(tasks=(name,)), Handles(led.storage)) for name in ("writer", "source")
+    )
+    assert names((await only_writer.lineage("writer:001")).nodes) == ["root"]
+    assert (await only_source.lineage("source:001", down=True)).nodes == []
+    assert (await only_writer.why("writer")).origin is None
+    assert [hit.task_id for hit in await only_writer.search("accident")] == ["writer"]
     for reference in ("source:001", "source:999", (await led.get_node("source:001")).id):
         with pytest.raises(ledger.TraceSystemError, match="there is no"):
-            await led.compare("writer", reference, scope=only_writer)
+            await only_writer.compare("writer", reference)
 
 
 async def test_compare_goes_down_to_what_differs(led, trace, cli):

@@ -58,7 +58,7 @@ async def test_rebuilding_does_not_disturb_a_verification(reopen):
     async with reopen() as led, reopen() as other:
         trace = await led.trace("task")
         await asyncio.gather(*(trace.add_node({"type": "step"}, {"n": n}) for n in range(2500)))
-        await led.log.settle()
+        await led._log.settle()
         report, *_ = await asyncio.gather(led.verify(), other.rebuild(), other.rebuild())
         assert report.problems == []
         assert len(await led.search(name="step", limit=0)) == 2500

@@ -115,7 +115,7 @@ def test_the_last_commit_of_an_idle_writer_is_remembered_without_a_close(sqlite_
         trace = led.trace("task")
         for _ in range(3):
             trace.add_node({"type": "step"})
-        witness, deadline = led.asynchronous.log.guard.seen, time.monotonic() + 20
+        witness, deadline = led.asynchronous._log.guard.seen, time.monotonic() + 20
         while witness.last_here().note != led.checkpoint():
             assert time.monotonic() < deadline
             time.sleep(0.05)

@@ -55,7 +55,7 @@ async def test_creating_needs_a_key_and_leaves_nothing_without_one(postgres, pos
 async def test_ledgers_in_one_database_neither_see_nor_wait_for_each_other(postgres, postgres_url):
     async with ledger.open(postgres_url) as first, ledger.open(postgres.new_url()) as second:
         await first.trace("one")
-        with first.log.database.transaction(write=True):
+        with first._log.database.transaction(write=True):
             await second.trace("two")
         assert [[task.task_id for task in await led.tasks()] for led in (first, second)] == [["one"], ["two"]]
         assert await first.verifier_key() != await second.verifier_key()
@@ -73,8 +73,8 @@ async def test_another_address_is_the_same_ledger(postgres, postgres_url, relaye
     async with ledger.open(postgres_url) as direct, ledger.open(relayed[1]) as other:
         await direct.trace("one")
         await other.trace("two")
-        assert direct.log.database.location == other.log.database.location
-        assert postgres.password not in f"{direct!r} {direct.log.database!r} {direct.log.database.location}"
+        assert direct._log.database.location == other._log.database.location
+        assert postgres.password not in f"{direct!r} {direct._log.database!r} {direct._log.database.location}"
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ async def test_a_role_that_may_only_read_sees_every_write(postgres, postgres_url
     async with ledger.open(postgres_url) as led:
         trace = await led.trace("task")
         await trace.add_node({"type": "early"}, {})
-        await led.log.settle()
+        await led._log.settle()
         await trace.add_node({"type": "late"}, {})
         postgres.sql(
             f"CREATE ROLE {schema} LOGIN PASSWORD '{postgres.password}'; GRANT USAGE ON SCHEMA {schema} TO {schema};"
@@ -190,7 +190,7 @@ async def test_a_standby_is_the_same_ledger_and_can_be_searched(postgres, postgr
             async with ledger.open(url) as reader:
                 assert [node.name for node in await reader.search()] == ["step"]
                 assert (await reader.verify()).problems == []
-                assert reader.log.database.location == led.log.database.location
+                assert reader._log.database.location == led._log.database.location
             standby.sql("SELECT pg_promote()")
             async with ledger.open(url) as promoted:
                 assert await (await promoted.trace("task")).add_node({"type": "step"}, {}) == "node_002"

@@ -18,8 +18,8 @@ async def stored_bytes(led):
         entries = [entry for _, found in segments.scan(session, 0) for entry in found]
         return entries, session.execute("SELECT header, body FROM frames WHERE pack IS NULL")
 
-    found, frames = await led.log.database.read(rows)
-    packs = led.log.blobs.packs
+    found, frames = await led._log.database.read(rows)
+    packs = led._log.blobs.packs
     async for name in packs.names():
         pack = await packs.read(name)
         at = pack.index(b"\n") + 1
@@ -31,7 +31,7 @@ async def stored_bytes(led):
 
 
 async def pack_names(led):
-    return {name async for name in led.log.blobs.packs.names()}
+    return {name async for name in led._log.blobs.packs.names()}
 
 
 async def names(led):
@@ -41,5 +41,5 @@ async def names(led):
 async def assert_verifies(led):
     report = await led.verify()
     assert report.problems == []
-    assert await led.log.blobs.verify() == []
+    assert await led._log.blobs.verify() == []
     return report

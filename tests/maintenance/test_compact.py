@@ -15,7 +15,7 @@ LARGE = prose("large", 1_200_000)
 
 
 async def inline_frames(led):
-    return await led.log.database.read(lambda session: session.execute("SELECT id FROM frames WHERE pack IS NULL"))
+    return await led._log.database.read(lambda session: session.execute("SELECT id FROM frames WHERE pack IS NULL"))
 
 
 async def test_a_conversation_shrinks_and_reads_the_same(led, trace):
@@ -39,7 +39,7 @@ async def test_large_and_then_old_blobs_move_to_packs(led, trace):
     assert (await led.compact(move_over=None)).frames_moved == 0 and not await pack_names(led)
     await led.compact()
     (pack,) = await pack_names(led)
-    assert len(await led.log.blobs.packs.read(pack)) > 50_000 and await inline_frames(led)
+    assert len(await led._log.blobs.packs.read(pack)) > 50_000 and await inline_frames(led)
     await led.compact(move_after="0s")
     assert await inline_frames(led) == [] and len(await pack_names(led)) == 1
     assert [(await trace.get_node(label)).result for label in ("1", "2")] == ["small value", LARGE[:300_000]]
@@ -50,7 +50,7 @@ async def test_files_that_a_new_snapshot_takes_up_during_the_swap_survive(led, m
     files = {"deep/down/file.txt": MARKER}
     await (await led.trace("first")).add_node({"type": "write"}, None, files=files)
     await led.erase("first", defer=True)
-    second, write = await led.trace("second"), led.log.database.write
+    second, write = await led.trace("second"), led._log.database.write
 
     async def racing(work):
         if "_commit" in getattr(work, "__qualname__", "") and not raced:
@@ -58,7 +58,7 @@ async def test_files_that_a_new_snapshot_takes_up_during_the_swap_survive(led, m
         return await write(work)
 
     raced = []
-    monkeypatch.setattr(led.log.database, "write", racing)
+    monkeypatch.setattr(led._log.database, "write", racing)
     await led.compact()
     assert await second.load_code_file(raced[0], "deep/down/file.txt") == MARKER
     await assert_verifies(led)
@@ -89,7 +89,7 @@ async def test_a_copy_that_shares_packs_deletes_none_until_told(tmp_path, monkey
         result = await copy.erase("task")
         assert not result.purged and "--own-packs" in result.out_of_reach[0]
         async with ledger.open(tmp_path / "a") as original:
-            assert await original.log.blobs.verify() == []
+            assert await original._log.blobs.verify() == []
         await copy.compact(own_packs=True)
         assert MARKER.encode() not in await stored_bytes(copy)
 
@@ -188,7 +188,7 @@ async def test_a_kill_after_any_durable_step_loses_nothing_and_the_job_can_be_fi
     for folder in runs:
         monkeypatch.setenv("NODELEDGER_HOME", str(folder / "home"))
         async with ledger.open(folder) as led:
-            assert await led.log.blobs.verify() == []
+            assert await led._log.blobs.verify() == []
             assert await (await led.trace("kept")).load_code_file("2", "file") == f"public {text} more"
             if await names(led) != ["kept"]:
                 await led.erase("doomed")

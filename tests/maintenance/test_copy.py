@@ -78,7 +78,7 @@ async def test_an_interrupted_copy_is_resumed(filled, destination, open_copy):
             with pytest.raises(FileSystemStateError, match="unfinished copy"):
                 await read()
     await step(filled)
-    await filled.log.settle()
+    await filled._log.settle()
     report = await filled.copy_to(destination[0])
     assert (report.checkpoint, report.packs, report.packs_copied) == (await filled.checkpoint(), 1, 0)
     async with open_copy() as copy:
@@ -167,7 +167,7 @@ async def test_a_ledger_that_was_handed_over_erases_from_its_own_packs(filled, t
 async def test_a_pack_that_is_collected_under_a_copy_makes_it_look_again(url, filled, tmp_path, monkeypatch):
     doomed = await filled.trace("doomed")
     await doomed.add_node({"type": "build"}, {}, files={"other": LARGE[::-1]})
-    packs = filled.log.blobs.packs
+    packs = filled._log.blobs.packs
     read, before = packs.read, {name async for name in packs.names()}
 
     async def erase_then_read(*arguments):

@@ -131,7 +131,7 @@ async def test_a_changed_event_of_another_task_costs_it_no_blob_and_gets_no_rece
         kept = await led.trace("kept")
         await asyncio.gather(*(kept.add_node({"type": "step"}, number) for number in range(600)))
         await led.trace("doomed", MARKER)
-        await led.log.settle()
+        await led._log.settle()
 
         def tamper(session):
             (row,) = segments.after(session, 300, 1)
@@ -142,10 +142,10 @@ async def test_a_changed_event_of_another_task_costs_it_no_blob_and_gets_no_rece
             segments.write(session, row.start, entries, row.checks, row.signature)
             return digest
 
-        digest = await led.log.database.write(tamper)
+        digest = await led._log.database.write(tamper)
         with pytest.raises(ledger.IntegrityError):
             await led.erase("doomed")
-        assert not await led.log.blobs.missing([digest])
+        assert not await led._log.blobs.missing([digest])
 
 
 async def test_a_prefix_never_erases(led):

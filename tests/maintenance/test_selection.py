@@ -60,7 +60,7 @@ async def test_a_task_named_after_another_takes_neither_its_hold_nor_its_erasure
 async def test_a_hold_on_several_values_needs_each_on_some_node(led):
     for name, region in (("both", "eu"), ("one", "us")):
         trace = await led.trace(name, baggage={"user": "u1"})
-        await led.log.settle()
+        await led._log.settle()
         await trace.add_node({"type": "step"}, baggage={"region": region})
     await led.hold(baggage={"user": "u1", "region": "eu"})
     result = await led.erase(baggage={"user": "u1"})

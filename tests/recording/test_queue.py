@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import pytest
 
 import ledger
-from ledger.recording import configured_ledger, queue
+from ledger.recording import background, configured_ledger, queue
 from tests.support import everything_stored, python, run_python
 
 KEY = "sk-ant-api03-Zq8xW2mN5vB7kL9pR4tY6uH3"
@@ -37,7 +37,7 @@ def until(condition):
 
 
 def test_calls_are_written_without_a_flush_and_never_wait_for_the_disk(book):
-    with configured_ledger().log.database.transaction(write=True):
+    with configured_ledger()._log.database.transaction(write=True):
         caller = threading.Thread(target=echo, args=[1])
         caller.start()
         caller.join(10)
@@ -105,7 +105,7 @@ def test_a_full_queue_holds_callers_back(book, monkeypatch):
     monkeypatch.setattr(queue, "MAX_QUEUED", 50_000)
     done = []
     caller = threading.Thread(target=lambda: [done.append(echo(f"{n:03} " * 2000)) for n in range(30)])
-    with configured_ledger().log.database.transaction(write=True):
+    with configured_ledger()._log.database.transaction(write=True):
         caller.start()
         caller.join(0.3)
         assert len(done) < 5
@@ -114,7 +114,7 @@ def test_a_full_queue_holds_callers_back(book, monkeypatch):
 
 
 def limit(pages):
-    with configured_ledger().log.database.transaction(write=False) as session:
+    with configured_ledger()._log.database.transaction(write=False) as session:
         session.execute(f"PRAGMA max_page_count = {pages}")
 
 
@@ -131,14 +131,14 @@ def full_disk():
 
 
 def locked():
-    return configured_ledger().log.database.transaction(write=True)
+    return configured_ledger()._log.database.transaction(write=True)
 
 
 @pytest.fixture
 def small_queue(monkeypatch):
     monkeypatch.setattr(queue, "MAX_QUEUED", 100_000)
-    monkeypatch.setattr(queue, "_RETRY_PAUSES", (0.01,))
-    monkeypatch.setattr(queue, "_PAUSE_WHILE_FAILING", 0.01)
+    monkeypatch.setattr(background, "_RETRY_PAUSES", (0.01,))
+    monkeypatch.setattr(background, "_PAUSE_WHILE_FAILING", 0.01)
 
 
 def test_a_short_outage_with_a_full_queue_loses_nothing(book, errors, small_queue):
@@ -158,8 +158,8 @@ def test_a_short_outage_with_a_full_queue_loses_nothing(book, errors, small_queu
 def test_a_long_outage_frees_the_callers_and_the_log_counts_what_was_lost(
     book, small_queue, monkeypatch, outage, is_async
 ):
-    monkeypatch.setattr(queue, "_PATIENCE", 0.2)
-    monkeypatch.setattr(queue, "_PATIENCE_WHILE_FAILING", 0.1)
+    monkeypatch.setattr(background, "_TIMEOUT", 0.2)
+    monkeypatch.setattr(background, "_TIMEOUT_WHILE_FAILING", 0.1)
 
     @ledger.skill("echo")
     async def aecho(value):
@@ -179,7 +179,7 @@ def test_a_long_outage_frees_the_callers_and_the_log_counts_what_was_lost(
 
 def test_the_next_program_tells_the_log_what_one_could_not_write_before_it_ended(book):
     code = """
-with ledger.recording.configured_ledger().log.database.transaction(write=False) as session:
+with ledger.recording.configured_ledger()._log.database.transaction(write=False) as session:
     session.execute("PRAGMA max_page_count = 1")
 for _ in range(3):
     echo(os.urandom(50_000))
@@ -192,8 +192,8 @@ for _ in range(3):
 
 
 def test_a_full_disk_is_reported_and_nothing_is_lost(book, errors, monkeypatch):
-    monkeypatch.setattr(queue, "_RETRY_PAUSES", (0.01,))
-    monkeypatch.setattr(queue, "_PAUSE_WHILE_FAILING", 0.01)
+    monkeypatch.setattr(background, "_RETRY_PAUSES", (0.01,))
+    monkeypatch.setattr(background, "_PAUSE_WHILE_FAILING", 0.01)
 
     limit(1)
     values = sorted(os.urandom(20_000).hex() for _ in range(5))

@@ -60,7 +60,7 @@ def write(folder):
         double(21)
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch), ledger.run("files", workspace="work"):
         jot()
-    configured_ledger().log.close()
+    configured_ledger().storage.committer.close()
     with ledger.open(folder / "ledger") as led:
         led.search("reply")  # This makes the index of text.
         led.bundle("for bob@example.com", folder / "task.bundle")

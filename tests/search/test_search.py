@@ -7,7 +7,8 @@ import pytest
 import ledger
 from ledger.search import candidates, indexing, words
 from ledger.search.text_index import BLOCK
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from tests.support import everything_stored, sql
 
 TEXTS = {
@@ -82,7 +83,7 @@ async def test_a_node_is_found_once_by_what_it_holds_now(led, trace):
     await pad(trace)
     assert [hit.node_id for hit in await led.search("question")] == [None]
     change = Change(trace.task)
-    change.add_node(NodeSpec(name="call", action="question", result="early", id=call.id, announced=True))
+    change.add_node(NodeSpec(name="call", action="question", result="early", id=call, announced=True))
     await change.commit()
     await trace.update_node_result("041", "late")
     await pad(trace)

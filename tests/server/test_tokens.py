@@ -3,15 +3,13 @@ import shutil
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import ledger
 from ledger.api import tokens
 from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError
-from ledger.search.nodes import find_tasks
-from ledger.server.access.scope import TaskScope
+from ledger.store.queries import ListTasks, TaskScope
 from tests.support import everything_stored
 
 
@@ -111,7 +109,7 @@ def test_a_scope_means_the_same_in_python_and_in_sql(url):
         @given(st.lists(st.sampled_from("xyz"), max_size=2), st.lists(patterns, max_size=3))
         def check(agents, tasks):
             scope = TaskScope(tuple(agents), tuple(tasks))
-            rows = run_blocking(led.asynchronous.log.query(lambda session: find_tasks(session, scope.conditions())))
+            rows = run_blocking(led.asynchronous.storage.query(ListTasks(scope=scope)))
             assert [row.name for row in rows] == [name for name in names if scope.covers(name, owners[name])]
 
         check()

@@ -368,7 +368,7 @@ def test_every_async_method_has_a_blocking_twin(asynchronous, twin):
         return inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
 
     names = {name for name, _ in inspect.getmembers(asynchronous, waits) if not name.startswith("_")}
-    assert {name for name in names if not hasattr(twin, name)} <= {"open", "aclose", "node_query"}
+    assert {name for name in names if not hasattr(twin, name)} <= {"open", "aclose"}
 
 
 def test_every_export_resolves():

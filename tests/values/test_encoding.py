@@ -16,8 +16,7 @@ import numpy
 import pydantic
 import pytest
 from blake3 import blake3
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from ledger import LimitError, ReplayError, StoredObject
 from ledger.values import ClassRegistry, Masker, decode, encode, fingerprint_of_stored

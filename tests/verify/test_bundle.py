@@ -9,12 +9,13 @@ import zstandard
 
 import ledger
 from blobstore import digest_of
-from ledger.log import Draft
-from ledger.log.events import Noted, decode_event, new_event
+from ledger.log.events import decode_event
 from ledger.log.ids import POLICIES
 from ledger.log.merkle import leaf_hash
+from ledger.log.notes import SamplingSet
 from ledger.log.signed_notes import Signer
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from ledger.verify.bundle import format, writing
 from ledger.verify.bundle.checking import verify_bundle
 from tests.support import run_command, sql
@@ -33,7 +34,7 @@ async def fill(led):
     for number in range(20):
         await stranger.add_node({"type": "other"}, f"stranger private {number}")
     await trace.add_node({"type": "answer"}, "the answer", uses=used)
-    await led.log.writer.append(Draft([new_event(POLICIES, Noted("sampling", {"policy": "errors"}))]))
+    await led.storage.note(POLICIES, SamplingSet("errors"))
     change = Change(trace.task)
     change.start_call(NodeSpec(name="deploy"))
     await change.commit()
@@ -219,7 +220,7 @@ async def test_repetitive_values_are_padded_to_the_limit_that_a_bomb_breaks(loca
 
 
 async def test_a_changed_index_is_not_signed_as_the_end_of_a_task(local, sqlite_url, tmp_path):
-    await local.log.settle()
+    await local._log.settle()
     sql(sqlite_url, "UPDATE tasks SET events = events - 1 WHERE name = 'case'")
     sql(sqlite_url, "DELETE FROM task_events WHERE seq = (SELECT seq FROM nodes WHERE name = 'deploy')")
     with pytest.raises(ledger.IntegrityError, match="leaves out"):
@@ -248,5 +249,5 @@ async def test_a_bundle_cannot_replace_the_ledger(sqlite_url):
     async with ledger.open(sqlite_url) as led:
         await led.trace("task")
         with pytest.raises(ledger.LedgerError, match="is not replaced"):
-            await led.bundle("task", led.log.database.location)
+            await led.bundle("task", led._log.database.location)
         assert (await led.verify()).ok

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 import ledger
-from ledger.log import Draft
-from ledger.log.events import Noted, new_event
 from ledger.log.ids import POLICIES
+from ledger.log.notes import SamplingSet
 from tests.conftest import unavailable
 from tests.support import run_command
 from tests.verify.test_verify import edit_blob, edit_entries, fill
@@ -122,7 +121,7 @@ def test_only_new_still_fails(sqlite_url, tmp_path, monkeypatch, damage):
 async def test_sampling_and_erasures_are_noted(led, trace):
     kept = await led.checkpoint()
     await led.trace("newer")
-    await led.log.writer.append(Draft([new_event(POLICIES, Noted("sampling", {"policy": "probability", "rate": 0.1}))]))
+    await led.storage.note(POLICIES, SamplingSet("probability", 0.1))
     await led.erase("task")
     await led.erase("newer")
     for only_new in (False, True):

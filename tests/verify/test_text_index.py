@@ -14,10 +14,10 @@ from tests.search.test_search import TEXTS, found, pad
 
 
 async def problems(led):
-    report = VerifyReport(events=await led.log.read(lambda _: led.log.state.size))
-    view = led.log.frozen()
+    report = VerifyReport(events=await led._log.read(lambda _: led._log.state.size))
+    view = led._log.frozen()
     try:
-        await check_text_index(view, report, SharedWork(led.log, 0))
+        await check_text_index(view, report, SharedWork(led._log, 0))
     finally:
         await view.blobs.packs.aclose()
         await view.database.aclose()
@@ -25,7 +25,7 @@ async def problems(led):
 
 
 async def change(led, statement, *parameters):
-    await led.log.database.write(lambda session: session.execute(statement, parameters))
+    await led._log.database.write(lambda session: session.execute(statement, parameters))
 
 
 @pytest.fixture

@@ -295,7 +295,9 @@ async def test_an_index_that_hides_a_match_is_a_problem(led, trace):
     for number in range(40):
         await trace.add_node({"type": "step"}, f"needle{number}")
     assert await led.search("needle7") and "hides no match" in (await led.verify()).proved[-1]
-    await led.log.database.write(lambda session: session.execute("DELETE FROM text_terms WHERE term = ?", [b"needle7"]))
+    await led._log.database.write(
+        lambda session: session.execute("DELETE FROM text_terms WHERE term = ?", [b"needle7"])
+    )
     report = await led.verify()
     assert [problem.kind for problem in report.problems] == ["projection"]
     assert "hides no match" not in " ".join(report.proved)

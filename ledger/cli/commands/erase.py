@@ -6,10 +6,10 @@ from typing import Any, TextIO
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.api.tasks import parse_pairs
 from ledger.cli.output import local_time, say, say_json, say_table, warn
 from ledger.cli.support import json_option, note_file, with_ledger
 from ledger.errors import InvalidInputError
+from ledger.inputs import parse_pairs
 from ledger.maintenance import Erasure, LegalHoldError, open_receipt
 from ledger.maintenance.erasure import OUT_OF_REACH
 from ledger.maintenance.selection import SelectedTask

@@ -1,9 +1,9 @@
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.api.tasks import parse_pairs
 from ledger.cli.output import local_time, say, say_json, say_table
 from ledger.cli.support import json_option, with_ledger
+from ledger.inputs import parse_pairs
 from ledger.maintenance import Hold
 
 

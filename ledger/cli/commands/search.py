@@ -3,9 +3,9 @@ from typing import Any
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.api.tasks import parse_pairs
 from ledger.cli.output import local_time, say, say_json, say_table, warn
 from ledger.cli.support import json_option, with_ledger
+from ledger.inputs import parse_pairs
 from ledger.log.events import KINDS, STATUSES
 
 

@@ -31,7 +31,7 @@ async def _serve(led: Ledger, **options: object) -> None:
     from ledger.server import Server
 
     async with Server(led, **options) as server:  # type: ignore[arg-type]
-        say(f"Serving {led.log.database.location} at {server.url}")
+        say(f"Serving {led.storage.store.location} at {server.url}")
         say(f"  Site       {server.url}/")
         say(f"  OTLP/HTTP  {server.url}/v1/traces\n  OpenAPI    {server.url}/openapi.json")
         if first := server.first_token:

@@ -4,9 +4,10 @@ from typing import Any
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.api.tokens import ROLES, Role, Token
+from ledger.api.tokens import ROLES, Token
 from ledger.cli.output import local_time, say, say_json, say_table, warn
 from ledger.cli.support import json_option, with_ledger
+from ledger.log.notes import Role
 
 
 def _described(token: Token) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ledger.errors import LedgerError
 from ledger.lineage.wording import explanation_lines
 from ledger.log import segments
 from ledger.recording.settings import settings
+from ledger.store.local import log_of
 
 _MOST_EVENTS_TO_COPY = 50_000
 
@@ -94,7 +95,7 @@ def _carry_on(led: ledger.BlockingLedger, task: str, first: Path, second: Path) 
 
 def _tamper(copy: Path) -> Scene:
     """Change one event, and store it as neatly as the ledger itself would."""
-    with ledger.open(copy) as led, led.asynchronous.log.database.transaction(write=True) as session:
+    with ledger.open(copy) as led, log_of(led.asynchronous.storage).database.transaction(write=True) as session:
         rows = list(segments.scan(session, 0))
         row, entries = next((row, found) for row, found in reversed(rows) if any(b"writer" in each for each in found))
         place = max(number for number, entry in enumerate(entries) if b"writer" in entry)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ledger.api.trace import Trace
 from ledger.files.paths import parse_path
 from ledger.files.tree import Trees
 from ledger.formats import akg
@@ -15,6 +14,7 @@ from ledger.formats.fields import as_text, present
 from ledger.tasks.models import ActionHistoryFact, NodeState, ThinkingState
 from ledger.tasks.state import LOG, PENDING_TOOLS, PROMPT
 from ledger.tasks.task import Task
+from ledger.tasks.trace import TreeTrace
 from ledger.tasks.tree import Node, TaskTree
 from ledger.tasks.views import action_history, trace_nodes
 from ledger.values import unmask_bytes
@@ -36,7 +36,7 @@ async def write_folder(task: Task, current: Node, folder: Path) -> None:
 
 async def _write_node(task: Task, tree: TaskTree, trees: Trees, node: Node, folder: Path) -> Json:
     """Return the node's entry in `trace.json`."""
-    trace, own = Trace(task), folder / "nodes" / node.label
+    trace, own = TreeTrace(task), folder / "nodes" / node.label
     view = jsonable((await trace_nodes(task, tree, [node]))[0])
     entry = {name: view[name] for name in _AKG_FIELDS} | {"checkpointer_thread": None}
     if node.parent is None:

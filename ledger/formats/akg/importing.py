@@ -7,7 +7,7 @@ import anyio.to_thread
 from msgspec import UNSET
 
 from blobstore import Digest
-from blobstore.sql import Session
+from blobstore.outdated import retry_if_outdated
 from ledger.files.secrets import FileMasker
 from ledger.files.tree import Trees
 from ledger.formats.akg import EXTRA_FIELDS
@@ -15,11 +15,12 @@ from ledger.formats.akg.folder import FolderNode, TaskFolder, code_files, read_f
 from ledger.formats.drafts import KEY_BITS, Json, Key, TaskDraft
 from ledger.formats.fields import key_of, mapping, microseconds, present, text
 from ledger.formats.storing import Stored
-from ledger.formats.targets import Target, short, still_absent
+from ledger.formats.targets import Target, choose_names, find_targets, short
 from ledger.log.events import KINDS, STATUSES, Status
 from ledger.log.ids import NodeId, label_of
 from ledger.store.storage import Storage
-from ledger.tasks.change import Change, NodeSpec, commit
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.state import LOG, STATE
 from ledger.tasks.tree import APPENDED_ACTION, Node
 from ledger.tasks.views import name_of
@@ -36,26 +37,22 @@ async def import_folder(storage: Storage, path: Path, stored: Stored) -> list[st
         agent=text(mapping(root_state and root_state.agent_info).get("agent_name")),
         metadata=mapping(task_info.get("metadata")),
     )
-
-    def locate(session: Session) -> Target:
-        target = Target(storage, session, draft, draft.identity)
-        target.choose_name(session, set())
-        return target
-
-    while True:
-        target = await storage.log.read(locate)
-        change = target.begin({"format": "akg", "source": str(path)}, microseconds(folder.created), _task_input(folder))
-        writer = _Writer(target, change, (await target.task.tree()).by_id if target.row else {})
-        await writer.write(folder)
-
-        def decide(session: Session, target: Target = target) -> bool:
-            return still_absent(session, [target])
-
-        if not change.events or (await commit(change, once=True, decide=decide)).added or target.row:
-            break
+    target, writer = await _store(storage, draft, folder, path)
     stored.tasks, stored.new_tasks = [target.task.name], int(target.row is None)
     stored.added, stored.updated, stored.tool_calls = writer.added, writer.updated, writer.tool_calls
     return _warnings(path, folder)
+
+
+@retry_if_outdated
+async def _store(storage: Storage, draft: TaskDraft, folder: TaskFolder, path: Path) -> "tuple[Target, _Writer]":
+    (target,) = await find_targets(storage, {draft: draft.identity})
+    await choose_names(storage, [target])
+    change = target.begin({"format": "akg", "source": str(path)}, microseconds(folder.created), _task_input(folder))
+    writer = _Writer(target, change, (await target.task.tree()).by_id if target.row else {})
+    await writer.write(folder)
+    if change.events:
+        await change.commit(*target.preconditions(unchanged=False), once=True)
+    return target, writer
 
 
 def _task_input(folder: TaskFolder) -> Any:
@@ -149,7 +146,7 @@ class _Writer:
             if (value := node.fields.get(name)) and self._is_new(value, known)
         }
         if snapshot and snapshot not in _ever_held(known):
-            parts["snapshot"] = snapshot
+            parts["blobs"] = {"snapshot": snapshot}
         if known and known.parent and all(getattr(e.body, "status", None) != _status(node) for _, e in known.changes):
             parts["status"] = _status(node)
         if parts:

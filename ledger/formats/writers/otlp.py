@@ -10,7 +10,7 @@ from ledger.formats.fields import as_text, mapping, present, text
 from ledger.formats.readers.otlp import SPAN_KINDS
 from ledger.formats.spans import KIND_ATTRIBUTE
 from ledger.formats.writers.rows import ExportRow, count, to_json
-from ledger.log.index import FAULTY
+from ledger.log.events import FAULTY
 
 _OPERATIONS = {"model": "chat", "tool": "execute_tool", "agent": "invoke_agent"}
 _OPENINFERENCE_KINDS = {"model": "LLM", "tool": "TOOL", "agent": "AGENT"}

@@ -17,7 +17,7 @@ from ledger.errors import InvalidInputError
 from ledger.integrations.clients.responses import Tap, event_stream, note_usage, parse_body
 from ledger.recording.call import Call, Replayed, active
 from ledger.recording.definition import Definition
-from ledger.recording.generators import deliver, end_of_record
+from ledger.recording.generators import end_of_record
 from ledger.recording.lifecycle import Inside, afinish_call, astart, finish_call, new_call, start_now
 from ledger.recording.pools import carry_context
 from ledger.recording.steps import adrive, drive
@@ -74,7 +74,7 @@ class _Recorder:
         start_now(call)
         if replayed := call.replayed:
             if call.chunks is not None:
-                drive(deliver(call, replayed))
+                drive(replayed.deliver())
             return self._parse_again(call, replayed, cast_to, options, how)
         responses: list[Any] = []
         token = _responses.set(responses)
@@ -96,7 +96,7 @@ class _Recorder:
         await astart(call)
         if replayed := call.replayed:
             if call.chunks is not None:
-                await adrive(deliver(call, replayed))
+                await adrive(replayed.deliver())
             return await self._parse_again(call, replayed, cast_to, options, how)
         responses: list[Any] = []
         token = _responses.set(responses)
@@ -171,7 +171,7 @@ class _Recorder:
         elif call.chunks is None or not isinstance(output, list) or (replayed.error and not output):
             response = self._response(200, headers, json=replayed.result())
         else:
-            content = event_stream(output, ended=replayed.record.status == "completed")
+            content = event_stream(output, ended=replayed.status == "completed")
             response = self._response(200, headers, stream=self._body(content, lambda: end_of_record(call, replayed)))
             response.headers["content-type"] = "text/event-stream"
         if request_id := replayed.context.get("request_id"):

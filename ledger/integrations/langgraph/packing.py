@@ -90,14 +90,17 @@ class Packing:
         self._blob = Blob.of(_join(stored), self._records.task.id)
         return self._blob
 
-    def attach(self, change: Change, role: str) -> None:
-        """Give the record to the change's first event. If the commit then fails, `PackedRecords.forget` it."""
-        records, blobs = self._records, change.events[0].blobs
+    def roles(self, role: str) -> dict[str, Digest]:
+        """Return the blobs of the event that is to carry the record in this role."""
+        pages = {f"{PAGE_ROLE}{number}": page.digest for number, (page, _) in enumerate(self._pages)}
+        return {role: self._blob.digest, **pages}
+
+    def attach(self, change: Change) -> None:
+        """Give those blobs to the change, and remember the record. If the commit then fails, `forget` it."""
+        records = self._records
         change.blobs += [self._blob, *(page for page, _ in self._pages)]
-        blobs[role] = self._blob.digest
         self._keep(self._blob, list(self._new), self._stored)
-        for number, (page, items) in enumerate(self._pages):
-            blobs[f"{PAGE_ROLE}{number}"] = page.digest
+        for page, items in self._pages:
             self._keep(page, items, RecordBody([]))
         for stamp, item in self._stamped:
             records.recognise(stamp, item)

@@ -34,7 +34,7 @@ from ledger.log.ids import format_id
 from ledger.log.locations import Url
 from ledger.recording import configured_ledger
 from ledger.recording.steps import in_thread
-from ledger.search.nodes import Condition, find_tasks
+from ledger.store.queries import ListTasks
 from ledger.tasks.task import Task
 from ledger.values import MaskingRules
 
@@ -151,7 +151,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         namespace, identifier = given.get("checkpoint_ns"), given.get("checkpoint_id")
         space, stop = namespace and space_of(namespace), get_checkpoint_id(before) if before else None
         found: list[tuple[Saved, GraphThread, Timeline]] = []
-        for name in [given["thread_id"]] if "thread_id" in given else self._names():
+        for name in [given["thread_id"]] if "thread_id" in given else self._names(ListTasks(node_agent=AGENT)):
             with self.thread(name) as thread:
                 found += [
                     (saved, thread, thread.timeline)
@@ -210,8 +210,6 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
 
     def _erase(self, thread_ids: Sequence[str]) -> None:
         """The purge reads the whole log and rewrites the database, so all the threads share one."""
-        from ledger.maintenance.purge import purge
-
         has_erased = False
         try:
             for thread_id in thread_ids:
@@ -222,14 +220,13 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
                         thread.refresh()
         finally:
             if has_erased:
-                run_blocking(purge(self.ledger.storage))
+                run_blocking(self.ledger.finish_erasures())
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Hide the checkpoints of these runs. Their values stay in the log until the thread is deleted."""
         runs = set(map(str, run_ids))
-        where = "t.id IN (SELECT n.task FROM terms x JOIN nodes n ON n.seq = x.seq WHERE x.term = ?)"
         terms = [self.ledger.storage.baggage_term("run_id", run) for run in runs]
-        for name in {name for term in terms for name in self._names(Condition(where, [term]))}:
+        for name in {name for term in terms for name in self._names(ListTasks(term=term))}:
             with self.thread(name) as thread:
                 newest_first = thread.timeline.visible()[::-1]
                 thread.hide(
@@ -260,14 +257,12 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
             with self.thread(target_thread_id) as target:
                 target.take_in(events, originals)
 
-    def _names(self, *conditions: Condition) -> Sequence[str]:
+    def _names(self, query: ListTasks) -> Sequence[str]:
         """Return the ids of threads, unmasked."""
         storage = self.ledger.storage
-        is_thread = Condition("t.id IN (SELECT task FROM nodes WHERE agent = ?)", [AGENT])
 
         async def names() -> Sequence[str]:
-            rows = await storage.log.query(lambda session: find_tasks(session, conditions or [is_thread]))
-            tasks = [Task.of(storage, row) for row in rows]
+            tasks = [Task.of(storage, row) for row in await storage.query(query)]
             return [(await task.values((), labels=[task.name], exact=True)).text(task.name) for task in tasks]
 
         return run_blocking(names())

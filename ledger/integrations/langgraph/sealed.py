@@ -47,14 +47,14 @@ class Sealed(Mapping[str, bytes]):
         return {self._homes[token] for token in tokens if token in self._homes}
 
     def _open_all(self) -> None:
-        events = run_blocking(self._task.storage.log.task_events(self._task.id)) or ()
+        events = run_blocking(self._task.storage.task_events(self._task.id)) or ()
         self._open({event.blobs["sealed"] for _, event in events if "sealed" in event.blobs})
 
     def _open(self, digests: Collection[Digest]) -> None:
         task, wanted = self._task, set(digests) - self._opened
-        if wanted and (secret := task.storage.secret):
+        if wanted and task.storage.keys:
             for digest, data in run_blocking(task.storage.blobs.get_many(wanted)).items():
-                originals = unseal(data, secret.sealing_key, task.id)
+                originals = unseal(data, task.storage.store.sealing_key(task.id))
                 self.add(originals, digest)
                 task.sealed_tokens.update(originals)
             self._opened |= wanted

@@ -2,43 +2,40 @@
 
 import re
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
-from msgspec import structs
 
 from blobstore import Blob, Digest
-from blobstore.sql import Session
+from ledger.batching import GroupCommit
 from ledger.bridge import run_blocking
-from ledger.errors import FileSystemStateError, LedgerError, TraceNotInitializedError
+from ledger.errors import LedgerError, OutdatedError, TraceNotInitializedError
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.packing import Packing
 from ledger.integrations.langgraph.timeline import (
     AGENT,
     FIRST_READ,
-    HIDDEN,
     KEY,
-    MARK,
     MARK_EVERY,
-    WRITES,
     Address,
     Saved,
     Timeline,
-    events_between,
     is_ours,
     space_of,
 )
-from ledger.log import Logged
-from ledger.log.events import Event, NodeAdded, Noted
-from ledger.log.ids import NodeId, format_id, new_node_id
+from ledger.log.commits import NameLeadsTo, NoSuchNode, Precondition, PreconditionError
+from ledger.log.events import Event, NodeAdded
+from ledger.log.ids import NodeId, format_id
+from ledger.log.notes import GraphHidden, GraphMark, GraphWrites, note_in
+from ledger.store.queries import TaskEvents
 from ledger.store.storage import Storage
-from ledger.tasks.change import MAX_NAME, Change, NodeSpec, commit_blocking
-from ledger.tasks.lookup import task_named
+from ledger.tasks.change import MAX_NAME, Change, commit_blocking
+from ledger.tasks.lookup import name_leads_to, named
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
-from ledger.values import Encoded, Originals, fingerprint_of_stored
+from ledger.values import Encoded, Originals, Premasked, fingerprint_of_stored
 
 T = TypeVar("T")
 _BATCH = 100
@@ -48,8 +45,11 @@ _SLEEPERS = threading.Semaphore(16)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-class _OutdatedError(TraceNotInitializedError):
-    """The thread's task is not the one that a change was made for."""
+class _ThreadReplacedError(TraceNotInitializedError):
+    """Another writer has just started or erased the thread, so a change was made for the wrong task."""
+
+    def __init__(self) -> None:
+        super().__init__("another writer has just started or erased the thread; try again")
 
 
 class _Save:
@@ -57,8 +57,6 @@ class _Save:
 
     def __init__(self, pack: Callable[[Change], None], after: Address | None) -> None:
         self.pack, self.after = pack, after
-        self.done = False
-        self.error: BaseException | None = None
         self._asleep = threading.Lock()  # An Event takes several times as long to hand over.
         self._asleep.acquire()
 
@@ -74,13 +72,12 @@ class _Save:
             self._asleep.release()
 
 
-class GraphThread:
+class GraphThread(GroupCommit[_Save, None]):
     """Hold `lock` around each use but `put` and `put_writes`. Other processes may write to the thread, or erase it."""
 
     def __init__(self, storage: Storage, name: str) -> None:
         self.storage, self.name = storage, name
-        self.lock = threading.RLock()
-        self._waiting: deque[_Save] = deque()
+        super().__init__()
         self._use(None, 0)
 
     def _use(self, task: Task | None, start: int) -> None:
@@ -91,19 +88,16 @@ class GraphThread:
 
     def refresh(self) -> None:
         """Catch up with every acknowledged write."""
-        storage, known, stop = self.storage, self.task, self.timeline.stop
-
-        def news(session: Session) -> tuple[Task | None, int, list[Logged]]:
-            if (row := task_named(storage, session, self.name)) is None:
-                return None, 0, []
-            is_known = known is not None and row.uuid == known.id
-            task, start = (known, stop) if is_known else (Task.of(storage, row), max(0, row.events - FIRST_READ))
-            return task, start, events_between(storage.log, session, row, start, row.events)
-
-        task, start, events = storage.log.read_blocking(news)
-        if task is not known:
-            self._use(task, start)
-        for _, event in events:
+        storage = self.storage
+        page = storage.query_blocking(TaskEvents(self.task.id, self.timeline.stop)) if self.task else None
+        if page is None or page.task.replaced:
+            row = storage.query_blocking(named(storage, self.name))
+            page = storage.query_blocking(TaskEvents(row.uuid, -FIRST_READ)) if row else None
+            if page:
+                self._use(Task.of(storage, page.task), page.events[0].event.position)
+            elif self.task:
+                self._use(None, 0)
+        for _, event in page.events if page else ():
             self.timeline.add(event)
         self.timeline.records.begin()
 
@@ -124,88 +118,85 @@ class GraphThread:
         Writes are of no use until the checkpoint that they come `after` is saved. So those that are ahead of it wait
         a moment to share its commit, or an earlier one's.
         """
-        self._waiting.append(save := _Save(pack, after))
+        ticket = self.post(save := _Save(pack, after))
         if self._is_early(save):
             save.sleep()
-        if not save.done:
-            with self.lock:
-                if not save.done:
-                    self._save_waiting()
-        if save.error:
-            raise save.error
+        self.wait(ticket)
 
     def _is_early(self, save: _Save) -> bool:
         return save.after is not None and not self.timeline.has(save.after)
 
-    def _save_waiting(self) -> None:
-        batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        failure: Exception | None = FileSystemStateError("the save was interrupted, and may or may not have happened")
+    def _commit_batch(self, items: list[_Save]) -> list[Exception | None]:
         try:
             try:
-                self._pack_and_commit(batch)
+                return self._pack_and_commit(items)
             except TraceNotInitializedError:  # Another writer erased or started it: what is remembered is of no use.
                 self._use(None, 0)
                 self.refresh()
-                self._pack_and_commit(batch)
-            failure = None
-        except Exception as error:
-            failure = error
+                return self._pack_and_commit(items)
+        except BaseException:
+            # Records were remembered as they were packed, so that each could refer to those before it.
+            self.timeline.records.forget()
+            self._unshown.clear()
+            raise
         finally:
-            if failure:  # Records were remembered as they were packed, so that each could refer to those before it.
-                self.timeline.records.forget()
-                self._unshown.clear()
-            for save in batch:
-                save.error, save.done = save.error or failure, True
-            for save in batch + [save for save in list(self._waiting) if not self._is_early(save)]:
+            for save in items + [each.item for each in list(self._waiting) if not self._is_early(each.item)]:
                 save.wake()
 
-    def _pack_and_commit(self, batch: list[_Save]) -> None:
+    def _pack_and_commit(self, batch: list[_Save]) -> list[Exception | None]:
         if self._needs_mark() and self.timeline.has_gaps:  # A mark cannot vouch for events that are unread.
             self.refresh()
         task, changes = self.timeline.task, []
+        outcomes: list[Exception | None] = [None] * len(batch)
         self.timeline.records.begin()
-        for save in batch:
+        for place, save in enumerate(batch):
             try:
                 save.pack(change := Change(task))
                 changes.append(change)
             except TraceNotInitializedError:
                 raise
             except Exception as error:
-                save.error = error
+                outcomes[place] = error
         if changes and self._needs_mark():
             position, greatest = self.timeline.next_mark()
-            changes[-1].note(MARK, {"before": position, "greatest": greatest and _stored_id(changes[-1], greatest)})
+            changes.append(mark := Change(task))
+            mark.note(GraphMark(position, greatest and _stored_id(mark, greatest)))
         if changes:
-            self._commit(*changes)
+            self._commit(changes)
+        return outcomes
 
-    def _commit(self, *changes: Change) -> None:
-        """A thread's first commit also creates its task."""
-        task, is_new = self.timeline.task, self.task is None
-        if is_new:
-            changes = Change(task), *changes
-            changes[0].start_task(self.name, agent=AGENT, started=changes[1].events[0].time)
+    def _commit(self, changes: list[Change], taken: tuple[NodeId, ...] = ()) -> None:
+        """A thread's first commit also creates its task.
 
-        def decide(session: Session) -> bool:
-            if is_new and task_named(self.storage, session, self.name):
-                raise _OutdatedError(f"another writer has just started thread {task.name}; try again")
-            self._free_ids(session, changes)
-            return True
-
-        commit_blocking(*changes, decide=decide)
+        A checkpoint's id is its node's, unless that is `taken`: it was saved before, here or in another thread.
+        """
+        task, ids = self.timeline.task, dict.fromkeys(taken)
+        for place, change in enumerate(changes):
+            event = change.events[0]
+            if "state" in event.blobs and is_ours(event.body) and event.body.version is None:
+                if event.body.id in ids:
+                    changes[place] = Change(task, change)
+                    changes[place].add_node(_under_new_id(event))
+                ids[event.body.id] = None
+        first, require = [], list[Precondition](NoSuchNode(node) for node in ids if node not in taken)
+        if self.task is None:
+            first.append(Change(task))
+            first[0].start_task(self.name, agent=AGENT, started=changes[0].events[0].time)
+            require.insert(0, name_leads_to(self.storage, self.name, None))
+        try:
+            committed = commit_blocking(*first, *changes, require=require)
+        except OutdatedError as error:
+            if isinstance(error, PreconditionError) and isinstance(error.failed, NameLeadsTo):
+                raise _ThreadReplacedError from None
+            if isinstance(error, PreconditionError) and isinstance(error.failed, NoSuchNode):
+                taken = (*taken, error.failed.node)
+            return self._commit(changes, taken)
         self.task = task
-        for change in changes:
+        for change in (*first, *changes):
             self.timeline.originals.add(change.originals, change.events[-1].blobs.get("sealed"))
-            for event in change.events:
-                self.timeline.add(event)
-
-    def _free_ids(self, session: Session, changes: Iterable[Change]) -> None:
-        """A checkpoint that was saved before, here or in another thread, cannot give its id to a second node."""
-        nodes = [event.body for change in changes for event in change.events if "state" in event.blobs]
-        index, taken = self.storage.log.state.index, set()
-        for node in filter(is_ours, nodes):
-            if node.version is None and (node.id in taken or index.node(session, node.id)):
-                node.id, node.version = new_node_id(), format_id(node.id)
-            taken.add(node.id)
+        for event in committed.events:
+            self.timeline.add(event)
+        return None
 
     def put(
         self, codec: Codec, namespace: str, parent: str | None, checkpoint: Checkpoint, metadata: CheckpointMetadata
@@ -218,7 +209,7 @@ class GraphThread:
             if parent and not timeline.has(step):
                 self.refresh()
                 if timeline is not self.timeline:
-                    raise _OutdatedError("another writer has just started or erased the thread; try again")
+                    raise _ThreadReplacedError
             packing = Packing(timeline.records, codec, change.originals, namespace, is_checkpoint=True)
             for channel, value in checkpoint["channel_values"].items():
                 packing.add(channel, value)
@@ -239,10 +230,11 @@ class GraphThread:
                     key=KEY + bytes.fromhex(space),
                     baggage={"run_id": str(run)} if run else None,
                     moves_head=not namespace,
+                    blobs=packing.roles("state"),
                 )
             )
             timeline.seen[space, identifier] = versions_seen(checkpoint)
-            packing.attach(change, "state")
+            packing.attach(change)
 
         self._save(pack)
 
@@ -267,7 +259,7 @@ class GraphThread:
             for _, channel, value in writes:
                 packing.add(channel, value)
             record = packing.finish({"task": task_id, "path": task_path, "indexes": [write[0] for write in writes]})
-            change.note(WRITES, {"at": [address[0], _stored_id(change, identifier)]})
+            change.note(GraphWrites((address[0], _stored_id(change, identifier))), blobs=packing.roles("value"))
             for channel, value in stops[:1]:  # No checkpoint follows, so a node of its own shows why.
                 saved, failed = timeline.get(address), channel == ERROR
                 change.add_node(
@@ -282,7 +274,7 @@ class GraphThread:
                         moves_head=False,
                     )
                 )
-            packing.attach(change, "value")
+            packing.attach(change)
             latest = timeline.latest.get(address[0])
             if not stops and (latest is None or identifier >= latest.address[1]):
                 self._unshown.setdefault(address, []).append(record)
@@ -294,18 +286,18 @@ class GraphThread:
         addresses = [saved.address for saved in checkpoints]
         if addresses:
             change = Change(self.timeline.task)
-            stored = [[space, _stored_id(change, identifier)] for space, identifier in addresses]
+            stored = [(space, _stored_id(change, identifier)) for space, identifier in addresses]
             for start in range(0, len(stored), _BATCH):
-                change.note(HIDDEN, {"at": stored[start : start + _BATCH]})
-            self._commit(change)
+                change.note(GraphHidden(stored[start : start + _BATCH]))
+            self._commit([change])
 
     def events(self) -> list[Event]:
         """Return the events that a copy of the thread needs. Marks speak of positions, which a copy changes."""
-        logged = run_blocking(self.storage.log.task_events(self.timeline.task.id)) or []
+        logged = run_blocking(self.storage.task_events(self.timeline.task.id)) or []
         return [
             event
             for _, event in logged
-            if is_ours(event.body) or (type(event.body) is Noted and event.body.topic in (WRITES, HIDDEN))
+            if is_ours(event.body) or isinstance(note_in(event.body), GraphWrites | GraphHidden)
         ]
 
     def take_in(self, events: Sequence[Event], originals: Originals) -> None:
@@ -317,18 +309,24 @@ class GraphThread:
             change.originals.update(originals if start == 0 else {})
             digests: set[Digest] = set()
             for event in batch:
-                body, blobs = event.body, {role: digest for role, digest in event.blobs.items() if role != "sealed"}
-                if isinstance(body, NodeAdded):
-                    nodes[body.id] = new_node_id()
-                    version = body.version or (format_id(body.id) if "state" in blobs else None)
-                    body = structs.replace(
-                        body, id=nodes[body.id], parent=nodes.get(body.parent, root), version=version
-                    )
-                change.add(body, blobs)
+                blobs = {role: digest for role, digest in event.blobs.items() if role != "sealed"}
+                if isinstance(body := event.body, NodeAdded):
+                    nodes[body.id] = change.add_node(_under_new_id(event, parent=nodes.get(body.parent, root)))
+                elif note := note_in(body):
+                    change.note(note, blobs=blobs)
                 digests.update(blobs.values())
             found = run_blocking(self.storage.blobs.get_many(digests))
             change.blobs += [Blob(digest, data, task.id) for digest, data in found.items()]
-            self._commit(change)
+            self._commit([change])
+
+
+def _under_new_id(event: Event, **changes: Any) -> NodeSpec:
+    """Describe a node again. If it is a checkpoint, its `version` then gives the checkpoint's id."""
+    spec = NodeSpec.of(event, **changes)
+    if spec.id and "state" in event.blobs:
+        spec.version = spec.version or Premasked(format_id(spec.id))
+    spec.id = None
+    return spec
 
 
 def _stored_id(change: Change, identifier: str) -> str | bytes:

@@ -15,20 +15,18 @@ from blake3 import blake3
 from msgspec import Struct
 
 from blobstore import Digest
-from blobstore.sql import Session
 from ledger.errors import TraceNotInitializedError
 from ledger.integrations.langgraph.records import PAGE_ROLE, PackedRecords
 from ledger.integrations.langgraph.sealed import Sealed
-from ledger.log import Log, Logged
-from ledger.log.events import Event, NodeAdded, Noted
+from ledger.log.events import Event, NodeAdded
 from ledger.log.ids import NodeId, format_id
-from ledger.log.index import TaskRow
+from ledger.log.notes import GraphHidden, GraphMark, GraphWrites, Note, note_in
+from ledger.store.queries import TaskEvents
 from ledger.tasks.task import Task
 from ledger.values import unmask_text
 
 AGENT = "langgraph"
 KEY = b"lg"
-WRITES, HIDDEN, MARK = "langgraph.writes", "langgraph.hidden", "langgraph.mark"
 MARK_EVERY = 48
 FIRST_READ = 128
 _LONGEST_READ = 32768
@@ -44,14 +42,6 @@ def space_of(namespace: str) -> str:
 
 def is_ours(node: object) -> TypeGuard[NodeAdded]:
     return type(node) is NodeAdded and node.agent == AGENT and (node.key or b"").startswith(KEY)
-
-
-def events_between(log: Log, session: Session, row: TaskRow, start: int, stop: int) -> list[Logged]:
-    """Inside `read`, return a task's events by position."""
-    if start >= stop:
-        return []
-    indexes = log.state.index.last_events_of(session, row.id, row.events - start)
-    return log.task_page(session, row, indexes[0] - 1 if indexes else -1, start, stop - start)
 
 
 class Saved(Struct, gc=False):
@@ -107,15 +97,10 @@ class Timeline:
         """Say False if there is nothing earlier."""
         if not self.start:
             return False
-        log, task = self.task.storage.log, self.task
         start = max(0, self.start - min(max(self.stop - self.start, FIRST_READ), _LONGEST_READ))
-
-        def earlier(session: Session) -> list[Logged]:
-            if (row := log.state.index.task(session, task.id)) is None:
-                raise TraceNotInitializedError(f"task {task.name} does not exist; it may have been erased")
-            return events_between(log, session, row, start, self.start)
-
-        for _, event in log.read_blocking(earlier):
+        if (page := self.task.storage.query_blocking(TaskEvents(self.task.id, start, self.start - start))) is None:
+            raise TraceNotInitializedError(f"task {self.task.name} does not exist; it may have been erased")
+        for _, event in page.events:
             self._fold(event)
         self.start, self._bound = start, None
         return True
@@ -188,8 +173,8 @@ class Timeline:
         body, blobs, position = event.body, event.blobs, event.position
         if "sealed" in blobs:
             self.originals.leads.add(blobs["sealed"])
-        if type(body) is Noted:
-            self._fold_note(body, blobs, position)
+        if note := note_in(body):
+            self._fold_note(note, blobs, position)
         elif is_ours(body) and body.key and "state" in blobs:
             address = self._address(body.key[len(KEY) :].hex(), body.version or body.id)
             self.records.announce(blobs["state"], position)
@@ -203,16 +188,16 @@ class Timeline:
             if role.startswith(PAGE_ROLE):
                 self.records.announce(blobs[role], position, page=True)
 
-    def _fold_note(self, note: Noted, blobs: Mapping[str, Digest], position: int) -> None:
-        if note.topic == WRITES:
+    def _fold_note(self, note: Note, blobs: Mapping[str, Digest], position: int) -> None:
+        if isinstance(note, GraphWrites):
             self.records.announce(blobs["value"], position)
-            self._writes.setdefault(self._address(*note.facts["at"]), {})[position] = blobs["value"]
-        elif note.topic == HIDDEN:
-            for address in (self._address(*stored) for stored in note.facts["at"]):
+            self._writes.setdefault(self._address(*note.at), {})[position] = blobs["value"]
+        elif isinstance(note, GraphHidden):
+            for address in (self._address(*stored) for stored in note.at):
                 self._hidden[address] = max(position, self._hidden.get(address, -1))
             self._latest = None
-        elif note.topic == MARK:
-            self._marks[note.facts["before"]] = self._id(note.facts["greatest"])
+        elif isinstance(note, GraphMark):
+            self._marks[note.before] = self._id(note.greatest)
             self.marked = max(self.marked, position)
 
     def _id(self, stored: str | bytes) -> str:

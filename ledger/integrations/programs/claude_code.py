@@ -9,9 +9,10 @@ from typing import Any
 from ledger.api.ledger import Ledger
 from ledger.errors import InvalidInputError
 from ledger.integrations.programs.turns import Turn, take_turn
-from ledger.log.events import CallEvent, NodeAdded
+from ledger.log.events import CallEvent
 from ledger.log.ids import NodeId, derived_node_id, now
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 
 AGENT = "claude-code"
 EVENTS = (
@@ -99,7 +100,7 @@ class _Event:
             await self._add(self._spec("assistant_message", {}, kind="message", result=reply))
         else:
             arguments = {field: value for field, value in payload.items() if field not in _ROUTING}
-            await self._add(NodeSpec(name=event, action={"type": event, "arguments": arguments}))
+            await self._add(NodeSpec(name=event, arguments=arguments))
 
     def _id_of(self, field: str) -> NodeId | None:
         if not self._payload.get(field):
@@ -110,8 +111,7 @@ class _Event:
     def _spec(self, name: str, arguments: Any, **fields: Any) -> NodeSpec:
         context = {field: value for field, value in self._payload.items() if field not in (*_ROUTING, *_CONTENT)}
         agent = self._payload.get("agent_type")
-        action = {"type": name, "arguments": arguments}
-        return NodeSpec(name=name, action=action, context=context, agent=str(agent) if agent else None, **fields)
+        return NodeSpec(name=name, arguments=arguments, context=context, agent=str(agent) if agent else None, **fields)
 
     def _tool(self) -> NodeSpec:
         name, arguments = str(self._payload.get("tool_name") or "tool"), self._payload.get("tool_input", {})
@@ -158,10 +158,8 @@ class _Event:
         for call in self._unfinished():
             if self._event == "SessionEnd" or (call.kind == "tool" and call.caller not in tree.pending):
                 _, start = tree.pending[call.id]
-                node = NodeAdded(call.id, call.name, call.kind, "cancelled", agent=call.agent, caller=call.caller)
-                node.input_fingerprint, node.announced = call.input_fingerprint, True
-                node.started, node.ended = start.time, now()
-                change.add(node, dict(start.blobs))
+                times = {"started": start.time, "ended": now()}
+                change.add_node(NodeSpec.of(start, status="cancelled", parent=None, key=None, announced=True, **times))
         if change.events:
             await change.commit()
             await self._turn.task.tree()

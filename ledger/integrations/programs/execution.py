@@ -13,7 +13,7 @@ from ledger.errors import InvalidInputError
 from ledger.integrations.programs.process import run_process
 from ledger.integrations.programs.turns import Turn, lock_path, take_turn
 from ledger.log.ids import NodeId, format_id, new_node_id, now
-from ledger.tasks.change import NodeSpec
+from ledger.tasks.spec import NodeSpec
 
 _NOT_FOUND, _NOT_RUNNABLE, _SIGNALLED = 127, 126, 128
 _CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -62,8 +62,8 @@ def execute(
         raise InvalidInputError(f"the workspace {directory} is not a directory")
     storage = (led if isinstance(led, Ledger) else led.asynchronous).storage
     name, call = name or os.path.basename(command[0]) or command[0], new_node_id()
-    action = {"type": name, "arguments": {"command": list(command), "directory": directory or os.getcwd()}}
-    spec = NodeSpec(name=name, action=action, kind="tool", id=call, agent=agent)
+    arguments = {"command": list(command), "directory": directory or os.getcwd()}
+    spec = NodeSpec(name=name, arguments=arguments, kind="tool", id=call, agent=agent)
 
     async def begin() -> None:
         async with take_turn(storage, task_id, directory, agent=agent) as turn:

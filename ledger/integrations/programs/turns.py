@@ -1,20 +1,20 @@
 """Adding one event to a task from a short-lived process, with the files of a directory as they are at that moment."""
 
 import fcntl
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 import anyio
 from msgspec import structs
 
-from blobstore import CollectedError, Digest
-from ledger.files.snapshots import add_capture, workspace_of
-from ledger.log.ids import NodeId, label_of
+from ledger.files.snapshots import OutsideEdits, commit_with_scan, workspace_of
+from ledger.log.ids import NodeId
 from ledger.store.storage import Storage
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
 from ledger.tasks.lookup import open_task
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
 from ledger.tasks.tree import TaskTree
 
@@ -22,12 +22,14 @@ _MOST_IN_FLIGHT = 64
 
 
 def lock_path(storage: Storage, name: str) -> Path:
-    folder = storage.log.guard.keyring.home / "locks"
+    folder = storage.store.home / "locks"
     folder.mkdir(parents=True, exist_ok=True)
     return folder / name
 
 
 class Turn:
+    """One short-lived process's turn at a task, with the task's tree as it was when the turn began."""
+
     def __init__(self, task: Task, tree: TaskTree, directory: str | None) -> None:
         self.task, self.tree, self.directory = task, tree, directory
 
@@ -36,15 +38,11 @@ class Turn:
         if self.directory is None or writing:
             return
         head = await self.task.node(None)
-
-        def record(change: Change, root: Digest) -> None:
-            if head.snapshot is None and len(self.tree.nodes) == 1:
-                change.update(head.id, snapshot=root)
-            elif root != head.snapshot:
-                action = {"type": "external_edit", "arguments": {"directory": self.directory}}
-                change.add_node(NodeSpec(name="external_edit", action=action, kind="external", snapshot=root))
-
-        await self._commit_with_files(self.directory, record)
+        edits = OutsideEdits(self.directory, is_first=head.snapshot is None and len(self.tree.nodes) == 1)
+        workspace = workspace_of(self.task, self.directory)
+        await commit_with_scan(
+            self.task, workspace, lambda change, scan: edits.record(change, head.snapshot, scan.root)
+        )
 
     async def start(self, spec: NodeSpec) -> None:
         change = Change(self.task)
@@ -58,27 +56,15 @@ class Turn:
             spec.announced, spec.started = True, spec.started or event.time
         if writes and self.directory is not None:
             spec.in_flight = writing[:_MOST_IN_FLIGHT]
-            return await self._commit_with_files(
-                self.directory, lambda change, root: change.add_node(structs.replace(spec, snapshot=root))
+            return await commit_with_scan(
+                self.task,
+                workspace_of(self.task, self.directory),
+                lambda change, scan: change.add_node(structs.replace(spec, snapshot=scan.root)),
             )
         await self.note_edits(writing)
         change = Change(self.task)
         added = change.add_node(spec)
-        await change.commit()
-        return label_of(added.number)
-
-    async def _commit_with_files(self, directory: str, record: Callable[[Change, Digest], object]) -> str:
-        workspace = workspace_of(self.task, directory)
-        while True:
-            with suppress(CollectedError):  # A collection may have taken blobs that were written ahead.
-                scan, change = await workspace.scan(self.task.storage.masker), Change(self.task)
-                add_capture(change, scan)
-                record(change, scan.root)
-                if change.events:
-                    await change.commit()
-                label = (await self.task.node(None)).label
-                workspace.accept(scan, label)
-                return label
+        return (await change.commit()).label(added)
 
 
 @asynccontextmanager

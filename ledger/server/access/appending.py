@@ -9,18 +9,20 @@ import anyio
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from blobstore.sql import Session
 from ledger.api.tokens import Token
 from ledger.api.trace import Trace
 from ledger.errors import ForbiddenError, KeyReusedError, LimitError, TraceNotInitializedError
 from ledger.files.contents import mask_files
 from ledger.log.events import Event, Kind, NodeAdded, Status
 from ledger.log.ids import NodeId, derived_node_id, format_id, label_of, new_node_id
-from ledger.log.index import TaskRow
+from ledger.log.rows import TaskRow
 from ledger.server.access.lookup import Handles
+from ledger.store.local import log_of
+from ledger.store.queries import FindNodes
 from ledger.store.storage import Storage
-from ledger.tasks.change import Change, NodeSpec
+from ledger.tasks.change import Change
 from ledger.tasks.lookup import open_task, task_named
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
 from ledger.tasks.views import name_of
 from ledger.values import encode
@@ -68,16 +70,10 @@ class Appender:
         _check_nesting(new)
         agent = token.stamp(new.agent)
         async with self._turns.setdefault(new.task, anyio.Lock(fast_acquire=True)):
-            row, identifier, earlier = await self._storage.log.read(
-                lambda session: self._find(session, new, agent, key)
-            )
-            if row is None:
-                await self._create(token, new, agent)
-                row, identifier, earlier = await self._storage.log.read(
-                    lambda session: self._find(session, new, agent, key)
-                )
+            row = await task_named(self._storage, new.task) or await self._create(token, new, agent)
             if row is None or row.name is None or row.current is None or not token.scope.covers(row.name, row.agent):
                 raise _outside(token)
+            identifier, earlier = (new_node_id(), None) if key is None else await self._earlier(row, agent, key)
             if earlier and isinstance(earlier.body, NodeAdded):
                 self._check_same(earlier, new)
                 return Receipt(format_id(identifier), row.name, label_of(earlier.body.number), added=False)
@@ -88,20 +84,16 @@ class Appender:
             label = await Trace(task).add_node(**parts, id=format_id(identifier))
             return Receipt(format_id(identifier), row.name, label, added=True)
 
-    def _find(
-        self, session: Session, new: NewNode, agent: str | None, key: str | None
-    ) -> tuple[TaskRow | None, NodeId, Event | None]:
-        """Return the task, the id that the node is to have, and the event that added it if there is one."""
-        log, row = self._storage.log, task_named(self._storage, session, new.task)
-        if row is None or key is None:
-            return row, new_node_id(), None
+    async def _earlier(self, row: TaskRow, agent: str | None, key: str) -> tuple[NodeId, Event | None]:
+        """Return the id that an idempotency key gives a node, and the event that added it if there is one."""
         # The agent is part of the key, so that two writers who both count from 1 do not drop each other's nodes.
-        hashed = self._storage.require_secret().keyed_hash(b"append " + repr((agent, key)).encode())
-        identifier = derived_node_id(row.uuid, hashed, row.created)
-        known = log.state.index.node(session, identifier)
-        return row, identifier, log.events_at(session, [known.seq])[0].event if known else None
+        hashed = self._storage.keyed_hash(b"append " + repr((agent, key)).encode())
+        identifier, log = derived_node_id(row.uuid, hashed, row.created), log_of(self._storage)
+        if known := (await self._storage.query(FindNodes([identifier]))).get(identifier):
+            return identifier, (await log.read(lambda session: log.events_at(session, [known.seq])))[0].event
+        return identifier, None
 
-    async def _create(self, token: Token, new: NewNode, agent: str | None) -> None:
+    async def _create(self, token: Token, new: NewNode, agent: str | None) -> TaskRow | None:
         if not token.scope.covers(self._storage.masker.label(new.task, {}), agent):
             raise _outside(token)
         if new.parent not in (None, "root"):
@@ -113,6 +105,7 @@ class Appender:
         trial.add_node(NodeSpec(name=name_of(new.action), version=new.version))
         mask_files(trial, new.files or {})
         await open_task(self._storage, new.task, reveal=False, task_input=new.task_input, agent=agent)
+        return await task_named(self._storage, new.task)
 
     def _check_same(self, earlier: Event, new: NewNode) -> None:
         masker = self._storage.masker

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 from blobstore import Digest
 from ledger.lineage.graph import LoadedTask
+from ledger.log.events import FAULTY
 from ledger.log.ids import NodeId, parse_id
-from ledger.log.index import FAULTY
 from ledger.tasks.task import Task, Values
 from ledger.tasks.tree import Node, TaskTree, callers_of
 

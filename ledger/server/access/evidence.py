@@ -1,7 +1,6 @@
 """Facts that the audit site shows about tasks and nodes that the caller has already been allowed."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,16 +8,14 @@ from blobstore import Digest
 from ledger.errors import IntegrityError
 from ledger.files.patch import file_changes, patch
 from ledger.files.tree import Trees
-from ledger.log import Log
 from ledger.log.events import decode_event
+from ledger.log.log import Log
 from ledger.log.signed_notes import open_proof
-from ledger.search.nodes import TaskSummary
 from ledger.store.storage import Storage
 from ledger.tasks.tree import Node
 from ledger.values import unmask_bytes
 
 _PROVED_EVENTS = 16
-_KEPT_DURATIONS = 20_000
 _LARGEST_DIFFED = 2**20
 
 
@@ -40,28 +37,6 @@ async def check_proofs(log: Log, node: Node) -> ProofCheck:
         except IntegrityError:
             return ProofCheck(len(events), f"event {index} cannot be proved to be in the signed log")
     return ProofCheck(len(events))
-
-
-class Durations:
-    """From the start of a task's first node to the end of its last. Each is kept until its task changes."""
-
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self._kept: dict[TaskSummary, float | None] = {}
-
-    async def of(self, tasks: Sequence[TaskSummary]) -> dict[TaskSummary, float | None]:
-        """Return milliseconds, or None for a task with no nodes."""
-        found = {task: self._kept[task] for task in tasks if task in self._kept}
-        if wanted := {task.cursor: task for task in tasks if task not in found}:
-            sql = (
-                "SELECT e.task, MAX(n.started + COALESCE(n.duration, 0)) - MIN(n.started) "
-                "FROM task_events e CROSS JOIN nodes n WHERE n.seq = e.seq AND n.seq != e.task AND e.task IN (?) "
-                "GROUP BY e.task"
-            )
-            spans: dict[int, int] = dict(await self._log.query(lambda session: session.execute_in(sql, wanted)))
-            found |= {task: spans[key] / 1000 if key in spans else None for key, task in wanted.items()}
-            self._kept = self._kept | found if len(self._kept) < _KEPT_DURATIONS else dict(found)
-        return found
 
 
 class FilePatch(NamedTuple):

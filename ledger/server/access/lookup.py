@@ -3,21 +3,18 @@
 from collections import OrderedDict
 
 from blobstore import Digest
-from blobstore.sql import Session
-from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError
+from ledger.errors import NodeNotFoundError, TraceNotInitializedError
 from ledger.files.reach import reachable
 from ledger.log.ids import NodeId, TaskId, parse_id
-from ledger.log.index import TaskRow
-from ledger.search.nodes import Condition, find_tasks
-from ledger.server.access.scope import TaskScope
+from ledger.log.rows import TaskRow
+from ledger.store.queries import FindEachTask, FindTask, ListTasks, TaskScope
 from ledger.store.storage import Storage
-from ledger.tasks.lookup import task_named
+from ledger.tasks.lookup import named, split_reference
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node
 
 SEARCHED_TASKS = 100
 """How many of a scope's newest tasks are searched for a blob whose task is not named."""
-_FEW_TASKS, _FEW_EVENTS = 250, 20_000
 _KEPT_TASKS = 1024
 _KEPT_EVENTS = 50_000
 
@@ -46,14 +43,10 @@ class ScopedLookup:
 
     async def row(self, reference: str) -> TaskRow:
         """Find a task by its id or UUID. A prefix will not do: it could come to mean another task."""
-
-        def find(session: Session) -> TaskRow | None:
-            # The UUID first, or a writer could stand in for a task by naming another after it.
-            uuid = parse_id(reference)
-            row = self._visible(self._storage.log.state.index.task(session, TaskId(uuid))) if uuid else None
-            return row or self._visible(task_named(self._storage, session, reference))
-
-        if row := await self._storage.log.read(find):
+        by_name = named(self._storage, reference)
+        # The UUID first, or a writer could stand in for a task by naming another after it.
+        asked = [FindTask(TaskId(uuid)), by_name] if (uuid := parse_id(reference)) else [by_name]
+        for row in filter(None, map(self._visible, await self._storage.query(FindEachTask(asked)))):
             return row
         raise TraceNotInitializedError(f"there is no task {reference[:600]!r}")
 
@@ -69,21 +62,8 @@ class ScopedLookup:
         """Return a node's task, and what the node is called there."""
         if uuid := parse_id(reference):
             return self._handles.of(await self._owner(NodeId(uuid), reference)), reference
-        name, separator, label = reference.rpartition(":")
-        if not separator:
-            raise InvalidInputError(f"a node is a UUID or TASK:ID, such as my_task:005, not {reference[:600]!r}")
+        name, label = split_reference(reference)
         return await self.task(name), label
-
-    async def node_conditions(self) -> list[Condition]:
-        """Return the scope for a search of nodes. A small one lists its events, or the search would read them all."""
-        within = self._scope.conditions()
-        if within:
-            rows = await self._storage.log.query(lambda session: find_tasks(session, within, limit=_FEW_TASKS + 1))
-            if len(rows) <= _FEW_TASKS and sum(row.events for row in rows) <= _FEW_EVENTS:
-                tasks = [row.id for row in rows] or [-1]
-                listed = f"SELECT e.seq FROM task_events e WHERE e.task IN ({', '.join('?' * len(tasks))})"
-                within.append(Condition(f"n.seq IN ({listed})", tasks))
-        return within
 
     async def reaches(self, digest: Digest, task: str | None) -> bool:
         """Say whether a task of the scope refers to the blob. Blobs are shared, so a digest alone has no owner."""
@@ -92,8 +72,7 @@ class ScopedLookup:
         elif self._scope.is_everything:
             return True
         else:
-            within = self._scope.conditions()
-            rows = await self._storage.log.query(lambda session: find_tasks(session, within, limit=SEARCHED_TASKS))
+            rows = await self._storage.query(ListTasks(scope=self._scope, limit=SEARCHED_TASKS))
         folders: set[Digest] = set()
         for row in reversed(rows):
             if await self._refers_to(self._handles.of(row), digest, folders):
@@ -112,13 +91,7 @@ class ScopedLookup:
         return False
 
     async def _owner(self, node: NodeId, reference: str) -> TaskRow:
-        def find(session: Session) -> TaskRow | None:
-            index = self._storage.log.state.index
-            found = index.node(session, node)
-            row = index.task_numbered(session, found.task) if found else None
-            return self._visible(row and index.task(session, row.uuid))
-
-        if row := await self._storage.log.read(find):
+        if row := self._visible(await self._storage.query(FindTask(node=node))):
             return row
         raise NodeNotFoundError(f"there is no node {reference}")
 

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import IO, Any
 
 from blobstore import BlobNotFoundError, Digest
 from ledger.api.ledger import Ledger
-from ledger.api.tasks import check_limit, parse_digest
+from ledger.api.reveals import reveal
 from ledger.api.tokens import IssuedToken, Token, TokenBook
 from ledger.api.trace import Trace
 from ledger.errors import (
@@ -19,47 +19,47 @@ from ledger.errors import (
 )
 from ledger.formats.spans import Span, store_spans
 from ledger.formats.storing import Stored
+from ledger.inputs import check_limit, parse_digest
 from ledger.lineage.results import Explanation, Lineage, NodeComparison
 from ledger.log.ids import format_id, parse_id
+from ledger.log.rows import TaskRow
 from ledger.maintenance import ErasureRecord, Hold
-from ledger.search.nodes import (
-    Condition,
-    NodeSummary,
-    TaskSummary,
-    all_of,
-    find_tasks,
-    name_starts_with,
-)
+from ledger.search.nodes import NodeSummary, TaskSummary
 from ledger.server.access.appending import Appender, NewNode, Receipt
 from ledger.server.access.calls import Calls, NodeInTask
-from ledger.server.access.evidence import Durations, FilePatch, ProofCheck, check_proofs, file_patches
+from ledger.server.access.evidence import FilePatch, ProofCheck, check_proofs, file_patches
 from ledger.server.access.lookup import SEARCHED_TASKS, Handles, ScopedLookup
-from ledger.server.access.reveals import reveal
 from ledger.server.access.verification import Verification, Verifier, narrowed
+from ledger.store.local import log_of
+from ledger.store.queries import ListTasks, LogSize, TaskScope
 from ledger.tasks.models import TraceNode
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node
 from ledger.tasks.views import trace_nodes
 from ledger.times import When, parse_when
+from ledger.usage.totals import Counts, Durations, count_within
 from ledger.verify.report import VerifyReport
 
 
-@dataclass(frozen=True)
-class Counts:
-    tasks: int
-    nodes: int
-    tokens: int
-    faults: int
+class _ScopedLedger(Ledger):
+    """Its searches, investigations and bundles keep to a scope, and use the server's open handles on tasks."""
+
+    def __init__(self, led: Ledger, scope: TaskScope, handles: Handles) -> None:
+        super().__init__(led.url, led.storage, reveal=False)
+        self._scope, self._handles = scope, handles
+
+    def _open_task(self, row: TaskRow) -> Task:
+        return self._handles.of(row)
 
 
 class Gate:
     """What all tokens share. It hands out the ledger only to one that has the role."""
 
     def __init__(self, led: Ledger) -> None:
-        self._led = led.masked()
+        self._led, self._log = led.masked(), log_of(led.storage)
         self.tokens = TokenBook(led.storage)
-        self._handles, self._appender, self._verifier = Handles(led.storage), Appender(led.storage), Verifier(led.log)
-        self._durations = Durations(led.log)
+        self._handles, self._appender, self._verifier = Handles(led.storage), Appender(led.storage), Verifier(self._log)
+        self._durations = Durations(self._log)
 
     def view(self, token: Token) -> "ScopedView":
         token.require("reader")
@@ -74,9 +74,9 @@ class Gate:
 
     async def first_token(self) -> IssuedToken | None:
         """Make an admin token if there has never been a token. A ledger that takes no writes lends a reader's."""
-        if not self._led.log.database.read_only:
+        if not self._log.database.read_only:
             try:
-                await self._led.log.check_writable()
+                await self._log.check_writable()
             except (MissingKeyError, AdoptionRequiredError):
                 pass
             else:
@@ -89,9 +89,9 @@ class ScopedView:
 
     def __init__(self, led: Ledger, token: Token, handles: Handles, verifier: Verifier, durations: Durations) -> None:
         self.token = token
-        self._led, self._verifier, self._durations = led, verifier, durations
-        self._lookup, self._within = ScopedLookup(handles, token.scope), token.scope.conditions()
-        self._walk: dict[str, Any] = {"scope": self._within, "handles": handles.of}
+        self._led, self._log = _ScopedLedger(led, token.scope, handles), log_of(led.storage)
+        self._verifier, self._durations = verifier, durations
+        self._lookup, self._is_narrow = ScopedLookup(handles, token.scope), not token.scope.is_everything
 
     async def tasks(
         self,
@@ -105,25 +105,25 @@ class ScopedView:
         before: int | None = None,
     ) -> list[TaskSummary]:
         """List the last `limit` tasks, oldest first. The times are those at which they started."""
-        stored, wanted = self._led.storage.as_stored, list(self._within)
-        wanted += [name_starts_with(stored(prefix))] if prefix else []
-        wanted += [Condition("t.agent = ?", [stored(agent)])] if agent else []
-        wanted += [] if failed is None else [Condition("t.faults > 0" if failed else "t.faults = 0")]
-        wanted += [Condition("t.created >= ?", [parse_when(since)])] if since else []
-        wanted += [Condition("t.created < ?", [parse_when(until)])] if until else []
-        check_limit(limit)
-        rows = await self._led.log.query(lambda session: find_tasks(session, wanted, limit=limit, before=before))
-        return [TaskSummary.of(row) for row in rows]
+        stored = self._led.storage.as_stored
+        query = ListTasks(
+            prefix=stored(prefix),
+            agent=stored(agent) if agent else None,
+            failed=failed,
+            since=parse_when(since) if since else None,
+            until=parse_when(until) if until else None,
+            scope=self.token.scope,
+            limit=check_limit(limit),
+            before=before,
+        )
+        return [TaskSummary.of(row) for row in await self._led.storage.query(query)]
 
     async def durations(self, tasks: Sequence[TaskSummary]) -> dict[TaskSummary, float | None]:
         """Return how many milliseconds each took, of tasks that this view listed."""
         return await self._durations.of(tasks)
 
     async def counts(self) -> Counts:
-        where = all_of([Condition("t.name IS NOT NULL AND t.replaced = 0"), *self._within])
-        sql = f"SELECT COUNT(*), SUM(t.nodes), SUM(t.tokens), SUM(t.faults) FROM tasks t WHERE {where.sql}"
-        (totals,) = await self._led.log.query(lambda session: session.execute(sql, where.parameters))
-        return Counts(*(int(total or 0) for total in totals))
+        return await count_within(self._log, self.token.scope)
 
     async def task(self, reference: str) -> TaskSummary:
         """Describe a task, given its whole id or its UUID."""
@@ -156,46 +156,45 @@ class ScopedView:
         """See `Ledger.search`."""
         if task:
             await self._lookup.row(task)  # Or a prefix would be tried, whose error names other tasks.
-        scope = self._within if task or text else await self._lookup.node_conditions()
-        return await self._led.search(text, task=task or None, scope=scope, **options)
+        return await self._led.search(text, task=task or None, **options)
 
     async def lineage(self, node: str, *, down: bool = False, depth: int | None = None, limit: int = 200) -> Lineage:
         """See `Ledger.lineage`. A node outside the scope is at most a UUID under `unavailable`."""
-        return await self._led.lineage(await self._uuid(node), down=down, depth=depth, limit=limit, **self._walk)
+        return await self._led.lineage(await self._uuid(node), down=down, depth=depth, limit=limit)
 
     async def why(self, node: str, *, against: str | None = None, limit: int | None = None) -> Explanation:
         good = await self._uuid(against) if against else None
-        return await self._led.why(await self._uuid(node), against=good, limit=limit, **self._walk)
+        return await self._led.why(await self._uuid(node), against=good, limit=limit)
 
     async def compare(self, left: str, right: str) -> NodeComparison:
-        return await self._led.compare(await self._uuid(left), await self._uuid(right), **self._walk)
+        return await self._led.compare(await self._uuid(left), await self._uuid(right))
 
     async def blob(self, digest: str, task: str | None = None) -> tuple[int, AsyncIterator[bytes]]:
         """Return the size and the stored, masked bytes of a blob that `task`, or a task of the scope, refers to."""
-        wanted, blobs = Digest(parse_digest(digest)), self._led.storage.blobs
+        wanted, blobs = Digest(parse_digest(digest)), self._log.blobs
         try:
             if await self._lookup.reaches(wanted, task):
                 return await blobs.size(wanted), blobs.stream(wanted)
         except BlobNotFoundError:
-            if self._within or task is not None:
+            if self._is_narrow or task is not None:
                 raise  # An event refers to it, so this is damage.
-        hint = f" in the newest {SEARCHED_TASKS} tasks of the scope; name its task" * bool(self._within and not task)
+        hint = f" in the newest {SEARCHED_TASKS} tasks of the scope; name its task" * bool(self._is_narrow and not task)
         raise NotFoundError(f"there is no blob {digest}{hint}")
 
     async def prove(self, node: str) -> str:
-        return await self._led.log.prove((await self._lookup.node(node))[1].added.seq)
+        return await self._log.prove((await self._lookup.node(node))[1].added.seq)
 
     async def check_proofs(self, node: str) -> ProofCheck:
-        return await check_proofs(self._led.log, (await self.subject(node)).node)
+        return await check_proofs(self._log, (await self.subject(node)).node)
 
     async def bundle(self, task: str, destination: IO[bytes]) -> None:
         """See `Ledger.bundle`."""
-        await self._led.bundle((await self.task(task)).id, destination, scope=self._within)
+        await self._led.bundle((await self.task(task)).id, destination)
 
     async def holds(self) -> list[Hold]:
         """List the holds in force. With a scope, only those that name one of its tasks."""
         holds = await self._led.holds()
-        if not self._within:
+        if not self._is_narrow:
             return holds
         found = []
         for hold in holds:
@@ -204,7 +203,7 @@ class ScopedView:
         return found
 
     async def erasures(self, *, limit: int = 50, before: int | None = None) -> list[ErasureRecord]:
-        if self._within:
+        if self._is_narrow:
             raise ForbiddenError("an erased task is in no scope, so this needs a token with no scope")
         return await self._led.erasures(limit=limit, before=before)
 
@@ -215,17 +214,17 @@ class ScopedView:
         return await self._led.verifier_key()
 
     async def verify(self) -> VerifyReport:
-        return await narrowed(self._led.log, (await self._verifier.run()).report, self.token.scope)
+        return await narrowed(self._led.storage, (await self._verifier.run()).report, self.token.scope)
 
     async def last_verification(self) -> Verification | None:
         """Return the last one that this server ran."""
         last = self._verifier.last
-        return last and replace(last, report=await narrowed(self._led.log, last.report, self.token.scope))
+        return last and replace(last, report=await narrowed(self._led.storage, last.report, self.token.scope))
 
     async def log_size(self) -> int:
-        if self._within:
+        if self._is_narrow:
             raise ForbiddenError("this counts every task, so it needs a token with no scope")
-        return await self._led.log.read(lambda _: self._led.log.state.size)
+        return await self._led.storage.query(LogSize())
 
     async def reveal(self, task: str, masked: str) -> str:
         """For an admin, return the original of one masked value of a task, once that has been logged."""

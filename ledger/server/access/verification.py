@@ -5,10 +5,9 @@ from datetime import UTC, datetime
 
 import anyio
 
-from blobstore.sql import Session
-from ledger.log import Log
-from ledger.search.nodes import find_tasks
-from ledger.server.access.scope import TaskScope
+from ledger.log.log import Log
+from ledger.store.queries import ListTasks, TaskScope
+from ledger.store.storage import Storage
 from ledger.verify.report import VerifyReport
 
 
@@ -38,15 +37,11 @@ class Verifier:
             return self.last
 
 
-async def narrowed(log: Log, report: VerifyReport, scope: TaskScope) -> VerifyReport:
+async def narrowed(storage: Storage, report: VerifyReport, scope: TaskScope) -> VerifyReport:
     """Keep the verdict, which is on the whole log, and count and name only what is in the scope."""
     if scope.is_everything:
         return report
-
-    def events_by_task(session: Session) -> dict[str | None, int]:
-        return {row.name: row.events for row in find_tasks(session, scope.conditions())}
-
-    events = await log.query(events_by_task)
+    events = {row.name: row.events for row in await storage.query(ListTasks(scope=scope))}
     shown = VerifyReport(
         ok=report.ok,
         events=sum(events.values()),

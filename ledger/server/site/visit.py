@@ -11,8 +11,8 @@ from litestar import MediaType, Response
 from markupsafe import Markup
 
 from ledger.errors import InvalidInputError
+from ledger.log.events import FAULTY
 from ledger.log.ids import format_id
-from ledger.log.index import FAULTY
 from ledger.server.access.scoped import ScopedView
 from ledger.server.service import AnyRequest, needs
 from ledger.server.site import links

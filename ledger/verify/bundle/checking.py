@@ -10,8 +10,7 @@ from msgspec import json
 from blobstore import Digest
 from ledger.errors import FormatVersionError, IntegrityError
 from ledger.files.paths import is_safe_name
-from ledger.log import Logged
-from ledger.log.events import KeyDeclared, NodeAdded
+from ledger.log.events import KeyDeclared, Logged, NodeAdded
 from ledger.log.ids import format_id, is_stream
 from ledger.log.keys import DeclaredKey
 from ledger.log.signed_notes import Checkpoint, VerifierKey, open_checkpoint, open_note, unchecked_checkpoint

@@ -8,13 +8,16 @@ from itertools import pairwise
 from blobstore.sql import Session
 from ledger.errors import IntegrityError, TraceNotInitializedError
 from ledger.lineage.graph import Graph
-from ledger.log import Log, Logged, segments
-from ledger.log.events import CallEvent, Erased, NodeAdded, NodeUpdated, decode_event
+from ledger.log import segments
+from ledger.log.events import CallEvent, Erased, Logged, NodeAdded, NodeUpdated, decode_event
 from ledger.log.ids import ERASURES, KEYS, POLICIES, NodeId, TaskId, format_id
-from ledger.log.index import TaskRow
+from ledger.log.log import Log
 from ledger.log.merkle import Frontier, Subtree, root_of
+from ledger.log.rows import TaskRow
 from ledger.log.signed_notes import Checkpoint
 from ledger.log.state import BLOCK, BLOCK_LEVEL
+from ledger.store.local import log_of
+from ledger.store.storage import Storage
 from ledger.verify.bundle.format import Line, TaskEnd, cover, graft
 from ledger.verify.trust import tells_of_gaps
 
@@ -30,8 +33,8 @@ class BundleEvents:
     erased_tasks: int = 0
 
 
-async def _events(log: Log, task: TaskId, size: int) -> list[Logged]:
-    return [logged for logged in await log.task_events(task) or () if logged.seq < size]
+async def _events(storage: Storage, task: TaskId, size: int) -> list[Logged]:
+    return [logged for logged in await storage.task_events(task) or () if logged.seq < size]
 
 
 async def _confirm_ends(log: Log, last: dict[TaskId, int], size: int) -> None:
@@ -67,19 +70,19 @@ async def _used_nodes(graph: Graph, own: Sequence[Logged], size: int) -> list[Lo
 
 async def select(graph: Graph, rows: Sequence[TaskRow], size: int, *, lineage: bool) -> BundleEvents:
     """Choose from the first `size` events of the log."""
-    log, chosen = graph.storage.log, BundleEvents()
+    log, chosen = log_of(graph.storage), BundleEvents()
     last = {}
     for row in rows:
-        if not (events := await _events(log, row.uuid, size)):
+        if not (events := await _events(graph.storage, row.uuid, size)):
             raise TraceNotInitializedError(f"task {row.name} does not exist; it may have been erased")
         chosen.own += events
         last[row.uuid] = events[-1].seq
         chosen.ends.append(TaskEnd(format_id(row.uuid), len(events), events[-1].seq))
     await _confirm_ends(log, last, size)
     chosen.lineage = await _used_nodes(graph, chosen.own, size) if lineage else []
-    chosen.ledger = await _events(log, KEYS, size)
-    chosen.ledger += [logged for logged in await _events(log, POLICIES, size) if tells_of_gaps(logged.event)]
-    erasures = (event.body for _, event in await _events(log, ERASURES, size))
+    chosen.ledger = await _events(graph.storage, KEYS, size)
+    chosen.ledger += [logged for logged in await _events(graph.storage, POLICIES, size) if tells_of_gaps(logged.event)]
+    erasures = (event.body for _, event in await _events(graph.storage, ERASURES, size))
     chosen.erased_tasks = len({body.task for body in erasures if isinstance(body, Erased)})
     return chosen
 

@@ -17,8 +17,7 @@ from msgspec import DecodeError, json
 from blobstore import Digest
 from ledger.errors import IntegrityError, InvalidInputError
 from ledger.files.tree import Folder, decode_folder
-from ledger.log import Logged
-from ledger.log.events import MAX_EVENT_SIZE, decode_event
+from ledger.log.events import MAX_EVENT_SIZE, Logged, decode_event
 from ledger.log.merkle import Frontier, leaf_hash
 from ledger.values import fingerprint_of_stored
 from ledger.values.masking import TOKEN_PATTERN

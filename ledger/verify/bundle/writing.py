@@ -24,6 +24,7 @@ from ledger.lineage.graph import Graph
 from ledger.log.events import NodeAdded
 from ledger.log.locations import refuse_own_file
 from ledger.log.signed_notes import Checkpoint, Signer
+from ledger.store.local import log_of
 from ledger.verify.bundle import format
 from ledger.verify.bundle.gathering import BundleEvents, proof_lines, select
 from ledger.verify.consistency import extended_checkpoint
@@ -115,7 +116,7 @@ async def _write_blobs(member: IO[bytes], store: BlobStore, digests: Sequence[Di
 async def write_bundle(
     graph: Graph, tasks: Sequence[str], destination: Destination, *, lineage: bool, extends: str | None
 ) -> BundleSummary:
-    log = graph.storage.log
+    log = log_of(graph.storage)
     rows = list({row.uuid: row for row in [await graph.task_row(task) for task in tasks]}.values())
     if not rows:
         raise InvalidInputError("a bundle needs at least one task")

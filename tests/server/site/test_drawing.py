@@ -3,8 +3,7 @@ import re
 from itertools import combinations
 from types import SimpleNamespace
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from ledger.server.site.drawing.code import coloured, marked
 from ledger.server.site.drawing.layers import HEIGHT, WIDTH, lay_out

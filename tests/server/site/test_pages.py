@@ -153,7 +153,7 @@ async def test_a_changed_event_fails_its_proof_and_the_verification(local, admin
     await record(local, "run", "cents")
     # The newest events are held in memory, as they were checked.
     await (await local.trace("later")).create_parallel_forks(300, {"type": "try"})
-    await local.log.settle()
+    await local._log.settle()
     assert "The proof holds" in await admin.page("/nodes/run:004")
 
     def tamper(session):
@@ -161,7 +161,7 @@ async def test_a_changed_event_fails_its_proof_and_the_verification(local, admin
             changed = [entry.replace(b"validate", b"validaTE") for entry in entries]
             segments.write(session, row.start, changed, row.checks, row.signature)
 
-    await local.log.database.write(tamper)
+    await local._log.database.write(tamper)
     response = await admin.get("/nodes/run:004")
     assert "The proof fails" in response.text
     await admin.send_form("/integrity/verify")

@@ -12,9 +12,9 @@ from litestar.response import Redirect, Stream
 from markupsafe import Markup
 
 from blobstore import Digest
-from ledger.api.tasks import parse_digest
 from ledger.display.phrases import QUESTION
 from ledger.errors import InvalidInputError, NotFoundError
+from ledger.inputs import parse_digest
 from ledger.log.events import NON_VALUE_ROLES, Attached, CallStarted, NodeUpdated
 from ledger.log.ids import format_id
 from ledger.server.access.calls import ModelCall, NodeInTask, model_behind, values_up_to

@@ -1,0 +1,108 @@
+"""What is asked of a ledger's writer, and what it answers. All of it is data, and none of it is ever changed."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from blobstore import Blob
+from ledger.errors import OutdatedError
+from ledger.log.events import Event
+from ledger.log.ids import NodeId, TaskId, label_of
+
+
+class _Precondition(Struct, frozen=True, tag=True, gc=False):
+    pass
+
+
+class NameLeadsTo(_Precondition, frozen=True):
+    """The newest task with this alias or stored name is `task`. With None, the name is free."""
+
+    alias: bytes
+    name: str
+    task: TaskId | None = None
+
+
+class TaskExists(_Precondition, frozen=True):
+    task: TaskId
+
+
+class TaskAt(_Precondition, frozen=True):
+    """The task or stream has just this many events."""
+
+    task: TaskId
+    events: int
+
+
+class NoSuchNode(_Precondition, frozen=True):
+    """No task's tree has this node. A call that has only started is not in a tree."""
+
+    node: NodeId
+
+
+class NodeUnchanged(_Precondition, frozen=True):
+    """No event after log index `since` is about this node."""
+
+    task: TaskId
+    node: NodeId
+    since: int
+
+
+class FilesUnchanged(_Precondition, frozen=True):
+    """These nodes have the files that they had at log index `since`. If the commit begins by adding a node, its
+    parent is one of them, or a later node that took its files from one of them."""
+
+    task: TaskId
+    nodes: tuple[NodeId, ...]
+    since: int
+
+
+class BlobsKept(_Precondition, frozen=True):
+    """No collection has run since the blob store was at this generation. If one has, `CollectedError` is raised."""
+
+    generation: int
+
+
+Precondition = NameLeadsTo | TaskExists | TaskAt | NoSuchNode | NodeUnchanged | FilesUnchanged | BlobsKept
+
+
+class PreconditionError(OutdatedError):
+    def __init__(self, failed: Precondition) -> None:
+        super().__init__(failed)
+        self.failed = failed
+
+    def __str__(self) -> str:
+        return f"another writer got there first ({type(self.failed).__name__} no longer holds); try again"
+
+
+class Head(Struct, frozen=True, gc=False):
+    """Where one writer is in a task."""
+
+    node: NodeId
+    writer: int = 0
+    """Of the commits of one batch that have the same writer, each carries on from where the one before left off."""
+
+
+class Commit(Struct, frozen=True, gc=False):
+    """Events and their blobs, to be appended together or not at all."""
+
+    events: Sequence[Event]
+    blobs: Sequence[Blob] = ()
+    preconditions: Sequence[Precondition] = ()
+    once: bool = False
+    """Pass over tasks, calls and nodes that exist. Needed whenever ids are not freshly random."""
+    heads: Mapping[TaskId, Head] = {}
+    """A node with no parent goes under its task's head or, with none here, under the task's current node."""
+
+
+class Committed(Struct, frozen=True, gc=False):
+    """A commit is signed and durable."""
+
+    events: list[Event]
+    """Those that were appended, with their positions, parents and numbers."""
+    numbers: dict[NodeId, int]
+    """The number of each node of the commit, also if it was there already."""
+    heads: dict[TaskId, NodeId]
+    """Where the commit has moved its heads to."""
+
+    def label(self, node: NodeId) -> str:
+        return label_of(self.numbers[node])

@@ -1,0 +1,164 @@
+"""Notes: facts about a task or, in a stream, about the ledger. Each topic has a type.
+
+Fields are stored by name, in this order. They are not masked, so users' text belongs in the event's `value`.
+"""
+
+from typing import ClassVar, Literal
+
+from msgspec import Struct, ValidationError, convert, field, to_builtins
+
+from ledger.errors import IntegrityError
+from ledger.log.events import Body, Noted
+
+
+class Note(Struct, omit_defaults=True):
+    topic: ClassVar[str]
+
+    def stored(self) -> Noted:
+        return Noted(self.topic, to_builtins(self, builtin_types=(bytes,)))
+
+
+class ErasureBegun(Note):
+    """Comes before the `Erased` events of one commit."""
+
+    topic = "erasure"
+    cause: str
+
+
+class SamplingSet(Note):
+    topic = "sampling"
+    policy: str
+    rate: float | None = None
+
+
+class CallsLost(Note):
+    """A program could not record so many calls, which ended between two times."""
+
+    topic = "calls_lost"
+    calls: int
+    first: int
+    last: int
+    id: str
+
+
+class HoldPlaced(Note):
+    """A legal hold on a task, which has `task` and `alias`, or on baggage, which has `terms` and `keys`."""
+
+    topic = "hold"
+    id: str
+    reason: str
+    task: str | None = None
+    alias: str | None = None
+    terms: list[int] = []
+    keys: list[str] = []
+
+
+class HoldReleased(Note):
+    topic = "release"
+    id: str
+
+
+class RetentionSet(Note):
+    topic = "retention"
+    seconds: int | None
+
+
+Role = Literal["reader", "writer", "admin"]
+
+
+class TokenIssued(Note):
+    topic = "token"
+    id: str
+    hash: str
+    name: str
+    role: Role
+    agents: list[str]
+    tasks: list[str]
+    expires: int | None
+
+
+class TokenRevoked(Note):
+    topic = "revocation"
+    id: str
+
+
+class ValueRevealed(Note):
+    """The server showed the original of a mask token to the access token with this id and name."""
+
+    topic = "reveal"
+    by: str
+    name: str
+    task: str
+    mask: str
+
+
+class RunEnded(Note):
+    """An attempt ended after something went wrong. Ids are in hex."""
+
+    topic = "run_ended"
+    session: str
+    worker: bool
+    """It was one job in a worker process, and not the whole run."""
+    error: str | None
+    """The class of the exception that ended it."""
+    calls: list[str]
+    """The calls whose failure ended it."""
+
+
+class PassedOver(Note):
+    """A resumed run made the call `replacement` in place of these recorded `calls`. Ids are in hex."""
+
+    topic = "passed_over"
+    session: str
+    replacement: str = field(name="for")
+    calls: list[str]
+
+
+class WorkspaceUsed(Note):
+    """A run took or left a directory. The event's value lists the untracked files that it keeps or has set aside."""
+
+    topic = "workspace"
+    directory: str
+    """A keyed hash of the path."""
+    running: bool
+    away: bool
+    """Some untracked files may be missing from the directory because of a rewind."""
+    node: str | None
+    """The node whose files the directory last had."""
+
+
+GraphAddress = tuple[str, str | bytes]
+"""A short hash of a LangGraph namespace, and a checkpoint's id: its 16 bytes if it is a UUID."""
+
+
+class GraphWrites(Note):
+    """The event's value is what a LangGraph task wrote after a checkpoint."""
+
+    topic = "langgraph.writes"
+    at: GraphAddress
+
+
+class GraphHidden(Note):
+    topic = "langgraph.hidden"
+    at: list[GraphAddress]
+
+
+class GraphMark(Note):
+    """No event before this position is about a checkpoint with a greater id."""
+
+    topic = "langgraph.mark"
+    before: int
+    greatest: str | bytes
+
+
+_BY_TOPIC = {kind.topic: kind for kind in Note.__subclasses__()}
+
+
+def note_in(body: Body) -> Note | None:
+    """Return None for any other event, and for a topic that a later release added."""
+    if type(body) is not Noted or body.topic not in _BY_TOPIC:
+        return None
+    try:
+        return convert(body.facts, _BY_TOPIC[body.topic], builtin_types=(bytes,))
+    except ValidationError as error:
+        raise IntegrityError(f"a note of the topic {body.topic} is malformed: {error}") from error

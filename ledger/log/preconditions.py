@@ -1,0 +1,65 @@
+"""Checking a commit's preconditions, under the write lock."""
+
+from collections.abc import Mapping
+from typing import assert_never
+
+from blobstore import BlobStore
+from blobstore.sql import Session
+from ledger.log.commits import (
+    BlobsKept,
+    Commit,
+    FilesUnchanged,
+    NameLeadsTo,
+    NodeUnchanged,
+    NoSuchNode,
+    PreconditionError,
+    TaskAt,
+    TaskExists,
+)
+from ledger.log.events import Event, NodeAdded, NodeUpdated
+from ledger.log.ids import NodeId, TaskId
+from ledger.log.state import LogState
+
+
+def check_preconditions(
+    session: Session, state: LogState, blobs: BlobStore, commit: Commit, heads: Mapping[TaskId, NodeId]
+) -> None:
+    index = state.index
+    for condition in commit.preconditions:
+        match condition:
+            case NoSuchNode(node):
+                holds = (found := index.node(session, node)) is None or found.number is None
+            case NameLeadsTo(alias, name, task):
+                holds = (row.uuid if (row := index.task_named(session, alias, name)) else None) == task
+            case TaskExists(task):
+                holds = index.task(session, task) is not None
+            case TaskAt(task, events):
+                holds = (row.events if (row := index.task(session, task)) else 0) == events
+            case NodeUnchanged(task, node, since):
+                holds = all(getattr(event.body, "id", None) != node for event in _later(session, state, task, since))
+            case FilesUnchanged(task, nodes, since):
+                first = commit.events[0].body
+                parent = (first.parent or heads.get(task)) if isinstance(first, NodeAdded) else nodes[0]
+                holds = _have_same_files(set(nodes), parent, _later(session, state, task, since))
+            case BlobsKept(generation):
+                blobs.check_generation(session, generation)
+                continue
+            case _:
+                assert_never(condition)
+        if not holds:
+            raise PreconditionError(condition)
+
+
+def _later(session: Session, state: LogState, task: TaskId, since: int) -> list[Event]:
+    row = state.index.task(session, task)
+    indexes = state.index.events_of(session, row.id, since) if row else []
+    return [event for _, event in state.events_at(session, indexes)] if indexes else []
+
+
+def _have_same_files(nodes: set[NodeId | None], parent: NodeId | None, later: list[Event]) -> bool:
+    for event in later:
+        if isinstance(event.body, NodeUpdated) and "snapshot" in event.blobs and event.body.id in nodes:
+            return False
+        if isinstance(event.body, NodeAdded) and "snapshot" not in event.blobs and event.body.parent in nodes:
+            nodes.add(event.body.id)
+    return parent in nodes

@@ -1,0 +1,111 @@
+"""Gathering the commits of one process into batches, and keeping each writer's head in step with them."""
+
+import asyncio
+import atexit
+import os
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from ledger.batching import GroupCommit
+from ledger.errors import FileSystemStateError, LedgerError
+from ledger.log.commits import Commit, Committed, Head
+from ledger.log.ids import NodeId, TaskId
+from ledger.store.interface import Store
+
+_EVENTS_PER_BATCH = 4096
+
+
+class HasHead(Protocol):
+    """One writer of one task."""
+
+    id: TaskId
+    head: NodeId
+
+
+_Waiting = tuple[Commit, Sequence[HasHead]]
+
+
+class Committer(GroupCommit[_Waiting, Committed]):
+    """A head is read only when its batch is sent, so commits that one writer makes at once form a line, not a fork."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._reset()
+        _OPEN.add(self)
+
+    def _reset(self) -> None:
+        super().__init__()
+        self._scheduled_on: asyncio.AbstractEventLoop | None = None
+
+    def commit(self, commit: Commit, writers: Sequence[HasHead] = ()) -> "asyncio.Future[Committed]":
+        """Queue the commit at once. If the wait for it is cancelled, it is made all the same."""
+        loop = asyncio.get_running_loop()
+        self.post((commit, writers), future := loop.create_future())
+        if self._scheduled_on is not loop:
+            # Not at once: the other tasks that are ready to run should get into the same batch.
+            self._scheduled_on = loop
+            loop.call_soon(self._drain_in_background)
+        return future
+
+    def commit_blocking(self, commit: Commit, writers: Sequence[HasHead] = ()) -> Committed:
+        """Commit on the calling thread, since two hops between threads would take as long as the sync."""
+        return self.wait(self.post((commit, writers)))
+
+    def close(self) -> None:
+        """Block until the waiting commits are made and the store is closed."""
+        self.drain()
+        self._store.close()
+
+    def close_soon(self) -> None:
+        """For a garbage collector, which can run inside a transaction and so must not wait."""
+        with suppress(LedgerError):
+            self._store.in_background(self._close_quietly)
+
+    def _close_quietly(self) -> None:
+        with suppress(LedgerError):
+            self.close()
+
+    def _drain_in_background(self) -> None:
+        self._scheduled_on = None
+        try:
+            self._store.in_background(self.drain)
+        except FileSystemStateError:
+            self.drain()  # The store is closed, so this only fails each commit.
+
+    def _batch_length(self) -> int:
+        length = events = 0
+        while length < len(self._waiting) and events < _EVENTS_PER_BATCH:
+            length, events = length + 1, events + len(self._waiting[length].item[0].events)
+        return length
+
+    def _commit_batch(self, items: list[_Waiting]) -> Sequence[Committed | Exception]:
+        outcomes = self._store.commit(
+            [
+                Commit(c.events, c.blobs, c.preconditions, c.once, {w.id: Head(w.head, id(w)) for w in writers})
+                for c, writers in items
+            ]
+        )
+        for (_, writers), outcome in zip(items, outcomes):  # noqa: B905 - Passing `strict` takes as long again.
+            for writer in writers:
+                if type(outcome) is Committed and writer.id in outcome.heads:
+                    writer.head = outcome.heads[writer.id]
+        return outcomes
+
+
+_OPEN: weakref.WeakSet[Committer] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for committer in list(_OPEN):
+        committer._close_quietly()
+
+
+def _leave_waiting_commits_to_the_parent() -> None:
+    for committer in _OPEN:
+        committer._reset()
+
+
+os.register_at_fork(after_in_child=_leave_waiting_commits_to_the_parent)

@@ -1,0 +1,101 @@
+"""The questions that a `Store` answers. Each is data, and its type says what the answer is. Texts are masked."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from ledger.log.events import Logged
+from ledger.log.ids import NodeId, TaskId
+from ledger.log.rows import NodeRow, TaskRow
+
+T = TypeVar("T")
+
+
+class TaskScope(Struct, frozen=True):
+    """A set of whole tasks. A task is in it if both lists let it in, and an empty list lets in every task."""
+
+    agents: tuple[str, ...] = ()
+    """The agents whose tasks are in. A task's agent is the one that it was created with."""
+    tasks: tuple[str, ...] = ()
+    """Task ids. One that ends in `*` stands for all that start with the rest."""
+
+    @property
+    def is_everything(self) -> bool:
+        return not self.agents and not self.tasks
+
+    def covers(self, name: str, agent: str | None) -> bool:
+        named = any(name.startswith(each[:-1]) if each.endswith("*") else name == each for each in self.tasks)
+        return (named or not self.tasks) and (agent in self.agents or not self.agents)
+
+    def __str__(self) -> str:
+        lists = (("agents", self.agents), ("tasks", self.tasks))
+        return "; ".join(f"{what} {', '.join(names)}" for what, names in lists if names) or "everything"
+
+
+EVERY_TASK = TaskScope()
+
+
+class Query(Struct, Generic[T], frozen=True, tag=True):
+    """The answer reflects every commit that was acknowledged before the question was asked."""
+
+
+class FindTask(Query[TaskRow | None], frozen=True):
+    """The task with this UUID, or the newest with this alias or name, or the one with this node: the first found."""
+
+    id: TaskId | None = None
+    alias: bytes | None = None
+    name: str | None = None
+    node: NodeId | None = None
+
+
+class FindEachTask(Query[list[TaskRow | None]], frozen=True):
+    tasks: Sequence[FindTask]
+
+
+class ListTasks(Query[list[TaskRow]], frozen=True, kw_only=True):
+    """The last `limit` tasks that pass every test given, oldest first. One that a forced restart replaced is left out."""
+
+    prefix: str = ""
+    agent: str | None = None
+    failed: bool | None = None
+    since: int | None = None
+    until: int | None = None
+    node_agent: str | None = None
+    """The task has a node of this agent."""
+    term: int | None = None
+    """The task has a node with this search key, such as that of a baggage value."""
+    scope: TaskScope = EVERY_TASK
+    limit: int = 0
+    before: int | None = None
+
+
+class FindNodes(Query[dict[NodeId, NodeRow]], frozen=True):
+    """Those of these nodes that exist, finished or not."""
+
+    nodes: Sequence[NodeId]
+
+
+class EventPage(NamedTuple):
+    task: TaskRow
+    events: list[Logged]
+
+
+class TaskEvents(Query[EventPage | None], frozen=True):
+    """A task's or stream's events from position `start`, checked against the signed log, with none left out.
+
+    The answer is None if there is no such task. A negative `start` counts from the end.
+    """
+
+    task: TaskId
+    start: int = 0
+    limit: int | None = None
+    after: int | None = None
+    """The log index of the event before `start`, if it is known. It saves counting back from the end."""
+
+
+class LogSize(Query[int], frozen=True):
+    """The number of events in the whole log."""
+
+
+AnyQuery = FindTask | FindEachTask | ListTasks | FindNodes | TaskEvents | LogSize

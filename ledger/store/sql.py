@@ -1,0 +1,70 @@
+"""Building SQL over the index. Only code that lives beside the database may use this."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from blobstore.sql import Session
+from ledger.log.rows import TaskRow
+from ledger.store.queries import ListTasks, TaskScope
+
+_ALL = 2**62
+
+
+class Condition(NamedTuple):
+    """SQL over `t`, a row of `tasks`, and in a search of nodes also over `n`, a row of `nodes`."""
+
+    sql: str
+    parameters: Sequence[Any] = ()
+
+
+def all_of(conditions: Sequence[Condition]) -> Condition:
+    where = " AND ".join(f"({condition.sql})" for condition in conditions)
+    return Condition(where, [parameter for condition in conditions for parameter in condition.parameters])
+
+
+LISTED = Condition("t.name IS NOT NULL AND t.replaced = 0")
+"""Leaves out streams, and the tasks that a forced restart replaced."""
+
+
+def _any_of(choices: Sequence[Condition]) -> Condition:
+    return Condition(" OR ".join(f"({choice.sql})" for choice in choices), all_of(choices).parameters)
+
+
+def _name_starts_with(prefix: str) -> Condition:
+    return Condition("t.name >= ? AND t.name < ?", [prefix, f"{prefix}\U0010ffff"])
+
+
+def within(scope: TaskScope) -> list[Condition]:
+    """Return `TaskScope.covers` as SQL."""
+    agents = [Condition("t.agent = ?", [agent]) for agent in scope.agents]
+    tasks = [
+        _name_starts_with(name[:-1]) if name.endswith("*") else Condition("t.name = ?", [name]) for name in scope.tasks
+    ]
+    return [_any_of(choices) for choices in (agents, tasks) if choices]
+
+
+def select_last(session: Session, head: str, conditions: list[Condition], order: str, limit: int) -> list[Any]:
+    """Return the first `limit` rows in a descending `order`, turned round. A limit of 0 means all."""
+    where, parameters = all_of(conditions)
+    return session.execute(f"{head} WHERE {where} ORDER BY {order} LIMIT ?", [*parameters, limit or _ALL])[::-1]
+
+
+def list_tasks(session: Session, query: ListTasks) -> list[TaskRow]:
+    tests = {
+        "t.agent = ?": query.agent,
+        "t.created >= ?": query.since,
+        "t.created < ?": query.until,
+        "t.id < ?": query.before,
+        "t.id IN (SELECT task FROM nodes WHERE agent = ?)": query.node_agent,
+        "t.id IN (SELECT n.task FROM terms x JOIN nodes n ON n.seq = x.seq WHERE x.term = ?)": query.term,
+    }
+    wanted = [
+        LISTED,
+        *within(query.scope),
+        *(Condition(sql, [value]) for sql, value in tests.items() if value is not None),
+    ]
+    if query.prefix:
+        wanted.append(_name_starts_with(query.prefix))
+    if query.failed is not None:
+        wanted.append(Condition("t.faults > 0" if query.failed else "t.faults = 0"))
+    return list(map(TaskRow.stored, select_last(session, "SELECT t.* FROM tasks t", wanted, "t.id DESC", query.limit)))
