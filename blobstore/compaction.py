@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar, cast
 import anyio
 
 from blobstore.backends.database import DatabasePacks
+from blobstore.backoff import backoff
 from blobstore.blob import Digest
 from blobstore.catalog import StoredFrame
 from blobstore.census import TABLES, Census, FrameFacts, copies_in
@@ -84,7 +85,7 @@ async def compact(
     """
     await store.current_generation()
     owners = [store.catalog.owner] if owners is None else owners
-    report, rounds, pause = Compacted(), 0, 0.02
+    report, rounds, pauses = Compacted(), 0, backoff(0.02, 5.0)
     while rounds < _ROUNDS:
         with scratch_tables(*TABLES) as scratch:
             run = _Round(store, Census(scratch), new_finder and new_finder(), policy or RepackPolicy(), owners, report)
@@ -96,8 +97,7 @@ async def compact(
                 if await store.database.read(run.is_current):
                     raise
                 # Another compaction got in first. Each swap is progress, so one of the two will finish.
-                await anyio.sleep(pause * (1 + random.random()))
-                pause = min(pause * 2, 5.0)
+                await anyio.sleep(next(pauses) * (1 + random.random()))
                 continue
         rounds += 1
         report.complete = dry_run or not run.revived

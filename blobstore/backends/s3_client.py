@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar, TypeVarTuple
 
+from blobstore.backoff import backoff
 from blobstore.errors import FileSystemStateError, LedgerError, UnavailableError
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class Client:
 
     async def retrying(self, attempt: Callable[[Any], Awaitable[T]]) -> T:
         """On the client's loop, call `attempt` with the S3 client until it succeeds or fails for good."""
-        started, pause = time.monotonic(), 0.05
+        started, pauses = time.monotonic(), backoff(0.05, 2.0)
         while True:
             try:
                 outcome = await attempt(await self._connected())
@@ -80,8 +81,7 @@ class Client:
             else:
                 self._reached = True
                 return outcome
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 2.0)
+            await asyncio.sleep(next(pauses))
 
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)

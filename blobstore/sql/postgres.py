@@ -15,6 +15,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
+from blobstore.backoff import backoff
 from blobstore.blob import digest_of, index_key
 from blobstore.errors import FileSystemStateError, UnavailableError
 from blobstore.sql.database import Database, Row, Session, Table
@@ -172,7 +173,7 @@ class PostgresDatabase(Database):
 
     def _begin_patiently(self, *, write: bool) -> tuple[Pipeline, PostgresSession, int]:
         """A server that was never reached is more likely misnamed than restarting, so that fails at once."""
-        deadline, pause = time.monotonic() + self.patience, 0.0
+        deadline, pauses = time.monotonic() + self.patience, backoff(0.02, 1.02)
         while True:
             try:
                 return self._begin(write=write)
@@ -183,8 +184,7 @@ class PostgresDatabase(Database):
                 failure = translate(error, self._address.label)
                 if not (isinstance(failure, UnavailableError) and self._reached and time.monotonic() < deadline):
                     raise failure from None  # The driver's error keeps the connection's options, password included.
-            time.sleep(pause)
-            pause = min(pause * 2 + 0.02, 1.0)
+            time.sleep(next(pauses) - 0.02)  # The first retry is at once: usually only the connection was stale.
 
     def _begin(self, *, write: bool) -> tuple[Pipeline, PostgresSession, int]:
         """One round trip. Also return the number of the newest commit."""
