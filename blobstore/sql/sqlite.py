@@ -13,9 +13,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import aiosqlite
-
 from blobstore.errors import FileSystemStateError, IntegrityError
+from blobstore.sql.aiosqlite_internals import WorkerConnection
 from blobstore.sql.database import Database, Row, Session, Table
 
 _TYPES = {"integer": "INTEGER", "text": "TEXT", "bytes": "BLOB"}
@@ -111,36 +110,6 @@ class SqliteSession:
         )
 
 
-class _Link(aiosqlite.Connection):
-    """An aiosqlite connection that runs whole jobs on its thread, and that can be let go of and made again."""
-
-    def __init__(self, connector: Callable[[], sqlite3.Connection]) -> None:
-        super().__init__(connector, iter_chunk_size=64)
-        self._thread.daemon = True  # A script that never closes its store must still exit.
-        self._thread.start()
-
-    def submit(self, job: Callable[[], None]) -> None:
-        self._tx.put_nowait((None, job))
-
-    def finish(self) -> None:
-        """Run on the link's own thread, where `stop` does not look for an event loop to answer."""
-        self.stop()
-
-    @property
-    def connected(self) -> bool:
-        return self._connection is not None
-
-    def connection(self) -> sqlite3.Connection:
-        if self._connection is None:
-            self._connection = self._connector()
-        return self._connection
-
-    def disconnect(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
-
-
 class SqliteDatabase(Database):
     def __init__(self, path: Path, *, frozen: bool = False) -> None:
         self._frozen = frozen
@@ -151,7 +120,7 @@ class SqliteDatabase(Database):
         )
         self._turn = threading.RLock()
         self._starting = threading.Lock()
-        self._started: _Link | None = None
+        self._started: WorkerConnection | None = None
         self._lock_file: int | None = None
         self._inode: int | None = None
         self._closed = False
@@ -160,25 +129,25 @@ class SqliteDatabase(Database):
         _OPEN.add(self)
 
     @property
-    def _link(self) -> _Link:
+    def _worker(self) -> WorkerConnection:
         return self._started or self._start()
 
-    def _start(self) -> _Link:
+    def _start(self) -> WorkerConnection:
         with self._starting:
             if self._closed:
                 raise FileSystemStateError(f"{self.path} has been closed")
             if self._started is None:
-                self._started = _Link(self._connect)
+                self._started = WorkerConnection(self._connect)
             return self._started
 
     def submit(self, job: Callable[[], None]) -> None:
-        self._link.submit(job)
+        self._worker.submit(job)
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[Session]:
         with self._turn:
             try:
-                connection = self._link.connection()
+                connection = self._worker.connection()
                 if write:
                     if not self.is_in_place():
                         raise FileSystemStateError(f"{self.path} was deleted or replaced while open; open it again")
@@ -241,7 +210,7 @@ class SqliteDatabase(Database):
         """Run a statement outside any transaction, with the write lock held."""
         with self._turn:
             try:
-                connection = self._link.connection()
+                connection = self._worker.connection()
                 with self._exclusively():
                     connection.execute(f"PRAGMA busy_timeout = {wait * 1000:.0f}")
                     try:
@@ -257,7 +226,7 @@ class SqliteDatabase(Database):
             with self._starting:
                 self._closed = True
                 if self._started is not None:
-                    self._started.submit(self._started.finish)
+                    self._started.finish()
                     self._started = None
 
     @property

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from ledger.errors import InvalidInputError
 from ledger.formats.fields import present, token_metrics
 from ledger.integrations import needing
+from ledger.integrations.autogen_internals import default_parameters, handoff_tools, held_objects, participant_names
 from ledger.log.events import Kind, Status
 from ledger.recording import Call, abegin_call, afinish_call, current
 from ledger.recording.generators import first_step
@@ -60,15 +61,14 @@ def _attach(part: Any, owner: "_Recorder | None") -> None:
         for method in methods if isinstance(part, kind) else ():
             if hasattr(part, method):
                 setattr(part, method, recorder.wrap(getattr(part, method), describe))
-    for handoff in getattr(part, "_handoff_tools", ()):  # The one kind of tool that no workbench runs.
+    for handoff in handoff_tools(part):  # The one kind of tool that no workbench runs.
         if _MARK not in vars(handoff):
             vars(handoff)[_MARK] = own = _Recorder(handoff, None)
             handoff.run_json = own.wrap(handoff.run_json, _handoff)
     if not isinstance(part, ChatCompletionClient):  # A client inside another, such as a cache, makes the same call.
-        for held in list(vars(part).values()):
-            for each in held if isinstance(held, list | tuple) else [held]:
-                if isinstance(each, _PARTS) and hasattr(each, "__dict__"):
-                    _attach(each, recorder if isinstance(part, Team) else None)
+        for each in held_objects(part):
+            if isinstance(each, _PARTS) and hasattr(each, "__dict__"):
+                _attach(each, recorder if isinstance(part, Team) else None)
 
 
 class _Recorder:
@@ -176,8 +176,7 @@ def _outcome(call: Call, result: Any) -> tuple[Any, Status | None]:
 
 
 def _team_run(team: Any, given: Mapping[str, Any]) -> _Start:
-    participants = [participant.name for participant in getattr(team, "_participants", ())]
-    return _Start(team.name, "agent", {"task": given.get("task")}, {"participants": participants})
+    return _Start(team.name, "agent", {"task": given.get("task")}, {"participants": participant_names(team)})
 
 
 def _turn(agent: Any, given: Mapping[str, Any]) -> _Start:
@@ -188,7 +187,7 @@ def _turn(agent: Any, given: Mapping[str, Any]) -> _Start:
 def _model_call(client: Any, given: Mapping[str, Any]) -> _Start:
     messages = list(next(iter(given.values())))
     options = {**given, **given.get("kwargs", {})}
-    parameters = {**getattr(client, "_create_args", {}), **options.get("extra_create_args", {})}
+    parameters = {**default_parameters(client), **options.get("extra_create_args", {})}
     model = str(parameters.pop("model", None) or type(client).__name__)
     context = {
         "model": model,

@@ -2,7 +2,7 @@
 
 What is recorded is the JSON that the service sent. A replay hands it to the SDK's own parser, so every way of
 calling (`create`, `parse`, `stream`, raw responses) gives its usual types. Both SDKs send each call through
-`request`, above their retries, and give each good response to `_process_response`.
+`request`, above their retries, and give each successful response to one parser.
 """
 
 import functools
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ledger.errors import InvalidInputError
+from ledger.integrations.clients.internals import has_internals, replace_parser, status_error
 from ledger.integrations.clients.responses import Tap, event_stream, note_usage, parse_body
 from ledger.recording.call import Call, Replayed, active
 from ledger.recording.definition import Definition
@@ -56,13 +57,17 @@ def _context(body: dict[str, Any]) -> dict[str, Any]:
 class _Recorder:
     def __init__(self, client: Any, sdk: str) -> None:
         self._client, self._sdk = client, sys.modules[sdk]
-        self._request, self._process = client.request, client._process_response
         # The HTTP library is whichever one this release of the SDK uses.
         self._http = sys.modules[type(client.base_url).__module__.partition(".")[0]]
         self._definitions = {
             endpoint: Definition(f"{sdk}.{endpoint.replace('/', '.')}", "model", revive=self._revive)
             for endpoint in _ENDPOINTS
         }
+
+    def attach(self) -> None:
+        client = self._client
+        self._request, self._process = client.request, replace_parser(client, self.process_response)
+        client.request = self.arequest if inspect.iscoroutinefunction(client.request) else self.request
 
     def process_response(self, **options: Any) -> Any:
         _responses.get([]).append(options["response"])
@@ -129,9 +134,7 @@ class _Recorder:
     def _success(self, call: Call, responses: list[Any]) -> dict[str, Any] | None:
         """Return how the call ends, or None if the program has yet to read the body."""
         response = responses[-1]
-        call.annotate(
-            request_id=response.headers.get("x-request-id") or response.headers.get("request-id"),
-        )
+        call.annotate(request_id=response.headers.get("x-request-id") or response.headers.get("request-id"))
         if call.chunks is not None and "json" in response.headers.get("content-type", ""):
             call.chunks = None
         if not response.is_closed or call.chunks is not None:
@@ -156,8 +159,7 @@ class _Recorder:
 
     def _revive(self, failure: Mapping[str, Any], output: Any) -> Any:
         if isinstance(output, dict) and output["status_code"] >= 300:
-            response = self._response(output["status_code"], text=output["body"])
-            return self._client._make_status_error_from_response(response)
+            return status_error(self._client, self._response(output["status_code"], text=output["body"]))
         if isinstance(output, dict):
             return _ParseAgainError()
         kind = self._sdk.APITimeoutError if "Timeout" in failure["type"] else self._sdk.APIConnectionError
@@ -200,13 +202,12 @@ def wrap(client: Client) -> Client:
     """Record the model calls of an OpenAI or Anthropic client, and of copies made from it. Returns the client."""
     sdk = next((name for kind in type(client).__mro__ if (name := kind.__module__.partition(".")[0]) in _SDKS), None)
     target: Any = client
-    if sdk is None or not hasattr(client, "_process_response"):
+    if sdk is None or not has_internals(client):
         raise InvalidInputError(f"wrap takes a client of the openai or anthropic package, not {type(client).__name__}")
     if isinstance(getattr(target.request, "__self__", None), _Recorder):
         return client
     carry_context()
-    recorder, copy = _Recorder(client, sdk), target.copy
-    target.request = recorder.arequest if inspect.iscoroutinefunction(target.request) else recorder.request
-    target._process_response = recorder.process_response
+    _Recorder(client, sdk).attach()
+    copy = target.copy
     target.copy = target.with_options = functools.wraps(copy)(lambda **options: wrap(copy(**options)))
     return client

@@ -6,12 +6,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.checkpoint.serde.types import _DeltaSnapshot, _TranscriptRef, _TranscriptWrite
 from msgspec import Raw, Struct, json, msgpack
 
 from ledger.errors import InvalidInputError, ReplayError
+from ledger.integrations.langgraph.internals import SAFE_MSGPACK_TYPES, DeltaSnapshot, TranscriptValue, allowed_classes
 from ledger.integrations.langgraph.stamps import Stamp, build_model, can_be_stamped, has_tags, stamp_of
 from ledger.values import ClassRegistry, Masker, Originals, StoredObject, decode, encode, registered
 from ledger.values.classes import class_name
@@ -67,9 +66,9 @@ def _loaded_class(name: str) -> type | None:
 
 class Codec(ClassRegistry):
     def __init__(self, serde: JsonPlusSerializer) -> None:
-        super().__init__(_DeltaSnapshot, parent=registered)
+        super().__init__(DeltaSnapshot, parent=registered)
         self.serde = serde
-        self._allowed = serde._allowed_msgpack_modules
+        self._allowed = allowed_classes(serde)
         self._missing = ""
         self._moulds: dict[tuple[Any, ...], tuple[type, frozenset[str], bool]] = {}
 
@@ -149,5 +148,5 @@ class Codec(ClassRegistry):
 
 
 def refuse_transcripts(channel: str, value: object) -> None:
-    if isinstance(value, _TranscriptWrite | _TranscriptRef):
+    if isinstance(value, TranscriptValue):
         raise InvalidInputError(f"channel {channel!r} is a TranscriptChannel; use add_messages or DeltaChannel")

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from langgraph.checkpoint.base import CheckpointMetadata
-from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 from langgraph.checkpoint.serde.jsonplus import EXT_DELTA_SNAPSHOT, JsonPlusSerializer
-from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from msgspec import msgpack
 
 from blobstore.progress import Progress
 from ledger.errors import InvalidInputError
 from ledger.integrations.langgraph.codec import named_classes, serialized
+from ledger.integrations.langgraph.internals import SAFE_MSGPACK_TYPES, DeltaSnapshot, serializer_with_hook
 from ledger.integrations.langgraph.reading import standing_writes
 from ledger.integrations.langgraph.saver import LedgerSaver
 from ledger.integrations.langgraph.timeline import space_of
@@ -48,9 +47,9 @@ def _reader() -> Callable[[tuple[str, bytes]], Any]:
         return strict.loads_typed(("msgpack", data)) if named_classes(data) <= SAFE_MSGPACK_TYPES else serialized(data)
 
     def extension(code: int, payload: bytes) -> Any:
-        return _DeltaSnapshot(read(("msgpack", payload))) if code == EXT_DELTA_SNAPSHOT else instance(code, payload)
+        return DeltaSnapshot(read(("msgpack", payload))) if code == EXT_DELTA_SNAPSHOT else instance(code, payload)
 
-    read = JsonPlusSerializer(__unpack_ext_hook__=extension).loads_typed
+    read = serializer_with_hook(extension).loads_typed
     return read
 
 
