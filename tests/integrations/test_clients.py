@@ -133,3 +133,12 @@ def test_a_key_split_across_chunks_is_masked_outside_a_run(book, server, client)
     chunks = book.node("openai.chat.completions").result
     assert [chunk["choices"][0]["delta"]["content"] for chunk in chunks[1:-1]] == server.pieces
     assert b"Zq8xW2mN" not in (stored := everything_stored(book.url)) and b"5vB7kL9p" not in stored
+
+
+@pytest.mark.parametrize("name", ["_process_response", "_make_status_error_from_response"])
+def test_a_release_without_a_private_name_is_refused(client, monkeypatch, name):
+    for kind in openai.OpenAI.__mro__:
+        if name in vars(kind):
+            monkeypatch.delattr(kind, name)
+    with pytest.raises(ledger.InvalidInputError, match="`openai` extra"):
+        client(openai.OpenAI)

@@ -23,7 +23,7 @@ def parse_body(content: bytes) -> Any:
 
 
 def note_usage(call: Call, body: Any) -> None:
-    """A stream reports its use in one or more events, each with the counts so far."""
+    """Record token counts. A stream reports them in one or more events, each with the totals so far."""
     for holder in (body, body.get("message"), body.get("response")) if isinstance(body, dict) else ():
         if isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict):
             counts = {_TOKEN_NAMES.get(name) or name: count for name, count in usage.items() if type(count) is int}
@@ -40,7 +40,7 @@ def event_stream(events: list[Any], *, ended: bool) -> bytes:
     return "".join([*parts, "data: [DONE]\n\n" if ended and not any(names) else ""]).encode()
 
 
-class Tap:
+class BodyRecorder:
     """Records a response whose body the program reads, by whatever method. The call ends when the body does."""
 
     def __init__(self, call: Call, response: Any) -> None:

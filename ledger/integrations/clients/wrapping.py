@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from ledger.errors import InvalidInputError
 from ledger.integrations.clients.internals import has_internals, replace_parser, status_error
-from ledger.integrations.clients.responses import Tap, event_stream, note_usage, parse_body
+from ledger.integrations.clients.responses import BodyRecorder, event_stream, note_usage, parse_body
 from ledger.recording.call import Call, Replayed, active
 from ledger.recording.definition import Definition
 from ledger.recording.generators import deliver, end_of_record
@@ -55,6 +55,8 @@ def _context(body: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Recorder:
+    """Replaces one client's `request` method, to record its model calls or answer them from a replay."""
+
     def __init__(self, client: Any, sdk: str) -> None:
         self._client, self._sdk = client, sys.modules[sdk]
         # The HTTP library is whichever one this release of the SDK uses.
@@ -123,7 +125,7 @@ class _Recorder:
         if endpoint is None or options.method.lower() != "post" or not isinstance(given, dict) or "/threads/" in path:
             return None
         for name, value in given.items():
-            if isinstance(value, Iterator):  # It can be read only once.
+            if isinstance(value, Iterator):  # An iterator can be read only once, and the SDK needs it too.
                 given[name] = list(value)
         body = _as_sent({**given, **(options.extra_json or {})})
         call = new_call(self._definitions[endpoint], body, active.get())
@@ -138,7 +140,7 @@ class _Recorder:
         if call.chunks is not None and "json" in response.headers.get("content-type", ""):
             call.chunks = None
         if not response.is_closed or call.chunks is not None:
-            Tap(call, response)
+            BodyRecorder(call, response)
             return None
         note_usage(call, output := parse_body(response.content))
         return {"output": output}
@@ -203,7 +205,10 @@ def wrap(client: Client) -> Client:
     sdk = next((name for kind in type(client).__mro__ if (name := kind.__module__.partition(".")[0]) in _SDKS), None)
     target: Any = client
     if sdk is None or not has_internals(client):
-        raise InvalidInputError(f"wrap takes a client of the openai or anthropic package, not {type(client).__name__}")
+        hint = f"; if it is one, install a release of {sdk} that nodeledger's `{sdk}` extra allows" if sdk else ""
+        raise InvalidInputError(
+            f"wrap takes a client of the openai or anthropic package, not {type(client).__name__}{hint}"
+        )
     if isinstance(getattr(target.request, "__self__", None), _Recorder):
         return client
     carry_context()
