@@ -28,7 +28,7 @@ def index_keys(digests: Iterable[Digest]) -> list[int]:
 
 
 class Blob(Struct, gc=False):
-    """Bytes on their way into a store. Blobs of one `group` are searched for parts in common."""
+    """Bytes on their way into a store. A new blob is compared with recent ones of its `group` for parts in common."""
 
     digest: Digest
     data: bytes

@@ -1,7 +1,7 @@
-"""Which frame holds each blob. Every method runs inside a transaction.
+"""The tables of frames, and the index from a blob's digest to its frame.
 
-Fresh frames form a tail that each process keeps in memory. Indexing them one by one would write a
-page for every blob, so the tail is settled in bulk: small frames are merged, then all are indexed.
+The newest frames, called the tail, are not in the index: each process keeps their digests in memory. Indexing them
+one by one would write a page for every blob, so `settle` does it in bulk, after merging the small ones.
 """
 
 import os
@@ -29,11 +29,11 @@ FRAMES = Table(
 )
 BLOB_INDEX = Table("blob_index", {"key": "integer", "frame": "integer"}, key_length=2)
 
-_MOST_FRAMES = 2**62
+_MAX_FRAMES = 2**62
 _TAIL_FRAMES = 256
 _TAIL_BLOBS = 16384
 _SMALL_FRAME = FRAME_SIZE // 16
-_REMEMBERED = 65536
+_MAX_KNOWN_PRESENT = 65536
 
 
 class StoredFrame(NamedTuple):
@@ -56,11 +56,13 @@ def create_tables(session: Session) -> None:
 
 
 class Catalog:
+    """Finds the frame that holds a blob, and adds frames. Its methods run inside a transaction."""
+
     def __init__(self) -> None:
         self.generation = -1
-        """Counts collections. While it is unchanged, a blob that was once present still is."""
+        """Counts collections. While the count is unchanged, no blob has been removed."""
         self.owner = ""
-        """Begins the name of each pack that this store writes. Stores that share a backend delete only their own."""
+        """The prefix of this store's pack names. Stores that share a backend delete only their own packs."""
         self.recent = RecentBlobs()
         self._rollbacks = self._revision = -1
         self._indexed = self._last_frame = -1
@@ -76,7 +78,7 @@ class Catalog:
         if settings.get("blob_format") != FORMAT:
             raise FormatVersionError(f"the blobs are in format {settings.get('blob_format')}; upgrade nodeledger")
         generation, indexed = settings.get("blob_generation"), settings.get("frames_indexed")
-        if not isinstance(generation, int) or not isinstance(indexed, int) or not 0 <= indexed < _MOST_FRAMES:
+        if not isinstance(generation, int) or not isinstance(indexed, int) or not 0 <= indexed < _MAX_FRAMES:
             raise IntegrityError("the blob store's settings are damaged")
         self.owner = str(settings.get("blob_owner", ""))
         if generation != self.generation or session.rollbacks != self._rollbacks:
@@ -89,7 +91,7 @@ class Catalog:
         self.generation, self._rollbacks, self._revision = generation, session.rollbacks, session.revision
 
     def invalidate(self) -> None:
-        """Forget everything. Call it after changing the tables or settings by other means."""
+        """Drop what is cached. Call this after changing the tables or settings without the catalog."""
         self._rollbacks = -1
 
     def locate(self, session: Session, digests: Iterable[Digest]) -> dict[Digest, int]:
@@ -114,7 +116,7 @@ class Catalog:
         self.refresh(session)
         unknown = set(digests) - self._present
         if found := self.locate(session, unknown):
-            if len(self._present) > _REMEMBERED:
+            if len(self._present) > _MAX_KNOWN_PRESENT:
                 self._present.clear()
             self._present.update(found)
         return unknown.difference(found)
@@ -131,7 +133,7 @@ class Catalog:
         records, parts = self.recent.records_for(distinct.values())
         if parts:
             new = self.absent(session, [chunk.digest for chunk in parts])
-            # A chunk wins over a recipe for the same bytes, which could lead back to the blob it is part of.
+            # Where a chunk and a recipe have one digest, store the chunk. The recipe could form a cycle of copies.
             chunks = [chunk for chunk in parts if chunk.digest in new]
             records = list({record.digest: record for record in records + chunks}.values())
         for group in group_records(records):
@@ -147,6 +149,7 @@ class Catalog:
         self._settle_if_long(session)
 
     def settle(self, session: Session) -> None:
+        """Merge the small frames of the tail, and move the whole tail into the index."""
         self.refresh(session)
         if not self._tail_frames:
             return
@@ -168,7 +171,7 @@ class Catalog:
         self._start_tail(self._last_frame)
 
     def rebuild(self, session: Session) -> None:
-        """Make the index again from the frames' headers."""
+        """Rebuild the index from the frames' headers."""
         session.empty(BLOB_INDEX)
         last = 0
         while rows := session.execute("SELECT id, header FROM frames WHERE id > ? ORDER BY id LIMIT 256", (last,)):
@@ -186,7 +189,7 @@ class Catalog:
         self._append(session, (None, None, len(frame.body), frame.header, frame.body), digests)
 
     def _append(self, session: Session, columns: Row, digests: list[Digest]) -> None:
-        if (frame := self._last_frame + 1) >= _MOST_FRAMES:
+        if (frame := self._last_frame + 1) >= _MAX_FRAMES:
             raise IntegrityError("a frame's id is damaged, so no frame can follow it")
         session.put(FRAMES, [(frame, *columns)])
         self._extend_tail(frame, digests)
@@ -206,7 +209,7 @@ class Catalog:
 
 
 def _readable_digests(header: bytes) -> list[Digest]:
-    """One damaged header must not hide the other frames. Its own blobs then count as missing."""
+    """Return no digests for a damaged header, so that its blobs count as missing and other frames stay usable."""
     try:
         return read_header(header).digests
     except IntegrityError:

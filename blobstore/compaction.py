@@ -1,7 +1,7 @@
 """Removing dead blobs and repacking the rest, beside live writers.
 
 The work is a series of swaps. Each is built outside the write lock and committed whole, and leaves every blob in
-the store readable, so a kill loses only work. Under the lock, a swap that removes blobs first asks what has become
+the store readable, so a crash loses no data. Under the lock, a swap that removes blobs first asks what has become
 needed since the last look, and changes the store's generation, which refuses writers that relied on an older one.
 """
 
@@ -17,9 +17,9 @@ from blobstore.backends.database import DatabasePacks
 from blobstore.backoff import backoff
 from blobstore.blob import Digest
 from blobstore.catalog import StoredFrame
-from blobstore.census import TABLES, Census, FrameFacts, copies_in
 from blobstore.errors import BlobNotFoundError, CollectedError, FileSystemStateError, IntegrityError
 from blobstore.frames import Record, read_frame, read_header
+from blobstore.liveness import TABLES, FrameSummary, Liveness, copies_in
 from blobstore.progress import Progress
 from blobstore.repacking import DENSE_FRAMES, RepackPolicy, Swap, detach, plan, prepare
 from blobstore.scratch import scratch_tables
@@ -34,17 +34,19 @@ _FRAMES_PER_READ = 32
 
 
 class Roots(NamedTuple):
+    """A batch of blobs that a compaction must keep."""
+
     digests: Collection[Digest]
     recent: bool = False
-    """Keeps them in the database under `RepackPolicy.move_old`."""
-    kin: Mapping[Digest, int] | None = None
+    """Whether these blobs stay in the database under `RepackPolicy.move_old`."""
+    locality_groups: Mapping[Digest, int] | None = None
     """Blobs with the same number are stored side by side, since they will be read and removed together."""
 
 
 RootFinder = Callable[[BlobStore], AsyncIterator[Roots]]
 """Yields the blobs to keep: all at its first call, and at least the new ones at each later call.
 
-It may be called under the write lock, on another thread, so it must read only through the store that it is given.
+The finder may be called under the write lock, on another thread, so it must read only through the store it is given.
 """
 
 
@@ -54,17 +56,17 @@ class Compacted:
 
     blobs_removed: int = 0
     bytes_removed: int = 0
-    """Before compression."""
+    """Counted before compression."""
     frames_rewritten: int = 0
     frames_moved: int = 0
-    """From the database to packs."""
+    """Frames moved from the database to packs."""
     packs_removed: int = 0
     bytes_before: int = 0
     bytes_after: int | None = None
     """The size of all frames. A dry run compresses nothing, so it does not know."""
     database_bytes_before: int = 0
     database_bytes_after: int = 0
-    """Of the frames in the database that were rewritten, and of those that replace them there."""
+    """The size of the rewritten frames that were in the database, and of their replacements there."""
     complete: bool = True
     """False if writers kept building on dead blobs, so that some are still there."""
 
@@ -85,18 +87,18 @@ async def compact(
     """
     await store.current_generation()
     owners = [store.catalog.owner] if owners is None else owners
-    report, rounds, pauses = Compacted(), 0, backoff(0.02, 5.0)
+    policy, report, rounds, pauses = policy or RepackPolicy(), Compacted(), 0, backoff(0.02, 5.0)
     while rounds < _ROUNDS:
         with scratch_tables(*TABLES) as scratch:
-            run = _Round(store, Census(scratch), new_finder and new_finder(), policy or RepackPolicy(), owners, report)
+            run = _Round(store, Liveness(scratch), new_finder and new_finder(), policy, owners, report)
             await run.begin(settle=not dry_run)
             try:
-                await run.survey()
+                await run.scan()
                 await (run.estimate() if dry_run else run.sweep(progress))
             except (IntegrityError, FileSystemStateError):
                 if await store.database.read(run.is_current):
                     raise
-                # Another compaction got in first. Each swap is progress, so one of the two will finish.
+                # Another compaction committed first. Each swap is progress, so one of the two will finish.
                 await anyio.sleep(next(pauses) * (1 + random.random()))
                 continue
         rounds += 1
@@ -106,8 +108,8 @@ async def compact(
     return report
 
 
-class _Inside:
-    """Stands in for the database within one of its own transactions."""
+class _TransactionReader:
+    """A stand-in for `Database` that reads through a transaction that is already open."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -121,23 +123,23 @@ def _version(session: Session) -> tuple[int, int]:
 
 
 class _Round:
-    """One look at the store, and the swaps that follow from it. Frames written after it began are left alone."""
+    """One scan of the store, and the swaps planned from it. Frames written after the round began are left alone."""
 
     def __init__(
         self,
         store: BlobStore,
-        census: Census,
+        liveness: Liveness,
         finder: RootFinder | None,
         policy: RepackPolicy,
         owners: Collection[str],
         report: Compacted,
     ) -> None:
-        self._store, self._census, self._finder, self._policy, self._report = store, census, finder, policy, report
-        self._owners = owners
+        self._store, self._liveness, self._finder = store, liveness, finder
+        self._policy, self._owners, self._report = policy, owners, report
         self.revived = False
-        """A newer frame copies from a dead blob, which therefore stays until another round."""
+        """Whether a newer frame copies from a dead blob. That blob then stays until another round."""
         self._version = (-1, -1)
-        self._horizon = self._followed = 0
+        self._last_at_start = self._last_scanned = 0
 
     def is_current(self, session: Session) -> bool:
         return _version(session) == self._version
@@ -148,51 +150,52 @@ class _Round:
             if settle:
                 self._store.catalog.settle(session)
             self._version = _version(session)
-            ((self._horizon,),) = session.execute("SELECT coalesce(max(id), 0) FROM frames")
-            self._followed = self._horizon
+            ((self._last_at_start,),) = session.execute("SELECT coalesce(max(id), 0) FROM frames")
+            self._last_scanned = self._last_at_start
 
         await (self._store.database.write(work) if settle else self._store.database.read(work))
 
-    async def survey(self) -> None:
-        store, census = self._store, self._census
+    async def scan(self) -> None:
+        """Find the live and dead blobs. Raises `IntegrityError` if a live one is missing or unreadable."""
+        store, liveness = self._store, self._liveness
         await self._mark(store)
         last = 0
         while rows := await store.database.read(lambda session, last=last: self._headers(session, last)):  # type: ignore[misc]
             for last, pack, length, stored_header, dense in rows:
                 header = read_header(stored_header)
                 if self._finder is None:
-                    census.mark(header.digests, recent=True)
-                census.add_frame(last, pack, length + len(stored_header), header, dense=dense)
-        frames = census.frames()
+                    liveness.mark(header.digests, recent=True)
+                liveness.add_frame(last, pack, length + len(stored_header), header, dense=dense)
+        frames = liveness.frames()
         self._report.bytes_before = self._report.bytes_before or sum(frame.stored for frame in frames)
         unreadable: dict[int, IntegrityError] = {}
-        with_recipes = [frame.id for frame in frames if frame.recipes] if census.garbage()[0] else []
+        with_recipes = [frame.id for frame in frames if frame.recipes] if liveness.garbage()[0] else []
         for start in range(0, len(with_recipes), _FRAMES_PER_READ):
             for row in (await self._rows(with_recipes[start : start + _FRAMES_PER_READ])).values():
                 try:
-                    census.add_recipes(row.id, read_frame(await store.reader.frame(row)))
+                    liveness.add_recipes(row.id, read_frame(await store.reader.frame(row)))
                 except IntegrityError as error:
                     unreadable[row.id] = error
-        await anyio.to_thread.run_sync(census.spread)
-        dead = census.dead_in(unreadable)
+        await anyio.to_thread.run_sync(liveness.propagate)
+        dead = liveness.dead_in(unreadable)
         for frame in frames:
             if frame.id in unreadable and len(dead[frame.id]) < frame.blobs:
                 raise unreadable[frame.id]
-        for digests in census.unaccounted():
+        for digests in liveness.not_found():
             if missing := await store.missing(digests):
                 raise BlobNotFoundError(min(missing), "is needed but is not in the store, so nothing was removed")
 
     async def estimate(self) -> None:
         report, packs = self._report, await unlisted_packs(self._store, self._owners)
-        report.blobs_removed, report.bytes_removed = self._census.garbage()
-        for batch in plan(self._census, self._policy):
+        report.blobs_removed, report.bytes_removed = self._liveness.garbage()
+        for batch in plan(self._liveness, self._policy):
             report.frames_rewritten += len(batch)
             report.frames_moved += sum(map(self._policy.moves, batch))
             packs.update(frame.pack for frame in batch if frame.pack)
         report.packs_removed = sum(pack_owner(pack) in self._owners for pack in packs)
 
     async def sweep(self, progress: Progress | None) -> None:
-        batches = list(plan(self._census, self._policy))
+        batches = list(plan(self._liveness, self._policy))
         done, first = 0, True
         while batches:
             total, changed = done + len(batches), False
@@ -201,41 +204,41 @@ class _Round:
                 done += 1
                 if progress:
                     progress(done, total)
-            # What a recipe in a later batch held back can go now.
-            await anyio.to_thread.run_sync(self._census.spread)
-            batches, first = list(plan(self._census, self._policy, only_garbage=True)), False
+            # Dead blobs that were kept for a recipe in a later batch can be removed now.
+            await anyio.to_thread.run_sync(self._liveness.propagate)
+            batches, first = list(plan(self._liveness, self._policy, only_garbage=True)), False
             if batches and not changed:
                 raise IntegrityError("dead blobs copy from each other in a circle")
         await self._remove_unlisted_packs()
-        self._report.bytes_after = sum(frame.stored for frame in self._census.frames())
+        self._report.bytes_after = sum(frame.stored for frame in self._liveness.frames())
 
-    async def _rewrite(self, batch: list[FrameFacts], *, only_garbage: bool) -> bool:
+    async def _rewrite(self, batch: list[FrameSummary], *, only_garbage: bool) -> bool:
         """Replace a batch of frames. Return False if there was nothing to do."""
-        store, census, report = self._store, self._census, self._report
+        store, liveness, report = self._store, self._liveness, self._report
         ids = {frame.id for frame in batch}
         while True:
-            await anyio.to_thread.run_sync(census.spread)
+            await anyio.to_thread.run_sync(liveness.propagate)
             replaced: dict[Digest, list[Record]] = {}
             size = 0
-            for digest in census.leaning_in(ids):
+            for digest in liveness.dependents_in(ids):
                 if size < PACK_SIZE:  # The rest wait for another pass, which bounds memory.
-                    replaced[digest] = await detach(store, census, digest)
+                    replaced[digest] = await detach(store, liveness, digest)
                     size += sum(len(record.data) for record in replaced[digest])
-            dead = {digest: length for found in census.dead_in(ids).values() for digest, length in found.items()}
-            dropped = census.removable(ids, set(dead), replaced)
+            dead = {digest: length for found in liveness.dead_in(ids).values() for digest, length in found.items()}
+            dropped = liveness.removable(ids, set(dead), replaced)
             if only_garbage and not dropped and not replaced:
-                return not dead and not census.dirty_frames() & ids
-            swap = await prepare(store, census, self._policy, batch, await self._rows(ids), dropped, replaced)
+                return not dead and not liveness.dirty_frames() & ids
+            swap = await prepare(store, liveness, self._policy, batch, await self._rows(ids), dropped, replaced)
             if await self._commit(swap, dropped):
                 break
-        swap.note_in(census)
+        swap.update_liveness(liveness)
         report.blobs_removed += len(dropped)
         report.bytes_removed += sum(dead[digest] for digest in dropped)
         report.frames_rewritten += len(swap.removed)
         report.frames_moved += sum(map(self._policy.moves, batch))
         report.database_bytes_before += sum(frame.stored for frame in batch if not frame.pack)
         report.database_bytes_after += sum(frame.length + len(frame.header) for frame in swap.added if not frame.pack)
-        # Only now: a crash before this strands a pack, which the next compaction finds unlisted.
+        # Delete after the commit: a crash before this strands a pack, which the next compaction finds unlisted.
         await self._delete({frame.pack for frame in batch if frame.pack})
         return True
 
@@ -244,12 +247,12 @@ class _Round:
         store = self._store
 
         def work(session: Session) -> tuple[int, int] | None:
-            self._check_turn(session)
+            self._check_current(session)
             if dropped:
-                inside = cast(Database, _Inside(session))
+                inside = cast(Database, _TransactionReader(session))
                 packs = DatabasePacks(inside) if isinstance(store.packs, DatabasePacks) else store.packs
                 asyncio.run(self._catch_up(BlobStore(inside, packs)))
-                if self._census.live(dropped):
+                if self._liveness.live(dropped):
                     return None
             swap.apply(store, session)
             return self._advance(session, collected=bool(dropped))
@@ -272,7 +275,7 @@ class _Round:
         if swap.pack:
             await self._store.packs.delete(swap.pack)
 
-    def _check_turn(self, session: Session) -> None:
+    def _check_current(self, session: Session) -> None:
         if not self.is_current(session):
             raise CollectedError("another compaction has changed the store")
 
@@ -284,43 +287,43 @@ class _Round:
 
     async def _mark(self, store: BlobStore) -> None:
         if self._finder:
-            async for digests, recent, kin in self._finder(store):
-                self._census.mark(digests, recent=recent, kin=kin)
+            async for digests, recent, groups in self._finder(store):
+                self._liveness.mark(digests, recent=recent, groups=groups)
 
     async def _catch_up(self, store: BlobStore) -> None:
         """Mark the new roots, and whatever new frames copy from: a writer may be about to refer to those."""
-        census = self._census
+        liveness = self._liveness
 
         def page(session: Session) -> list[StoredFrame]:
             query = "SELECT * FROM frames WHERE id > ? ORDER BY id LIMIT ?"
-            return [StoredFrame(*row) for row in session.execute(query, (self._followed, _FRAMES_PER_READ))]
+            return [StoredFrame(*row) for row in session.execute(query, (self._last_scanned, _FRAMES_PER_READ))]
 
         await self._mark(store)
         while rows := await store.database.read(page):
-            own = census.known([row.id for row in rows])
+            own = liveness.known([row.id for row in rows])
             for row in rows:
                 if row.id not in own and read_header(row.header).recipes:
                     records = read_frame(await store.reader.frame(row))
                     sources = {copy.source for record in records for copy in copies_in(record)}
-                    self.revived |= census.any_dead(sources)
-                    census.mark(sources)
-            self._followed = rows[-1].id
+                    self.revived |= liveness.any_dead(sources)
+                    liveness.mark(sources)
+            self._last_scanned = rows[-1].id
             if len(rows) < _FRAMES_PER_READ:
                 return
 
     async def _remove_unlisted_packs(self) -> None:
-        """List, refuse the writers that have yet to record a pack, and only then delete."""
+        """Delete packs that hold no frame. The generation changes after the listing, so no writer can record one."""
         names = await unlisted_packs(self._store, self._owners)
 
         def fence(session: Session) -> tuple[tuple[int, int], set[str]]:
-            self._check_turn(session)
+            self._check_current(session)
             return self._advance(session, collected=True), _unlisted(session, names)
 
         if names:
             self._version, names = await self._store.database.write(fence)
             await self._delete(names)
         # Another compaction may have moved what this one meant to remove.
-        await self._store.database.read(self._check_turn)
+        await self._store.database.read(self._check_current)
 
     async def _delete(self, packs: Collection[str]) -> None:
         for name in packs:
@@ -330,7 +333,7 @@ class _Round:
 
     def _headers(self, session: Session, after: int) -> list[tuple[int, str | None, int, bytes, bool]]:
         query = "SELECT id, pack, length, header FROM frames WHERE id > ? AND id <= ? ORDER BY id LIMIT ?"
-        rows = session.execute(query, (after, self._horizon, _FRAMES_PER_READ))
+        rows = session.execute(query, (after, self._last_at_start, _FRAMES_PER_READ))
         rows = checked(rows, list[tuple[int, str | None, Count, bytes]], "a frame")
         ids = [row[0] for row in rows] if session.has_table(DENSE_FRAMES.name) else []
         dense = {frame for (frame,) in session.execute_in("SELECT id FROM dense_frames WHERE id IN (?)", ids)}
@@ -338,7 +341,7 @@ class _Round:
 
     async def _rows(self, ids: Collection[int]) -> dict[int, StoredFrame]:
         def work(session: Session) -> list[StoredFrame]:
-            self._check_turn(session)
+            self._check_current(session)
             return self._store.catalog.frames(session, ids)
 
         return {row.id: row for row in await self._store.database.read(work)}

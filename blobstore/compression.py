@@ -7,12 +7,12 @@ import zstandard
 from blobstore.errors import IntegrityError
 
 PROVISIONAL, FAST, BALANCED, DENSE = -3, 1, 3, 15
-"""Levels. The first is for a few bytes that will soon be compressed again, with their neighbours."""
+"""zstd levels. `PROVISIONAL` is for a few bytes that will soon be compressed again, with their neighbours."""
 _MAX_EXPANDED = 64 * 2**20
 
 
 class _Contexts(threading.local):
-    """Contexts are slow to make, and cannot be shared between threads."""
+    """Each thread's zstd contexts. They are slow to make, and cannot be shared between threads."""
 
     def __init__(self) -> None:
         self.compressors: dict[tuple[int, bool], zstandard.ZstdCompressor] = {}

@@ -20,7 +20,7 @@ def make_directory(path: Path, mode: int = 0o700) -> None:
         try:
             sync_directory(path.parent)
         except OSError:
-            path.rmdir()  # Or the next call would take it for durable.
+            path.rmdir()  # Otherwise the next call would assume that the directory is durable.
             raise
 
 

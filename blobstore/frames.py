@@ -58,7 +58,7 @@ class Header(Struct, array_like=True):
     lengths: list[int]
     recipes: list[int]
     linked: bool = False
-    """A copy from a record of this frame gives, in place of a digest, how many records before its own that one is."""
+    """Whether recipes name a source in this frame by its distance, in records, instead of by its digest."""
 
     @property
     def digests(self) -> list[Digest]:
@@ -66,6 +66,8 @@ class Header(Struct, array_like=True):
 
 
 class Frame(Struct, array_like=True):
+    """Records that are compressed together: an encoded `Header`, and their data as one zstd body."""
+
     header: bytes
     body: bytes
 
@@ -95,7 +97,7 @@ def read_header(data: bytes) -> Header:
 
 
 def _link(records: Sequence[Record]) -> list[Record]:
-    """Digests do not compress, and a conversation's recipes are little else."""
+    """Replace the digests of sources in this frame by distances. Recipes are mostly digests, which do not compress."""
     places = {record.digest: place for place, record in enumerate(records)}
     linked = list(records)
     for place, record in enumerate(records):

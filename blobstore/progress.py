@@ -1,4 +1,4 @@
-"""How a long job tells its caller where it has got to."""
+"""The callback by which a long job reports its progress."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""From digests back to checked bytes."""
+"""Reading blobs, and checking them against their digests."""
 
 from collections.abc import AsyncIterator, Collection, Iterable
 from typing import Generic, TypeVar
@@ -30,7 +30,10 @@ _MISMATCH = "is damaged: its bytes have another digest"
 
 
 class _Cache(Generic[T]):
-    """Keeps between one and two times `_CACHE` bytes of what was added last."""
+    """Keeps the newest `_CACHE` to `2 * _CACHE` bytes, and drops the older half at once.
+
+    An exact LRU would do work for each record, which makes caching a frame many times slower.
+    """
 
     def __init__(self) -> None:
         self._young: dict[Digest, T] = {}
@@ -48,6 +51,8 @@ class _Cache(Generic[T]):
 
 
 class BlobReader:
+    """Fetches frames and assembles blobs from their recipes. Its caches are dropped after each collection."""
+
     def __init__(self, database: Database, catalog: Catalog, packs: PackBackend) -> None:
         self._database, self._catalog, self._packs = database, catalog, packs
         self._generation = -1
@@ -80,7 +85,7 @@ class BlobReader:
 
         tried: set[str | None] = set()
         while True:
-            # Into the cache of that moment: what was read before a collection must not be served after it.
+            # Fill the cache that this transaction saw. A collection replaces the cache, which drops these records.
             located, frames, cache = await self._database.read(fetch)
             loaded = await self._load(frames, located, cache)
             # Compaction deletes a pack only after it has recorded the new place.
@@ -121,7 +126,7 @@ class BlobReader:
                 results[digest] = (
                     record.data if digest_of(record.data) == digest else BlobCorruptError(digest, _MISMATCH)
                 )
-        # Shallow ones first: each is then one step from a blob that was just assembled.
+        # Shallow recipes first: each is then one step from a blob that was just assembled.
         for digest, recipe in sorted(recipes, key=lambda pair: pair[1].depth):
             try:
                 data = self._assembled.get(digest) or self._from_memory(digest, recipe)
@@ -157,13 +162,13 @@ class BlobReader:
         return data[start - first * _SPAN : stop - first * _SPAN]
 
     async def assemble(self, digest: Digest, recipe: Recipe, start: int, stop: int) -> bytes:
-        """Follow copies down, one layer at a time."""
+        """Return a range of a recipe's blob, unchecked, by following its copies one layer at a time."""
         tried_at = None
         while True:
             try:
                 return await self._assemble(digest, recipe, start, stop)
             except BlobCorruptError:
-                # A collection may have stored this blob, or one under it, again without a source that has gone.
+                # A collection may have removed a source and rewritten the recipes that used it, so read them again.
                 if tried_at == self._generation:
                     raise
                 tried_at, record = self._generation, await self.record(digest)
@@ -191,7 +196,7 @@ class BlobReader:
     async def _assemble(self, digest: Digest, recipe: Recipe, start: int, stop: int) -> bytes:
         output = bytearray(stop - start)
         wanted = _place(recipe, start, stop, 0, output)
-        met: set[Digest] = set()
+        visited: set[Digest] = set()
         for layer in range(MAX_DEPTH + 2):
             if not wanted:
                 return bytes(output)
@@ -203,14 +208,14 @@ class BlobReader:
                     sources[source] = stored
                 else:
                     sources[source] = recipe_of(stored) if stored.is_recipe else stored.data
-            met.update(sources)
-            if len(met) <= layer:  # More layers than blobs, so the copies go in a circle.
+            visited.update(sources)
+            if len(visited) <= layer:  # More layers than blobs, so the copies go in a circle.
                 break
             sizes = {source: each.size if isinstance(each, Recipe) else len(each) for source, each in sources.items()}
             deeper = []
             for copy, at in wanted:
                 content = sources[copy.source]
-                # Or one damaged length would have terabytes of zeros assembled before the digest could object.
+                # Without this check, a damaged length could assemble terabytes of zeros before the digest is checked.
                 if copy.offset + copy.length > sizes[copy.source]:
                     raise BlobCorruptError(digest, "is damaged: its recipe copies past the end of another blob")
                 if isinstance(content, Recipe):
@@ -277,18 +282,18 @@ def recipe_of(record: Record) -> Recipe:
 
 
 def _place(recipe: Recipe, start: int, stop: int, at: int, output: bytearray) -> list[tuple[Copy, int]]:
-    """Write the literals of `recipe[start:stop]` into `output` from `at`, and return the copies still owed."""
-    owed, position = [], 0
+    """Write the literals of `recipe[start:stop]` into `output` from `at`, and return the copies still to make."""
+    copies, position = [], 0
     for piece in recipe.pieces:
         end = position + (piece.length if isinstance(piece, Copy) else len(piece))
         if end > start:
             low, high = max(start, position), min(stop, end)
             place = at + low - start
             if isinstance(piece, Copy):
-                owed.append((Copy(piece.source, piece.offset + low - position, high - low), place))
+                copies.append((Copy(piece.source, piece.offset + low - position, high - low), place))
             else:
                 output[place : place + high - low] = piece[low - position : high - position]
             if end >= stop:
                 break
         position = end
-    return owed
+    return copies

@@ -7,7 +7,6 @@ import anyio
 
 from blobstore.blob import Blob, Digest, index_key
 from blobstore.catalog import BLOB_INDEX, FRAMES, StoredFrame
-from blobstore.census import Census, FrameFacts, copies_in, units_of
 from blobstore.compression import BALANCED, DENSE
 from blobstore.frames import (
     FRAME_SIZE,
@@ -21,6 +20,7 @@ from blobstore.frames import (
     read_header,
     recipe_record,
 )
+from blobstore.liveness import FrameSummary, Liveness, copies_in, rewrite_units
 from blobstore.sharing import standalone_records
 from blobstore.sql import Session, Table, read_settings, write_settings
 from blobstore.store import PACK_SIZE, BlobStore, build_frames, new_pack_name
@@ -36,7 +36,7 @@ class RepackPolicy:
     """What a compaction does besides removing dead blobs."""
 
     recompress: bool = True
-    """Merge small frames and packs, and compress hard whatever was written fast."""
+    """Merge small frames and packs, and recompress at the `DENSE` level whatever is not yet."""
     move_old: bool = False
     """Move the frames that hold no recent root from the database to packs."""
     move_over: int | None = None
@@ -45,23 +45,23 @@ class RepackPolicy:
     def is_large(self, length: int) -> bool:
         return self.move_over is not None and length >= self.move_over
 
-    def goes_to_pack(self, frame: FrameFacts) -> bool:
+    def goes_to_pack(self, frame: FrameSummary) -> bool:
         return frame.pack is not None or (self.move_old and not frame.recent)
 
-    def moves(self, frame: FrameFacts) -> bool:
+    def moves(self, frame: FrameSummary) -> bool:
         return frame.pack is None and (self.goes_to_pack(frame) or self.is_large(frame.largest))
 
-    def rebuilds(self, frame: FrameFacts) -> bool:
+    def rebuilds(self, frame: FrameSummary) -> bool:
         splits = not self.goes_to_pack(frame) and self.is_large(frame.largest)
         return splits or (self.recompress and (not frame.dense or frame.size < DENSE_FRAME_SIZE // 4))
 
 
-def plan(census: Census, policy: RepackPolicy, *, only_garbage: bool = False) -> Iterator[list[FrameFacts]]:
+def plan(liveness: Liveness, policy: RepackPolicy, *, only_garbage: bool = False) -> Iterator[list[FrameSummary]]:
     """Yield batches of frames, newest first, since a recipe is usually newer than its sources."""
-    dirty = census.dirty_frames()
-    chosen: list[list[FrameFacts]] = []
-    small: dict[bool, list[list[FrameFacts]]] = {False: [], True: []}
-    for unit in units_of(census.frames()):
+    dirty = liveness.dirty_frames()
+    chosen: list[list[FrameSummary]] = []
+    small: dict[bool, list[list[FrameSummary]]] = {False: [], True: []}
+    for unit in rewrite_units(liveness.frames()):
         if any(frame.id in dirty for frame in unit):
             chosen.append(unit)
         elif only_garbage:
@@ -74,7 +74,7 @@ def plan(census: Census, policy: RepackPolicy, *, only_garbage: bool = False) ->
         # One small unit is left alone until there is something to merge it with.
         if len(units) > 1 or any(policy.goes_to_pack(unit[0]) == packed for unit in chosen):
             chosen += units
-    batch: list[FrameFacts] = []
+    batch: list[FrameSummary] = []
     size = blobs = 0
     for unit in sorted(chosen, key=lambda unit: -unit[-1].id):
         batch += unit
@@ -86,11 +86,11 @@ def plan(census: Census, policy: RepackPolicy, *, only_garbage: bool = False) ->
         yield sorted(batch)
 
 
-async def detach(store: BlobStore, census: Census, digest: Digest) -> list[Record]:
-    """Return records for a live recipe that copy from no dead blob. Its own is last, and is no deeper than before."""
+async def detach(store: BlobStore, liveness: Liveness, digest: Digest) -> list[Record]:
+    """Rewrite a live recipe to copy from no dead blob. The blob's own record is last, and no deeper than before."""
     record, data = await store.reader.record(digest), await store.get(digest)
     if record.is_recipe:
-        live = census.live({copy.source for copy in copies_in(record)})
+        live = liveness.live({copy.source for copy in copies_in(record)})
         recipe, position, copied = record.recipe(), 0, 0
         for place, piece in enumerate(recipe.pieces):
             length = piece.length if isinstance(piece, Copy) else len(piece)
@@ -109,10 +109,10 @@ async def detach(store: BlobStore, census: Census, digest: Digest) -> list[Recor
     stored = await store.reader.records({chunk.digest for chunk in chunks})
     for place, chunk in enumerate(chunks):
         found = stored[chunk.digest]
-        if isinstance(found, Record) and found.is_recipe:  # It could lead back to this blob.
+        if isinstance(found, Record) and found.is_recipe:  # That recipe could copy from this blob.
             pieces[place] = chunk.data
             continue
-        census.mark([chunk.digest])
+        liveness.mark([chunk.digest])
         if not isinstance(found, Record):
             new.append(chunk)
     return [*new, recipe_record(digest, Recipe(1, pieces))]
@@ -125,16 +125,16 @@ class Swap:
     dense: bool
     removed: list[StoredFrame] = field(default_factory=list)
     moved: list[StoredFrame] = field(default_factory=list)
-    """Unchanged but for their place."""
+    """Frames that go to the new pack unchanged."""
     added: list[StoredFrame] = field(default_factory=list)
-    """Their ids are given by `apply`."""
+    """New frames, to which `apply` gives ids."""
     records: list[list[Record]] = field(default_factory=list)
-    """Of each frame in `added`."""
+    """The records of each frame in `added`."""
     pack: str = ""
     pack_data: bytes = b""
 
     def apply(self, store: BlobStore, session: Session) -> None:
-        # Every frame is then indexed, and the new ids come after any that a process may remember.
+        # Settle first, so that every frame is indexed and the new ids come after any that a process has cached.
         store.catalog.settle(session)
         last: int = read_settings(session)["frames_indexed"]
         self.added = [frame._replace(id=last + place) for place, frame in enumerate(self.added, 1)]
@@ -149,13 +149,13 @@ class Swap:
             session.put(DENSE_FRAMES, [(frame.id,) for frame in self.added])
         write_settings(session, frames_indexed=last + len(self.added))
 
-    def note_in(self, census: Census) -> None:
-        census.remove_frames([frame.id for frame in self.removed])
-        census.move_frames([frame.id for frame in self.moved], self.pack)
+    def update_liveness(self, liveness: Liveness) -> None:
+        liveness.remove_frames([frame.id for frame in self.removed])
+        liveness.move_frames([frame.id for frame in self.moved], self.pack)
         for frame, records in zip(self.added, self.records, strict=True):
             stored = frame.length + len(frame.header)
-            census.add_frame(frame.id, frame.pack, stored, read_header(frame.header), dense=self.dense)
-            census.add_recipes(frame.id, records)
+            liveness.add_frame(frame.id, frame.pack, stored, read_header(frame.header), dense=self.dense)
+            liveness.add_recipes(frame.id, records)
 
 
 def _keys(frame: StoredFrame) -> set[int]:
@@ -164,9 +164,9 @@ def _keys(frame: StoredFrame) -> set[int]:
 
 async def prepare(
     store: BlobStore,
-    census: Census,
+    liveness: Liveness,
     policy: RepackPolicy,
-    batch: Sequence[FrameFacts],
+    batch: Sequence[FrameSummary],
     rows: Mapping[int, StoredFrame],
     dropped: Collection[Digest],
     replaced: Mapping[Digest, list[Record]],
@@ -176,25 +176,25 @@ async def prepare(
     kept: dict[bool, list[Record]] = {False: [], True: []}
     seen: set[Digest] = set(dropped)
     unchanged: list[Frame] = []
-    for facts in batch:
-        row = rows[facts.id]
+    for summary in batch:
+        row = rows[summary.id]
         digests = read_header(row.header).digests
-        if not policy.rebuilds(facts) and not any(digest in dropped or digest in replaced for digest in digests):
-            if policy.goes_to_pack(facts):
+        if not policy.rebuilds(summary) and not any(digest in dropped or digest in replaced for digest in digests):
+            if policy.goes_to_pack(summary):
                 unchanged.append(await store.reader.frame(row))
                 swap.moved.append(row)
             continue
         swap.removed.append(row)
-        if all(digest in dropped for digest in digests):  # Unread, so that a damaged frame can be got rid of.
+        if all(digest in dropped for digest in digests):  # Not read, so that a damaged frame can be removed.
             continue
         for stored in read_frame(await store.reader.frame(row)):
             for record in replaced.get(stored.digest, [stored]):
                 if record.digest not in seen:
                     seen.add(record.digest)
-                    kept[policy.goes_to_pack(facts) or policy.is_large(len(record.data))].append(record)
-    kin = census.kin_of(seen)
+                    kept[policy.goes_to_pack(summary) or policy.is_large(len(record.data))].append(record)
+    groups = liveness.locality_groups(seen)
     for records in kept.values():
-        records.sort(key=lambda record: kin.get(record.digest, 0))
+        records.sort(key=lambda record: groups.get(record.digest, 0))
     level, size = (DENSE, DENSE_FRAME_SIZE) if policy.recompress else (BALANCED, FRAME_SIZE)
     inline, packed = await build_frames(kept[False], level, size), await build_frames(kept[True], level, size)
     swap.records = [*group_records(kept[False], size), *group_records(kept[True], size)]

@@ -13,20 +13,20 @@ from blobstore.sql.sqlite import SqliteSession
 
 
 class _Scratch(SqliteSession):
-    """A cancelled job closes it while one of its threads may still be in a statement, so the two take turns."""
+    """A temporary database. It has a lock, because a cancelled job may close it while a thread is in a statement."""
 
     def __init__(self) -> None:
         connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         connection.executescript("PRAGMA journal_mode = OFF; PRAGMA cache_size = -65536; BEGIN")
         super().__init__(Path(tempfile.gettempdir()), connection, 0, 0)
-        self._turn = threading.Lock()
+        self._mutex = threading.Lock()
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        with self._turn:
+        with self._mutex:
             return super().execute(sql, parameters)
 
     def close(self) -> None:
-        with self._turn:
+        with self._mutex:
             self._connection.close()
 
 

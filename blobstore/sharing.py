@@ -1,7 +1,7 @@
 """Finding what a new blob has in common with stored ones.
 
 An agent sends its whole conversation at each step, so a value is usually a recent one with a few
-edits. That is stored as copies and literals. A large value with no such kin is cut by content.
+edits. That is stored as copies and literals. A large value that resembles no recent one is cut into chunks.
 """
 
 from collections import OrderedDict, deque
@@ -26,6 +26,8 @@ _CHUNK = 64 * 1024
 
 
 class SpliceSource(Struct, eq=False, gc=False):
+    """A stored blob that new ones may copy from. `depth` is that of its recipe, or 0."""
+
     data: bytes
     digest: Digest
     depth: int
@@ -98,7 +100,7 @@ def splice(target: bytes, sources: list[SpliceSource]) -> Recipe | None:
 
 
 def cut(data: bytes) -> list[Record]:
-    """Cut where the content says, so that an edit changes only the chunks that it touches."""
+    """Cut into content-defined chunks, so that an edit changes only the chunks that it touches."""
     from pyfastcdc import FastCDC
 
     chunks = (bytes(chunk.data) for chunk in FastCDC(_CHUNK).cut_buf(data))
@@ -120,7 +122,7 @@ def standalone_records(blob: Blob) -> list[Record]:
 class RecentBlobs:
     """The last few stored blobs of each group, within a bound on memory.
 
-    Small and large ones are kept apart: a conversation must outlast the small values between two of its turns.
+    Small and large blobs are kept apart, so that the small values between two turns do not evict a conversation.
     """
 
     def __init__(self) -> None:
@@ -132,9 +134,9 @@ class RecentBlobs:
         return max([len(source.data) for source in self._sources(group)], default=0)
 
     def records_for(self, blobs: Iterable[Blob]) -> tuple[list[Record], list[Record]]:
-        """Choose how to store each blob, and remember it. Forget everything if the records are then not stored.
+        """Choose how to store each blob. Return the blobs' own records, and the chunks that those need.
 
-        Return the blobs' own records, and the chunks that those need.
+        Later blobs may copy from these, so discard this object if the records are then not stored.
         """
         records, chunks = [], []
         for blob in blobs:
@@ -164,7 +166,7 @@ class RecentBlobs:
         return small + self._large.get(group, [])
 
     def _records_for_large(self, blob: Blob) -> list[Record]:
-        # Large before small and, among those of like size, new before old.
+        # Try large sources before small ones and, among those of similar size, new before old.
         sources = sorted(self._sources(blob.group), key=lambda source: len(source.data).bit_length())[::-1]
         recipe = splice(blob.data, sources)
         if recipe is None:

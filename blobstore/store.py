@@ -95,7 +95,7 @@ class BlobStore:
         return digest
 
     def fits_inline(self, blobs: Sequence[Blob]) -> bool:
-        """Say whether these are small enough, or likely enough to be mostly stored, to write under the lock."""
+        """Say whether to write these blobs under the write lock: they are small, or likely to repeat stored ones."""
         total = 0
         for blob in blobs:
             size = len(blob.data)
@@ -158,15 +158,15 @@ class BlobStore:
         return self.generation
 
     async def prime(self, digests: Iterable[Digest], group: Hashable) -> None:
-        """Offer stored blobs as likely kin of the next ones in `group`. Any that cannot be read are passed over."""
+        """Offer stored blobs as sources that the next blobs of `group` may copy from. Unreadable ones are skipped."""
         generation = await self.current_generation()
-        kin = []
+        sources = []
         for digest, record in (await self.reader.records(set(digests))).items():
             with suppress(BlobError):
                 recipe = recipe_of(record) if isinstance(record, Record) and record.is_recipe else Recipe(0, [])
                 if recipe.size <= MAX_SPLICED:
-                    kin.append((Blob(digest, await self.get(digest), group), recipe.depth))
-        await self._remember(kin, generation)
+                    sources.append((Blob(digest, await self.get(digest), group), recipe.depth))
+        await self._remember(sources, generation)
 
     async def check(self, digests: Collection[Digest]) -> AsyncIterator[dict[Digest, bytes | BlobError | None]]:
         """Read and hash blobs in flat memory, yielding batches of outcomes.
@@ -230,7 +230,7 @@ class BlobStore:
 
     @retry_if_outdated
     async def _write_packs(self, records: list[Record]) -> int:
-        """Return the generation in which they were all written."""
+        """Write records to packs, and return the generation in which all of them were written."""
         generation = await self.current_generation()
         for group in group_records(records, PACK_SIZE):
             await self._write_pack(group, generation)

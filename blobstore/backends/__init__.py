@@ -5,6 +5,8 @@ from typing import Protocol
 
 
 class PackBackend(Protocol):
+    """Storage for packs: named byte strings that never change once written."""
+
     async def write(self, name: str, data: bytes) -> None:
         """Store a new pack. It is durable on return, and never visible in part. A name is used once."""
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from blobstore.backends.s3_client import Client, error_code
+from blobstore.backends.s3_client import S3Client, error_code
 from blobstore.errors import FileSystemStateError, PackNotFoundError
 
 T = TypeVar("T")
@@ -23,12 +23,12 @@ _PARTS_AT_ONCE = 4
 
 
 class S3Packs:
-    """Short reads go through a cache of blocks, so that neighbouring frames cost one request.
+    """A `PackBackend` on S3. Short reads go through a cache of blocks, so neighbouring frames cost one request.
 
-    The cache is in memory: on disk it would keep what another host has erased.
+    The cache is in memory, because a cache on disk would keep what another host has erased.
     """
 
-    _client: Client | None
+    _client: S3Client | None
 
     def __init__(self, bucket: str, prefix: str = "", *, cache_size: int = CACHE_SIZE, page_size: int = 1000) -> None:
         self._bucket = bucket
@@ -110,10 +110,10 @@ class S3Packs:
         self._client = None
         self.forget()
 
-    def _started(self) -> Client:
+    def _started(self) -> S3Client:
         with self._starting:
             if self._client is None:
-                self._client = Client(self.url)
+                self._client = S3Client(self.url)
                 self._stop = finalizer = weakref.finalize(self, _stop, self._client, os.getpid())
                 finalizer.atexit = False  # Other exit handlers may yet write.
             return self._client
@@ -125,7 +125,7 @@ class S3Packs:
     def _object(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + name.rpartition("/")[2]}
 
-    def _block(self, client: Client, name: str, number: int) -> "asyncio.Task[bytes]":
+    def _block(self, client: S3Client, name: str, number: int) -> "asyncio.Task[bytes]":
         blocks, key = self._blocks, (name, number)
         task = blocks.pop(key, None)
         if task is None or (task.done() and (task.cancelled() or task.exception())):
@@ -153,10 +153,10 @@ class S3Packs:
     async def _write_in_parts(self, s3: Any, name: str, data: bytes) -> None:
         upload = self._object(name)
         upload["UploadId"] = (await s3.create_multipart_upload(**upload))["UploadId"]
-        turn = asyncio.Semaphore(_PARTS_AT_ONCE)
+        slots = asyncio.Semaphore(_PARTS_AT_ONCE)
 
         async def send(number: int, start: int) -> dict[str, Any]:
-            async with turn:
+            async with slots:
                 answer = await s3.upload_part(**upload, PartNumber=number, Body=data[start : start + PART_SIZE])
             return {"PartNumber": number, "ETag": answer["ETag"]}
 
@@ -173,7 +173,7 @@ class S3Packs:
             raise
 
 
-def _stop(client: Client, owner: int) -> None:
+def _stop(client: S3Client, owner: int) -> None:
     if os.getpid() == owner:  # A forked child leaves the parent's connections alone.
         client.stop()
         if threading.current_thread() is not client.thread:

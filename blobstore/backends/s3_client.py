@@ -1,6 +1,6 @@
 """An aiobotocore client on an event loop of its own.
 
-A client belongs to the loop that made it. A store does not: it is used from many, and may never be closed.
+An aiobotocore client works only on the loop that made it, but a store is used from many loops and may never be closed.
 """
 
 import asyncio
@@ -18,8 +18,8 @@ from blobstore.errors import FileSystemStateError, LedgerError, UnavailableError
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 _CONNECTIONS = 32
-_PATIENCE_AT_FIRST = 5.0
-_PASSING_CODES = ("RequestTimeout", "ConditionalRequestConflict", "NoSuchUpload")
+_FIRST_CONTACT_TIMEOUT = 5.0
+_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "NoSuchUpload")
 
 
 def error_code(error: BaseException) -> str:
@@ -33,7 +33,7 @@ class _Loop(asyncio.SelectorEventLoop):
         super().__init__(selectors.PollSelector())
 
     def run_in_executor(self, executor: Any, func: Callable[[*Ts], T], *args: *Ts) -> asyncio.Future[T]:
-        """Thread pools close before `atexit` handlers run, and those may still have packs to write."""
+        """Run `func` on this loop if the thread pool has shut down, so that `atexit` handlers can write packs."""
         with suppress(RuntimeError):
             return super().run_in_executor(executor, func, *args)
 
@@ -43,9 +43,11 @@ class _Loop(asyncio.SelectorEventLoop):
         return self.create_task(here())
 
 
-class Client:
-    patience = 60.0
-    """Seconds to keep trying a server that has answered before. One that has not is more likely misnamed."""
+class S3Client:
+    """Runs S3 requests on its own thread, and retries those that fail for a transient reason."""
+
+    timeout = 60.0
+    """Seconds to keep retrying a server that has answered before. One that never has is probably misconfigured."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -74,9 +76,9 @@ class Client:
             except LedgerError:
                 raise
             except Exception as error:
-                if not _is_passing(error):
+                if not _is_transient(error):
                     raise FileSystemStateError(f"{self._label}: {error}") from error
-                if time.monotonic() - started > (self.patience if self._reached else _PATIENCE_AT_FIRST):
+                if time.monotonic() - started > (self.timeout if self._reached else _FIRST_CONTACT_TIMEOUT):
                     raise UnavailableError(f"{self._label}: {str(error) or type(error).__name__}") from error
             else:
                 self._reached = True
@@ -113,12 +115,12 @@ class Client:
         return self._client
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     import aiohttp
     from botocore import exceptions
 
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        return status in (429, 500, 502, 503, 504) or error_code(error) in _PASSING_CODES
+        return status in (429, 500, 502, 503, 504) or error_code(error) in _TRANSIENT_CODES
     broken = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
     return isinstance(error, (*broken, aiohttp.ClientError, TimeoutError, ConnectionError))

@@ -1,4 +1,4 @@
-"""Stored rows are not trusted, and SQLite lets a damaged cell hold any type."""
+"""Checking the types of stored values. SQLite lets a damaged cell hold any type."""
 
 from typing import Annotated, Any
 
@@ -10,7 +10,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**62)]
 
 
 def checked(found: object, shape: Any, what: str) -> Any:
-    """Return `found` as `shape`, or raise."""
+    """Return `found` as the type `shape`, or raise an `IntegrityError` that names `what`."""
     try:
         return convert(found, shape, builtin_types=(bytes,))
     except ValidationError as error:

@@ -72,12 +72,12 @@ class Database(ABC):
     """One connection and its thread. Transactions take turns, so they may share memory without locks."""
 
     location: str
-    """Names this storage, and not a copy of it. Holds no password."""
+    """Identifies this storage: a copy of it has another location. Holds no password."""
 
     read_only: bool
 
-    patience = 60.0
-    """Seconds to wait for a server that was reached before."""
+    timeout = 60.0
+    """Seconds to wait for a server that was reached before, or for its old snapshots to end."""
 
     @abstractmethod
     def transaction(self, *, write: bool) -> AbstractContextManager[Session]:
@@ -89,7 +89,7 @@ class Database(ABC):
 
     @abstractmethod
     def snapshot_opener(self) -> Callable[[], "Database"]:
-        """Return what `frozen` calls. It can be pickled for another process, and may hold a password."""
+        """Return a function that does what `frozen` does. It can be pickled, and may hold a password."""
 
     @abstractmethod
     def structural_faults(self) -> list[str]:
@@ -135,7 +135,7 @@ class Database(ABC):
         return await future
 
     async def read(self, work: Callable[[Session], T]) -> T:
-        """Here and in `write`, `work` may be run again if a server's connection is lost with nothing committed."""
+        """Run `work` in a transaction. As in `write`, it may run again if a connection is lost before the commit."""
         return await self.run(lambda: self._transact(work, write=False))
 
     async def write(self, work: Callable[[Session], T]) -> T:

@@ -30,7 +30,7 @@ _ARRAY_OIDS = {"integer": 1016, "text": 1009, "bytes": 1001}
 _FLOAT_OID = 701
 _NULL = struct.pack("!i", -1)
 _length, _sized_integer = struct.Struct("!i").pack, struct.Struct("!iq").pack
-_QUOTED_OR_MARK = re.compile(r"""'[^']*'|"[^"]*"|\?""")
+_QUOTED_OR_PLACEHOLDER = re.compile(r"""'[^']*'|"[^"]*"|\?""")
 
 
 class Array(NamedTuple):
@@ -66,11 +66,11 @@ def _packed(value: Any) -> tuple[int, bytes | None]:
 @lru_cache(_PREPARED)
 def _numbered(sql: str) -> bytes:
     numbers = count(1)
-    return _QUOTED_OR_MARK.sub(lambda found: f"${next(numbers)}" if found[0] == "?" else found[0], sql).encode()
+    return _QUOTED_OR_PLACEHOLDER.sub(lambda found: f"${next(numbers)}" if found[0] == "?" else found[0], sql).encode()
 
 
 class _Number(NumericBinaryLoader):
-    """`sum` and `avg` give decimals here, and integers and floats in SQLite."""
+    """Loads the decimals that `sum` and `avg` give as integers and floats, to match SQLite."""
 
     def load(self, data: Any) -> Any:
         number = super().load(data)
@@ -78,6 +78,8 @@ class _Number(NumericBinaryLoader):
 
 
 class StatementError(Exception):
+    """The server refused a statement. `code` is its SQLSTATE."""
+
     def __init__(self, result: PGresult, *, last: bool) -> None:
         message = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
         super().__init__(message.decode(errors="replace").strip())
@@ -87,6 +89,8 @@ class StatementError(Exception):
 
 
 class Pipeline:
+    """A connection that queues statements, prepares each one once, and sends them in batches."""
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._connection = psycopg.connect(autocommit=True, **options)
         self._connection.adapters.register_loader("numeric", _Number)
@@ -95,8 +99,8 @@ class Pipeline:
         self._wire.enter_pipeline_mode()
         self._names = (b"nodeledger_%d" % number for number in count())
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
-        # One item for each result that is owed: the statement that it prepares, if it does.
-        self._owed: deque[tuple[str, tuple[int, ...]] | None] = deque()
+        # One item for each result still to come: the key of the statement being prepared, or None for a query.
+        self._pending: deque[tuple[str, tuple[int, ...]] | None] = deque()
         self._batches = 0
 
     def queue(self, sql: str, parameters: Sequence[Any] = ()) -> None:
@@ -106,12 +110,12 @@ class Pipeline:
         if name is None and len(self._prepared) < _PREPARED:
             name = self._prepared[key] = next(self._names)
             self._wire.send_prepare(name, _numbered(sql), types)
-            self._owed.append(key)
+            self._pending.append(key)
         if name is None:
             self._wire.send_query_params(_numbered(sql), values, types, binary, pq.Format.BINARY)
         else:
             self._wire.send_query_prepared(name, values, binary, pq.Format.BINARY)
-        self._owed.append(None)
+        self._pending.append(None)
 
     def send(self) -> None:
         """Send the queued statements, without waiting for their outcome. The next `finish` collects it."""
@@ -135,9 +139,9 @@ class Pipeline:
             if result.status == ExecStatus.PIPELINE_SYNC:
                 self._batches -= 1
                 continue
-            prepared, last = self._owed.popleft() if self._owed else None, result
+            prepared, last = self._pending.popleft() if self._pending else None, result
             if result.status in (ExecStatus.FATAL_ERROR, ExecStatus.PIPELINE_ABORTED):
-                failure = failure or StatementError(result, last=len(self._owed) == (prepared is not None))
+                failure = failure or StatementError(result, last=len(self._pending) == (prepared is not None))
                 if prepared:
                     del self._prepared[prepared]
         if failure:
@@ -155,14 +159,14 @@ class Pipeline:
         """Run a statement that cannot be part of a batch, such as VACUUM."""
         self.finish()
         self._wire.send_query_params(sql.encode(), None)
-        self._owed.append(None)
+        self._pending.append(None)
         self.finish()
 
     def close(self) -> None:
         self._connection.close()
 
     def leave_to_parent(self) -> None:
-        """In a forked child, let go of the socket without a word to the server. Held open, it could keep a lock."""
+        """In a forked child, close the socket without telling the server. An open copy could keep a lock held."""
         with suppress(psycopg.OperationalError), open(os.devnull) as nothing:  # It may be closed already.
             os.dup2(nothing.fileno(), self._wire.socket, inheritable=False)
         self.close()

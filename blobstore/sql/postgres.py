@@ -56,10 +56,8 @@ class _OutcomeUnknownError(UnavailableError):
 
 
 class PostgresDatabase(Database):
-    """`location` and `read_only` are known once the first transaction has begun."""
+    """One PostgreSQL schema. `location` and `read_only` are known once the first transaction has begun."""
 
-    patience = 60.0
-    """Seconds to wait for a server that was reached before, or for old snapshots to end."""
     _jobs: SimpleQueue[Callable[[], None] | None] | None
 
     def __init__(self, address: Address, *, frozen: bool = False) -> None:
@@ -89,12 +87,12 @@ class PostgresDatabase(Database):
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[Session]:
-        with self._turn:
+        with self._mutex:
             self._check_open()
             if self._snapshot:
                 yield self._snapshot
                 return
-            pipeline, session, number = self._begin_patiently(write=write)
+            pipeline, session, number = self._begin_with_retries(write=write)
             if self._frozen:
                 self._snapshot = session
                 yield session
@@ -129,7 +127,7 @@ class PostgresDatabase(Database):
 
     def scrub(self) -> None:
         """Rewrite every table. The server's WAL, its replicas and its backups are beyond a connection's reach."""
-        with self._turn:
+        with self._mutex:
             with self.transaction(write=False) as session:
                 tables = session.execute(
                     "SELECT format('%I.%I', schemaname, tablename), pg_has_role(tableowner, 'USAGE') "
@@ -140,8 +138,8 @@ class PostgresDatabase(Database):
                 raise FileSystemStateError(f"{self._address.label}: only the tables' owner can rewrite them")
             try:
                 pipeline = self._connect()
-                self._outlast_older_snapshots(pipeline)
-                pipeline.execute("SELECT set_config('lock_timeout', ?, false)", (f"{self.patience * 1000:.0f}",))
+                self._wait_for_older_snapshots(pipeline)
+                pipeline.execute("SELECT set_config('lock_timeout', ?, false)", (f"{self.timeout * 1000:.0f}",))
                 for name, _ in tables:
                     pipeline.execute_alone(f"VACUUM (FULL, ANALYZE) {name}")
             except DRIVER_ERRORS as error:
@@ -150,7 +148,7 @@ class PostgresDatabase(Database):
                 self._disconnect()
 
     def close(self) -> None:
-        with self._turn:
+        with self._mutex:
             self._disconnect()
             with self._starting:
                 self._closed = True
@@ -159,7 +157,7 @@ class PostgresDatabase(Database):
                     self._jobs = None
 
     def _transact(self, work: Callable[[Session], T], *, write: bool) -> T:
-        """Run `work` again if the connection was lost under it, and so nothing of it was kept."""
+        """Run `work` again if the connection was lost and nothing was committed."""
         for _ in range(0 if self._frozen else _ATTEMPTS - 1):
             begun = False
             try:
@@ -171,9 +169,9 @@ class PostgresDatabase(Database):
                     raise
         return super()._transact(work, write=write)
 
-    def _begin_patiently(self, *, write: bool) -> tuple[Pipeline, PostgresSession, int]:
-        """A server that was never reached is more likely misnamed than restarting, so that fails at once."""
-        deadline, pauses = time.monotonic() + self.patience, backoff(0.02, 1.02)
+    def _begin_with_retries(self, *, write: bool) -> tuple[Pipeline, PostgresSession, int]:
+        """Retry while the server is unavailable. One that was never reached is probably misnamed, so fail at once."""
+        deadline, pauses = time.monotonic() + self.timeout, backoff(0.02, 1.02)
         while True:
             try:
                 return self._begin(write=write)
@@ -187,7 +185,7 @@ class PostgresDatabase(Database):
             time.sleep(next(pauses) - 0.02)  # The first retry is at once: usually only the connection was stale.
 
     def _begin(self, *, write: bool) -> tuple[Pipeline, PostgresSession, int]:
-        """One round trip. Also return the number of the newest commit."""
+        """Begin a transaction in one round trip. The integer returned is the number of the newest commit."""
         pipeline, address = self._connect(), self._address
         if write and self.read_only:
             raise FileSystemStateError(f"{address.label} is read-only: it is a standby, or this role may not write")
@@ -217,13 +215,13 @@ class PostgresDatabase(Database):
         except StatementError as error:
             if error.code != _UNDEFINED_TABLE or expected is None:
                 raise
-            raise self._was_replaced() from error
+            raise self._replaced_error() from error
         if not rows:
             return None
         number, token, self._table = rows[0]
         if expected not in (None, self._table):
             self._table = expected
-            raise self._was_replaced()
+            raise self._replaced_error()
         return number, token
 
     def _claim_schema(self, session: PostgresSession) -> None:
@@ -244,15 +242,15 @@ class PostgresDatabase(Database):
         try:
             pipeline.execute("COMMIT")
         except DRIVER_ERRORS as error:
-            if not isinstance(translate(error, ""), UnavailableError) or not self._went_through(commit):
+            if not isinstance(translate(error, ""), UnavailableError) or not self._was_committed(commit):
                 raise
         self._newest = commit
 
-    def _went_through(self, commit: Row) -> bool:
-        """Winning the lock again shows that the lost transaction has ended, one way or the other."""
+    def _was_committed(self, commit: Row) -> bool:
+        """Say whether a commit whose answer was lost happened. Taking the write lock first shows that it has ended."""
         self._disconnect()
         try:
-            _, session, newest = self._begin_patiently(write=True)
+            _, session, newest = self._begin_with_retries(write=True)
             found = session.execute("SELECT * FROM commits WHERE number = ?", commit[:1])
         except FileSystemStateError as error:
             raise _OutcomeUnknownError(f"{error}; the last commit may or may not have happened") from error
@@ -269,10 +267,10 @@ class PostgresDatabase(Database):
             except DRIVER_ERRORS:
                 self._disconnect()
 
-    def _outlast_older_snapshots(self, pipeline: Pipeline) -> None:
-        """A rewrite keeps every deleted row that some snapshot could still see."""
+    def _wait_for_older_snapshots(self, pipeline: Pipeline) -> None:
+        """Wait for older snapshots to end, because VACUUM keeps every deleted row that one of them could see."""
         ((now,),) = pipeline.execute("SELECT pg_current_xact_id()::xid::text")
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + self.timeout
         while pipeline.execute(
             "SELECT 1 FROM pg_stat_activity WHERE backend_type IS DISTINCT FROM 'autovacuum worker' "
             "AND coalesce(datname = current_database(), true) AND age(backend_xmin) > age(CAST(? AS text)::xid)",
@@ -295,10 +293,10 @@ class PostgresDatabase(Database):
             if not self._reached:
                 self.location, self.read_only, self._reached = location, read_only, True
             elif location != self.location:
-                raise self._was_replaced()
+                raise self._replaced_error()
         return self._pipeline
 
-    def _was_replaced(self) -> FileSystemStateError:
+    def _replaced_error(self) -> FileSystemStateError:
         self._replaced = True
         return FileSystemStateError(f"{self._address.label} was deleted or replaced while open; open it again")
 
@@ -312,7 +310,7 @@ class PostgresDatabase(Database):
             raise FileSystemStateError(f"{self._address.label} has been closed")
 
     def _reset_thread(self) -> None:
-        self._turn = threading.RLock()
+        self._mutex = threading.RLock()
         self._starting = threading.Lock()
         self._jobs = None
 
@@ -320,7 +318,7 @@ class PostgresDatabase(Database):
 def _work(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
     while job := jobs.get():
         job()
-        del job  # It would keep its ledger from being collected.
+        del job  # While the thread waits, this reference would keep the job's ledger from being garbage collected.
 
 
 _OPEN: weakref.WeakSet[PostgresDatabase] = weakref.WeakSet()

@@ -14,16 +14,16 @@ DRIVER_ERRORS = (psycopg.Error, StatementError)
 # "C" orders text by its bytes, as SQLite does, whatever the database's locale.
 _TYPES = {"integer": "bigint", "text": 'text COLLATE "C"', "bytes": "bytea"}
 # Lost connection, shutdown, too many clients, deadlock, idle for too long, no longer the primary, lock timeout.
-_PASSING = ("08", "57P", "53300", "40", "25P03", "25006", "55P03")
-_DAMAGE = ("XX001", "XX002", "42P01", "42703")  # A bad page, or a table or column that has gone.
+_TRANSIENT_CODES = ("08", "57P", "53300", "40", "25P03", "25006", "55P03")
+_DAMAGE_CODES = ("XX001", "XX002", "42P01", "42703")  # A bad page, or a table or column that has gone.
 _ROWS_AT_ONCE = 1024  # Few, so that the server inserts one batch while the next is being packed.
 
 
 def translate(error: Exception, label: str) -> LedgerError:
     message = f"{label}: {' '.join(str(error).split())}"
-    if not isinstance(error, StatementError) or error.code.startswith(_PASSING):
+    if not isinstance(error, StatementError) or error.code.startswith(_TRANSIENT_CODES):
         return UnavailableError(message)
-    return IntegrityError(message) if error.code in _DAMAGE else FileSystemStateError(message)
+    return IntegrityError(message) if error.code in _DAMAGE_CODES else FileSystemStateError(message)
 
 
 def _columns(table: Table, rows: Sequence[Row]) -> list[Array]:
@@ -31,12 +31,12 @@ def _columns(table: Table, rows: Sequence[Row]) -> list[Array]:
     return [Array(kind, column) for kind, column in zip(table.columns.values(), columns, strict=True)]
 
 
-def _marks(table: Table) -> str:
+def _placeholders(table: Table) -> str:
     return ", ".join("?" * len(table.columns))
 
 
 class PostgresSession:
-    """`put` is only queued, and travels with the next query or the commit. If it fails, so does the transaction."""
+    """One transaction. A `put` is sent with the next query or the commit, and its failure fails the transaction."""
 
     def __init__(self, pipeline: Pipeline, schema: str, label: str, rollbacks: int, revision: int) -> None:
         self._pipeline, self._schema, self._label = pipeline, schema, label
@@ -80,11 +80,11 @@ class PostgresSession:
         others = ", ".join(f"{name} = excluded.{name}" for name in list(table.columns)[table.key_length :])
         conflict = f"ON CONFLICT ({', '.join(table.key)}) DO {f'UPDATE SET {others}' if others else 'NOTHING'}"
         if len(rows) == 1:
-            self._queue(f"INSERT INTO {table.name} VALUES ({_marks(table)}) {conflict}", rows[0])
+            self._queue(f"INSERT INTO {table.name} VALUES ({_placeholders(table)}) {conflict}", rows[0])
             return
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             self._queue(
-                f"INSERT INTO {table.name} SELECT * FROM unnest({_marks(table)}) {conflict}",
+                f"INSERT INTO {table.name} SELECT * FROM unnest({_placeholders(table)}) {conflict}",
                 _columns(table, rows[start : start + _ROWS_AT_ONCE]),
             )
 
@@ -98,7 +98,7 @@ class PostgresSession:
             columns = ", ".join(f"{name} {_TYPES[kind]}" for name, kind in table.columns.items())
             self._queue(f"CREATE TABLE {table.name} ({columns}, PRIMARY KEY ({', '.join(table.key)}))")
             sought = {*table.key, *(name for index in table.indexes for name in index.columns)}
-            # These are compressed already. And samples of them, kept for the planner, would outlive an erasure.
+            # Byte columns are compressed already. The planner's samples of them would also outlive an erasure.
             statements += [
                 f"ALTER TABLE {table.name} ALTER {name} SET STORAGE EXTERNAL, ALTER {name} SET STATISTICS 0"
                 for name, kind in table.columns.items()
@@ -121,7 +121,7 @@ class PostgresSession:
         if rows:
             columns, key = ", ".join(table.columns), ", ".join(table.key)
             self._overlays[table.name] = (
-                f"{table.name}_overlay ({columns}) AS (SELECT * FROM unnest({_marks(table)})), "
+                f"{table.name}_overlay ({columns}) AS (SELECT * FROM unnest({_placeholders(table)})), "
                 f"{table.name} AS NOT MATERIALIZED (SELECT * FROM {table.name}_overlay UNION ALL "
                 f"SELECT * FROM {table.name} WHERE ({key}) NOT IN (SELECT {key} FROM {table.name}_overlay))",
                 _columns(table, rows),

@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 DEFAULT_SCHEMA = "nodeledger"
 # A server or network that has gone silent is noticed within about half a minute.
-_PATIENCE = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 4, "tcp_user_timeout": 30_000}
+_KEEPALIVE = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 4, "tcp_user_timeout": 30_000}
 _MALFORMED = (
     "the PostgreSQL URL is malformed. Write postgresql://user:password@host:port/database?schema=name, "
     "with any @ / ? % or space in a value percent-encoded, and only options that libpq knows"
@@ -20,15 +20,17 @@ _MALFORMED = (
 
 @dataclass(frozen=True)
 class Address:
+    """Where a store is: libpq's connection options, and a schema."""
+
     options: dict[str, Any] = field(repr=False)
     schema: str
     label: str
-    """How messages name it."""
+    """Names the database in messages. Holds no password."""
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        """Raises `ValueError`."""
-        # libpq would take the rest of such a password for a host or database name, and print that.
+        """Raises `ValueError` if the URL or its schema name is malformed."""
+        # Refuse a password with a bare @ / or ?. libpq would take part of it for a host or database, and print that.
         if "@" in re.sub(r"^\w+://[^@/?]*@", "", url):
             raise ValueError(_MALFORMED)
         base, _, query = url.partition("?")
@@ -43,7 +45,7 @@ class Address:
         except (psycopg.Error, UnicodeError):
             raise ValueError(_MALFORMED) from None
         defaults = {
-            **_PATIENCE,
+            **_KEEPALIVE,
             "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", 10),
             "fallback_application_name": "nodeledger",
         }

@@ -19,7 +19,7 @@ from blobstore.sql.database import Database, Row, Session, Table
 
 _TYPES = {"integer": "INTEGER", "text": "TEXT", "bytes": "BLOB"}
 _BATCH = 512
-_PATIENCE = 60.0
+_BUSY_TIMEOUT = 60.0
 _TRIMMED_PAGES = 2048
 _PRAGMAS = (
     "page_size = 2048",  # Each commit rewrites a few whole pages, and each table and index takes at least one.
@@ -29,12 +29,12 @@ _PRAGMAS = (
     "secure_delete = ON",  # Erased bytes must not linger in free pages.
     "journal_size_limit = 8388608",
 )
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 @lru_cache(maxsize=1024)
 def _batches(count: int) -> tuple[slice, ...]:
-    """Cut into lengths that are powers of two, so that few distinct statements are ever prepared."""
+    """Return slices whose lengths are powers of two, so that few distinct statements are ever prepared."""
     slices, start = [], 0
     while start < count:
         stop = start + min(_BATCH, 1 << ((count - start).bit_length() - 1))
@@ -50,12 +50,14 @@ def _insertion(table: str, columns: int, rows: int) -> str:
 
 def _translate(path: Path, error: Exception) -> Exception:
     garbled = isinstance(error, UnicodeDecodeError) or str(error).startswith(("no such table", "no such column"))
-    if garbled or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
+    if garbled or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE_CODES:
         return IntegrityError(f"{path} is damaged: {error}")
     return FileSystemStateError(f"{path}: {error}")
 
 
 class SqliteSession:
+    """SQLite's dialect of `Session`."""
+
     def __init__(self, path: Path, connection: sqlite3.Connection, rollbacks: int, revision: int) -> None:
         self._path, self._connection = path, connection
         self.rollbacks = rollbacks
@@ -111,6 +113,8 @@ class SqliteSession:
 
 
 class SqliteDatabase(Database):
+    """One SQLite file, connected on first use. With `frozen`, every transaction sees the first one's snapshot."""
+
     def __init__(self, path: Path, *, frozen: bool = False) -> None:
         self._frozen = frozen
         self.path = path.resolve()
@@ -118,7 +122,7 @@ class SqliteDatabase(Database):
         self.read_only = not os.access(self.path.parent, os.W_OK) or (
             self.path.exists() and not os.access(self.path, os.W_OK)
         )
-        self._turn = threading.RLock()
+        self._mutex = threading.RLock()
         self._starting = threading.Lock()
         self._started: WorkerConnection | None = None
         self._lock_file: int | None = None
@@ -145,7 +149,7 @@ class SqliteDatabase(Database):
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[Session]:
-        with self._turn:
+        with self._mutex:
             try:
                 connection = self._worker.connection()
                 if write:
@@ -190,7 +194,7 @@ class SqliteDatabase(Database):
 
     def scrub(self) -> None:
         self._maintain("VACUUM")
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _BUSY_TIMEOUT
         # The WAL cannot be emptied under a reader. Wait for it with the lock released, so that writers carry on.
         while self._maintain("PRAGMA wal_checkpoint(TRUNCATE)", wait=0.05)[0][0]:
             if time.monotonic() > deadline:
@@ -201,14 +205,14 @@ class SqliteDatabase(Database):
             time.sleep(0.2)
 
     def trim(self) -> None:
-        # A settled tail leaves its pages free for the next one. In a small file, they can be a third of it.
+        # Merging small frames frees their pages for reuse. In a small file, free pages can be a third of the size.
         ((free, pages),) = self._maintain("SELECT * FROM pragma_freelist_count, pragma_page_count")
         if pages < _TRIMMED_PAGES and free * 8 > pages:
             self._maintain("VACUUM")
 
-    def _maintain(self, statement: str, wait: float = _PATIENCE) -> list[Row]:
+    def _maintain(self, statement: str, wait: float = _BUSY_TIMEOUT) -> list[Row]:
         """Run a statement outside any transaction, with the write lock held."""
-        with self._turn:
+        with self._mutex:
             try:
                 connection = self._worker.connection()
                 with self._exclusively():
@@ -216,12 +220,12 @@ class SqliteDatabase(Database):
                     try:
                         return connection.execute(statement).fetchall()
                     finally:
-                        connection.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000:.0f}")
+                        connection.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT * 1000:.0f}")
             except (sqlite3.Error, OSError) as error:
                 raise _translate(self.path, error) from error
 
     def close(self) -> None:
-        with self._turn:
+        with self._mutex:
             self._disconnect()
             with self._starting:
                 self._closed = True
@@ -238,7 +242,7 @@ class SqliteDatabase(Database):
         connection = sqlite3.connect(
             f"{self.path.as_uri()}?{options}",
             uri=True,
-            timeout=_PATIENCE,
+            timeout=_BUSY_TIMEOUT,
             isolation_level=None,
             check_same_thread=False,
             cached_statements=512,
@@ -247,7 +251,7 @@ class SqliteDatabase(Database):
             if not self.read_only:
                 with self._exclusively():
                     for pragma in _PRAGMAS:
-                        # Fetched to the end: a change to WAL that cannot be committed fails only after its row.
+                        # Fetch every row: if the switch to WAL cannot commit, the error follows the first row.
                         SqliteSession(self.path, connection, 0, 0).execute(f"PRAGMA {pragma}")
             connection.execute(f"PRAGMA cache_size = -{8192 if self._frozen else 32768}")  # A snapshot is read once.
             connection.execute("PRAGMA temp_store = MEMORY" if self.read_only else "PRAGMA temp_store = DEFAULT")
@@ -300,7 +304,7 @@ _paused: list[SqliteDatabase] = []
 def _before_fork() -> None:
     _forking.acquire()
     for database in list(_OPEN):
-        database._turn.acquire()
+        database._mutex.acquire()
         _paused.append(database)
         database._disconnect()
 
@@ -311,9 +315,9 @@ def _after_fork(*, in_child: bool) -> None:
         if in_child:
             database._started = None
             database._starting = threading.Lock()
-            database._turn = threading.RLock()
+            database._mutex = threading.RLock()
         else:
-            database._turn.release()
+            database._mutex.release()
     _forking.release()
 
 

@@ -35,7 +35,7 @@ class _Pattern(NamedTuple):
 class _Patterns:
     """One file of patterns, matched as git does: by bytes, against one path and not its folders.
 
-    RE2 keeps the time linear whatever a pattern says.
+    RE2 keeps the time linear for any pattern. pathspec is not used because it disagrees with git on some patterns.
     """
 
     def __init__(self, text: bytes) -> None:
@@ -86,7 +86,7 @@ def _translate(glob: bytes) -> bytes:
         elif token == b"?":
             parts.append(b"[^/]")
         elif token in (b"[", b"\\"):
-            return b"["  # Left open, so RE2 refuses it.
+            return b"["  # The glob is malformed, so return an expression that RE2 refuses.
         elif token.startswith(b"["):
             parts.append(_translate_class(token[1:-1]))
         else:
@@ -109,17 +109,20 @@ class Rules:
 
     config: bytes = b""
     gitignores: Sequence[tuple[int, bytes]] = ()
-    """Innermost first: the length of each one's folder prefix, and its text."""
+    """For each `.gitignore`, innermost first: the length of its folder's prefix, and its text."""
     selected: bool = False
     """`.traceconfig` includes a folder that holds this one."""
     opted_in: bool = False
-    """It does so by its exact name."""
+    """`.traceconfig` includes that folder by its exact name."""
     only_named: Verdict | None = None
     """Why this folder is left out, when it is entered only for what `.traceconfig` names inside."""
 
     @classmethod
     def from_config(cls, text: bytes) -> "Rules":
-        """Unlike git, take indentation and `./` as meant: a selecting line that matched nothing would hide all."""
+        """Read `.traceconfig`. Unlike git, ignore indentation and accept a leading `./`.
+
+        Such a line would otherwise match nothing, and a file that selects nothing leaves every path out.
+        """
         return cls(b"\n".join(re.sub(rb"^(!?)\./", rb"\1/", line.strip()) for line in text.splitlines()))
 
     def with_gitignore(self, prefix: bytes, text: bytes) -> "Rules":

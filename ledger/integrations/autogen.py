@@ -32,6 +32,8 @@ _MARK = "_ledger_recorder"
 
 @dataclass
 class _Start:
+    """What is recorded of a call when it begins."""
+
     name: str
     kind: Kind
     arguments: dict[str, Any]
@@ -72,6 +74,8 @@ def _attach(part: Any, owner: "_Recorder | None") -> None:
 
 
 class _Recorder:
+    """Records the calls of one team, agent, model client, workbench or code executor."""
+
     def __init__(self, part: Any, team: "_Recorder | None") -> None:
         self._part, self._team = part, team
         self._open: list[Call] = []
@@ -116,7 +120,7 @@ class _Recorder:
                     with inside:
                         item = await step
                     if isinstance(item, _result_of(self._part)):
-                        await self._finish(call, item, None)  # Now, because callers stop reading at the result.
+                        await self._finish(call, item, None)  # Finish now: callers stop reading at the result.
                     elif isinstance(item, str):
                         pieces.append(item)
                     yield item
@@ -137,7 +141,7 @@ class _Recorder:
         return functools.wraps(method)(recorded if inspect.iscoroutinefunction(method) else stream)
 
     def _is_inside(self) -> bool:
-        """An agent's `on_messages` and `on_messages_stream` call each other, and are one turn."""
+        """Say whether this part is calling itself, as `on_messages` calls `on_messages_stream` within one turn."""
         return current() in self._open
 
     async def _finish(self, call: Call, result: Any, error: BaseException | None) -> None:
@@ -148,7 +152,7 @@ class _Recorder:
 
 
 def _result_of(part: Any) -> type:
-    """A tool that runs a team passes that team's results on, before its own."""
+    """Return the type that ends this part's stream. A tool that runs a team yields the team's results first."""
     results = ((Team, TaskResult), (ChatAgent, Response), (Workbench, ToolResult))
     return next((result for kind, result in results if isinstance(part, kind)), CreateResult)
 
@@ -200,7 +204,7 @@ def _model_call(client: Any, given: Mapping[str, Any]) -> _Start:
 
 def _tool_call(_: Any, given: Mapping[str, Any]) -> _Start:
     arguments = given.get("arguments") or {}
-    named = dict(arguments) if isinstance(arguments, Mapping) else {"input": arguments}  # A model wrote them.
+    named = dict(arguments) if isinstance(arguments, Mapping) else {"input": arguments}  # Unchecked model output.
     return _Start(str(given.get("name")), "tool", named, {"call_id": given.get("call_id")})
 
 

@@ -16,7 +16,7 @@ with needing("langchain", "LedgerCallbackHandler"):
     from langchain_core.messages import BaseMessage, SystemMessage, ToolMessage
     from langchain_core.outputs import LLMResult
 
-_PLUMBING = "langsmith:hidden"
+_HIDDEN_TAG = "langsmith:hidden"
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 _NOT_PARAMETERS = ("tools", "functions", "model", "model_name", "_type")
 _MESSAGE_FIELDS = ("name", "tool_calls", "invalid_tool_calls", "tool_call_id", "additional_kwargs")
@@ -26,8 +26,10 @@ Serialized = Mapping[str, Any] | None
 
 @dataclass(eq=False)
 class _Run:
+    """A LangChain run that has started and not ended."""
+
     call: Call | None
-    """None for LangChain's own plumbing, whose children belong to its parent."""
+    """None for a step that LangChain tags as hidden. Its children are recorded under its parent."""
     parent: "_Run | None"
     children: set[UUID] = field(default_factory=set)
 
@@ -44,7 +46,7 @@ class LedgerCallbackHandler(BaseCallbackHandler):
 
     @property
     def run_inline(self) -> bool:  # type: ignore[override]
-        """Inside a run each call waits for the disk, which an event loop must not do."""
+        """Keep callbacks off the event loop inside a run, where recording a call waits for the disk."""
         scope = active.get()
         return scope is None or not scope.destination.synchronous
 
@@ -56,11 +58,11 @@ class LedgerCallbackHandler(BaseCallbackHandler):
             outer = outer.parent
         run = _Run(None, parent)
         metadata, tags = details.get("metadata") or {}, details.get("tags") or []
-        if kind != "step" or outer is None or _PLUMBING not in tags:
+        if kind != "step" or outer is None or _HIDDEN_TAG not in tags:
             described = serialized or {}
             name = details.get("name") or described.get("name") or (described.get("id") or [kind])[-1]
             agent = metadata.get("lc_agent_name") or self._agent
-            if outer is None:  # Everything inside inherits these.
+            if outer is None:  # Inner runs inherit metadata and tags, so only the outermost records them.
                 context |= {"metadata": metadata, "tags": tags}
             run.call = begin_call(
                 str(name),
@@ -177,7 +179,7 @@ def _response_model(response: LLMResult) -> Any:
 
 
 def _usage(response: LLMResult) -> dict[str, Any]:
-    """Every candidate of one request repeats that request's use, so only the first counts."""
+    """Return token counts. Every candidate repeats the whole request's counts, so only the first is read."""
     for generation in _generations(response):
         if usage := getattr(getattr(generation, "message", None), "usage_metadata", None):
             cached = (usage.get("input_token_details") or {}).get("cache_read")

@@ -231,7 +231,7 @@ class Log:
 
     def _finish(self) -> None:
         self.writer.drain()
-        self.database.patience = 0
+        self.database.timeout = 0
         self.guard.stop_recording()
         state, guard = self.state, self.guard
         # Everything acknowledged is already durable. What follows only helps the next process.

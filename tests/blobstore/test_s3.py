@@ -110,7 +110,7 @@ async def test_bad_settings_are_not_taken_for_damage(open_packs, monkeypatch):
     with pytest.raises(FileSystemStateError, match="SignatureDoesNotMatch"):
         await open_packs().write("a.pack", b"x")
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{free_port()}")
-    monkeypatch.setattr(s3_client, "_PATIENCE_AT_FIRST", 0.1)
+    monkeypatch.setattr(s3_client, "_FIRST_CONTACT_TIMEOUT", 0.1)
     with pytest.raises(UnavailableError, match="connect"):
         await open_packs().read("a.pack")
 

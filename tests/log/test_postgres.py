@@ -221,7 +221,7 @@ async def test_scrubbing_waits_for_old_snapshots_and_empties_the_files(postgres,
     await frozen.read(lambda session: None)
     await database.write(lambda session: session.execute("DELETE FROM notes WHERE id = 1"))
     with monkeypatch.context() as patch, pytest.raises(FileSystemStateError, match="keeps a transaction open"):
-        patch.setattr(PostgresDatabase, "patience", 0.1)
+        patch.setattr(PostgresDatabase, "timeout", 0.1)
         await database.run(database.scrub)
     assert is_on_disk()
     await asyncio.gather(database.run(database.scrub), frozen.aclose())

@@ -16,7 +16,7 @@ from tests.maintenance.support import prose
 @pytest.fixture(params=[("store", 2**20), ("store.db", 2**20), ("store", 2)], ids=["folder", "file", "little memory"])
 async def store(request, tmp_path, monkeypatch):
     name, most_held = request.param
-    monkeypatch.setattr(marks, "_MOST_HELD", most_held)
+    monkeypatch.setattr(marks, "_MAX_ROOTS", most_held)
     async with blobstore.open(tmp_path / name) as opened:
         yield opened
 

@@ -19,7 +19,7 @@ _SERIALIZED = "langgraph.serialized"
 _SEND = "langgraph.types.Send"
 _SAFE = {".".join(path): path for path in SAFE_MSGPACK_TYPES}
 _MODEL = b'{"$type":"model",'
-_MOULDS = 1024
+_MAX_TEMPLATES = 1024
 
 
 class _Model(Struct, rename={"name": "class"}, gc=False):
@@ -32,7 +32,7 @@ _parse_model = json.Decoder(_Model).decode
 
 
 def serialized(data: bytes) -> StoredObject:
-    """Stand for a value in LangGraph's own MessagePack. Masking cannot see into that, so its key has it sealed."""
+    """Wrap LangGraph's own MessagePack. Masking cannot read it, so it goes under the key `secret`, which is sealed."""
     return StoredObject(_SERIALIZED, {"secret": data}, "foreign")
 
 
@@ -65,23 +65,25 @@ def _loaded_class(name: str) -> type | None:
 
 
 class Codec(ClassRegistry):
+    """Encodes and decodes graph state. It builds only classes that are registered or that LangGraph allows."""
+
     def __init__(self, serde: JsonPlusSerializer) -> None:
         super().__init__(DeltaSnapshot, parent=registered)
         self.serde = serde
         self._allowed = allowed_classes(serde)
         self._missing = ""
-        self._moulds: dict[tuple[Any, ...], tuple[type, frozenset[str], bool]] = {}
+        self._templates: dict[tuple[Any, ...], tuple[type, frozenset[str], bool]] = {}
 
     def get(self, name: str) -> Any:
         if name == _SERIALIZED:
             return self._deserialize
-        kind = super().get(name) or self._admit(name)
+        kind = super().get(name) or self._find_allowed(name)
         if kind is None:
             self._missing = name
         return kind
 
     def encode(self, value: object, masker: Masker, originals: Originals, what: str) -> bytes:
-        encoded = encode(value, masker, originals, fallback=self._take_apart)
+        encoded = encode(value, masker, originals, fallback=self._encode_unknown)
         if not encoded.exact:
             raise InvalidInputError(
                 f"{what} holds something that cannot be stored exactly, such as a client, a function or a cycle. "
@@ -102,24 +104,24 @@ class Codec(ClassRegistry):
             ) from error
 
     def decode_item(self, data: bytes, originals: Mapping[str, bytes]) -> tuple[Any, Stamp | None]:
-        """Return a value and its stamp. Messages differ only in their fields, so one stands as a mould for the rest."""
+        """Return a value and its stamp. The first model of each shape is a template that builds later ones faster."""
         is_flat = data.startswith(_MODEL) and not has_tags(data, len(_MODEL)) and b"[masked:" not in data
         if is_flat:
             stored = _parse_model(data)
             shape = stored.name, bytes(stored.state), *stored.value
-            if mould := self._moulds.get(shape):
-                kind, given, has_extra = mould
+            if template := self._templates.get(shape):
+                kind, given, has_extra = template
                 value = build_model(kind, given, stored.value, {} if has_extra else None, None)
                 return value, stamp_of(value)
         value = self.decode(data, originals)
         stamp = stamp_of(value) if can_be_stamped(data) else None
-        if is_flat and stamp and stamp[2] is not None and len(self._moulds) < _MOULDS:
+        if is_flat and stamp and stamp[2] is not None and len(self._templates) < _MAX_TEMPLATES:
             extra, private = value.__pydantic_extra__, value.__pydantic_private__
             if not extra and private is None and list(vars(value)) == list(stored.value):
-                self._moulds[shape] = type(value), stamp[2], extra is not None
+                self._templates[shape] = type(value), stamp[2], extra is not None
         return value, stamp
 
-    def _admit(self, name: str) -> type | None:
+    def _find_allowed(self, name: str) -> type | None:
         if name in _SAFE:  # The only imports are those on LangGraph's own fixed list.
             import_module(_SAFE[name][0])
         kind = _loaded_class(name)
@@ -129,7 +131,7 @@ class Codec(ClassRegistry):
             return kind
         return None
 
-    def _take_apart(self, value: Any) -> StoredObject | None:
+    def _encode_unknown(self, value: Any) -> StoredObject | None:
         if class_name(type(value)) == _SEND:
             return StoredObject(_SEND, {slot: getattr(value, slot) for slot in value.__slots__}, "attributes")
         with suppress(Exception):

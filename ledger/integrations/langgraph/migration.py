@@ -19,11 +19,11 @@ from blobstore.progress import Progress
 from ledger.errors import InvalidInputError
 from ledger.integrations.langgraph.codec import named_classes, serialized
 from ledger.integrations.langgraph.internals import SAFE_MSGPACK_TYPES, DeltaSnapshot, serializer_with_hook
-from ledger.integrations.langgraph.reading import standing_writes
+from ledger.integrations.langgraph.reading import effective_writes
 from ledger.integrations.langgraph.saver import LedgerSaver
 from ledger.integrations.langgraph.timeline import space_of
 
-_REMEMBERED = 16384
+_CACHED_INSTANCES = 16384
 _READABLE = ("msgpack", "json", "null", "bytes", "bytearray")
 
 
@@ -40,7 +40,7 @@ class Migrated:
 def _reader() -> Callable[[tuple[str, bytes]], Any]:
     strict = JsonPlusSerializer(allowed_msgpack_modules=None)
 
-    @lru_cache(_REMEMBERED)  # Each checkpoint repeats the messages of the one before.
+    @lru_cache(_CACHED_INSTANCES)  # Each checkpoint repeats the messages of the one before.
     def instance(code: int, payload: bytes) -> Any:
         data = msgpack.encode(msgpack.Ext(code, payload))
         # An instance of the program's own class stays as it was saved, and is rebuilt when the program reads it.
@@ -104,7 +104,7 @@ def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Progress
                             raise ValueError(f"it calls itself {checkpoint['id']}")
                     thread.put(saver.codec, namespace, parent, checkpoint, cast(CheckpointMetadata, metadata))
                     migrated.checkpoints += 1
-                known = standing_writes(thread.timeline, address)
+                known = effective_writes(thread.timeline, address)
                 rows = [row for row in connection.execute(writes_at, key) if (row[0], row[2]) not in known]
                 for (task, task_path), own_rows in groupby(rows, lambda row: row[:2]):
                     with _reading(key):

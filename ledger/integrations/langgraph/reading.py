@@ -55,24 +55,24 @@ def read_checkpoint(
     )
 
 
-def standing_writes(timeline: Timeline, address: Address) -> dict[tuple[str, int], tuple[PackedRecord, Cell]]:
-    """By task and index. The first write stands, but a later error, interrupt or answer replaces an earlier one."""
-    standing: dict[tuple[str, int], tuple[PackedRecord, Cell]] = {}
+def effective_writes(timeline: Timeline, address: Address) -> dict[tuple[str, int], tuple[PackedRecord, Cell]]:
+    """Return a checkpoint's writes by task and index. The first wins, except for errors, interrupts and answers."""
+    writes: dict[tuple[str, int], tuple[PackedRecord, Cell]] = {}
     for record in map(timeline.records.get, timeline.writes(address)):
         for index, cell in zip(record.layout["indexes"], record.cells, strict=True):
-            if index < 0 or (record.layout["task"], index) not in standing:
-                standing[record.layout["task"], index] = record, cell
-    return standing
+            if index < 0 or (record.layout["task"], index) not in writes:
+                writes[record.layout["task"], index] = record, cell
+    return writes
 
 
 def _read_writes(
     timeline: Timeline, address: Address, codec: Codec, channels: Collection[str] | None = None
 ) -> list[PendingWrite]:
-    standing = standing_writes(timeline, address).items()
+    writes = effective_writes(timeline, address).items()
     return [
         (task, cell.channel, timeline.records.value(record, cell, codec))
         for (task, _), (record, cell) in sorted(
-            standing, key=lambda write: writes_sort_key(write[1][0].layout["path"], *write[0])
+            writes, key=lambda write: writes_sort_key(write[1][0].layout["path"], *write[0])
         )
         if channels is None or cell.channel in channels
     ]

@@ -1,10 +1,10 @@
-"""What a compaction knows of a store: which blobs are needed, and what stands in the way of removing the rest.
+"""Which blobs a compaction must keep, and which of the others it can remove yet.
 
 A blob is live if it is a root, or if a live recipe copies all of it. Any other is dead. A dead blob cannot go
-while a recipe copies from it, so the copies from dead blobs are kept as edges. A live blob never dies here.
+while a recipe copies from it, so the copies from dead blobs are kept as edges. A live blob never becomes dead.
 
-The roots that are known before any frame is seen go into `Marks`, while it has room. Such a blob is never dead, nor
-the source of an edge, so the queries need it in the table `live` only if it is the recipe of one.
+Roots that are marked before the first frame is added stay in memory, in `Marks`, while it has room. Such a root is
+never dead and never the source of an edge, so the table `live` needs it only if it is the recipe of an edge.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ from blobstore.frames import Copy, Header, Record
 from blobstore.marks import Marks
 from blobstore.sql import Index, Session, Table
 
-_LIVE = Table("live", {"digest": "bytes", "recent": "integer", "found": "integer", "kin": "integer"}, key_length=2)
+_LIVE = Table("live", {"digest": "bytes", "recent": "integer", "found": "integer", "locality": "integer"}, key_length=2)
 _DEAD = Table(
     "dead",
     {"frame": "integer", "digest": "bytes", "length": "integer", "size": "integer"},
@@ -32,25 +32,28 @@ _EDGES = Table(
 )
 
 
-class FrameFacts(NamedTuple):
+class FrameSummary(NamedTuple):
+    """What planning needs to know about a frame, without its body."""
+
     id: int
     pack: str | None
     stored: int
-    """Bytes of its header and compressed body."""
+    """Bytes of the frame's header and compressed body."""
     size: int
-    """Bytes of its records and their digests."""
+    """Bytes of the frame's records and their digests."""
     blobs: int
     recipes: int
     largest: int
     recent: int
-    """Whether a recent root is in it."""
+    """Whether the frame holds a recent root."""
     dense: int
+    """Whether the frame is already compressed at the `DENSE` level."""
 
 
-_FRAMES = Table("frames", {name: "text" if name == "pack" else "integer" for name in FrameFacts._fields})
+_FRAMES = Table("frames", {name: "text" if name == "pack" else "integer" for name in FrameSummary._fields})
 TABLES = (_LIVE, _DEAD, _EDGES, _FRAMES)
 
-_SPREAD = """
+_PROPAGATE = """
 WITH RECURSIVE held(digest) AS (
     SELECT e.source FROM edges e WHERE e.recipe IN (SELECT digest FROM live) AND {whole}
     UNION SELECT e.source FROM held JOIN edges e ON e.recipe = held.digest WHERE {whole}
@@ -62,33 +65,38 @@ def copies_in(record: Record) -> list[Copy]:
     return [piece for piece in record.recipe().pieces if isinstance(piece, Copy)] if record.is_recipe else []
 
 
-class Census:
+class Liveness:
+    """One compaction round's view of the store, kept in scratch tables so that it may outgrow memory."""
+
     def __init__(self, scratch: Session) -> None:
         self._scratch = scratch
         self._marks, self._has_frames = Marks(), False
 
-    def mark(self, digests: Iterable[Digest], *, recent: bool = False, kin: Mapping[Digest, int] | None = None) -> None:
-        kin = kin or {}
+    def mark(
+        self, digests: Iterable[Digest], *, recent: bool = False, groups: Mapping[Digest, int] | None = None
+    ) -> None:
+        """Mark blobs as live. `recent` and `groups` are as in `compaction.Roots`."""
+        groups = groups or {}
         if not self._has_frames:
-            digests = self._marks.add(digests, recent, kin)
-        rows = [(digest, int(recent), 0, kin.get(digest, 0)) for digest in sorted(set(digests))]
+            digests = self._marks.add(digests, recent, groups)
+        rows = [(digest, int(recent), 0, groups.get(digest, 0)) for digest in sorted(set(digests))]
         self._scratch.put(_LIVE, rows)
 
-    def kin_of(self, digests: Collection[Digest]) -> dict[Digest, int]:
-        """It leaves out those that are not live."""
-        kin = self._marks.kin_of(digests)
-        others = [digest for digest in digests if digest not in kin]
-        return kin | dict(self._scratch.execute_in("SELECT digest, kin FROM live WHERE digest IN (?)", others))
+    def locality_groups(self, digests: Collection[Digest]) -> dict[Digest, int]:
+        """Return the locality group of each of these blobs that is live."""
+        groups = self._marks.locality_groups(digests)
+        others = [digest for digest in digests if digest not in groups]
+        return groups | dict(self._scratch.execute_in("SELECT digest, locality FROM live WHERE digest IN (?)", others))
 
     def live(self, digests: Collection[Digest]) -> set[Digest]:
-        return set(self.kin_of(digests))
+        return set(self.locality_groups(digests))
 
     def any_dead(self, digests: Collection[Digest]) -> bool:
         query = "SELECT 1 FROM dead WHERE digest NOT IN (SELECT digest FROM live) AND digest IN (?)"
         return bool(self._scratch.execute_in(query, digests))
 
     def add_frame(self, frame: int, pack: str | None, stored: int, header: Header, *, dense: bool) -> None:
-        """Call it after the roots are marked, and then `add_recipes` if any blob is dead."""
+        """Note a frame's blobs. Mark the roots first, and call `add_recipes` afterwards if any blob is dead."""
         scratch, digests = self._scratch, header.digests
         self._has_frames = True
         others, recent = self._marks.note_found(digests)
@@ -100,7 +108,7 @@ class Census:
             scratch.put(_DEAD, [(frame, digest, lengths[digest], lengths[digest]) for digest in dead])
         size, largest = sum(header.lengths) + len(header.joined_digests), max(header.lengths, default=0)
         recent = recent or any(is_recent for _, is_recent in marks)
-        facts = FrameFacts(frame, pack, stored, size, len(digests), len(header.recipes), largest, recent, dense)
+        facts = FrameSummary(frame, pack, stored, size, len(digests), len(header.recipes), largest, recent, dense)
         scratch.put(_FRAMES, [facts])
 
     def add_recipes(self, frame: int, records: Iterable[Record]) -> None:
@@ -113,8 +121,8 @@ class Census:
         live = self.live({*recipes, *(source for _, source in prefixes)})
         edges = [(frame, recipe, source, prefix) for (recipe, source), prefix in prefixes.items() if source not in live]
         self._scratch.put(_EDGES, edges)
-        leaning = self._marks.kin_of({recipe for _, recipe, _, _ in edges})
-        self._scratch.put(_LIVE, [(recipe, 0, 1, kin) for recipe, kin in leaning.items()])
+        dependents = self._marks.locality_groups({recipe for _, recipe, _, _ in edges})
+        self._scratch.put(_LIVE, [(recipe, 0, 1, group) for recipe, group in dependents.items()])
         dead = [record for digest, record in recipes.items() if digest not in live]
         self._scratch.put(_DEAD, [(frame, record.digest, len(record.data), record.recipe().size) for record in dead])
 
@@ -125,13 +133,13 @@ class Census:
     def move_frames(self, frames: Collection[int], pack: str) -> None:
         self._scratch.execute_in("UPDATE frames SET pack = ? WHERE id IN (?)", frames, (pack,))
 
-    def spread(self) -> None:
-        """Bring what is known to be dead up to date with the marks."""
-        self._scratch.execute(_SPREAD)
+    def propagate(self) -> None:
+        """Mark each blob that a live recipe copies whole. Then drop every live blob from `dead` and `edges`."""
+        self._scratch.execute(_PROPAGATE)
         self._scratch.execute("DELETE FROM dead WHERE EXISTS (SELECT 1 FROM live WHERE live.digest = dead.digest)")
         self._scratch.execute("DELETE FROM edges WHERE EXISTS (SELECT 1 FROM live WHERE digest = edges.source)")
 
-    def unaccounted(self) -> Iterator[list[Digest]]:
+    def not_found(self) -> Iterator[list[Digest]]:
         """Yield the roots, and the sources of live recipes, that no frame seen so far holds."""
         if digests := self._marks.not_found():
             yield digests
@@ -143,8 +151,8 @@ class Census:
             yield digests
             last = digests[-1]
 
-    def frames(self) -> list[FrameFacts]:
-        return [FrameFacts(*row) for row in self._scratch.execute("SELECT * FROM frames ORDER BY id")]
+    def frames(self) -> list[FrameSummary]:
+        return [FrameSummary(*row) for row in self._scratch.execute("SELECT * FROM frames ORDER BY id")]
 
     def known(self, frames: Collection[int]) -> set[int]:
         return {frame for (frame,) in self._scratch.execute_in("SELECT id FROM frames WHERE id IN (?)", frames)}
@@ -165,28 +173,28 @@ class Census:
             found[frame][digest] = length
         return found
 
-    def leaning_in(self, frames: Collection[int]) -> set[Digest]:
+    def dependents_in(self, frames: Collection[int]) -> set[Digest]:
         """Return the live recipes of these frames that copy part of a dead blob."""
         query = "SELECT recipe FROM edges WHERE recipe IN (SELECT digest FROM live) AND frame IN (?)"
         return {recipe for (recipe,) in self._scratch.execute_in(query, frames)}
 
     def removable(self, frames: Collection[int], dead: set[Digest], replaced: Collection[Digest]) -> set[Digest]:
-        """Return those of `dead` that no recipe would still copy from, if they left `frames` together."""
-        going = dead - self.live(dead)
+        """Return the `dead` blobs that no recipe would still copy from, once `frames` are rewritten without them."""
+        removed = dead - self.live(dead)
         inner: dict[Digest, list[Digest]] = defaultdict(list)
         pinned = []
-        for frame, recipe, source, _ in self._scratch.execute_in("SELECT * FROM edges WHERE source IN (?)", going):
-            if frame in frames and recipe in going:
+        for frame, recipe, source, _ in self._scratch.execute_in("SELECT * FROM edges WHERE source IN (?)", removed):
+            if frame in frames and recipe in removed:
                 inner[recipe].append(source)
             elif frame not in frames or recipe not in replaced:
                 pinned.append(source)
         while pinned:
-            going.discard(digest := pinned.pop())
+            removed.discard(digest := pinned.pop())
             pinned += inner.pop(digest, ())
-        return going
+        return removed
 
 
-def units_of(frames: Sequence[FrameFacts]) -> list[list[FrameFacts]]:
+def rewrite_units(frames: Sequence[FrameSummary]) -> list[list[FrameSummary]]:
     """Group frames by what has to be rewritten whole: a pack, or one frame in the database. Oldest first."""
     packed = sorted((frame for frame in frames if frame.pack), key=lambda frame: frame.pack or "")
     units = [list(unit) for _, unit in groupby(packed, lambda frame: frame.pack)]
