@@ -31,7 +31,7 @@ from benchmarks.harness import Row, scratch, text
 BATCH = 512  # The most that the stock exporter sends at once.
 SPANS_IN_A_TRACE = 16
 WARM_UP = 32
-PATIENCE = 240
+TIMEOUT = 240
 
 
 def _attributes(values: dict[str, str]) -> list[dict[str, Any]]:
@@ -62,10 +62,10 @@ def _requests(numbers: range) -> list[bytes]:
 
 
 def _wait_for(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         if time.monotonic() > deadline:
-            raise TimeoutError(f"a server took over {PATIENCE} s")
+            raise TimeoutError(f"a server took over {TIMEOUT} s")
         time.sleep(0.02)
 
 
@@ -103,7 +103,7 @@ def _ours(spans: int) -> float:
                 banner += next(server.stdout)
             url, token = re.search(r"http://\S+", banner)[0], re.search(r"nlt_\w+", banner)[0]
             headers = {"authorization": f"Bearer {token}"}
-            with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=PATIENCE) as client:
+            with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=TIMEOUT) as client:
                 return _rate(client, lambda: client.get("/v1/counts").json()["nodes"], spans)
 
 
@@ -134,7 +134,7 @@ def _phoenix(python: str, spans: int) -> float:
         command = [python, "-m", "phoenix.server.main", "serve"]
         with (
             _process(command, env=settings, cwd=folder, stdout=subprocess.DEVNULL) as server,
-            httpx.Client(base_url="http://127.0.0.1:6006", trust_env=False, timeout=PATIENCE) as client,
+            httpx.Client(base_url="http://127.0.0.1:6006", trust_env=False, timeout=TIMEOUT) as client,
         ):
             _wait_for(is_up)
             return _rate(client, stored, spans)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from ledger.errors import InvalidInputError
 from ledger.formats.fields import present, token_metrics
 from ledger.integrations import needing
+from ledger.integrations.autogen_internals import default_parameters, handoff_tools, held_objects, participant_names
 from ledger.log.events import Kind, Status
 from ledger.recording import Call, abegin_call, afinish_call, current
 from ledger.recording.generators import first_step
@@ -31,6 +32,8 @@ _MARK = "_ledger_recorder"
 
 @dataclass
 class _Start:
+    """What is recorded of a call when it begins."""
+
     name: str
     kind: Kind
     arguments: dict[str, Any]
@@ -60,18 +63,19 @@ def _attach(part: Any, owner: "_Recorder | None") -> None:
         for method in methods if isinstance(part, kind) else ():
             if hasattr(part, method):
                 setattr(part, method, recorder.wrap(getattr(part, method), describe))
-    for handoff in getattr(part, "_handoff_tools", ()):  # The one kind of tool that no workbench runs.
+    for handoff in handoff_tools(part):  # The one kind of tool that no workbench runs.
         if _MARK not in vars(handoff):
             vars(handoff)[_MARK] = own = _Recorder(handoff, None)
             handoff.run_json = own.wrap(handoff.run_json, _handoff)
     if not isinstance(part, ChatCompletionClient):  # A client inside another, such as a cache, makes the same call.
-        for held in list(vars(part).values()):
-            for each in held if isinstance(held, list | tuple) else [held]:
-                if isinstance(each, _PARTS) and hasattr(each, "__dict__"):
-                    _attach(each, recorder if isinstance(part, Team) else None)
+        for each in held_objects(part):
+            if isinstance(each, _PARTS) and hasattr(each, "__dict__"):
+                _attach(each, recorder if isinstance(part, Team) else None)
 
 
 class _Recorder:
+    """Records the calls of one team, agent, model client, workbench or code executor."""
+
     def __init__(self, part: Any, team: "_Recorder | None") -> None:
         self._part, self._team = part, team
         self._open: list[Call] = []
@@ -116,7 +120,7 @@ class _Recorder:
                     with inside:
                         item = await step
                     if isinstance(item, _result_of(self._part)):
-                        await self._finish(call, item, None)  # Now, because callers stop reading at the result.
+                        await self._finish(call, item, None)  # Finish now: callers stop reading at the result.
                     elif isinstance(item, str):
                         pieces.append(item)
                     yield item
@@ -137,7 +141,7 @@ class _Recorder:
         return functools.wraps(method)(recorded if inspect.iscoroutinefunction(method) else stream)
 
     def _is_inside(self) -> bool:
-        """An agent's `on_messages` and `on_messages_stream` call each other, and are one turn."""
+        """Say whether this part is calling itself, as `on_messages` calls `on_messages_stream` within one turn."""
         return current() in self._open
 
     async def _finish(self, call: Call, result: Any, error: BaseException | None) -> None:
@@ -148,7 +152,7 @@ class _Recorder:
 
 
 def _result_of(part: Any) -> type:
-    """A tool that runs a team passes that team's results on, before its own."""
+    """Return the type that ends this part's stream. A tool that runs a team yields the team's results first."""
     results = ((Team, TaskResult), (ChatAgent, Response), (Workbench, ToolResult))
     return next((result for kind, result in results if isinstance(part, kind)), CreateResult)
 
@@ -176,8 +180,7 @@ def _outcome(call: Call, result: Any) -> tuple[Any, Status | None]:
 
 
 def _team_run(team: Any, given: Mapping[str, Any]) -> _Start:
-    participants = [participant.name for participant in getattr(team, "_participants", ())]
-    return _Start(team.name, "agent", {"task": given.get("task")}, {"participants": participants})
+    return _Start(team.name, "agent", {"task": given.get("task")}, {"participants": participant_names(team)})
 
 
 def _turn(agent: Any, given: Mapping[str, Any]) -> _Start:
@@ -188,7 +191,7 @@ def _turn(agent: Any, given: Mapping[str, Any]) -> _Start:
 def _model_call(client: Any, given: Mapping[str, Any]) -> _Start:
     messages = list(next(iter(given.values())))
     options = {**given, **given.get("kwargs", {})}
-    parameters = {**getattr(client, "_create_args", {}), **options.get("extra_create_args", {})}
+    parameters = {**default_parameters(client), **options.get("extra_create_args", {})}
     model = str(parameters.pop("model", None) or type(client).__name__)
     context = {
         "model": model,
@@ -201,7 +204,7 @@ def _model_call(client: Any, given: Mapping[str, Any]) -> _Start:
 
 def _tool_call(_: Any, given: Mapping[str, Any]) -> _Start:
     arguments = given.get("arguments") or {}
-    named = dict(arguments) if isinstance(arguments, Mapping) else {"input": arguments}  # A model wrote them.
+    named = dict(arguments) if isinstance(arguments, Mapping) else {"input": arguments}  # Unchecked model output.
     return _Start(str(given.get("name")), "tool", named, {"call_id": given.get("call_id")})
 
 

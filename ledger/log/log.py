@@ -211,7 +211,7 @@ class Log:
         self.blobs.catalog.settle(session)
 
     def _finish(self) -> None:
-        self.database.patience = 0
+        self.database.timeout = 0
         self.guard.stop_recording()
         state, guard = self.state, self.guard
         # Everything acknowledged is already durable. What follows only helps the next process.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 from blobstore import Blob, BlobStore
+from blobstore.backoff import backoff
 from blobstore.sql import Session, write_settings
 from blobstore.sql.settings import read_setting
 from ledger.errors import FileSystemStateError, OutdatedError, UnavailableError
@@ -38,7 +39,7 @@ class Writer:
 
     def transact(self, work: Callable[[Session], T]) -> T:
         """Run `work`, which may call `append`, and make it durable. It is run again while the server is away."""
-        deadline, pause = time.monotonic() + _RETRY_FOR, 0.05
+        deadline, pauses = time.monotonic() + _RETRY_FOR, backoff(0.05, 2.0)
         with self._turn:
             self._signed = None
             while True:
@@ -56,8 +57,7 @@ class Writer:
                 except UnavailableError:
                     if time.monotonic() > deadline:
                         raise
-                    time.sleep(pause)
-                    pause = min(pause * 2, 2.0)
+                    time.sleep(next(pauses))
 
     def append(self, session: Session, commits: Sequence[Commit]) -> list[Committed | Exception]:
         """Inside `transact`, store and sign these commits in order. One that is refused takes no other with it."""

@@ -52,7 +52,7 @@ def checkpoint(identifier, **values):
 
 @pytest.mark.parametrize("spell", [lambda number: str(UUID(int=number)), lambda number: f"{number:03}@example.com"])
 def test_a_first_read_misses_nothing_whatever_the_order_of_saving(sqlite_url, short_reach, monkeypatch, spell):
-    monkeypatch.setattr(threads, "_PATIENCE", 0)
+    monkeypatch.setattr(threads, "_EARLY_WRITE_WAIT", 0)
     chance, savers = random.Random(3), [LedgerSaver(sqlite_url), LedgerSaver(sqlite_url)]
     saved, writes, lists = {}, {}, {"": [], "inner": []}
     for step in range(120):
@@ -158,7 +158,7 @@ def test_early_writes_stand_or_fall_with_their_checkpoints_commit(sqlite_url, mo
             raise FileSystemStateError("the disk is full")
         return commit(*changes, **options)
 
-    monkeypatch.setattr(threads, "_PATIENCE", 60)
+    monkeypatch.setattr(threads, "_EARLY_WRITE_WAIT", 60)
     monkeypatch.setattr(threads, "commit_blocking", counting)
     monkeypatch.setattr(threads.GraphThread, "_is_early", lambda *arguments: queued.set() or is_early(*arguments))
     with ThreadPoolExecutor(2) as pool:

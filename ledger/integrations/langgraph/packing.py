@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from msgspec import Raw, json
 
 from blobstore import Blob, Digest
 from ledger.integrations.langgraph.codec import Codec, refuse_transcripts
+from ledger.integrations.langgraph.internals import DeltaSnapshot
 from ledger.integrations.langgraph.records import (
     PAGE_ROLE,
     Item,
@@ -69,9 +69,9 @@ class Packing:
             self._cells.append({channel: value})
         elif channel not in self._masker.plain_keys and self._masker.field_kind(channel):
             self._add_whole(channel, "field", {channel: value})
-        elif _may_be_named_value(value.value if kind is _DeltaSnapshot else value):
+        elif _may_be_named_value(value.value if kind is DeltaSnapshot else value):
             self._add_whole(channel, "value", value)
-        elif kind is _DeltaSnapshot and type(value.value) is list:
+        elif kind is DeltaSnapshot and type(value.value) is list:
             self._add_list(channel, "snapshot", value.value.copy())
         elif kind is list and not (value and type(value[0]) in (int, float)):
             self._add_list(channel, "list", value.copy())

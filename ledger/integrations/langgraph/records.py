@@ -19,13 +19,13 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from msgspec import Raw, Struct, json
 
 from blobstore import Digest
 from ledger.bridge import run_blocking
 from ledger.errors import IntegrityError
 from ledger.integrations.langgraph.codec import Codec
+from ledger.integrations.langgraph.internals import DeltaSnapshot
 from ledger.integrations.langgraph.sealed import Sealed
 from ledger.integrations.langgraph.stamps import Stamp, copy_from
 from ledger.tasks.task import Task
@@ -218,7 +218,7 @@ class PackedRecords:
             self.offer(record.layout["ns"], channel, listing)
         if form == "dict":
             return {key: value for entry in values for key, value in entry.items()}
-        return values if form == "list" else _DeltaSnapshot(values)
+        return values if form == "list" else DeltaSnapshot(values)
 
     def _decode(self, item: Item, codec: Codec) -> Any:
         value, item.stamp = codec.decode_item(item.data, self.originals)

@@ -39,7 +39,7 @@ from ledger.values import Encoded, Originals, Premasked, fingerprint_of_stored
 
 T = TypeVar("T")
 _BATCH = 100
-_PATIENCE = 0.02
+_EARLY_WRITE_WAIT = 0.02
 _SLEEPERS = threading.Semaphore(16)
 """Async graphs share a pool of workers, which must not fill up with writes that wait for a checkpoint behind them."""
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -63,7 +63,7 @@ class _Save:
     def sleep(self) -> None:
         if _SLEEPERS.acquire(blocking=False):
             try:
-                self._asleep.acquire(timeout=_PATIENCE)
+                self._asleep.acquire(timeout=_EARLY_WRITE_WAIT)
             finally:
                 _SLEEPERS.release()
 
