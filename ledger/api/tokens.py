@@ -38,6 +38,7 @@ class Token:
 
     @property
     def state(self) -> Literal["active", "expired", "revoked"]:
+        """Only an active token opens the server."""
         if self.revoked_at:
             return "revoked"
         return "expired" if self.expires_at and self.expires_at <= datetime.now(UTC) else "active"
@@ -57,6 +58,8 @@ class Token:
 
 @dataclass(frozen=True)
 class IssuedToken:
+    """A new access token, with its secret."""
+
     token: Token
     secret: str = field(repr=False)
     """What a client sends. It cannot be shown again."""

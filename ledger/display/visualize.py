@@ -26,16 +26,19 @@ def async_trace(trace: Any) -> TreeTrace:
 async def visualize_rich_async(
     trace: AnyTrace, focus_node: NodeRef | None = None, depth: int = DEFAULT_DEPTH, *, width: int = DEFAULT_WIDTH
 ) -> Text:
+    """See `visualize_rich`."""
     return (await tree_view(async_trace(trace), focus_node, depth, width)).text
 
 
 async def visualize_text_async(
     trace: AnyTrace, focus_node: NodeRef | None = None, depth: int = DEFAULT_DEPTH, *, width: int = DEFAULT_WIDTH
 ) -> str:
+    """See `visualize_text`."""
     return (await visualize_rich_async(trace, focus_node, depth, width=width)).plain
 
 
 async def format_node_detail_rich_async(trace: AnyTrace, node_id: NodeRef) -> Text:
+    """See `format_node_detail_rich`."""
     return (await detail_view(async_trace(trace), node_id)).text
 
 

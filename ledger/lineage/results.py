@@ -51,6 +51,8 @@ class Edge:
 
 @dataclass(frozen=True)
 class Lineage:
+    """The nodes that one node came from or led to, and the edges between them."""
+
     node: Step
     direction: Literal["up", "down"]
     nodes: list[Step]
@@ -85,6 +87,8 @@ class DifferingNode:
 
 @dataclass(frozen=True)
 class Explanation:
+    """What `why` found."""
+
     node: Step
     summary: str
     origin: Step | None = None
@@ -114,6 +118,8 @@ class ComparedField:
 
 @dataclass(frozen=True)
 class NodeComparison:
+    """Two nodes side by side, as `compare` gives them."""
+
     left: Step
     right: Step
     fields: list[ComparedField]

@@ -3,7 +3,7 @@
 Fields are stored by name, in this order. They are not masked, so users' text belongs in the event's `value`.
 """
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, ValidationError, convert, field, to_builtins
 
@@ -127,8 +127,10 @@ class WorkspaceUsed(Note):
     """The node whose files the directory last had."""
 
 
-GraphAddress = tuple[str, str | bytes]
-"""A short hash of a LangGraph namespace, and a checkpoint's id: its 16 bytes if it is a UUID."""
+GraphId = Any
+"""A LangGraph checkpoint's id: its 16 bytes if it is a UUID, and otherwise masked text. msgspec has no such union."""
+GraphAddress = tuple[str, GraphId]
+"""A short hash of a checkpoint's namespace, and its id."""
 
 
 class GraphWrites(Note):
@@ -148,7 +150,7 @@ class GraphMark(Note):
 
     topic = "langgraph.mark"
     before: int
-    greatest: str | bytes
+    greatest: GraphId
 
 
 _BY_TOPIC = {kind.topic: kind for kind in Note.__subclasses__()}

@@ -21,6 +21,8 @@ KEY_FILE = "ledger.key"
 
 @dataclass(frozen=True)
 class Backup:
+    """What a backup, or a restore of one, did."""
+
     path: str
     events: int
     packs: int

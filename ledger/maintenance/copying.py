@@ -37,6 +37,8 @@ _FEW_EVENTS, _FEW_FRAMES = 50_000, 1024
 
 @dataclass(frozen=True)
 class CopyReport:
+    """What a copy of a ledger sent."""
+
     destination: str
     events: int
     root: str

@@ -33,6 +33,8 @@ class LegalHoldError(LedgerError):
 
 @dataclass(frozen=True)
 class Hold:
+    """A legal hold, which keeps tasks from erasure and from retention."""
+
     id: str
     task_id: str | None
     """Masked. None if the hold is by baggage."""

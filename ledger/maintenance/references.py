@@ -81,8 +81,8 @@ class LogRoots:
                 events = [event for event in page if (event.time >= since) is recent and event.task not in ignored]
                 async for digests in files_of(store, events, folders):
                     yield Roots(digests, recent)
-                kin = {digest: hash(event.task) for event in events for digest in event.blobs.values()}
-                yield Roots(kin, recent, kin)
+                groups = {digest: hash(event.task) for event in events for digest in event.blobs.values()}
+                yield Roots(groups, recent, groups)
 
 
 @dataclass

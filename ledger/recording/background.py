@@ -31,7 +31,7 @@ class BackgroundQueue(ABC):
     def __init__(self, name: str) -> None:
         self._name = name
         self._reset()
-        # The storage layer's handlers were registered earlier, so it closes after this flush, and pauses after this lock.
+        # Storage registered its handlers earlier, so it closes after this flush, and pauses after this lock.
         atexit.register(self._at_exit)
         before_thread_pools_stop(self._at_exit)
         os.register_at_fork(

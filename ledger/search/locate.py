@@ -29,6 +29,8 @@ from ledger.values.encoding import MAX_VALUE_SIZE
 
 @dataclass(frozen=True)
 class Location:
+    """A place where `locate` found a value."""
+
     node: NodeSummary
     role: Literal["produced", "consumed", "wrote"]
     """It is in the node's output, in its input, or among the files that it added or changed."""

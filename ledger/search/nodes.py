@@ -16,6 +16,8 @@ from ledger.times import moment
 
 @dataclass(frozen=True)
 class TaskSummary:
+    """A task as a listing shows it. Texts are masked."""
+
     task_id: str
     id: str
     agent: str | None
@@ -38,6 +40,8 @@ class TaskSummary:
 
 @dataclass(frozen=True)
 class NodeSummary:
+    """A node as a search lists it, without its values. Texts are masked."""
+
     id: str
     task_id: str
     node_id: str | None
@@ -58,6 +62,7 @@ class NodeSummary:
 
     @property
     def reference(self) -> str:
+        """What `get_node` and the commands take for this node."""
         return f"{self.task_id}:{self.node_id}" if self.node_id else self.id
 
     @classmethod

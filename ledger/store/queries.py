@@ -1,6 +1,7 @@
 """The questions that a `Store` answers. Each is data, and its type says what the answer is. Texts are masked."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -12,7 +13,8 @@ from ledger.log.rows import NodeRow, TaskRow
 T = TypeVar("T")
 
 
-class TaskScope(Struct, frozen=True):
+@dataclass(frozen=True)
+class TaskScope:
     """A set of whole tasks. A task is in it if both lists let it in, and an empty list lets in every task."""
 
     agents: tuple[str, ...] = ()
@@ -54,7 +56,7 @@ class FindEachTask(Query[list[TaskRow | None]], frozen=True):
 
 
 class ListTasks(Query[list[TaskRow]], frozen=True, kw_only=True):
-    """The last `limit` tasks that pass every test given, oldest first. One that a forced restart replaced is left out."""
+    """The last `limit` tasks that pass every test given, oldest first, without those that a forced restart replaced."""
 
     prefix: str = ""
     agent: str | None = None

@@ -84,9 +84,11 @@ class ActionCompressor:
         return self.assemble(await self.summarise(actions[:cut], room), covers, actions[cut:], max_tokens)
 
     def size(self, actions: Sequence[ActionRecord]) -> int:
+        """Count the tokens of the actions as a JSON list."""
         return self.count_tokens(json_text(list(actions)))
 
     def fits(self, actions: Sequence[ActionRecord], max_tokens: int) -> bool:
+        """Say whether the actions take at most `max_tokens`."""
         if type(max_tokens) is not int or max_tokens < 1:
             raise InvalidInputError(f"max_tokens is a whole number, 1 or more, not {max_tokens!r}")
         return all(self.size(actions[-count:]) <= max_tokens for count in _doubling(len(actions)))

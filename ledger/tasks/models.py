@@ -23,6 +23,7 @@ class Model:
         register(dataclass(cls))
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain dicts and lists."""
         return {part.name: _plain(getattr(self, part.name)) for part in fields(self)}  # type: ignore[arg-type]
 
     @classmethod
@@ -40,11 +41,15 @@ def _plain(value: Any) -> Any:
 
 
 class AgentInfo(Model):
+    """Who an agent is, for `NodeState.agent_info`."""
+
     agent_name: str = ""
     agent_id: str = ""
 
 
 class TaskInfo(Model):
+    """What a task is about, for `NodeState.task_info`."""
+
     task_id: str = ""
     task_input: Any = ""
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -52,12 +57,16 @@ class TaskInfo(Model):
 
 
 class ExecutionInfo(Model):
+    """An agent's counters, for `NodeState.execution_info`."""
+
     tool_call_counter: int = 0
     first_thinking_done: bool = False
     current_turn: int = 0
 
 
 class FileInfo(Model):
+    """A file's size and checksum, for `NodeState.file_state`."""
+
     size: int = 0
     last_modified: str = ""
     checksum: str = ""
@@ -65,6 +74,8 @@ class FileInfo(Model):
 
 
 class Metrics(Model):
+    """A node's tokens, duration and score. A plain mapping does as well."""
+
     token_used: int = 0
     duration_ms: float = 0
     performance: float | None = None
@@ -77,6 +88,7 @@ class Metrics(Model):
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Keys that are not fields go into `extra`."""
         extra = dict(data)
         return cls(extra.pop("token_used", 0), extra.pop("duration_ms", 0), extra.pop("performance", None), extra)
 
@@ -89,6 +101,8 @@ def flat_metrics(metrics: MetricsLike) -> Mapping[str, Any] | None:
 
 
 class NodeState(Model):
+    """What an agent keeps on a node in order to carry on from it."""
+
     node_id: str = ""
     turn: int = 0
     status: str = "init"
@@ -102,6 +116,8 @@ class NodeState(Model):
 
 
 class ActionRecord(Model):
+    """One action of a history, with its arguments and result."""
+
     action_id: str = ""
     tool_name: str = ""
     arguments: Any = field(default_factory=dict)
@@ -116,6 +132,8 @@ def _records(actions: list[Any]) -> list[ActionRecord]:
 
 
 class ActionHistoryFact(Model):
+    """A node's whole history of actions."""
+
     node_id: str = ""
     parent_node_id: str | None = None
     turn: int = 0
@@ -128,11 +146,14 @@ class ActionHistoryFact(Model):
         self.actions_count = len(self.actions)
 
     def add_action(self, action: ActionRecord) -> None:
+        """Append an action, in memory only."""
         self.actions.append(action)
         self.actions_count, self.last_updated = len(self.actions), _now()
 
 
 class ActionHistoryCompressed(Model):
+    """A history whose older actions were replaced by a summary."""
+
     node_id: str = ""
     turn: int = 0
     actions: list[ActionRecord] = field(default_factory=list)
@@ -146,6 +167,8 @@ class ActionHistoryCompressed(Model):
 
 
 class DecisionRecord(Model):
+    """One thought and the decision that came of it."""
+
     turn: int = 0
     thinking: str = ""
     decision: str = ""
@@ -153,6 +176,8 @@ class DecisionRecord(Model):
 
 
 class PlanState(Model):
+    """An agent's plan, and how far it has got."""
+
     goal: str = ""
     steps: list[str] = field(default_factory=list)
     current_step: int = 0
@@ -160,6 +185,8 @@ class PlanState(Model):
 
 
 class ThinkingState(Model):
+    """An agent's plan and decisions at a node."""
+
     node_id: str = ""
     turn: int = 0
     current_plan: dict[str, Any] | PlanState = field(default_factory=dict)
@@ -168,11 +195,14 @@ class ThinkingState(Model):
     timestamp: str = field(default_factory=_now)
 
     def add_decision(self, thinking: str, decision: str) -> None:
+        """Append a decision, in memory only."""
         self.decision_history.append(DecisionRecord(self.turn, thinking, decision).to_dict())
         self.latest_thinking, self.timestamp = thinking, _now()
 
 
 class PendingTool(Model):
+    """A tool call that was asked for, and may not have finished."""
+
     tool_call_id: str = ""
     tool_name: str = ""
     arguments: Any = field(default_factory=dict)
@@ -181,6 +211,8 @@ class PendingTool(Model):
 
 
 class PendingToolsState(Model):
+    """A node's tool calls. Iterating over it gives those that have not finished."""
+
     node_id: str = ""
     turn: int = 0
     pending_tools: list[PendingTool] = field(default_factory=list)
@@ -191,6 +223,7 @@ class PendingToolsState(Model):
         self.pending_tools = [PendingTool.from_dict(tool) if isinstance(tool, Mapping) else tool for tool in tools]
 
     def add_pending_tool(self, tool: PendingTool) -> None:
+        """Append a tool call, in memory only."""
         self.pending_tools.append(tool)
 
     def mark_completed(self, tool_call_id: str) -> bool:
@@ -209,6 +242,8 @@ class PendingToolsState(Model):
 
 
 class TraceNode(Model):
+    """One node, with its values."""
+
     node_id: str = ""
     """The label: `root`, `node_001` and so on."""
     parent_id: str | None = None
@@ -250,6 +285,8 @@ class TraceNode(Model):
 
 
 class TraceTree(Model):
+    """Every node of a task, by label."""
+
     task_id: str = ""
     created_at: str = field(default_factory=_now)
     current_node: str = "root"

@@ -19,6 +19,7 @@ MAX_PARALLEL_FORKS = 10_000
 
 class NodeMethods(TraceBase):
     async def get_node(self, id: NodeRef) -> TraceNode:
+        """Return one node, with its values."""
         tree = await self.task.tree()
         return (await trace_nodes(self.task, tree, [tree.find(id)]))[0]
 
@@ -29,6 +30,7 @@ class NodeMethods(TraceBase):
         return TraceTree(self.task_id, nodes[0].timestamp, current.label, {node.node_id: node for node in nodes})
 
     async def get_current_node(self) -> str:
+        """Return the label of the node that `add_node` adds under next."""
         return (await self.task.node(None)).label
 
     async def switch_node(self, id: NodeRef) -> None:
@@ -38,9 +40,11 @@ class NodeMethods(TraceBase):
         await change.commit()
 
     async def mark_node_completed(self, id: NodeRef, metrics: MetricsLike = None) -> None:
+        """Set a node's status to `completed`, remove its error, and add to its metrics."""
         await self._update(id, metrics, status="completed")
 
     async def mark_node_failed(self, id: NodeRef, error: Any = None) -> None:
+        """Set a node's status to `failed`, with an error if one is given."""
         await self._update(id, None, status="failed", error=error)
 
     async def update_node_result(self, id: NodeRef, result: Any = None, metrics: MetricsLike = None) -> None:
@@ -88,6 +92,7 @@ class NodeMethods(TraceBase):
         return list(map((await change.commit()).label, forks))
 
     async def complete_fork(self, id: NodeRef, result: Any, metrics: MetricsLike = None) -> None:
+        """Give a pending fork its result, and complete it."""
         await self._update(id, metrics, status="completed", result=result)
 
     async def _update(self, node_id: NodeRef, metrics: MetricsLike, **parts: Any) -> None:

@@ -14,12 +14,15 @@ _COMPARED = ("name", "kind", "status", "action", "result", "error", "context", "
 
 class QueryMethods(TraceBase):
     async def get_path_to_node(self, id: NodeRef) -> list[str]:
+        """Return the labels from the root to a node, both included."""
         return [node.label for node in (await self.task.node(id)).path()]
 
     async def get_node_depth(self, id: NodeRef) -> int:
+        """Return how many steps a node is from the root."""
         return (await self.task.node(id)).depth
 
     async def get_all_leaf_nodes(self) -> list[str]:
+        """Return the label of the tip of each branch, oldest first."""
         return [node.label for node in (await self.task.tree()).leaves()]
 
     async def get_best_leaf_node(self, metric: str = "performance", minimize: bool = False) -> str | None:

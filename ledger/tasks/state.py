@@ -68,6 +68,7 @@ class StateMethods(TraceBase):
         return await self._history(await self.task.node(id), exact=False)
 
     async def save_node_state(self, id: NodeRef, value: NodeState | Any) -> None:
+        """Keep any value as the node's state. Children that are added later start from it."""
         await self._attach(id, STATE, value)
 
     async def load_node_state(self, id: NodeRef) -> Any:
@@ -75,6 +76,7 @@ class StateMethods(TraceBase):
         return await self._state(await self.task.node(id), exact=False)
 
     async def save_thinking(self, id: NodeRef, value: ThinkingState | Any) -> None:
+        """Keep any value as the node's thinking. Children that are added later start from it."""
         await self._attach(id, THINKING, value)
 
     async def load_thinking(self, id: NodeRef) -> Any:
@@ -82,9 +84,11 @@ class StateMethods(TraceBase):
         return await self._thinking(await self.task.node(id), exact=False)
 
     async def save_pending_tools(self, id: NodeRef, value: PendingToolsState | list[Any]) -> None:
+        """Keep the node's tool calls, so that a resumed agent knows which have not finished."""
         await self._attach(id, PENDING_TOOLS, _as_pending_tools(value))
 
     async def load_pending_tools(self, id: NodeRef) -> PendingToolsState:
+        """Return the tool calls that were saved on the node. It has none at first."""
         return await self._pending_tools(await self.task.node(id), exact=False)
 
     async def mark_tool_completed(self, id: NodeRef, tool_call_id: str) -> bool:
@@ -101,15 +105,19 @@ class StateMethods(TraceBase):
         return await amend(self.task, id, edit)
 
     async def save_system_prompt(self, id: NodeRef, turn: int, prompt: str) -> None:
+        """Keep a turn's system prompt on the node."""
         await self._attach(id, f"{PROMPT}{int(turn)}", prompt)
 
     async def load_system_prompt(self, id: NodeRef, turn: int) -> Any:
+        """Return the prompt that was saved on the node for this turn, or None."""
         return await self.task.value((await self.task.node(id)).attachments.get(f"{PROMPT}{int(turn)}"))
 
     async def save_log(self, id: NodeRef, name: str, content: Any) -> None:
+        """Keep a value on the node under a name, in place of any earlier one."""
         await self._attach(id, LOG, content, suffix=name)
 
     async def load_log(self, id: NodeRef, name: str) -> Any:
+        """Return what `save_log` kept on the node under this name, or None."""
         attachments = (await self.task.node(id)).attachments
         names = await self.task.values((), labels=attachments)
         stored = next((key for key in reversed(attachments) if LOG + name in (key, names.text(key))), None)

@@ -13,6 +13,8 @@ ALWAYS_UNPROVED = "That what was recorded is true, or that everything that happe
 
 @dataclass(frozen=True)
 class Problem:
+    """One fault that a verification found."""
+
     kind: ProblemKind
     message: str
     event: int | None = None
@@ -26,6 +28,8 @@ class Problem:
 
 @dataclass
 class VerifyReport:
+    """What a verification proved, what it could not, and the problems that it found."""
+
     ok: bool = True
     events: int = 0
     blobs: int = 0
@@ -42,6 +46,7 @@ class VerifyReport:
     checkpoint: str | None = None
 
     def add(self, kind: ProblemKind, message: str, event: int | None = None, task: str | None = None) -> None:
+        """Note a problem."""
         self.ok = False
         if len(self.problems) < MAX_PROBLEMS or not self.found(kind):  # What is proved depends on the kinds.
             self.problems.append(Problem(kind, message, event, task))
@@ -49,4 +54,5 @@ class VerifyReport:
             self.more_problems += 1
 
     def found(self, *kinds: ProblemKind) -> bool:
+        """Say whether there is a problem of any of these kinds."""
         return any(problem.kind in kinds for problem in self.problems)

@@ -36,6 +36,8 @@ _SKIPPABLE_MAGIC = 0x184D2A50
 
 @dataclass(frozen=True)
 class BundleSummary:
+    """What went into a bundle."""
+
     tasks: list[str]
     events: int
     """Of those tasks."""

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
 from pygments.lexer import Lexer
 from pygments.lexers import find_lexer_class_for_filename
-from pygments.token import Token, _TokenType, is_token_subtype
+from pygments.token import Token, is_token_subtype
 from rapidfuzz.distance import Indel, Postfix, Prefix
 
 from ledger.server.site.drawing.values import text
@@ -39,7 +39,7 @@ def _lexer(name: str) -> Lexer | None:
 
 
 @lru_cache(maxsize=256)
-def _style(kind: _TokenType) -> str | None:
+def _style(kind: Any) -> str | None:
     return next((style for family, style in _STYLES if is_token_subtype(kind, family)), None)
 
 
