@@ -19,6 +19,7 @@ from langgraph.graph import END, START, StateGraph, add_messages
 import ledger
 from benchmarks.harness import Row, disk_usage, scratch, text
 from ledger.integrations.langgraph import LedgerSaver
+from ledger.log.notes import GraphWrites
 from ledger.tasks.change import Change, commit_blocking
 from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
@@ -57,7 +58,7 @@ class LeastSaver(BaseCheckpointSaver):
 
     def put(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
         change, state = Change(self._task), [{**checkpoint, "channel_values": None}, metadata]
-        change.note("writes", {}, self._writes.popleft() if self._writes else [])
+        change.note(GraphWrites(("", checkpoint["id"])), self._writes.popleft() if self._writes else [])
         change.add_node(NodeSpec(name="talk", state=state))
         commit_blocking(change)
         return config

@@ -77,7 +77,7 @@ class Storage:
 
     def as_stored(self, label: str) -> str:
         """Mask a name for a query. One that is already masked, as when copied from a listing, stays as it is."""
-        return label if "[masked:" in label else self.masker.label(label, {})
+        return label if not label or "[masked:" in label else self.masker.label(label, {})
 
     def baggage_terms(self, baggage: object) -> tuple[int, ...]:
         """Keyed hashes of unmasked entries: they reveal nothing, and a change of masking rules cannot hide a match."""
