@@ -100,9 +100,8 @@ class Reading:
                 self._reader.add(value)
             # A field of the wrong type can be anywhere in a foreign file.
             except (MalformedRecordError, TypeError, ValueError, AttributeError, KeyError, RecursionError) as error:
-                cause = (
-                    str(error) if isinstance(error, MalformedRecordError) else f"a field has the wrong type ({error})"
-                )
+                is_malformed = isinstance(error, MalformedRecordError)
+                cause = str(error) if is_malformed else f"a field has the wrong type ({error})"
                 if self._lone:
                     place = f"item {position}: " if len(values) > 1 else ""
                     raise InvalidInputError(f"not valid {self.format}: {place}{cause}") from error

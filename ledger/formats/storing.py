@@ -142,7 +142,7 @@ class DraftStore:
             target, before = plan.target, len(work.added)
             started = min((node.start for node in plan.nodes.values() if node.start), default=None)
             change = target.begin(self._origin, started)
-            self._encode_nodes(plan, change, work)
+            self._encode_nodes(plan, change, work, started)
             if target.row and target.draft.anonymous and len(work.added) > before:
                 change.update(target.root, context=target.context(self._origin))  # Its summary has grown with it.
             for blob in change.blobs:
@@ -151,10 +151,9 @@ class DraftStore:
                 work.changes.append(change)
         return work
 
-    def _encode_nodes(self, plan: _Plan, change: Change, work: _Work) -> None:
+    def _encode_nodes(self, plan: _Plan, change: Change, work: _Work, clock: int | None) -> None:
         target, head = plan.target, plan.target.task.head
         ids = {node.key: identifier for identifier, node in plan.nodes.items()}
-        clock = min((node.start for node in plan.nodes.values() if node.start), default=None)
         for identifier, node in plan.nodes.items():
             clock = node.start or clock
             row = plan.known.get(identifier)

@@ -49,10 +49,8 @@ class Target:
         """A change to the task, which creates it if need be."""
         change = Change(self.task)
         if self.row is None:
-            agent = short(self.draft.agent)
-            change.start_task(
-                self.name, task_input=task_input, agent=agent, context=self.context(origin), started=started
-            )
+            agent, context = short(self.draft.agent), self.context(origin)
+            change.start_task(self.name, task_input=task_input, agent=agent, context=context, started=started)
         return change
 
     def context(self, origin: Json) -> Json:
@@ -61,9 +59,8 @@ class Target:
 
 def _keyed(storage: Storage, identity: str | bytes) -> bytes:
     """Ids come from unmasked text. They are keyed so that they cannot confirm a guess of it."""
-    return storage.keyed_hash(
-        b"import " + (identity.encode("utf-8", "surrogatepass") if isinstance(identity, str) else identity)
-    )
+    data = identity.encode("utf-8", "surrogatepass") if isinstance(identity, str) else identity
+    return storage.keyed_hash(b"import " + data)
 
 
 def _root_of(storage: Storage, identity: str) -> NodeId:

@@ -53,23 +53,19 @@ class WorkerReading:
         self._worker.close()
 
 
-def _messages(source: Source, shared: dict[Any, Any], masking_key: bytes, rules: MaskingRules) -> Iterator[object]:
+def _work(receive: Receive, send: Send) -> None:
+    source, shared, masking_key, rules = receive()
     masker = Masker(masking_key, rules)
     try:
         reading = Reading(source.records(), source.stem, shared)
         for batch in reading:
             nodes = [replace(n, captured=capture(n, masker), arguments=None, result=None, context={}) for n in batch]
-            masker.forget()  # A log seldom repeats its text, so the memory would buy nothing.
-            yield reading.format, reading.bytes_read, reading.warnings, nodes
-        yield reading.format, reading.bytes_read, reading.warnings, []
-        yield shared
+            masker.forget()  # A log seldom repeats its text, so the masker's cache would only take up memory.
+            send((reading.format, reading.bytes_read, reading.warnings, nodes))
+        send((reading.format, reading.bytes_read, reading.warnings, []))
+        send(shared)
     except (InvalidInputError, OSError) as error:
-        yield error
-
-
-def _work(receive: Receive, send: Send) -> None:
-    for message in _messages(*receive()):
-        send(message)
+        send(error)
 
 
 if __name__ == "__main__":

@@ -154,12 +154,11 @@ def _plain(message: BaseMessage) -> dict[str, Any]:
 def _model_context(details: Mapping[str, Any]) -> dict[str, Any]:
     given, metadata = details.get("invocation_params") or {}, details.get("metadata") or {}
     tools = [tool for tool in given.get("tools") or given.get("functions") or () if isinstance(tool, Mapping)]
+    parameters = {name: value for name, value in given.items() if name not in _NOT_PARAMETERS and value is not None}
     return {
         "model": metadata.get("ls_model_name") or given.get("model") or given.get("model_name") or given.get("_type"),
         "provider": metadata.get("ls_provider"),
-        "parameters": {
-            name: value for name, value in given.items() if name not in _NOT_PARAMETERS and value is not None
-        },
+        "parameters": parameters,
         "tools": [(tool.get("function") or tool).get("name") or tool.get("type") for tool in tools],
     }
 

@@ -3,8 +3,7 @@
 from ledger.values.classes import ClassRegistry, StoredObject, register, registered
 from ledger.values.decoding import decode, needs_originals
 from ledger.values.encoding import UNMASKED, Encoded, Premasked, encode, fingerprint_of_stored, same
-from ledger.values.masking import Masker, MaskingRules, Originals, token_ids, unmask_bytes, unmask_text
-from ledger.values.sealing import seal, unseal
+from ledger.values.masking import Masker, MaskingRules, Originals, seal, token_ids, unmask_bytes, unmask_text, unseal
 
 __all__ = [
     "UNMASKED",

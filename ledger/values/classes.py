@@ -59,9 +59,9 @@ def flatten(instance: Any) -> StoredObject | None:
     if isinstance(instance, enum.Enum):
         return StoredObject(name, instance.value, "enum")
     if isinstance(instance, BaseException):
-        if isinstance(instance, OSError):  # Its `args` leave out the file names.
-            return StoredObject(name, list(instance.__reduce__()[1]), "exception", attributes or None)
-        return StoredObject(name, list(instance.args), "exception", attributes or None)
+        # The `args` of an OSError leave out the file names.
+        arguments = instance.__reduce__()[1] if isinstance(instance, OSError) else instance.args
+        return StoredObject(name, list(arguments), "exception", attributes or None)
     if hasattr(kind, "__pydantic_fields_set__"):
         state = {
             "unset": [field for field in attributes if field not in instance.__pydantic_fields_set__],
@@ -115,15 +115,10 @@ def _fields(kind: Any, stored: StoredObject) -> Any:
 
 def _model(kind: Any, stored: StoredObject) -> Any:
     state = stored.state or {}
-    if missing := [
-        name for name, field in kind.model_fields.items() if field.is_required() and name not in stored.value
-    ]:
+    absent = {name: field for name, field in kind.model_fields.items() if name not in stored.value}
+    if missing := [name for name, field in absent.items() if field.is_required()]:
         raise TypeError(f"it now requires {missing}")
-    added = {
-        name: field.get_default(call_default_factory=True)
-        for name, field in kind.model_fields.items()
-        if name not in stored.value
-    }
+    added = {name: field.get_default(call_default_factory=True) for name, field in absent.items()}
     attributes = {
         "__dict__": stored.value | added,
         "__pydantic_fields_set__": {*stored.value, *state.get("extra", ())}.difference(state.get("unset", ())),
@@ -180,11 +175,8 @@ class ClassRegistry:
 
     def add(self, annotation: object) -> None:
         """Add a class or every class in an annotation, and the classes of their fields."""
-        for part in (
-            typing.get_origin(annotation),
-            *typing.get_args(annotation),
-            getattr(annotation, "__value__", None),
-        ):
+        aliased = getattr(annotation, "__value__", None)
+        for part in (typing.get_origin(annotation), *typing.get_args(annotation), aliased):
             if part is not None and id(part) != id(annotation) and repr(part) not in self._classes:
                 self._classes[repr(part)] = object  # Marks it as visited: aliases can be recursive.
                 self.add(type(part) if isinstance(part, enum.Enum) else part)

@@ -62,43 +62,27 @@ _SHORT_PREFIXED_KEYS = (
     r"(?:hf|gsk|npm|r8|nlt|nls)_[A-Za-z0-9]{30,}",
     r"(?:xai|pplx|tvly(?:-dev)?|nvapi)-[A-Za-z0-9]{24,}",
 )
-_FILE_SUFFIXES = (
-    b".png",
-    b".jpg",
-    b".jpeg",
-    b".gif",
-    b".svg",
-    b".webp",
-    b".js",
-    b".css",
-    b".woff",
-    b".service",
-    b".local",
-)
+_IMAGE_SUFFIXES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp")
+_FILE_SUFFIXES = (*_IMAGE_SUFFIXES, b".js", b".css", b".woff", b".service", b".local")
 
 
-def _not_words(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
-    """Reject `sk-learn-style-estimator-names` and `bearer authentication_scheme`."""
-    return None if re.fullmatch(rb"[A-Z]?[a-z]{1,14}(?:[-_./][a-z]{1,14})*\.?", data[start:stop]) else (start, stop)
+def _unless(pattern: bytes) -> Refiner:
+    """Return a refiner that rejects a match if the whole of it fits `pattern`."""
+    return lambda data, start, stop: None if re.fullmatch(pattern, data[start:stop]) else (start, stop)
+
+
+# Rejects `sk-learn-style-estimator-names` and `bearer authentication_scheme`.
+_not_words = _unless(rb"[A-Z]?[a-z]{1,14}(?:[-_./][a-z]{1,14})*\.?")
+# After `password:`, the rest of a line of settings is the password. In code it is the name of a type or a variable.
+_not_a_name = _unless(rb"(?i:.*(?:passw|pwd|secret|str).*|optional.*|bytes|required|boolean)|[\w.]+(?:[,;)]+|\(.*\),?)")
+_not_a_variable = _unless(rb"\$(?:[A-Z_]+|[{(].*)")
+_not_a_number = _unless(rb"[0-9]+")
 
 
 def _not_code(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
     is_call = data[stop : stop + 1] in (b"(", b"[")
     is_attribute = re.fullmatch(rb"[a-z_]{1,12}(?:\.[a-z_][a-z_0-9]{0,24})+", data[start:stop])
     return None if is_call or is_attribute or not re.search(rb"[0-9]", data[start:stop]) else (start, stop)
-
-
-def _not_a_name(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
-    """In a settings file the rest of the line is the value. In code it is a type or a variable."""
-    is_name = re.fullmatch(
-        rb"(?i:.*(?:passw|pwd|secret|str).*|optional.*|bytes|required|boolean)|[\w.]+(?:[,;)]+|\(.*\),?)",
-        data[start:stop],
-    )
-    return None if is_name else (start, stop)
-
-
-def _not_a_variable(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
-    return None if re.fullmatch(rb"\$(?:[A-Z_]+|[{(].*)", data[start:stop]) else (start, stop)
 
 
 def _email(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
@@ -127,15 +111,8 @@ def _phone(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
         and parts[-1] % (2**20 if len(parts) == 1 else 1024) == 0
         and b"-" not in number
     )
-    return (
-        None
-        if runs_on or is_date_or_decimal or is_sizes or not 9 <= len(re.findall(rb"[0-9]", number)) <= 15
-        else (start, stop)
-    )
-
-
-def _not_a_number(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
-    return None if data[start:stop].isdigit() else (start, stop)
+    digits = len(re.findall(rb"[0-9]", number))
+    return None if runs_on or is_date_or_decimal or is_sizes or not 9 <= digits <= 15 else (start, stop)
 
 
 CREDENTIALS = (

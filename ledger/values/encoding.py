@@ -101,10 +101,8 @@ class _Walk(Struct, gc=False):
             raise _too_large()
         if kind is list:
             if len(value) == 2 and type(value[1]) in _TEXTS and (hidden := self.field_kind(value[0])):  # A header, say.
-                return [
-                    self.plain(value[0], depth),
-                    self.field(hidden if hidden == "field" else MAYBE_KEY, value[1], depth),
-                ]
+                hidden = hidden if hidden == "field" else MAYBE_KEY
+                return [self.plain(value[0], depth), self.field(hidden, value[1], depth)]
             return [self.plain(item, depth) for item in value]
         result = value.copy()  # Another thread may change the original.
         plain_keys, clean = self.masker.plain_keys, self.masker.clean
@@ -131,12 +129,8 @@ class _Walk(Struct, gc=False):
         pairs = []
         for key, item in value.items():
             kind = self.field_kind(key)
-            if (
-                type(key) is str
-                and key == "value"
-                and not kind
-                and (named := self.field_kind(value.get("name", value.get("key"))))
-            ):
+            is_named_value = type(key) is str and key == "value" and not kind
+            if is_named_value and (named := self.field_kind(value.get("name", value.get("key")))):
                 kind = named if named == "field" else MAYBE_KEY
             pairs.append((self.plain(key, depth), self.field(kind, item, depth) if kind else self.plain(item, depth)))
         if all(type(key) is str and key != TAG for key, _ in pairs):

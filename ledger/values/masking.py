@@ -1,4 +1,4 @@
-"""Replacing sensitive text with keyed tokens, and putting it back."""
+"""Replacing sensitive text with keyed tokens, encrypting the originals, and putting them back."""
 
 import codecs
 import re
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from blake3 import blake3
+from msgspec import msgpack
 
 from ledger.errors import InvalidInputError, MissingKeyError
 from ledger.values.detectors import Scanner, Span, field_kind, normalise_field, scanner
@@ -205,3 +206,21 @@ def unmask_text(text: str, originals: Mapping[str, bytes] | None) -> str:
     if "[masked:" not in text:
         return text
     return unmask_bytes(text.encode(), originals).decode("utf-8", "surrogatepass")
+
+
+def seal(originals: Originals, key: bytes) -> bytes:
+    """Encrypt the originals of masked text. Each task has a key of its own."""
+    from nacl.secret import Aead
+
+    return bytes(Aead(key).encrypt(msgpack.encode(originals)))
+
+
+def unseal(sealed: bytes, key: bytes) -> Originals:
+    """Return the originals, or none if they were sealed with another key, as before a lost key was replaced."""
+    from nacl.exceptions import CryptoError
+    from nacl.secret import Aead
+
+    try:
+        return msgpack.decode(Aead(key).decrypt(sealed), type=Originals)
+    except CryptoError:
+        return {}

@@ -2,6 +2,7 @@
 
 import collections
 import datetime as dt
+import functools
 import importlib
 import pathlib
 import types
@@ -46,18 +47,6 @@ def _moment_rebuilder(kind: Any) -> Callable[[Any], Any]:
     return rebuild
 
 
-def _decimal(text: str) -> Any:
-    import decimal
-
-    return decimal.Decimal(text)
-
-
-def _fraction(parts: list[int]) -> Any:
-    import fractions
-
-    return fractions.Fraction(parts[0], parts[1])
-
-
 _FACTORIES: dict[str, Any] = {"None": None} | {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 
 
@@ -88,8 +77,14 @@ def _array(flat: Any) -> Any:
     return array.reshape(shape)
 
 
+@functools.cache
 def _class_of(package: str, name: str) -> Any:
+    """Import a class when a value first needs it, so that importing this module stays quick."""
     return getattr(importlib.import_module(package), name)
+
+
+def _fraction(parts: list[int]) -> Any:
+    return _class_of("fractions", "Fraction")(parts[0], parts[1])
 
 
 def _url(name: str) -> Standard:
@@ -131,7 +126,7 @@ STANDARD: dict[tuple[str, str], Standard] = {
     ("datetime", "timedelta"): Standard(
         "timedelta", lambda span: [span.days, span.seconds, span.microseconds], lambda flat: dt.timedelta(*flat)
     ),
-    ("decimal", "Decimal"): Standard("decimal", str, _decimal),
+    ("decimal", "Decimal"): Standard("decimal", str, lambda text: _class_of("decimal", "Decimal")(text)),
     ("fractions", "Fraction"): Standard("fraction", lambda ratio: [ratio.numerator, ratio.denominator], _fraction),
     ("uuid", "UUID"): Standard("uuid", str, uuid.UUID),
     ("pathlib", "PosixPath"): Standard("path", str, pathlib.PosixPath),

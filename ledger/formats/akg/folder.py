@@ -59,9 +59,8 @@ def read_folder(folder: Path) -> TaskFolder:
     current = current or text(document.get("current_node")) or "root"
     if current not in tree:
         raise InvalidInputError(f"the current node, {current!r}, is not in {akg.TRACE_FILE}")
-    return TaskFolder(
-        text(document.get("task_id")) or folder.resolve().name, document.get("created_at"), current, nodes
-    )
+    name = text(document.get("task_id")) or folder.resolve().name
+    return TaskFolder(name, document.get("created_at"), current, nodes)
 
 
 def code_files(code: Path) -> dict[bytes, tuple[bytes, int]]:

@@ -37,14 +37,12 @@ async def import_folder(storage: Storage, path: Path, stored: Stored) -> list[st
         agent=text(mapping(root_state and root_state.agent_info).get("agent_name")),
         metadata=mapping(task_info.get("metadata")),
     )
-    target, writer = await _store(storage, draft, folder, path)
-    stored.tasks, stored.new_tasks = [target.task.name], int(target.row is None)
-    stored.added, stored.updated, stored.tool_calls = writer.added, writer.updated, writer.tool_calls
+    await _store(storage, draft, folder, path, stored)
     return _warnings(path, folder)
 
 
 @retry_if_outdated
-async def _store(storage: Storage, draft: TaskDraft, folder: TaskFolder, path: Path) -> "tuple[Target, _Writer]":
+async def _store(storage: Storage, draft: TaskDraft, folder: TaskFolder, path: Path, stored: Stored) -> None:
     (target,) = await find_targets(storage, {draft: draft.identity})
     await choose_names(storage, [target])
     change = target.begin({"format": "akg", "source": str(path)}, microseconds(folder.created), _task_input(folder))
@@ -52,7 +50,8 @@ async def _store(storage: Storage, draft: TaskDraft, folder: TaskFolder, path: P
     await writer.write(folder)
     if change.events:
         await change.commit(*target.preconditions(unchanged=False), once=True)
-    return target, writer
+    stored.tasks, stored.new_tasks = [target.task.name], int(target.row is None)
+    stored.added, stored.updated, stored.tool_calls = writer.added, writer.updated, writer.tool_calls
 
 
 def _task_input(folder: TaskFolder) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ledger.formats.drafts import Json, NodeDraft
 from ledger.formats.fields import mapping, number, present, rest, text, token_use
-from ledger.formats.readers.base import FormatReader, MalformedRecordError, identify, objects
+from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
 from ledger.formats.readers.branch import Branch
 
 _STEP_FIELDS = {
@@ -29,10 +29,8 @@ class AtifReader(FormatReader):
         # Siblings and continuations may share a session id, so it names the task but does not identify it.
         ids = (record.get("session_id"), record.get("trajectory_id"))
         agent = text(mapping(record.get("agent")).get("name"))
-        task = self.anonymous_task(ids[0] or ids[1], (self.format, ids), rest(record, _BODY), agent)
-        first = len(self.outbox.nodes)
-        _Trajectory(record, Branch(task, self.outbox)).read()
-        identify(self.outbox.nodes[first:])
+        with self.anonymous_run((self.format, ids), rest(record, _BODY), name=ids[0] or ids[1], agent=agent) as branch:
+            _Trajectory(record, branch).read()
 
 
 class _Trajectory:
@@ -97,8 +95,10 @@ class _Trajectory:
 
     def _subagent(self, document: Json, caller: NodeDraft | None) -> None:
         agent = text(mapping(document.get("agent")).get("name"))
-        branch = Branch(self._branch.task, self._branch.outbox, caller=caller.key if caller else None, agent=agent)
-        branch.aside = True
+        branch = Branch(self._branch.task, self._branch.outbox)
+        branch.agent, branch.aside = agent or branch.agent, True
+        if caller:
+            branch.tip = branch.caller = branch.key = caller.key
         branch.chain([document.get("trajectory_id"), document.get("agent")])
         branch.caller = branch.add(agent or "subagent", "agent", context=rest(document, _BODY)).key
         _Trajectory(document, branch).read()

@@ -1,10 +1,13 @@
 """What a reader is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from ledger.errors import InvalidInputError
-from ledger.formats.drafts import Json, NodeDraft, Outbox, TaskDraft
+from ledger.formats.drafts import Json, Outbox, TaskDraft
+from ledger.formats.readers.branch import Branch
 
 
 class MalformedRecordError(InvalidInputError):
@@ -36,19 +39,21 @@ class FormatReader(ABC):
     def release(self) -> None:  # noqa: B027 - most readers hold nothing back
         """Put out whatever was held back. This is called before each batch is stored."""
 
-    def anonymous_task(self, name: Any, identity: Any, metadata: Json, agent: str | None = None) -> TaskDraft:
-        """A task for a run with no id that can be trusted to be unique. `identify` completes it."""
-        return TaskDraft(
-            name=str(name or self.stem), identity=repr(identity), agent=agent, metadata=metadata, anonymous=True
-        )
+    @contextmanager
+    def anonymous_run(
+        self, identity: Any, metadata: Json, *, name: Any = None, agent: str | None = None, model: str | None = None
+    ) -> Iterator[Branch]:
+        """Give a branch for a whole run that has no id that can be trusted to be unique.
 
-
-def identify(nodes: list[NodeDraft]) -> None:
-    """Tie an anonymous run's identity to how it opens: everything up to the first user message."""
-    if not nodes:
-        raise MalformedRecordError("the run has no messages")
-    opening = next((node for node in nodes if node.name == "user"), nodes[0])
-    opening.task.identity += f"/{opening.key:x}"
+        The run is then identified by how it opens: everything up to its first user message.
+        """
+        name, first = str(name or self.stem), len(self.outbox.nodes)
+        task = TaskDraft(name=name, identity=repr(identity), agent=agent, metadata=metadata, anonymous=True)
+        yield Branch(task, self.outbox, model=model)
+        if not (nodes := self.outbox.nodes[first:]):
+            raise MalformedRecordError("the run has no messages")
+        opening = next((node for node in nodes if node.name == "user"), nodes[0])
+        task.identity += f"/{opening.key:x}"
 
 
 def objects(value: Any, what: str) -> list[Json]:

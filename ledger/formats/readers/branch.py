@@ -50,16 +50,16 @@ class RecordKeys:
 class Branch:
     """Adds nodes one after another. Call `begin` or `chain` for each record, then what the record holds."""
 
-    def __init__(self, task: TaskDraft, outbox: Outbox, *, caller: Key | None = None, agent: str | None = None) -> None:
+    def __init__(self, task: TaskDraft, outbox: Outbox, *, model: str | None = None) -> None:
         self.task = task
         self.outbox = outbox
-        self.tip = caller
-        self.caller = caller
-        self.aside = caller is not None
-        self.agent = agent or task.agent
+        self.model = model
+        self.agent = task.agent
+        self.tip: Key | None = None
+        self.caller: Key | None = None
+        self.aside = False
         self.time: int | None = None
-        self.model: str | None = None
-        self.key = caller or Key(0)
+        self.key = Key(0)
         self._made = 0
         self._unread_time: Any = None
         self._open: dict[str | None, deque[NodeDraft]] = {}
@@ -132,8 +132,7 @@ class Branch:
             context["model"] = self.model
         node = self.add(str(name or "tool"), kind, arguments_of(arguments), context=context)
         node.status, node.end = "pending", None
-        waiting = self._open.setdefault(call_id, deque())
-        waiting.append(node)
+        self._open.setdefault(call_id, deque()).append(node)
         self._open_count += 1
         if self._open_count > _OPEN_CALLS:
             self._claim(next(iter(self._open)))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ledger.formats.drafts import Json, Outbox, TaskDraft
+from ledger.formats.drafts import Json, TaskDraft
 from ledger.formats.fields import mapping, present, rest, text, token_use
-from ledger.formats.readers.base import FormatReader, MalformedRecordError, identify, objects
+from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
 from ledger.formats.readers.branch import Branch
 from ledger.formats.readers.messages import Conversation, is_message
 
@@ -15,17 +15,14 @@ def is_message_list(value: Any) -> bool:
     return isinstance(value, list) and any(map(is_message, value[:5]))
 
 
-def _read(messages: list[Json], task: TaskDraft, outbox: Outbox, model: str | None = None) -> Conversation:
-    first = len(outbox.nodes)
-    conversation = Conversation(Branch(task, outbox))
-    conversation.branch.model = model
+def _read(messages: list[Json], branch: Branch) -> Conversation:
+    conversation = Conversation(branch)
     for position, message in enumerate(messages, 1):
-        conversation.branch.chain(message, message.get("timestamp"))
+        branch.chain(message, message.get("timestamp"))
         try:
             conversation.add(message)
         except MalformedRecordError as error:
             raise MalformedRecordError(f"message {position}: {error}") from error
-    identify(outbox.nodes[first:])
     return conversation
 
 
@@ -46,8 +43,8 @@ class ChatReader(FormatReader):
             raise MalformedRecordError("expected a conversation")
         body = record if isinstance(record, dict) else {"messages": record}
         model = text(body.get("model"))
-        task = self.anonymous_task(None, (self.format, model), rest(body, _CONVERSATION_FIELDS))
-        conversation = _read(_messages(body), task, self.outbox, model)
+        with self.anonymous_run((self.format, model), rest(body, _CONVERSATION_FIELDS), model=model) as branch:
+            conversation = _read(_messages(body), branch)
         if conversation.reply and body.get("usage"):
             conversation.reply.metrics = token_use(body["usage"])
 
@@ -79,7 +76,8 @@ class MessageLinesReader(FormatReader):
 
     def add(self, record: Any) -> None:
         if self._conversation is None:
-            self._conversation = Conversation(Branch(self.anonymous_task(None, self.format, {}), self.outbox))
+            task = TaskDraft(name=self.stem, identity=repr(self.format), anonymous=True)
+            self._conversation = Conversation(Branch(task, self.outbox))
         branch = self._conversation.branch
         opening = not branch.key
         branch.chain(record, mapping(record).get("timestamp"))
@@ -105,8 +103,8 @@ class TauBenchReader(FormatReader):
             raise MalformedRecordError("expected a tau-bench result with `task_id` and `traj`")
         trial = (record["task_id"], record.get("trial", 0))
         name = f"{self.stem}-{trial[0]}-{trial[1]}"
-        task = self.anonymous_task(name, (self.format, trial), rest(record, ("traj",)))
         # A trial that crashed has no messages, only the error.
         messages = objects(record["traj"], "traj") or [{"type": "error", **mapping(record.get("info"))}]
-        _read(messages, task, self.outbox)
+        with self.anonymous_run((self.format, trial), rest(record, ("traj",)), name=name) as branch:
+            _read(messages, branch)
         self.outbox.nodes[-1].metrics |= present(reward=record.get("reward"))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ledger.formats.drafts import Json, NodeDraft, Outbox, TaskDraft
+from ledger.formats.drafts import Json, NodeDraft, TaskDraft
 from ledger.formats.fields import (
     as_text,
     key_of,
@@ -80,12 +80,12 @@ class OpenHandsReader(FormatReader):
         name = text(details.get("instance_id")) or self.stem
         identity = f"{self.format}/{key_of(first_event):x}"
         task = TaskDraft(name=name, identity=identity, agent=self.format, metadata=details, anonymous=True)
-        return _Run(task, self.outbox)
+        return _Run(Branch(task, self.outbox))
 
 
 class _Run:
-    def __init__(self, task: TaskDraft, outbox: Outbox) -> None:
-        self._branch = Branch(task, outbox)
+    def __init__(self, branch: Branch) -> None:
+        self._branch = branch
         self._keys = RecordKeys()
         self._response_id: Any = None
         self._spent = (0, 0)
@@ -133,13 +133,12 @@ class _Run:
         thought = said.get("content") or args.get("thought")
         if reply := self._reply(response.get("id"), thought, said.get("reasoning_content")):
             reply.metrics = token_use(response.get("usage"))
-        made = [
-            each for each in objects(said.get("tool_calls"), "tool_calls") if each.get("id") == call.get("tool_call_id")
-        ]
+        call_id = call.get("tool_call_id")
+        made = [each for each in objects(said.get("tool_calls"), "tool_calls") if each.get("id") == call_id]
         arguments = mapping(made[0].get("function")).get("arguments") if made else without_copies(args, thought)
         # Observations name the action's event id, which unlike the call id is never reused.
         node = branch.call(call.get("function_name"), arguments, event.get("id"))
-        node.context |= present(call_id=call.get("tool_call_id"))
+        node.context |= present(call_id=call_id)
         if event["action"] == "finish":
             branch.answer(event.get("id"), event.get("message"))
 

@@ -99,23 +99,18 @@ def _otlp_span(span: Json, resource: Json, scope: str | None) -> Span:
         attributes=_attributes(span),
         resource=resource,
         scope=scope,
-        events=[
-            {
-                "name": event.get("name"),
-                "time_ns": int(event.get("timeUnixNano") or 0),
-                "attributes": _attributes(event),
-            }
-            for event in objects(span.get("events"), "events")
-        ],
-        links=[
-            {
-                "trace_id": _id(link.get("traceId"), 32),
-                "span_id": _id(link.get("spanId"), 16),
-                "attributes": _attributes(link),
-            }
-            for link in objects(span.get("links"), "links")
-        ],
+        events=[_otlp_event(event) for event in objects(span.get("events"), "events")],
+        links=[_link(link, "traceId", "spanId", _attributes(link)) for link in objects(span.get("links"), "links")],
     )
+
+
+def _otlp_event(event: Json) -> Json:
+    return {"name": event.get("name"), "time_ns": int(event.get("timeUnixNano") or 0), "attributes": _attributes(event)}
+
+
+def _link(link: Json, trace: str, span: str, attributes: Json) -> Json:
+    """`trace` and `span` are the names that the format gives to a link's two ids."""
+    return {"trace_id": _id(link.get(trace), 32), "span_id": _id(link.get(span), 16), "attributes": attributes}
 
 
 def _id(value: Any, digits: int) -> str | None:
@@ -187,11 +182,7 @@ def _jaeger_spans(trace: Json) -> Iterator[Span]:
             attributes=tags,
             resource=resources.get(str(span.get("processID"))) or _jaeger_resource(span.get("process")),
             events=[_jaeger_event(log) for log in objects(span.get("logs"), "logs")],
-            links=[
-                {"trace_id": _id(each.get("traceID"), 32), "span_id": _id(each.get("spanID"), 16), "attributes": {}}
-                for each in references
-                if each is not parent
-            ],
+            links=[_link(each, "traceID", "spanID", {}) for each in references if each is not parent],
         )
 
 

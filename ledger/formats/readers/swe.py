@@ -6,7 +6,7 @@ A command that the model wrote as text, with no tool call, becomes a node of kin
 import re
 from typing import Any
 
-from ledger.formats.drafts import Json, NodeDraft
+from ledger.formats.drafts import Json
 from ledger.formats.fields import (
     as_text,
     mapping,
@@ -19,7 +19,7 @@ from ledger.formats.fields import (
     token_use,
     without_copies,
 )
-from ledger.formats.readers.base import FormatReader, MalformedRecordError, identify, objects
+from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
 from ledger.formats.readers.branch import Branch
 from ledger.formats.readers.chat import is_message_list
 from ledger.formats.readers.messages import Conversation
@@ -42,19 +42,17 @@ class MiniSweAgentReader(FormatReader):
     def add(self, record: Any) -> None:
         run = record if isinstance(record, dict) else {"messages": record}
         model = text(mapping(mapping(mapping(run.get("info")).get("config")).get("model")).get("model_name"))
-        task = self.anonymous_task(None, (self.format, model), rest(run, ("messages",)), self.format)
-        conversation = Conversation(Branch(task, self.outbox))
-        conversation.branch.model = model
-        first = len(self.outbox.nodes)
-        for message in objects(run.get("messages"), "messages"):
-            extra = mapping(message.get("extra"))
-            conversation.branch.chain(message, extra.get("timestamp") or message.get("timestamp"))
-            _mini_message(conversation, message, extra)
-        identify(self.outbox.nodes[first:])
+        metadata = rest(run, ("messages",))
+        with self.anonymous_run((self.format, model), metadata, agent=self.format, model=model) as branch:
+            conversation = Conversation(branch)
+            for message in objects(run.get("messages"), "messages"):
+                _mini_message(conversation, message)
 
 
-def _mini_message(conversation: Conversation, message: Json, extra: Json) -> None:
+def _mini_message(conversation: Conversation, message: Json) -> None:
     branch, role, content = conversation.branch, message.get("role"), message.get("content")
+    extra = mapping(message.get("extra"))
+    branch.chain(message, extra.get("timestamp") or message.get("timestamp"))
     details = without_copies(rest(extra, _MINI_EXTRA), content)
     if role == "assistant" or message.get("object") == "response":
         _mini_reply(conversation, message, extra)
@@ -65,12 +63,11 @@ def _mini_message(conversation: Conversation, message: Json, extra: Json) -> Non
         node = branch.message("exit", content, details)
         if not submitted:
             node.status, node.error = "failed", text(extra.get("exit_status"))
-    elif role == "tool" or "output" in message or (role == "user" and _awaits_text(branch)):
+    elif role == "tool" or "output" in message or (role == "user" and any(call.kind == "step" for call in branch.waiting)):
         conversation.end_reply()
         call_id = message.get("tool_call_id") or message.get("call_id")
-        branch.answer(
-            call_id, message.get("output", content), failed=bool(number(extra.get("returncode"))), details=details
-        )
+        failed = bool(number(extra.get("returncode")))
+        branch.answer(call_id, message.get("output", content), failed=failed, details=details)
     else:
         conversation.add(message)
 
@@ -94,10 +91,6 @@ def _mini_reply(conversation: Conversation, message: Json, extra: Json) -> None:
             branch.call("bash", {"command": commands[0]}, kind="step")
 
 
-def _awaits_text(branch: Branch) -> bool:
-    return any(call.kind == "step" for call in branch.waiting)
-
-
 class SweAgentReader(FormatReader):
     format = "swe-agent"
 
@@ -111,13 +104,10 @@ class SweAgentReader(FormatReader):
             raise MalformedRecordError("expected a SWE-agent trajectory")
         config = mapping(parse_embedded(record.get("replay_config")))
         model = text(mapping(mapping(config.get("agent")).get("model")).get("name"))
-        task = self.anonymous_task(None, (self.format, model), rest(record, ("history", "trajectory")), self.format)
-        branch = Branch(task, self.outbox)
-        branch.model = model
-        first = len(self.outbox.nodes)
-        steps = objects(record.get("trajectory"), "trajectory")
-        _Episode(branch, steps).read(objects(record.get("history"), "history"))
-        identify(self.outbox.nodes[first:])
+        metadata = rest(record, ("history", "trajectory"))
+        with self.anonymous_run((self.format, model), metadata, agent=self.format, model=model) as branch:
+            steps = objects(record.get("trajectory"), "trajectory")
+            _Episode(branch, steps).read(objects(record.get("history"), "history"))
 
 
 class _Episode:
@@ -169,10 +159,9 @@ class _Episode:
             self._answer(None, self._step.get("observation"))
         self._step = {}
 
-    def _answer(self, call_id: Any, content: Any) -> NodeDraft:
+    def _answer(self, call_id: Any, content: Any) -> None:
         step, self._step = self._step, {}
         details = present(state=parse_embedded(step.get("state")), observation=step.get("observation"))
         node = self._branch.answer(call_id, content, details=without_copies(details, content))
         if isinstance(step.get("execution_time"), int | float):
             node.metrics = {"duration_ms": step["execution_time"] * 1000}
-        return node

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ledger.formats.writers.rows import ExportRow
 
@@ -10,12 +9,6 @@ _LABEL_CHARACTERS = 60
 _MERMAID_SPECIAL = re.compile(r"[^\w .,:/()-]")
 _MERMAID_ARROWS = {"parent": "-->", "merges": "==>|merges|", "calls": "-.->|calls|", "used by": "-.->|used by|"}
 _DOT_STYLES = {"parent": "", "merges": "bold", "calls": "dotted", "used by": "dashed"}
-
-
-class _Edge(NamedTuple):
-    source: int
-    target: int
-    relation: str
 
 
 def mermaid(rows: list[ExportRow], head: str) -> Iterator[str]:
@@ -26,8 +19,8 @@ def mermaid(rows: list[ExportRow], head: str) -> Iterator[str]:
         yield f'    n{index}["{"<br/>".join(lines)}"]\n'
         if row.id == head:
             yield f"    style n{index} stroke-width:4px\n"
-    for edge in _edges(rows):
-        yield f"    n{edge.source} {_MERMAID_ARROWS[edge.relation]} n{edge.target}\n"
+    for source, target, relation in _edges(rows):
+        yield f"    n{source} {_MERMAID_ARROWS[relation]} n{target}\n"
 
 
 def graphviz(rows: list[ExportRow], head: str) -> Iterator[str]:
@@ -35,9 +28,9 @@ def graphviz(rows: list[ExportRow], head: str) -> Iterator[str]:
     for index, row in enumerate(rows):
         label = "\\n".join(map(_dot_text, _label(row, rows[0])))
         yield f'    n{index} [label="{label}"{", penwidth=3" if row.id == head else ""}];\n'
-    for edge in _edges(rows):
-        style = _DOT_STYLES[edge.relation] and f' [style={_DOT_STYLES[edge.relation]}, label="{edge.relation}"]'
-        yield f"    n{edge.source} -> n{edge.target}{style};\n"
+    for source, target, relation in _edges(rows):
+        style = _DOT_STYLES[relation] and f' [style={_DOT_STYLES[relation]}, label="{relation}"]'
+        yield f"    n{source} -> n{target}{style};\n"
     yield "}\n"
 
 
@@ -57,14 +50,14 @@ def _dot_text(line: str) -> str:
     return _printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
 
 
-def _edges(rows: list[ExportRow]) -> Iterator[_Edge]:
+def _edges(rows: list[ExportRow]) -> Iterator[tuple[int, int, str]]:
+    """Yield each arrow: the positions in `rows` of its source and its target, and their relation."""
     index = {row.id: position for position, row in enumerate(rows)}
-    by_id = {row.id: row for row in rows}
     for position, row in enumerate(rows):
-        before = by_id.get(row.parent or "")
+        before = rows[index[row.parent]] if row.parent in index else None
         # One arrow into each run of calls is enough to show whose they are.
         enters = before is None or row.caller not in (before.id, before.caller)
         sources = [(row.parent, "parent"), (row.merged, "merges"), (row.caller if enters else None, "calls")]
         for source, relation in [*sources, *((used, "used by") for used in row.uses)]:
             if source in index:
-                yield _Edge(index[source], position, relation)
+                yield index[source], position, relation

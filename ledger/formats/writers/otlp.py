@@ -123,11 +123,8 @@ def _described(row: ExportRow) -> Json:
 
 
 def _event(event: Json) -> Json:
-    return {
-        "name": event["name"],
-        "timeUnixNano": str(event["time_ns"]),
-        "attributes": _attributes(event["attributes"]),
-    }
+    attributes = _attributes(event["attributes"])
+    return {"name": event["name"], "timeUnixNano": str(event["time_ns"]), "attributes": attributes}
 
 
 def _link(link: Json) -> Json:

@@ -10,7 +10,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from msgspec import Raw, Struct, json, msgpack
 
 from ledger.errors import InvalidInputError, ReplayError
-from ledger.integrations.langgraph.internals import SAFE_MSGPACK_TYPES, DeltaSnapshot, TranscriptValue, allowed_classes
+from ledger.integrations.langgraph.internals import SAFE_MSGPACK_TYPES, DeltaSnapshot, allowed_classes
 from ledger.integrations.langgraph.stamps import Stamp, build_model, can_be_stamped, has_tags, stamp_of
 from ledger.values import ClassRegistry, Masker, Originals, StoredObject, decode, encode, registered
 from ledger.values.classes import class_name
@@ -141,14 +141,8 @@ class Codec(ClassRegistry):
         return None
 
     def _deserialize(self, value: dict[str, bytes]) -> Any:
-        for path in named_classes(value["secret"]).difference(SAFE_MSGPACK_TYPES):
+        classes = named_classes(value["secret"])
+        for path in classes.difference(SAFE_MSGPACK_TYPES):
             if self.get(".".join(path)) is None:
                 raise ReplayError(f"{'.'.join(path)} is not known")
-        return self.serde.with_msgpack_allowlist(named_classes(value["secret"])).loads_typed(
-            ("msgpack", value["secret"])
-        )
-
-
-def refuse_transcripts(channel: str, value: object) -> None:
-    if isinstance(value, TranscriptValue):
-        raise InvalidInputError(f"channel {channel!r} is a TranscriptChannel; use add_messages or DeltaChannel")
+        return self.serde.with_msgpack_allowlist(classes).loads_typed(("msgpack", value["secret"]))

@@ -6,8 +6,9 @@ from typing import Any
 from msgspec import Raw, json
 
 from blobstore import Blob, Digest
-from ledger.integrations.langgraph.codec import Codec, refuse_transcripts
-from ledger.integrations.langgraph.internals import DeltaSnapshot
+from ledger.errors import InvalidInputError
+from ledger.integrations.langgraph.codec import Codec
+from ledger.integrations.langgraph.internals import DeltaSnapshot, TranscriptValue
 from ledger.integrations.langgraph.records import (
     PAGE_ROLE,
     Item,
@@ -63,7 +64,8 @@ class Packing:
         records.index()
 
     def add(self, channel: str, value: Any) -> None:
-        refuse_transcripts(channel, value)
+        if isinstance(value, TranscriptValue):
+            raise InvalidInputError(f"channel {channel!r} is a TranscriptChannel; use add_messages or DeltaChannel")
         kind = type(value)
         if value is None or kind in (bool, int, float) or (kind is str and len(value) <= _SHORT):
             self._cells.append({channel: value})

@@ -1,8 +1,9 @@
 """A thread's records as the objects that LangGraph asks for. The caller holds the thread's lock."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, PendingWrite, writes_sort_key
 
 from ledger.integrations.langgraph.codec import Codec
@@ -10,11 +11,8 @@ from ledger.integrations.langgraph.records import Cell, PackedRecord
 from ledger.integrations.langgraph.thread import versions_seen
 from ledger.integrations.langgraph.timeline import Address, Saved, Timeline
 
-if TYPE_CHECKING:
-    from langchain_core.runnables import RunnableConfig
 
-
-def config_of(thread_id: Any, namespace: str, identifier: str) -> "RunnableConfig":
+def config_of(thread_id: Any, namespace: str, identifier: str) -> RunnableConfig:
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": identifier}}
 
 

@@ -188,9 +188,8 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         thread_id, namespace, parent = _address(config)
-        self._thread(thread_id).put(
-            self.codec, namespace, parent, checkpoint, get_checkpoint_metadata(config, metadata)
-        )
+        metadata = get_checkpoint_metadata(config, metadata)
+        self._thread(thread_id).put(self.codec, namespace, parent, checkpoint, metadata)
         return config_of(thread_id, namespace, checkpoint["id"])
 
     def put_writes(
@@ -244,11 +243,8 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
             return
         for thread_id in thread_ids:
             with self.thread(thread_id) as thread:
-                thread.hide(
-                    saved
-                    for saved in thread.timeline.visible()
-                    if saved is not thread.timeline.latest[saved.address[0]]
-                )
+                timeline = thread.timeline
+                thread.hide(saved for saved in timeline.visible() if saved is not timeline.latest[saved.address[0]])
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         with self.thread(source_thread_id) as source:

@@ -42,14 +42,8 @@ _BATCH = 100
 _EARLY_WRITE_WAIT = 0.02
 _SLEEPERS = threading.Semaphore(16)
 """Async graphs share a pool of workers, which must not fill up with writes that wait for a checkpoint behind them."""
+_REPLACED = "another writer has just started or erased the thread; try again"
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-
-
-class _ThreadReplacedError(TraceNotInitializedError):
-    """Another writer has just started or erased the thread, so a change was made for the wrong task."""
-
-    def __init__(self) -> None:
-        super().__init__("another writer has just started or erased the thread; try again")
 
 
 class _Save:
@@ -187,7 +181,7 @@ class GraphThread(GroupCommit[_Save, None]):
             committed = commit_blocking(*first, *changes, require=require)
         except OutdatedError as error:
             if isinstance(error, PreconditionError) and isinstance(error.failed, NameLeadsTo):
-                raise _ThreadReplacedError from None
+                raise TraceNotInitializedError(_REPLACED) from None
             if isinstance(error, PreconditionError) and isinstance(error.failed, NoSuchNode):
                 taken = (*taken, error.failed.node)
             return self._commit(changes, taken)
@@ -209,7 +203,7 @@ class GraphThread(GroupCommit[_Save, None]):
             if parent and not timeline.has(step):
                 self.refresh()
                 if timeline is not self.timeline:
-                    raise _ThreadReplacedError
+                    raise TraceNotInitializedError(_REPLACED)
             packing = Packing(timeline.records, codec, change.originals, namespace, is_checkpoint=True)
             for channel, value in checkpoint["channel_values"].items():
                 packing.add(channel, value)

@@ -122,9 +122,7 @@ class Timeline:
         if identifier:
             saved = self.get((space, identifier))
             return saved if saved and self._is_visible(saved) else None
-        self._read_until(
-            lambda: (saved := self.latest.get(space)) is not None and self._has_all_about(saved.address[1])
-        )
+        self._read_until(lambda: space in self.latest and self._has_all_about(self.latest[space].address[1]))
         return self.latest.get(space)
 
     def visible(self) -> list[Saved]:
@@ -181,7 +179,8 @@ class Timeline:
             if address not in self._checkpoints or self._checkpoints[address].position < position:
                 saved = self._checkpoints[address] = Saved(address, body.id, blobs["state"], position)
                 if self._latest is not None and self._is_visible(saved):
-                    self._latest[address[0]] = max(saved, self._latest.get(address[0], saved), key=_address_of)
+                    latest = self._latest.get(address[0], saved)
+                    self._latest[address[0]] = saved if address >= latest.address else latest
         else:
             return
         for role in blobs:
@@ -207,7 +206,3 @@ class Timeline:
         identifier = self._id(stored)
         self._greatest = max(self._greatest, identifier)
         return space, identifier
-
-
-def _address_of(saved: Saved) -> Address:
-    return saved.address
