@@ -50,8 +50,8 @@ class NodeDraft(Struct, eq=False):
     parent: Key | None = None
     """None is the root, unless `follows_head` is set."""
     follows_head: bool = False
-    aside: bool = False
-    """A sub-agent's work, which is not where the task carries on."""
+    in_subagent: bool = False
+    """The node is a sub-agent's work, so the task's head does not move to it."""
     caller: Key | None = None
     status: Status = "completed"
     agent: str | None = None
@@ -91,7 +91,7 @@ class Outbox:
         """The first timestamp that was in no known form."""
 
     def revise(self, node: NodeDraft) -> None:
-        """Note a change to a node. One that has left is sent again."""
+        """Note a change to a node. If the node was already taken to be stored, it is queued again."""
         if node.sent:
             node.sent, node.revised = False, True
             self.nodes.append(node)

@@ -47,7 +47,7 @@ def key_of(value: Any) -> Key:
     return Key(int.from_bytes(blake3(encoded).digest(15)))
 
 
-def arguments_of(value: Any) -> Json:
+def as_arguments(value: Any) -> Json:
     """A call's arguments as a mapping. Free text, and JSON that the model got wrong, go under `input`."""
     value = parse_embedded(value)
     if isinstance(value, dict):

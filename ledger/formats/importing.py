@@ -29,7 +29,7 @@ class FileReport(Stored):
     """Damaged lines, by number, and whatever else was not imported as written."""
     error: str | None = None
     skipped: bool = False
-    """It was only found in a folder, and is JSON of some other kind."""
+    """The file is JSON in no known format. That is no error, because the user named only its folder."""
 
 
 class ImportFailedError(InvalidInputError):

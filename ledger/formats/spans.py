@@ -23,7 +23,7 @@ from ledger.formats.fields import (
     whole_number,
 )
 from ledger.formats.storing import Admit, DraftStore, Stored
-from ledger.formats.targets import short
+from ledger.formats.targets import name_if_fits
 from ledger.log.events import KINDS, Kind
 from ledger.store.storage import Storage
 
@@ -110,7 +110,7 @@ def draft_spans(spans: Iterable[Span], task: str | None = None) -> list[NodeDraf
     names = {
         span.trace_id: name
         for span in ordered
-        if (name := short(text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE))))
+        if (name := name_if_fits(text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE))))
     }
     tasks: dict[str, TaskDraft] = {}
     nodes = []

@@ -12,7 +12,7 @@ from blobstore.blob import index_key
 from blobstore.outdated import retry_if_outdated
 from ledger.formats.drafts import Captured, Json, NodeDraft, TaskDraft, capture
 from ledger.formats.fields import key_of
-from ledger.formats.targets import Target, choose_names, find_targets, short
+from ledger.formats.targets import Target, choose_names, find_targets, name_if_fits
 from ledger.log.ids import NodeId
 from ledger.log.rows import NodeRow
 from ledger.store.queries import FindNodes, LogSize
@@ -23,6 +23,8 @@ from ledger.tasks.spec import NodeSpec
 
 @dataclass
 class Stored:
+    """What an import added to the ledger."""
+
     tasks: list[str] = field(default_factory=list)
     """The id of each task that the input belongs to, masked, whether or not anything was added to it."""
     new_tasks: int = 0
@@ -40,12 +42,14 @@ Admit = Callable[[str, str | None], bool]
 
 
 class _Plan(NamedTuple):
+    """A run's task, the run's nodes by id, and those of them that the ledger already has."""
+
     target: Target
     nodes: dict[NodeId, NodeDraft]
     known: dict[NodeId, NodeRow]
 
 
-class _Work:
+class _Commit:
     """The events of one commit."""
 
     def __init__(self) -> None:
@@ -62,7 +66,7 @@ class DraftStore:
         self._listed: set[str] = set()
         self._first_event = 0
         """Nodes from this index of the log on were added since the store began."""
-        self._is_contested = False
+        self._is_retry = False
 
     async def store(self, nodes: list[NodeDraft]) -> None:
         runs: dict[TaskDraft, list[NodeDraft]] = defaultdict(list)
@@ -70,7 +74,7 @@ class DraftStore:
             runs[node.task].append(node)
         self._first_event = self._first_event or await self._storage.query(LogSize())
         while runs:
-            self._is_contested = False
+            self._is_retry = False
             await self._store_some(runs)
 
     @retry_if_outdated
@@ -81,8 +85,9 @@ class DraftStore:
             plans.remove(plan)
             self._stored.refused += len(runs.pop(plan.target.draft))
         work = await anyio.to_thread.run_sync(self._encode, plans)
-        # `once` has the log check each node for a repeat. While there is no other writer, one check of each task does.
-        once, self._is_contested = self._is_contested or not all(each.uses_head for each in work.changes), True
+        # With `once`, the log checks each node for a repeat. It is cheaper to check only that each task is unchanged,
+        # so a first try does that where it can.
+        once, self._is_retry = self._is_retry or not all(each.uses_head for each in work.changes), True
         if work.changes:
             require = [condition for plan in plans for condition in plan.target.preconditions(unchanged=not once)]
             await commit(*work.changes, require=require, once=once)
@@ -114,7 +119,7 @@ class DraftStore:
         for node, row in reversed(shared):
             if "pending" not in (node.status, row.status) and (result := self._result_key(node)) != row.output_key:
                 return key_of([str(node.key), result])
-            if node.kind in ("model", "message") and not node.aside:
+            if node.kind in ("model", "message") and not node.in_subagent:
                 break
         if len(shared) == plan.target.nodes:
             return None
@@ -125,7 +130,7 @@ class DraftStore:
         return index_key(result.fingerprint) if result else None
 
     def _has_grown(self, node: NodeDraft, row: NodeRow, target: Target) -> bool:
-        """Only ever forwards, so that importing an older copy of a file takes nothing away."""
+        """Say whether the draft has more than the stored node. An older copy of a file must take nothing away."""
         if row.status == "pending" or (node.revised and row.seq >= self._first_event):
             return node.status != "pending"
         if node.kind != "model" or node.span_id:
@@ -136,22 +141,22 @@ class DraftStore:
         # The last reply on record may have gained a part within the same instant.
         return row.number == target.nodes and node.end in (None, ended) and self._result_key(node) != row.output_key
 
-    def _encode(self, plans: list[_Plan]) -> _Work:
-        work = _Work()
+    def _encode(self, plans: list[_Plan]) -> _Commit:
+        work = _Commit()
         for plan in plans:
             target, before = plan.target, len(work.added)
             started = min((node.start for node in plan.nodes.values() if node.start), default=None)
             change = target.begin(self._origin, started)
             self._encode_nodes(plan, change, work, started)
             if target.row and target.draft.anonymous and len(work.added) > before:
-                change.update(target.root, context=target.context(self._origin))  # Its summary has grown with it.
+                change.update(target.root, context=target.context(self._origin))  # The run's metadata has grown too.
             for blob in change.blobs:
                 blob.group = target.task.id
             if change.events:
                 work.changes.append(change)
         return work
 
-    def _encode_nodes(self, plan: _Plan, change: Change, work: _Work, clock: int | None) -> None:
+    def _encode_nodes(self, plan: _Plan, change: Change, work: _Commit, clock: int | None) -> None:
         target, head = plan.target, plan.target.task.head
         ids = {node.key: identifier for identifier, node in plan.nodes.items()}
         for identifier, node in plan.nodes.items():
@@ -166,7 +171,7 @@ class DraftStore:
                 work.updated += row.seq < self._first_event
                 continue
             spec = _spec(node, identifier, values)
-            if spec.ended is None:  # The time of the import would stretch the run to today.
+            if spec.ended is None:  # The default is now, which would make an old run seem to last until today.
                 spec.started = spec.ended = clock
             if node.follows_head:
                 change.uses_head = False
@@ -175,12 +180,12 @@ class DraftStore:
             if node.caller is not None:
                 spec.caller = ids.get(node.caller) or target.id_of(node.caller)
             # A sub-agent's file may be all that there is of its task.
-            spec.moves_head = not node.aside or (node.caller is None and spec.parent == head)
+            spec.moves_head = not node.in_subagent or (node.caller is None and spec.parent == head)
             head = identifier if spec.moves_head else head
             change.add_node(spec)
             work.added.append(node)
 
-    def _count(self, plans: list[_Plan], work: _Work) -> None:
+    def _count(self, plans: list[_Plan], work: _Commit) -> None:
         stored = self._stored
         for target, _, _ in plans:
             target.draft.identity, target.draft.anonymous = target.identity, False
@@ -204,7 +209,7 @@ def _update(change: Change, identifier: NodeId, node: NodeDraft, values: Capture
 
 def _spec(node: NodeDraft, identifier: NodeId, values: Captured) -> NodeSpec:
     return NodeSpec(
-        name=short(node.name) or node.kind,
+        name=name_if_fits(node.name) or node.kind,
         action=values.action,
         result=values.result or UNSET,
         kind=node.kind,
@@ -214,7 +219,7 @@ def _spec(node: NodeDraft, identifier: NodeId, values: Captured) -> NodeSpec:
         metrics=node.metrics or None,
         context=values.context,
         baggage=node.baggage or None,
-        agent=short(node.agent),
+        agent=name_if_fits(node.agent),
         started=node.start,
         ended=_end(node),
         trace_id=bytes.fromhex(node.trace_id) if node.trace_id else None,

@@ -33,7 +33,7 @@ class Target:
         return derived_node_id(self._salt, key.to_bytes(24), key >> KEY_BITS or self._created)
 
     def preconditions(self, *, unchanged: bool) -> list[Precondition]:
-        """No other writer has made a new task or taken its name or, with `unchanged`, added to an old one."""
+        """A new task must still be absent, and its name free. With `unchanged`, an old one must have no new events."""
         if self.row is None:
             return [name_leads_to(self.task.storage, self.name, None), NoSuchNode(self.root)]
         return [TaskAt(self.task.id, self.row.events)] if unchanged else []
@@ -42,14 +42,14 @@ class Target:
         """The task's id and agent, masked."""
         if self.row:
             return self.task.name, self.task.agent
-        mask, agent = self.task.storage.masker.label, short(self.draft.agent)
+        mask, agent = self.task.storage.masker.label, name_if_fits(self.draft.agent)
         return mask(self.name, {}), agent and mask(agent, {})
 
     def begin(self, origin: Json, started: int | None, task_input: object = None) -> Change:
         """A change to the task, which creates it if need be."""
         change = Change(self.task)
         if self.row is None:
-            agent, context = short(self.draft.agent), self.context(origin)
+            agent, context = name_if_fits(self.draft.agent), self.context(origin)
             change.start_task(self.name, task_input=task_input, agent=agent, context=context, started=started)
         return change
 
@@ -98,5 +98,5 @@ async def choose_names(storage: Storage, targets: Sequence[Target]) -> None:
         unnamed = clashing
 
 
-def short(label: str | None) -> str | None:
+def name_if_fits(label: str | None) -> str | None:
     return label if label and len(label) <= MAX_NAME else None

@@ -43,7 +43,7 @@ class WorkerReading:
                 self._shared.update(message)
                 return
             self.format, self.bytes_read, self.warnings, nodes = message
-            # A run that goes on from the last batch stays the draft that the store has placed.
+            # Each batch has its own copy of a run's draft. Keep the first, which the store has matched to a task.
             for node in nodes:
                 node.task = known.get(node.task.serial, node.task)
             known = {node.task.serial: node.task for node in nodes} or known

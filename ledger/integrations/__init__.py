@@ -1,4 +1,4 @@
-"""Doors from other frameworks and programs onto the node model. Each framework is an optional extra."""
+"""Recording what other frameworks and programs do. Each framework is an optional extra."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

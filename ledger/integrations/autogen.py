@@ -55,17 +55,17 @@ def record(team: Recorded) -> Recorded:
     return team
 
 
-def _attach(part: Any, owner: "_Recorder | None") -> None:
+def _attach(part: Any, owner: "_PartRecorder | None") -> None:
     if _MARK in vars(part):
         return
-    recorder = vars(part)[_MARK] = _Recorder(part, owner)
+    recorder = vars(part)[_MARK] = _PartRecorder(part, owner)
     for kind, describe, methods in _WRAPPED:
         for method in methods if isinstance(part, kind) else ():
             if hasattr(part, method):
                 setattr(part, method, recorder.wrap(getattr(part, method), describe))
     for handoff in handoff_tools(part):  # The one kind of tool that no workbench runs.
         if _MARK not in vars(handoff):
-            vars(handoff)[_MARK] = own = _Recorder(handoff, None)
+            vars(handoff)[_MARK] = own = _PartRecorder(handoff, None)
             handoff.run_json = own.wrap(handoff.run_json, _handoff)
     if not isinstance(part, ChatCompletionClient):  # A client inside another, such as a cache, makes the same call.
         for each in held_objects(part):
@@ -73,10 +73,10 @@ def _attach(part: Any, owner: "_Recorder | None") -> None:
                 _attach(each, recorder if isinstance(part, Team) else None)
 
 
-class _Recorder:
+class _PartRecorder:
     """Records the calls of one team, agent, model client, workbench or code executor."""
 
-    def __init__(self, part: Any, team: "_Recorder | None") -> None:
+    def __init__(self, part: Any, team: "_PartRecorder | None") -> None:
         self._part, self._team = part, team
         self._open: list[Call] = []
 

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Mapping
-from contextvars import Context as Variables
+from contextvars import Context as VariableContext
 from typing import Any
 
 from opentelemetry.context import Context
@@ -41,7 +41,7 @@ class LedgerSpanProcessor(SpanProcessor):
         self._is_shut = self._has_lost = False
 
     def on_start(self, span: ReadableSpan, parent_context: Context | None = None) -> None:
-        """The outermost span ends last, but the task that it names is needed for the spans inside it."""
+        """Remember the task that a span names now: the spans inside it need the name, and end before it does."""
         if (name := (span.attributes or {}).get(TASK_ATTRIBUTE)) and not _is_ours(span):
             with _queue.lock:
                 self._tasks[span.context.trace_id] = name
@@ -91,7 +91,7 @@ class _SpanQueue(BackgroundQueue):
         if not self.writing.acquire(timeout=timeout):
             return False
         try:
-            Variables().run(self._write_batch, age=0)
+            VariableContext().run(self._write_batch, age=0)
         finally:
             self.writing.release()
         return True

@@ -89,7 +89,7 @@ def _is_plain(kind: type) -> bool:
     return is_written_in_python and not vars(kind).get("__slots__")
 
 
-def _with(instance: T, attributes: dict[str, Any] | None) -> T:
+def _set_attributes(instance: T, attributes: dict[str, Any] | None) -> T:
     for name, value in (attributes or {}).items():
         object.__setattr__(instance, name, value)
     return instance
@@ -110,7 +110,7 @@ def _fields(kind: Any, stored: StoredObject) -> Any:
         elif field.default_factory is not dataclasses.MISSING and field.name not in values:
             values[field.name] = field.default_factory()
     _same_fields(values, _field_names(kind))
-    return _with(object.__new__(kind), values | (stored.state or {}))
+    return _set_attributes(object.__new__(kind), values | (stored.state or {}))
 
 
 def _model(kind: Any, stored: StoredObject) -> Any:
@@ -125,7 +125,7 @@ def _model(kind: Any, stored: StoredObject) -> Any:
     }
     if not kind.__pydantic_root_model__:
         attributes |= {"__pydantic_extra__": state.get("extra"), "__pydantic_private__": state.get("private")}
-    return _with(object.__new__(kind), attributes)
+    return _set_attributes(object.__new__(kind), attributes)
 
 
 def _namedtuple(kind: Any, stored: StoredObject) -> Any:
@@ -138,7 +138,7 @@ def _subclass(kind: Any, stored: StoredObject) -> Any:
     instance = base.__new__(kind, stored.value)
     if base in (list, dict, set):
         base.__init__(instance, stored.value)
-    return _with(instance, stored.state)
+    return _set_attributes(instance, stored.state)
 
 
 def _exception(kind: Any, stored: StoredObject) -> Any:
@@ -160,7 +160,7 @@ REBUILDERS: dict[str, Callable[[Any, StoredObject], Any]] = {
     "fields": _fields,
     "namedtuple": _namedtuple,
     "subclass": _subclass,
-    "attributes": lambda kind, stored: _with(object.__new__(kind), stored.value),
+    "attributes": lambda kind, stored: _set_attributes(object.__new__(kind), stored.value),
 }
 
 

@@ -15,7 +15,9 @@ from ledger.values.scalars import BY_TAG
 _decode = json.Decoder().decode
 
 
-class _Rebuild:
+class _Rebuilder:
+    """One pass over decoded JSON, which unmasks its text and rebuilds its tagged values."""
+
     def __init__(self, originals: Mapping[str, bytes] | None, classes: ClassRegistry, *, strict: bool) -> None:
         self.originals, self.classes, self.strict = originals, classes, strict
 
@@ -91,7 +93,7 @@ def decode(
         plain = _decode(data)
         if b'"$type"' not in data and b"[masked:" not in data:
             return plain
-        return _Rebuild(originals, classes, strict=strict).value(plain)
+        return _Rebuilder(originals, classes, strict=strict).value(plain)
     except LedgerError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-Span = tuple[int, int, str]
+Finding = tuple[int, int, str]
 """Start, stop and the kind of thing between them."""
 
 Refiner = Callable[[bytes, int, int], tuple[int, int] | None]
 
 
 class Detector(NamedTuple):
+    """One pattern for sensitive text. `kind` appears in the tokens that replace what it finds."""
+
     kind: str
     pattern: str
     """Its first group is the sensitive part."""
@@ -253,7 +255,7 @@ class Scanner:
         patterns.Compile()
         self.candidates: Callable[[bytes], list[int] | None] = patterns.Match
 
-    def spans(self, data: bytes, candidates: list[int]) -> Iterator[Span]:
+    def spans(self, data: bytes, candidates: list[int]) -> Iterator[Finding]:
         for kind, pattern, refine, before in (self._detectors[number] for number in candidates):
             for match in _compiled(before + pattern).finditer(data):
                 span = refine(data, *match.span(1)) if refine else match.span(1)

@@ -27,7 +27,7 @@ _encode = json.Encoder().encode
 _decode = json.Decoder().decode
 _encode_sorted = json.Encoder(order="sorted").encode
 UNMASKED = Masker(None, MaskingRules(credentials=False, personal=False))
-"""Escapes, and hides nothing: for bytes that are hashed with a key or sealed, and never stored as they are."""
+"""A masker that only escapes. It is for bytes that are hashed with a key or sealed, and never stored as they are."""
 
 
 Fallback = Callable[[Any], StoredObject | None]
@@ -35,6 +35,8 @@ Fallback = Callable[[Any], StoredObject | None]
 
 
 class Encoded(Struct, gc=False):
+    """A value as it is stored. Its fingerprint is a hash that ignores the order of keys."""
+
     blob: Blob
     fingerprint: Digest
     exact: bool
@@ -48,6 +50,8 @@ class Premasked(str):
 
 
 class _Walk(Struct, gc=False):
+    """One pass over a value, which turns it into masked data that JSON can hold, and counts its size."""
+
     masker: Masker
     originals: Originals
     fallback: Fallback | None
@@ -237,7 +241,7 @@ def encode(
 
 
 def same(left: object, right: object) -> bool:
-    """By fingerprint: `==` says that NaN differs from itself and that 1 is True, and raises for arrays."""
+    """Compare by fingerprint: `==` says that NaN differs from itself and that 1 is True, and raises for arrays."""
     return encode(left, UNMASKED, {}).fingerprint == encode(right, UNMASKED, {}).fingerprint
 
 

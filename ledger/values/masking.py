@@ -10,7 +10,7 @@ from blake3 import blake3
 from msgspec import msgpack
 
 from ledger.errors import InvalidInputError, MissingKeyError
-from ledger.values.detectors import Scanner, Span, field_kind, normalise_field, scanner
+from ledger.values.detectors import Finding, Scanner, field_kind, normalise_field, scanner
 
 Originals = dict[str, bytes]
 """What each token stands for, by the token's hex id. Masking fills it; the trace seals it."""
@@ -106,7 +106,7 @@ class Masker:
             return self.token("file", data, originals).encode()
         return self._replace(data, self.spans(data, personal=personal), originals)
 
-    def spans(self, data: bytes, *, personal: bool = True) -> list[Span]:
+    def spans(self, data: bytes, *, personal: bool = True) -> list[Finding]:
         """Return what `data` would lose to masking, in order and without overlaps."""
         found = scanner(credentials=self.rules.credentials, personal=personal and self.rules.personal, text=False)
         return self._spans(data, found, found.candidates(data))
@@ -139,9 +139,9 @@ class Masker:
     def _text_scanner(self) -> Scanner:
         return scanner(credentials=self.rules.credentials, personal=self.rules.personal, text=True)
 
-    def _spans(self, data: bytes, found: Scanner, candidates: list[int] | None) -> list[Span]:
+    def _spans(self, data: bytes, found: Scanner, candidates: list[int] | None) -> list[Finding]:
         spans = [*found.spans(data, candidates or []), *self._user_spans(data)]
-        merged: list[Span] = []
+        merged: list[Finding] = []
         for start, stop, kind in sorted(spans, key=lambda span: (span[0], span[2] in _ESCAPES, -span[1], span[2])):
             if not merged or start >= merged[-1][1]:
                 merged.append((start, stop, kind))
@@ -149,14 +149,14 @@ class Masker:
                 merged[-1] = (merged[-1][0], stop, kind if merged[-1][2] in _ESCAPES else merged[-1][2])
         return merged
 
-    def _user_spans(self, data: bytes) -> Iterator[Span]:
+    def _user_spans(self, data: bytes) -> Iterator[Finding]:
         if not self._finders or not data:
             return
         text = data.decode("utf-8", "surrogateescape")
         for name, find in self._finders:
             try:
                 spans = sorted((start, stop) for start, stop in find(text) if 0 <= start < stop)
-            except Exception:  # A rule that fails cannot say what is safe, so nothing is.
+            except Exception:  # A rule that fails cannot say what is safe, so the whole text is masked.
                 spans = [(0, len(text))]
             position = offset = 0
             for start, stop in spans:
@@ -164,7 +164,7 @@ class Masker:
                 position = start
                 yield offset, offset + len(text[start:stop].encode("utf-8", "surrogateescape")), name
 
-    def _replace(self, data: bytes, spans: list[Span], originals: Originals) -> bytes:
+    def _replace(self, data: bytes, spans: list[Finding], originals: Originals) -> bytes:
         parts: list[bytes] = []
         position = 0
         for start, stop, kind in spans:

@@ -1,4 +1,4 @@
-"""Standard-library types that JSON lacks, as plain data and back. They are matched by exact class name."""
+"""Conversion-library types that JSON lacks, as plain data and back. They are matched by exact class name."""
 
 import collections
 import datetime as dt
@@ -11,7 +11,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
-class Standard(NamedTuple):
+class Conversion(NamedTuple):
+    """How the values of one type are stored and rebuilt."""
+
     tag: str
     flatten: Callable[[Any], Any]
     """Returns simpler values, which are then encoded in turn. Raises `ValueError` if that would lose something."""
@@ -87,13 +89,13 @@ def _fraction(parts: list[int]) -> Any:
     return _class_of("fractions", "Fraction")(parts[0], parts[1])
 
 
-def _url(name: str) -> Standard:
-    return Standard(f"pydantic.{name}", str, lambda text: _class_of("pydantic", name)(text))
+def _url(name: str) -> Conversion:
+    return Conversion(f"pydantic.{name}", str, lambda text: _class_of("pydantic", name)(text))
 
 
-def _secret(name: str) -> Standard:
-    """Masking seals a field of this name."""
-    return Standard(
+def _secret(name: str) -> Conversion:
+    """A pydantic secret is stored under the key `secret`, whose value masking always seals."""
+    return Conversion(
         f"pydantic.{name}",
         lambda secret: {"secret": secret.get_secret_value()},
         lambda flat: _class_of("pydantic", name)(flat["secret"]),
@@ -112,49 +114,49 @@ def _flatten_validation_error(error: Any) -> Any:
     return flat
 
 
-NUMPY_SCALAR = Standard("numpy", _flatten_array, lambda flat: _array(flat)[()])
+NUMPY_SCALAR = Conversion("numpy", _flatten_array, lambda flat: _array(flat)[()])
 
 # By top-level module, because `pathlib` moves its classes between submodules from release to release.
-STANDARD: dict[tuple[str, str], Standard] = {
-    ("builtins", "tuple"): Standard("tuple", list, tuple),
-    ("builtins", "bytearray"): Standard("bytearray", bytes, bytearray),
-    ("builtins", "complex"): Standard("complex", lambda z: [z.real, z.imag], lambda flat: complex(*flat)),
-    ("builtins", "range"): Standard("range", lambda r: [r.start, r.stop, r.step], lambda flat: range(*flat)),
-    ("datetime", "datetime"): Standard("datetime", _flatten_moment, _moment_rebuilder(dt.datetime)),
-    ("datetime", "time"): Standard("time", _flatten_moment, _moment_rebuilder(dt.time)),
-    ("datetime", "date"): Standard("date", dt.date.isoformat, dt.date.fromisoformat),
-    ("datetime", "timedelta"): Standard(
+STANDARD: dict[tuple[str, str], Conversion] = {
+    ("builtins", "tuple"): Conversion("tuple", list, tuple),
+    ("builtins", "bytearray"): Conversion("bytearray", bytes, bytearray),
+    ("builtins", "complex"): Conversion("complex", lambda z: [z.real, z.imag], lambda flat: complex(*flat)),
+    ("builtins", "range"): Conversion("range", lambda r: [r.start, r.stop, r.step], lambda flat: range(*flat)),
+    ("datetime", "datetime"): Conversion("datetime", _flatten_moment, _moment_rebuilder(dt.datetime)),
+    ("datetime", "time"): Conversion("time", _flatten_moment, _moment_rebuilder(dt.time)),
+    ("datetime", "date"): Conversion("date", dt.date.isoformat, dt.date.fromisoformat),
+    ("datetime", "timedelta"): Conversion(
         "timedelta", lambda span: [span.days, span.seconds, span.microseconds], lambda flat: dt.timedelta(*flat)
     ),
-    ("decimal", "Decimal"): Standard("decimal", str, lambda text: _class_of("decimal", "Decimal")(text)),
-    ("fractions", "Fraction"): Standard("fraction", lambda ratio: [ratio.numerator, ratio.denominator], _fraction),
-    ("uuid", "UUID"): Standard("uuid", str, uuid.UUID),
-    ("pathlib", "PosixPath"): Standard("path", str, pathlib.PosixPath),
-    ("pathlib", "PurePosixPath"): Standard("posix_path", str, pathlib.PurePosixPath),
-    ("pathlib", "PureWindowsPath"): Standard("windows_path", str, pathlib.PureWindowsPath),
-    ("types", "SimpleNamespace"): Standard("namespace", vars, lambda flat: types.SimpleNamespace(**flat)),
-    ("collections", "OrderedDict"): Standard(
+    ("decimal", "Decimal"): Conversion("decimal", str, lambda text: _class_of("decimal", "Decimal")(text)),
+    ("fractions", "Fraction"): Conversion("fraction", lambda ratio: [ratio.numerator, ratio.denominator], _fraction),
+    ("uuid", "UUID"): Conversion("uuid", str, uuid.UUID),
+    ("pathlib", "PosixPath"): Conversion("path", str, pathlib.PosixPath),
+    ("pathlib", "PurePosixPath"): Conversion("posix_path", str, pathlib.PurePosixPath),
+    ("pathlib", "PureWindowsPath"): Conversion("windows_path", str, pathlib.PureWindowsPath),
+    ("types", "SimpleNamespace"): Conversion("namespace", vars, lambda flat: types.SimpleNamespace(**flat)),
+    ("collections", "OrderedDict"): Conversion(
         "ordered_dict", lambda mapping: dict(mapping.items()), collections.OrderedDict
     ),
-    ("collections", "Counter"): Standard("counter", dict, collections.Counter),
-    ("collections", "deque"): Standard(
+    ("collections", "Counter"): Conversion("counter", dict, collections.Counter),
+    ("collections", "deque"): Conversion(
         "deque", lambda queue: [list(queue), queue.maxlen], lambda flat: collections.deque(*flat)
     ),
-    ("collections", "defaultdict"): Standard(
+    ("collections", "defaultdict"): Conversion(
         "defaultdict", _flatten_defaultdict, lambda flat: collections.defaultdict(_FACTORIES[flat[0]], flat[1])
     ),
-    ("subprocess", "CompletedProcess"): Standard(
+    ("subprocess", "CompletedProcess"): Conversion(
         "completed_process", vars, lambda flat: _class_of("subprocess", "CompletedProcess")(**flat)
     ),
     **{("pydantic", name): _url(name) for name in ("AnyUrl", "AnyHttpUrl", "HttpUrl", "FileUrl")},
     **{("pydantic", name): _secret(name) for name in ("SecretStr", "SecretBytes")},
-    ("pydantic_core", "ValidationError"): Standard("validation_error", _flatten_validation_error, _validation_error),
-    ("numpy", "ndarray"): Standard("ndarray", _flatten_array, _array),
+    ("pydantic_core", "ValidationError"): Conversion("validation_error", _flatten_validation_error, _validation_error),
+    ("numpy", "ndarray"): Conversion("ndarray", _flatten_array, _array),
 }
 BY_TAG = {standard.tag: standard for standard in (*STANDARD.values(), NUMPY_SCALAR)}
 
 
-def standard_for(kind: type) -> Standard | None:
+def standard_for(kind: type) -> Conversion | None:
     package = str(kind.__module__).partition(".")[0]
     if package == "numpy" and any(base.__name__ == "generic" for base in kind.__mro__):
         return NUMPY_SCALAR

@@ -112,10 +112,10 @@ def test_unknown_records_are_kept_in_line():
 def test_claude_sub_agents_run_inside_the_calls_that_started_them(samples):
     found = read((samples / "claude-code-codex/claude-lantern-fe5e1c67.jsonl").read_bytes())
     by_key = {node.key: node for node in found.nodes}
-    prompts = [node for node in found.nodes if node.aside and node.name == "user"]
+    prompts = [node for node in found.nodes if node.in_subagent and node.name == "user"]
     assert len(prompts) == 5
     assert all(by_key[node.caller].arguments["prompt"] == node.arguments["content"] for node in prompts)
-    assert is_one_line([node for node in found.nodes if not node.aside])
+    assert is_one_line([node for node in found.nodes if not node.in_subagent])
 
 
 def test_claude_stream_json():

@@ -7,4 +7,4 @@ THINKING_FILE = "thinking.json"
 HISTORY_FILE = "actions/action_history_fact.json"
 PENDING_FILE = "actions/pending_tools.json"
 EXTRA_FIELDS = ("kind", "status", "agent", "version", "error", "context", "baggage")
-"""What a node has here and not in AKG, which ignores these keys."""
+"""Fields that a ledger's node has and AKG's lacks. AKG ignores them in an export."""

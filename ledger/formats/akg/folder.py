@@ -78,7 +78,7 @@ def code_files(code: Path) -> dict[bytes, tuple[bytes, int]]:
 
 
 def _in_order(tree: Json) -> list[str]:
-    """By number where that puts parents first, so that labels come out the same."""
+    """Return the labels, parents first. They are in numerical order if possible, so that nodes keep their labels."""
     parents = {}
     for label, node in tree.items():
         parent = text(mapping(node).get("parent_id"))

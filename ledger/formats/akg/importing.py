@@ -15,7 +15,7 @@ from ledger.formats.akg.folder import FolderNode, TaskFolder, code_files, read_f
 from ledger.formats.drafts import KEY_BITS, Json, Key, TaskDraft
 from ledger.formats.fields import key_of, mapping, microseconds, present, text
 from ledger.formats.storing import Stored
-from ledger.formats.targets import Target, choose_names, find_targets, short
+from ledger.formats.targets import Target, choose_names, find_targets, name_if_fits
 from ledger.log.events import KINDS, STATUSES, Status
 from ledger.log.ids import NodeId, label_of
 from ledger.store.storage import Storage
@@ -46,12 +46,12 @@ async def _store(storage: Storage, draft: TaskDraft, folder: TaskFolder, path: P
     (target,) = await find_targets(storage, {draft: draft.identity})
     await choose_names(storage, [target])
     change = target.begin({"format": "akg", "source": str(path)}, microseconds(folder.created), _task_input(folder))
-    writer = _Writer(target, change, (await target.task.tree()).by_id if target.row else {})
-    await writer.write(folder)
+    importer = _FolderImport(target, change, (await target.task.tree()).by_id if target.row else {})
+    await importer.write(folder)
     if change.events:
         await change.commit(*target.preconditions(unchanged=False), once=True)
     stored.tasks, stored.new_tasks = [target.task.name], int(target.row is None)
-    stored.added, stored.updated, stored.tool_calls = writer.added, writer.updated, writer.tool_calls
+    stored.added, stored.updated, stored.tool_calls = importer.added, importer.updated, importer.tool_calls
 
 
 def _task_input(folder: TaskFolder) -> Any:
@@ -72,7 +72,9 @@ def _warnings(path: Path, folder: TaskFolder) -> list[str]:
     return warnings
 
 
-class _Writer:
+class _FolderImport:
+    """Adds a folder's new nodes and values to a change. `known` has the nodes that the task already holds."""
+
     def __init__(self, target: Target, change: Change, known: dict[NodeId, Node]) -> None:
         self._target, self._change, self._known = target, change, known
         self._trees = Trees(target.task.storage.blobs)
@@ -116,7 +118,7 @@ class _Writer:
         extra = {name: fields.get(name) for name in EXTRA_FIELDS}
         context = mapping(extra["context"]) | present(checkpointer_thread=fields.get("checkpointer_thread"))
         return NodeSpec(
-            name=short(name_of(mapping(fields.get("action")))) or "action",
+            name=name_if_fits(name_of(mapping(fields.get("action")))) or "action",
             action=fields.get("action") or {},
             result=UNSET if fields.get("result") is None else fields["result"],
             kind=KINDS[KINDS.index(extra["kind"])] if extra["kind"] in KINDS else "step",
@@ -129,8 +131,8 @@ class _Writer:
             baggage=mapping(extra["baggage"]) or None,
             state=fields.get("state_snapshot") or None,
             snapshot=snapshot,
-            agent=short(text(extra["agent"])),
-            version=short(text(extra["version"])),
+            agent=name_if_fits(text(extra["agent"])),
+            version=name_if_fits(text(extra["version"])),
             started=(started := microseconds(fields.get("timestamp"))),
             ended=microseconds(fields.get("ended_at")) or started,
             merged=self._ids.get(str(fields.get("merged_from"))),
@@ -173,7 +175,7 @@ def _ever_held(node: Node | None) -> set[Digest]:
 
 
 def _status(node: FolderNode) -> Status:
-    """AKG leaves a node `running` unless it is told otherwise, so that means nothing."""
+    """AKG leaves a node `running` unless it is told otherwise, so `running` is read as completed."""
     if node.fields.get("status") in STATUSES:
         return STATUSES[STATUSES.index(node.fields["status"])]
     state = node.attachments.get(STATE)

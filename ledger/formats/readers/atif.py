@@ -34,6 +34,8 @@ class AtifReader(FormatReader):
 
 
 class _Trajectory:
+    """Reads the steps of one agent into a branch, and each embedded sub-agent into a branch of its own."""
+
     def __init__(self, document: Json, branch: Branch) -> None:
         self._document = document
         self._branch = branch
@@ -75,7 +77,7 @@ class _Trajectory:
         for result in results:
             if result.get("source_call_id") is not None:
                 self._answer(result)
-        # One result for several calls is the terminal after all of them: it belongs to the last.
+        # If several calls have one result, it is the terminal's screen after all of them, so the last call gets it.
         for _ in range(len(branch.waiting) - len(unnamed) if unnamed else 0):
             branch.answer(None, None)
         for result in unnamed:
@@ -96,7 +98,7 @@ class _Trajectory:
     def _subagent(self, document: Json, caller: NodeDraft | None) -> None:
         agent = text(mapping(document.get("agent")).get("name"))
         branch = Branch(self._branch.task, self._branch.outbox)
-        branch.agent, branch.aside = agent or branch.agent, True
+        branch.agent, branch.in_subagent = agent or branch.agent, True
         if caller:
             branch.tip = branch.caller = branch.key = caller.key
         branch.chain([document.get("trajectory_id"), document.get("agent")])

@@ -1,4 +1,4 @@
-"""What a reader is."""
+"""The base class of the readers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class FormatReader(ABC):
 
     format: ClassVar[str]
     whole_runs = True
-    """Each record is a run, so a malformed one is dropped whole. In a log, later nodes follow what it began."""
+    """Each record is a run, so a malformed one is dropped whole. If False, its nodes stay: later ones follow them."""
 
     def __init__(self, stem: str, outbox: Outbox, shared: dict[Any, Any]) -> None:
         """`stem` names runs that have no name. `shared` lasts for all the files of one import."""

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any, Generic, TypeVar
 
 from ledger.formats.drafts import KEY_BITS, Json, Key, NodeDraft, Outbox, TaskDraft
-from ledger.formats.fields import arguments_of, as_text, content_of, key_of, microseconds, present
+from ledger.formats.fields import as_arguments, as_text, content_of, key_of, microseconds, present
 from ledger.log.events import Kind
 
 K = TypeVar("K")
@@ -15,7 +15,7 @@ _OPEN_CALLS = 2_000
 _ERROR_CHARACTERS = 500
 
 
-class Recent(Generic[K, V]):
+class RecentDict(Generic[K, V]):
     """A mapping that keeps at least its newest `size` entries, so that memory does not grow with the file."""
 
     def __init__(self, size: int = REMEMBERED_RECORDS) -> None:
@@ -37,7 +37,7 @@ class RecordKeys:
     """Keys for the lines of a log. Each depends on its own line only, so a damaged line shifts no other."""
 
     def __init__(self) -> None:
-        self._seen: Recent[Key, int] = Recent()
+        self._seen: RecentDict[Key, int] = RecentDict()
 
     def next(self, record: Any) -> tuple[Key, bool]:
         """The record's key, and whether it repeats an earlier one exactly."""
@@ -57,7 +57,7 @@ class Branch:
         self.agent = task.agent
         self.tip: Key | None = None
         self.caller: Key | None = None
-        self.aside = False
+        self.in_subagent = False
         self.time: int | None = None
         self.key = Key(0)
         self._made = 0
@@ -71,7 +71,7 @@ class Branch:
         self.outbox.unread_time = self.outbox.unread_time or self._unread_time
 
     def chain(self, record: Any, timestamp: Any = None) -> None:
-        """Begin a record that has no identity but its place: its key covers all that came before."""
+        """Begin a record that has no id of its own. Its key is a hash of it and of all the records before it."""
         self.begin(key_of([str(self.key), record]), timestamp)
 
     def add(
@@ -83,7 +83,7 @@ class Branch:
             name=name,
             kind=kind,
             parent=self.tip,
-            aside=self.aside,
+            in_subagent=self.in_subagent,
             caller=self.caller,
             agent=self.agent,
             start=self.time,
@@ -99,8 +99,8 @@ class Branch:
         self.outbox.nodes.append(node)
         return node
 
-    def keep(self, name: Any, record: Any) -> NodeDraft:
-        """Keep a record that is neither a message nor a call."""
+    def add_step(self, name: Any, record: Any) -> NodeDraft:
+        """Add a record that is neither a message nor a call."""
         name = name if isinstance(name, str) and name else "record"
         return self.add(name, "step", record if isinstance(record, dict) else {"value": record})
 
@@ -130,7 +130,7 @@ class Branch:
         context = {"call_id": call_id} if call_id else {}
         if self.model:
             context["model"] = self.model
-        node = self.add(str(name or "tool"), kind, arguments_of(arguments), context=context)
+        node = self.add(str(name or "tool"), kind, as_arguments(arguments), context=context)
         node.status, node.end = "pending", None
         self._open.setdefault(call_id, deque()).append(node)
         self._open_count += 1
@@ -158,7 +158,7 @@ class Branch:
         node.result, node.end = content_of(result), self.time
         node.status = "failed" if failed else "completed"
         if failed:
-            # Never a cut of the text: masking would not know half a key.
+            # A long text is left out, not cut short: masking would not recognise half of a secret.
             said = as_text(node.result)
             node.error = said if 0 < len(said) <= _ERROR_CHARACTERS else "the call failed; see its result"
         if details:

@@ -86,7 +86,7 @@ class MessageLinesReader(FormatReader):
         if isinstance(record, dict) and ("role" in record or "type" in record):
             self._conversation.add(record)
         else:
-            branch.keep(None, record)
+            branch.add_step(None, record)
 
 
 class TauBenchReader(FormatReader):

@@ -10,7 +10,7 @@ from typing import Any
 from ledger.formats.drafts import Json, Key, NodeDraft, Outbox, TaskDraft
 from ledger.formats.fields import as_text, key_of, mapping, rest, text, token_use, without_copies
 from ledger.formats.readers.base import FormatReader, MalformedRecordError
-from ledger.formats.readers.branch import Branch, Recent, RecordKeys
+from ledger.formats.readers.branch import Branch, RecentDict, RecordKeys
 from ledger.formats.readers.messages import split_blocks
 
 _SETTINGS = ("cwd", "gitBranch", "version", "userType", "entrypoint", "slug")
@@ -29,14 +29,14 @@ class _Turn:
     tip: Key | None
     caller: Key | None = None
     agent: str | None = None
-    aside: bool = False
+    in_subagent: bool = False
 
 
 class _Session:
     def __init__(self, task: TaskDraft, outbox: Outbox) -> None:
         self.branch = Branch(task, outbox)
         self.latest: dict[str | None, _Turn] = {None: _Turn(None, agent=task.agent)}
-        """By sub-agent; None is the main conversation."""
+        """The latest turn of each sub-agent. The key None is the main conversation."""
         self.settings = tuple(task.metadata.get(name) for name in _SETTINGS)
         self.linked = False
 
@@ -48,13 +48,13 @@ class ClaudeCodeReader(FormatReader):
     def __init__(self, stem: str, outbox: Outbox, shared: dict[Any, Any]) -> None:
         super().__init__(stem, outbox, shared)
         self._keys = RecordKeys()
-        self._turns: Recent[tuple[_Session, str], _Turn] = Recent()
-        self._replies: Recent[tuple[_Session, str], tuple[NodeDraft, _Turn]] = Recent(_OPEN_REPLIES)
-        self._sessions: Recent[str, _Session] = Recent(_OPEN_REPLIES)
+        self._turns: RecentDict[tuple[_Session, str], _Turn] = RecentDict()
+        self._replies: RecentDict[tuple[_Session, str], tuple[NodeDraft, _Turn]] = RecentDict(_OPEN_REPLIES)
+        self._sessions: RecentDict[str, _Session] = RecentDict(_OPEN_REPLIES)
         self._session: _Session | None = None
         self._early: list[Any] = []
         # Sub-agents have files of their own, read after the session's.
-        self._delegations: Recent[tuple[str, Any], tuple[Key, str]] = shared.setdefault(self.format, Recent())
+        self._delegations: RecentDict[tuple[str, Any], tuple[Key, str]] = shared.setdefault(self.format, RecentDict())
 
     @staticmethod
     def recognises(record: Any) -> bool:
@@ -111,7 +111,7 @@ class ClaudeCodeReader(FormatReader):
             turn = self._user(session, turn, line, message)
         else:
             _enter(branch, turn)
-            branch.keep(line.get("type"), rest(line, _ENVELOPE) if line else record)
+            branch.add_step(line.get("type"), rest(line, _ENVELOPE) if line else record)
         turn.tip = branch.tip
         session.latest[speaker] = turn
         if uuid:
@@ -135,8 +135,8 @@ class ClaudeCodeReader(FormatReader):
         prompt = key_of(as_text(mapping(line.get("message")).get("content")))
         found = self._delegations.get((task, speaker)) or self._delegations.get((task, prompt))
         if found:
-            return _Turn(found[0], found[0], found[1], aside=True)
-        return _Turn(session.latest[None].tip, agent="subagent", aside=True)
+            return _Turn(found[0], found[0], found[1], in_subagent=True)
+        return _Turn(session.latest[None].tip, agent="subagent", in_subagent=True)
 
     def _assistant(self, session: _Session, before: _Turn, line: Json, message: Json) -> _Turn:
         branch = session.branch
@@ -150,7 +150,7 @@ class ClaudeCodeReader(FormatReader):
             _enter(branch, turn)
             branch.extend(reply, content, thinking)
         else:
-            turn = _enter(branch, _Turn(before.tip, before.caller, before.agent, before.aside))
+            turn = _enter(branch, _Turn(before.tip, before.caller, before.agent, before.in_subagent))
             reply = branch.reply(content, thinking, _context(session, line))
             if reply_id:
                 self._replies.put((session, reply_id), (reply, turn))
@@ -171,7 +171,7 @@ class ClaudeCodeReader(FormatReader):
         results, content, _ = split_blocks(message["content"], "tool_result")
         # Text that Claude Code adds between the results of parallel calls does not start a turn.
         joins = results or (line.get("isMeta") and branch.waiting)
-        turn = _enter(branch, before if joins else _Turn(before.tip, before.caller, before.agent, before.aside))
+        turn = _enter(branch, before if joins else _Turn(before.tip, before.caller, before.agent, before.in_subagent))
         for block in results:
             node = branch.answer(block.get("tool_use_id"), block.get("content"), failed=bool(block.get("is_error")))
             details = mapping(line.get("toolUseResult") or line.get("tool_use_result"))
@@ -194,7 +194,7 @@ def _parent_of(line: Json) -> str | None:
 
 
 def _enter(branch: Branch, turn: _Turn) -> _Turn:
-    branch.tip, branch.caller, branch.agent, branch.aside = turn.tip, turn.caller, turn.agent, turn.aside
+    branch.tip, branch.caller, branch.agent, branch.in_subagent = turn.tip, turn.caller, turn.agent, turn.in_subagent
     return turn
 
 

@@ -50,7 +50,7 @@ class CodexReader(FormatReader):
         else:
             if line_type == "turn_context":
                 branch.model = text(payload.get("model")) or branch.model
-            branch.keep(line_type or (header and "session_meta"), payload or record)
+            branch.add_step(line_type or (header and "session_meta"), payload or record)
 
     def _starts_another(self, header: Json) -> bool:
         """Whether this header begins a second rollout on one stream. A fork repeats its source's header at once."""
@@ -80,7 +80,7 @@ class CodexReader(FormatReader):
                 del self._prompts[kept:]
         outputs = {name: event[name] for name in _COMMAND_OUTPUTS if name in event}
         fields = rest(event, ("type", *outputs)) | without_copies(outputs, event.get("aggregated_output"))
-        branch.keep(event_type, fields)
+        branch.add_step(event_type, fields)
 
     def _count(self, conversation: Conversation, info: Json) -> bool:
         """Give a reply its token use. The event is sent again, with the same total, when rate limits change."""
@@ -91,7 +91,7 @@ class CodexReader(FormatReader):
         self._total = total
         conversation.end_reply()
         if reply is None or reply.metrics:
-            reply = conversation.branch.keep("token_count", info)
+            reply = conversation.branch.add_step("token_count", info)
         reply.metrics = metrics
         self.outbox.revise(reply)
         return True

@@ -118,7 +118,7 @@ class Conversation:
             output = item.get("output")
             self.branch.answer(item.get("call_id"), output, failed=_failed(output), details=rest(item, _RESULT_FIELDS))
         else:
-            self.branch.keep(item_type, item)
+            self.branch.add_step(item_type, item)
 
 
 def _chat_call(call: Json) -> tuple[Any, Any, Any]:

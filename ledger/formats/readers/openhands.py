@@ -56,7 +56,7 @@ def _events_of(record: Any) -> list[Any] | None:
 
 class OpenHandsReader(FormatReader):
     format = "openhands"
-    _run: "_Run | None" = None
+    _run: "_EventStream | None" = None
 
     @staticmethod
     def recognises(record: Any) -> bool:
@@ -76,14 +76,16 @@ class OpenHandsReader(FormatReader):
         for event in events:
             run.add(event)
 
-    def _open(self, first_event: Any, details: Json) -> "_Run":
+    def _open(self, first_event: Any, details: Json) -> "_EventStream":
         name = text(details.get("instance_id")) or self.stem
         identity = f"{self.format}/{key_of(first_event):x}"
         task = TaskDraft(name=name, identity=identity, agent=self.format, metadata=details, anonymous=True)
-        return _Run(Branch(task, self.outbox))
+        return _EventStream(Branch(task, self.outbox))
 
 
-class _Run:
+class _EventStream:
+    """Reads the events of one run, V0 or V1, into a branch."""
+
     def __init__(self, branch: Branch) -> None:
         self._branch = branch
         self._keys = RecordKeys()
@@ -122,7 +124,7 @@ class _Run:
             else:
                 branch.message("system" if action == "system" else "user", args.get("content"), context)
         elif action in ("finish", "null", "change_agent_state"):
-            branch.keep(action, args)
+            branch.add_step(action, args)
         else:
             branch.call(action, args, event.get("id"), kind="step")
 
@@ -145,7 +147,7 @@ class _Run:
     def _v0_observation(self, event: Json) -> None:
         branch, content = self._branch, event.get("content")
         if event.get("cause") is None or event["observation"] == "null":
-            branch.keep(event["observation"], rest(event, _ENVELOPE))
+            branch.add_step(event["observation"], rest(event, _ENVELOPE))
             return
         failed = event["observation"] == "error" or event.get("success") is False
         details = without_copies(rest(mapping(event.get("extras")), ()), content)
@@ -177,7 +179,7 @@ class _Run:
         elif event.get("kind") == "SystemPromptEvent":
             branch.message("system", [event.get("system_prompt")], context)
         else:
-            node = branch.keep(event.get("kind"), context if "kind" in event else record)
+            node = branch.add_step(event.get("kind"), context if "kind" in event else record)
             if event.get("key") == "stats":
                 node.metrics = self._newly_spent(mapping(mapping(event.get("value")).get("usage_to_metrics")))
 

@@ -63,7 +63,7 @@ def _mini_message(conversation: Conversation, message: Json) -> None:
         node = branch.message("exit", content, details)
         if not submitted:
             node.status, node.error = "failed", text(extra.get("exit_status"))
-    elif role == "tool" or "output" in message or (role == "user" and any(call.kind == "step" for call in branch.waiting)):
+    elif role == "tool" or "output" in message or (role == "user" and _awaits_text(branch)):
         conversation.end_reply()
         call_id = message.get("tool_call_id") or message.get("call_id")
         failed = bool(number(extra.get("returncode")))
@@ -89,6 +89,10 @@ def _mini_reply(conversation: Conversation, message: Json, extra: Json) -> None:
         commands = commands or _FENCED_COMMAND.findall(as_text(message.get("content")))
         if len(commands) == 1:  # The agent runs nothing when a reply holds several.
             branch.call("bash", {"command": commands[0]}, kind="step")
+
+
+def _awaits_text(branch: Branch) -> bool:
+    return any(call.kind == "step" for call in branch.waiting)
 
 
 class SweAgentReader(FormatReader):

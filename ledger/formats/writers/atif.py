@@ -4,8 +4,8 @@ from collections import defaultdict
 from typing import Any
 
 from ledger.formats.drafts import Json
-from ledger.formats.fields import arguments_of, as_text, iso_time, mapping, present, rest, text
-from ledger.formats.writers.rows import ExportRow, count
+from ledger.formats.fields import as_arguments, as_text, iso_time, mapping, present, rest, text
+from ledger.formats.writers.rows import ExportRow, whole_metric
 
 SCHEMA_VERSION = "ATIF-v1.7"
 _TOKENS = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens", "cached_tokens": "cached_tokens"}
@@ -26,6 +26,8 @@ def trajectory(rows: list[ExportRow], head: str, agent: str | None, metadata: Js
 
 
 class _Export:
+    """Finds the main path and the sub-agents' branches among a task's nodes, and makes a trajectory of each."""
+
     def __init__(self, rows: list[ExportRow], head: str) -> None:
         self._by_id = {row.id: row for row in rows}
         self.main_path = self._path(head, None)
@@ -69,12 +71,14 @@ class _Export:
                 break
             if len(path) > 1 or path[0].kind != "agent" or path[0].id not in self._inside:
                 return self.document(path, path[0].agent)
-            caller = path[0]  # It only stands for the sub-agent, whose steps are inside it.
+            caller = path[0]  # This node only stands for the sub-agent, whose steps are inside it.
             self.written += 1
         return None
 
 
 class _Steps:
+    """The steps of one trajectory. Tool calls join the step of the reply that made them."""
+
     def __init__(self) -> None:
         self.steps: list[Json] = []
         self._reply: Json | None = None
@@ -130,7 +134,7 @@ class _Steps:
         if call_id in self._call_ids:
             call_id = row.node_id
         self._call_ids.add(call_id)
-        arguments = arguments_of(row.arguments)
+        arguments = as_arguments(row.arguments)
         calls.append({"tool_call_id": call_id, "function_name": row.name, "arguments": arguments, "extra": _extra(row)})
         if row.status not in ("pending", "running") or row.result is not None or subagent:
             result: Json = {"source_call_id": call_id}
@@ -178,7 +182,7 @@ def _is_image(part: Any) -> bool:
 def _metrics(row: ExportRow) -> Json:
     cost = row.metrics.get("cost_usd")
     return present(
-        **{theirs: count(row.metrics, ours) for theirs, ours in _TOKENS.items()},
+        **{theirs: whole_metric(row.metrics, ours) for theirs, ours in _TOKENS.items()},
         cost_usd=cost if isinstance(cost, int | float) else None,
         extra=rest(row.metrics, _STANDARD_METRICS),
     )

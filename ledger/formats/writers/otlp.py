@@ -9,7 +9,7 @@ from ledger.formats.drafts import Json
 from ledger.formats.fields import as_text, mapping, present, text
 from ledger.formats.readers.otlp import SPAN_KINDS
 from ledger.formats.spans import KIND_ATTRIBUTE
-from ledger.formats.writers.rows import ExportRow, count, to_json
+from ledger.formats.writers.rows import ExportRow, to_json, whole_metric
 from ledger.log.events import FAULTY
 
 _OPERATIONS = {"model": "chat", "tool": "execute_tool", "agent": "invoke_agent"}
@@ -107,9 +107,9 @@ def _described(row: ExportRow) -> Json:
         "gen_ai.tool.call.id": context.get("call_id"),
         "gen_ai.tool.call.arguments" if is_tool else "input.value": given,
         "gen_ai.tool.call.result" if is_tool else "output.value": result,
-        "gen_ai.usage.input_tokens": count(row.metrics, "input_tokens"),
-        "gen_ai.usage.output_tokens": count(row.metrics, "output_tokens"),
-        "gen_ai.usage.cache_read.input_tokens": count(row.metrics, "cached_tokens"),
+        "gen_ai.usage.input_tokens": whole_metric(row.metrics, "input_tokens"),
+        "gen_ai.usage.output_tokens": whole_metric(row.metrics, "output_tokens"),
+        "gen_ai.usage.cache_read.input_tokens": whole_metric(row.metrics, "cached_tokens"),
         KIND_ATTRIBUTE: row.kind,
         "nodeledger.id": row.id,
         "nodeledger.node_id": row.node_id,

@@ -39,6 +39,6 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def count(metrics: Json, name: str) -> int | None:
+def whole_metric(metrics: Json, name: str) -> int | None:
     value = metrics.get(name)
     return value if type(value) is int else None

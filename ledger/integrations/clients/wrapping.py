@@ -54,7 +54,7 @@ def _context(body: dict[str, Any]) -> dict[str, Any]:
     return context
 
 
-class _Recorder:
+class _ClientRecorder:
     """Replaces one client's `request` method, to record its model calls or answer them from a replay."""
 
     def __init__(self, client: Any, sdk: str) -> None:
@@ -209,10 +209,10 @@ def wrap(client: Client) -> Client:
         raise InvalidInputError(
             f"wrap takes a client of the openai or anthropic package, not {type(client).__name__}{hint}"
         )
-    if isinstance(getattr(target.request, "__self__", None), _Recorder):
+    if isinstance(getattr(target.request, "__self__", None), _ClientRecorder):
         return client
     carry_context()
-    _Recorder(client, sdk).attach()
+    _ClientRecorder(client, sdk).attach()
     copy = target.copy
     target.copy = target.with_options = functools.wraps(copy)(lambda **options: wrap(copy(**options)))
     return client

@@ -21,7 +21,7 @@ from ledger.integrations.langgraph.codec import named_classes, serialized
 from ledger.integrations.langgraph.internals import SAFE_MSGPACK_TYPES, DeltaSnapshot, serializer_with_hook
 from ledger.integrations.langgraph.reading import effective_writes
 from ledger.integrations.langgraph.saver import LedgerSaver
-from ledger.integrations.langgraph.timeline import space_of
+from ledger.integrations.langgraph.timeline import namespace_hash
 
 _CACHED_INSTANCES = 16384
 _READABLE = ("msgpack", "json", "null", "bytes", "bytearray")
@@ -93,7 +93,7 @@ def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Progress
         with saver.thread(name) as thread:
             for key in own_keys:
                 _, namespace, identifier = key
-                address = space_of(namespace), identifier
+                address = namespace_hash(namespace), identifier
                 if thread.timeline.get(address):
                     migrated.present += 1
                 else:

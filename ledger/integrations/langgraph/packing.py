@@ -11,14 +11,14 @@ from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.internals import DeltaSnapshot, TranscriptValue
 from ledger.integrations.langgraph.records import (
     PAGE_ROLE,
+    CellSource,
     Item,
-    Listing,
     PackedRecord,
     PackedRecords,
     Part,
     RecordBody,
-    Source,
-    borrowed,
+    StoredList,
+    other_records,
 )
 from ledger.integrations.langgraph.stamps import Stamp, can_be_stamped, copy_from, stamp_of, starts_with
 from ledger.tasks.change import Change
@@ -44,8 +44,8 @@ def _may_be_named_value(value: Any) -> bool:
     return type(value) is list and len(value) == 2 and all(isinstance(each, str | bytes) for each in value)
 
 
-class Packing:
-    """One record while it is made. Nothing of it is remembered until `attach`."""
+class RecordBuilder:
+    """Builds one record: `add` each channel, `finish`, then `attach`. Only `attach` lets later records refer to it."""
 
     def __init__(
         self, records: PackedRecords, codec: Codec, originals: Originals, namespace: str, *, is_checkpoint: bool
@@ -53,11 +53,11 @@ class Packing:
         self._records, self._codec, self._originals, self._namespace = records, codec, originals, namespace
         self._is_checkpoint, self._masker = is_checkpoint, records.task.storage.masker
         self._cells: list[Any] = []
-        self._sources: list[Source] = []
+        self._sources: list[CellSource] = []
         self._new: dict[Item, int] = {}
         self._unstored: dict[bytes, Item] = {}
         self._stamped: list[tuple[Stamp, Item]] = []
-        self._listings: dict[str, Listing] = {}
+        self._lists: dict[str, StoredList] = {}
         self._tokens: set[str] = set()
         self._paged: dict[Item, tuple[Digest, int]] = {}
         self._pages: list[tuple[Blob, list[Item]]] = []
@@ -98,16 +98,16 @@ class Packing:
         return {role: self._blob.digest, **pages}
 
     def attach(self, change: Change) -> None:
-        """Give those blobs to the change, and remember the record. If the commit then fails, `forget` it."""
+        """Add the record and its pages to the change, and cache them. If the commit fails, call `records.forget`."""
         records = self._records
         change.blobs += [self._blob, *(page for page, _ in self._pages)]
         self._keep(self._blob, list(self._new), self._stored)
         for page, items in self._pages:
             self._keep(page, items, RecordBody([]))
         for stamp, item in self._stamped:
-            records.recognise(stamp, item)
-        for channel, listing in self._listings.items() if self._is_checkpoint else ():
-            records.offer(self._namespace, channel, listing._replace(record=listing.record or self._blob.digest))
+            records.remember_stamp(stamp, item)
+        for channel, listed in self._lists.items() if self._is_checkpoint else ():
+            records.remember_list(self._namespace, channel, listed._replace(record=listed.record or self._blob.digest))
 
     def _keep(self, blob: Blob, items: list[Item], stored: RecordBody) -> None:
         for index, item in enumerate(items):
@@ -144,7 +144,8 @@ class Packing:
 
     def _add_list(self, channel: str, form: str, values: list[Any]) -> None:
         records = self._records
-        base = records.recent.get((self._namespace, channel)) or records.recent.get(("", channel)) or Listing(None, [])
+        recent = records.recent
+        base = recent.get((self._namespace, channel)) or recent.get(("", channel)) or StoredList(None, [])
         known = base.stamps if starts_with(values, base.stamps) else ()
         rest = values[len(known) :]
         stamps = list(map(stamp_of, rest))
@@ -153,24 +154,24 @@ class Packing:
         # The next list is matched by position against these, so each must stand for its item alone.
         trusted = [*known, *stamps] if all(stamps) and all(item.stamp for item in added) else known
         self._cells.append([channel, form])
-        # Reading follows each base in turn, so a list is written in full now and then: a long one less often.
+        # A reader must follow the chain of bases, so a list is written in full now and then, a long list less often.
         if base.record and (records.is_recent(base.record) or not self._is_checkpoint):
             parts = self._parts(items, base.items)
-            reads = base.reads + 1 + len(borrowed(parts))
+            reads = base.reads + 1 + len(other_records(parts))
             shares = any(type(part) is list and len(part) == 2 for part in parts)
             if shares and (reads <= max(_MOST_READS, 2 * base.full_reads) or not self._is_checkpoint):
                 self._sources.append((records.name_of(base.record), parts))
                 same = items == base.items
-                listing = base if same else Listing(None, items, reads, base.full_reads)
-                self._listings[channel] = listing._replace(stamps=trusted)
+                listed = base if same else StoredList(None, items, reads, base.full_reads)
+                self._lists[channel] = listed._replace(stamps=trusted)
                 return
         if self._is_checkpoint:
             self._gather(items)
         self._sources.append((None, parts := self._parts(items, [])))
-        self._listings[channel] = Listing(None, items, 0, len(borrowed(parts)), trusted)
+        self._lists[channel] = StoredList(None, items, 0, len(other_records(parts)), trusted)
 
     def _gather(self, items: list[Item]) -> None:
-        """Each record may lie in another frame of the store, so a list that is spread thin is slow to read."""
+        """Copy a list's scattered items into one page. Each record that they lie in may cost a read of its own."""
         counts, sizes = Counter[Digest | None](), Counter[Digest | None]()
         stored = [item for item in dict.fromkeys(items) if item.home and item not in self._paged]
         for item in stored:

@@ -9,14 +9,14 @@ from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, Pend
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.records import Cell, PackedRecord
 from ledger.integrations.langgraph.thread import versions_seen
-from ledger.integrations.langgraph.timeline import Address, Saved, Timeline
+from ledger.integrations.langgraph.timeline import Address, SavedCheckpoint, Timeline
 
 
 def config_of(thread_id: Any, namespace: str, identifier: str) -> RunnableConfig:
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": identifier}}
 
 
-def read_metadata(timeline: Timeline, saved: Saved, codec: Codec) -> dict[str, Any]:
+def read_metadata(timeline: Timeline, saved: SavedCheckpoint, codec: Codec) -> dict[str, Any]:
     metadata: dict[str, Any] = codec.decode(timeline.records.get(saved.record).about, timeline.originals)["metadata"]
     return metadata
 
@@ -33,7 +33,7 @@ def matches(metadata: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
 
 
 def read_checkpoint(
-    name: str, timeline: Timeline, saved: Saved, codec: Codec, *, continued: bool = False
+    name: str, timeline: Timeline, saved: SavedCheckpoint, codec: Codec, *, continued: bool = False
 ) -> CheckpointTuple:
     records = timeline.records
     record = records.get(saved.record)
@@ -77,7 +77,7 @@ def _read_writes(
 
 
 def read_history(
-    timeline: Timeline, saved: Saved | None, channels: Sequence[str], codec: Codec
+    timeline: Timeline, saved: SavedCheckpoint | None, channels: Sequence[str], codec: Codec
 ) -> dict[str, DeltaChannelHistory]:
     """Walk back to each channel's last stored value. Hidden checkpoints count, so pruning never empties a channel."""
     records, remaining = timeline.records, set(channels)

@@ -26,13 +26,13 @@ from ledger.bridge import run_blocking
 from ledger.errors import IntegrityError
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.internals import DeltaSnapshot
-from ledger.integrations.langgraph.sealed import Sealed
+from ledger.integrations.langgraph.sealed import SealedOriginals
 from ledger.integrations.langgraph.stamps import Stamp, copy_from
 from ledger.tasks.task import Task
 from ledger.values import decode
 
 Part = int | list[Any]
-Source = tuple[str | None, list[Part]]
+CellSource = tuple[str | None, list[Part]]
 PAGE_ROLE = "page"
 _SHORT_NAME = 12
 _RECENT = 96
@@ -53,10 +53,12 @@ class Item(Struct, eq=False, gc=False):
 
 
 class Cell(NamedTuple):
+    """What one channel holds in a record."""
+
     channel: str
     form: str
     content: Any
-    """A scalar itself, or else a `Source`."""
+    """A scalar itself, or else a `CellSource`."""
 
 
 def _scalar(entry: tuple[str, Any]) -> Cell:
@@ -64,9 +66,11 @@ def _scalar(entry: tuple[str, Any]) -> Cell:
 
 
 class RecordBody(Struct, omit_defaults=True):
+    """A record's JSON. `about` has a checkpoint's metadata and its other fields."""
+
     new: list[Raw]
     layout: Raw = Raw()
-    sources: list[Source] = []
+    sources: list[CellSource] = []
     about: Raw = Raw()
     sealed: list[str] = []
 
@@ -75,13 +79,12 @@ _parse = json.Decoder(RecordBody).decode
 
 
 class PackedRecord:
-    def __init__(self, digest: Digest, new: list[Item], stored: RecordBody, originals: Sealed) -> None:
+    """A record in memory. Its layout is decoded when it is first needed."""
+
+    def __init__(self, digest: Digest, new: list[Item], stored: RecordBody, originals: SealedOriginals) -> None:
         self.digest, self.new, self.about = digest, new, bytes(stored.about)
         self._layout, self._sources, self._originals = bytes(stored.layout), stored.sources, originals
-
-    @property
-    def is_page(self) -> bool:
-        return not self._layout
+        self.is_page = not self._layout
 
     @cached_property
     def layout(self) -> dict[str, Any]:
@@ -97,19 +100,19 @@ class PackedRecord:
         ]
 
 
-class Listing(NamedTuple):
+class StoredList(NamedTuple):
     """A list that later ones can be written as changes to."""
 
     record: Digest | None
     items: list[Item]
     reads: int = 0
-    """How many records must be read to bring it up from where it was last written in full."""
+    """How many records must be read to apply the changes since the list was last written in full."""
     full_reads: int = 0
-    """How many it took then."""
+    """How many records must be read for that full copy."""
     stamps: Sequence[Stamp | None] = ()
 
 
-def borrowed(parts: Iterable[Part]) -> list[str]:
+def other_records(parts: Iterable[Part]) -> list[str]:
     """Return the other records that these parts take items from."""
     return [part[0] for part in parts if type(part) is list and type(part[0]) is str]
 
@@ -117,7 +120,7 @@ def borrowed(parts: Iterable[Part]) -> list[str]:
 class PackedRecords:
     """Reads a thread's records as they are needed, and remembers their items. The caller holds the thread's lock."""
 
-    def __init__(self, task: Task, originals: Sealed, read_further: Callable[[], bool]) -> None:
+    def __init__(self, task: Task, originals: SealedOriginals, read_further: Callable[[], bool]) -> None:
         self.task, self.originals, self._read_further = task, originals, read_further
         self._named: dict[str, Digest] = {}
         self._positions: dict[Digest, int] = {}
@@ -132,15 +135,15 @@ class PackedRecords:
         self.loaded: dict[Digest, PackedRecord] = {}
         self.by_data: dict[bytes, Item] = {}
         self.by_stamp: dict[Stamp | None, Item] = {}
-        self.recent: dict[tuple[str, str], Listing] = {}
+        self.recent: dict[tuple[str, str], StoredList] = {}
         self._unindexed: list[PackedRecord] = []
         self._stamped: list[Item] = []
 
     def begin(self) -> None:
-        """Call it between operations: it may drop what is in memory."""
+        """Start an operation. Never call this within one: it empties the cache if that has grown too large."""
         self._window = _READ_AHEAD[0]
         if self.size > self._limit:
-            live = {item for listing in self.recent.values() for item in listing.items}
+            live = {item for listed in self.recent.values() for item in listed.items}
             self._limit = _MEMORY + 8 * sum(len(item.data) for item in live)
             if self.size > self._limit:
                 self.forget()
@@ -154,7 +157,7 @@ class PackedRecords:
         self.by_stamp.update({item.stamp: item for item in self._stamped})
         self._unindexed, self._stamped = [], []
 
-    def announce(self, digest: Digest, position: int, *, page: bool = False) -> None:
+    def note_position(self, digest: Digest, position: int, *, page: bool = False) -> None:
         self._named[digest[:_SHORT_NAME].hex()], self._positions[digest] = digest, position
         self._newest = max(self._newest, position)
         if not page:
@@ -175,7 +178,7 @@ class PackedRecords:
         return self._named[name]
 
     def get(self, digest: Digest) -> PackedRecord:
-        """Readers go back through the thread, so a miss also reads ever more of the records around this one."""
+        """Return a record. Readers go back through the thread, so each miss also loads more of the earlier records."""
         if digest not in self.loaded:
             at = self._positions.get(digest, -2)
             self._load([digest, *filter(None, map(self._at.get, range(at - self._window, at + 2)))])
@@ -187,7 +190,7 @@ class PackedRecords:
             for digest, data in run_blocking(self.task.storage.blobs.get_many(wanted)).items():
                 stored = _parse(data)
                 new = [Item(bytes(item), digest, index) for index, item in enumerate(stored.new)]
-                self.originals.leads.update(Digest(bytes.fromhex(name)) for name in stored.sealed)
+                self.originals.likely_blobs.update(Digest(bytes.fromhex(name)) for name in stored.sealed)
                 self.keep(PackedRecord(digest, new, stored, self.originals), len(data))
 
     def keep(self, record: PackedRecord, size: int) -> None:
@@ -195,14 +198,14 @@ class PackedRecords:
         self._unindexed.append(record)
         self.size += size + _ENTRY_COST * (len(record.new) + 4)
 
-    def recognise(self, stamp: Stamp, item: Item) -> None:
+    def remember_stamp(self, stamp: Stamp, item: Item) -> None:
         self.by_stamp[stamp], item.stamp = item, item.stamp or stamp
         self.size += len(stamp[1]) + 2 * _ENTRY_COST
 
-    def offer(self, namespace: str, channel: str, listing: Listing) -> None:
+    def remember_list(self, namespace: str, channel: str, listed: StoredList) -> None:
         if (namespace, channel) not in self.recent:
-            self.size += 16 * len(listing.items)
-        self.recent[namespace, channel] = listing
+            self.size += 16 * len(listed.items)
+        self.recent[namespace, channel] = listed
 
     def value(self, record: PackedRecord, cell: Cell, codec: Codec, *, continued: bool = False) -> Any:
         """Return a fresh copy of what a cell holds. If `continued`, the next checkpoint will probably follow it."""
@@ -210,12 +213,12 @@ class PackedRecords:
         if form == "scalar":
             return content
         is_whole = form in ("value", "field")
-        listing = self._follow([(record, content[1])]) if is_whole else self._listing(record, cell)
-        values = [copy_from(item.stamp) if item.stamp else self._decode(item, codec) for item in listing.items]
+        listed = self._follow([(record, content[1])]) if is_whole else self._read_list(record, cell)
+        values = [copy_from(item.stamp) if item.stamp else self._decode(item, codec) for item in listed.items]
         if is_whole:
             return values[0] if form == "value" else values[0][channel]
         if continued:
-            self.offer(record.layout["ns"], channel, listing)
+            self.remember_list(record.layout["ns"], channel, listed)
         if form == "dict":
             return {key: value for entry in values for key, value in entry.items()}
         return values if form == "list" else DeltaSnapshot(values)
@@ -227,7 +230,7 @@ class PackedRecords:
             self.size += len(item.data) + 2 * _ENTRY_COST
         return value
 
-    def _listing(self, record: PackedRecord, cell: Cell) -> Listing:
+    def _read_list(self, record: PackedRecord, cell: Cell) -> StoredList:
         known = self.recent.get((record.layout["ns"], cell.channel))
         if known is not None and known.record == record.digest:
             return known
@@ -242,9 +245,9 @@ class PackedRecords:
             chain.append((record, parts))
         return self._follow(chain)
 
-    def _follow(self, chain: list[tuple[PackedRecord, list[Part]]], known: Listing | None = None) -> Listing:
+    def _follow(self, chain: list[tuple[PackedRecord, list[Part]]], known: StoredList | None = None) -> StoredList:
         """Apply a list's changes, given newest first, to `known` or else to the oldest, which is written in full."""
-        names = [borrowed(parts) for _, parts in chain]
+        names = [other_records(parts) for _, parts in chain]
         digests = {name: self._digest_of(name) for each in names for name in each}
         self._load(digests.values())
         items = known.items.copy() if known else []
@@ -259,4 +262,4 @@ class PackedRecords:
                     added += source[part[-2] : part[-1]]
             items[kept:] = added
         reads, full_reads = (known.reads, known.full_reads) if known else (0, len(names.pop()))
-        return Listing(chain[0][0].digest, items, reads + sum(len(each) + 1 for each in names), full_reads)
+        return StoredList(chain[0][0].digest, items, reads + sum(len(each) + 1 for each in names), full_reads)

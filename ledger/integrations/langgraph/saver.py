@@ -29,7 +29,7 @@ from ledger.errors import InvalidInputError
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.reading import config_of, matches, read_checkpoint, read_history, read_metadata
 from ledger.integrations.langgraph.thread import GraphThread
-from ledger.integrations.langgraph.timeline import AGENT, Saved, Timeline, space_of
+from ledger.integrations.langgraph.timeline import AGENT, SavedCheckpoint, Timeline, namespace_hash
 from ledger.log.ids import format_id
 from ledger.log.locations import Url
 from ledger.recording import configured_ledger
@@ -69,7 +69,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
             self.ledger = shared_ledger(url, masking=masking) if url or masking else configured_ledger()
         self.codec = Codec(self.serde)
         self._threads: OrderedDict[str, GraphThread] = OrderedDict()
-        self._choosing = threading.Lock()
+        self._threads_lock = threading.Lock()
 
     @classmethod
     def from_conn_string(cls, url: Url) -> Self:
@@ -102,16 +102,16 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
 
     @contextmanager
     def thread(self, thread_id: object) -> Iterator[GraphThread]:
-        """Take a thread's turn, with the thread up to date."""
+        """Lock a thread and bring it up to date."""
         thread = self._thread(thread_id)
         with thread.lock:
             thread.refresh()
             yield thread
 
     def _thread(self, thread_id: object) -> GraphThread:
-        """The ones used last stay in memory."""
+        """Return a thread from the cache, which keeps those that were used most recently."""
         name, threads = str(thread_id), self._threads
-        with self._choosing:
+        with self._threads_lock:
             if name not in threads:
                 size = sum([each.timeline.size for each in threads.values()])
                 while len(threads) >= _THREADS or (threads and size > _MEMORY):
@@ -149,8 +149,8 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
     ) -> Iterator[CheckpointTuple]:
         given = (config or {}).get("configurable", {})
         namespace, identifier = given.get("checkpoint_ns"), given.get("checkpoint_id")
-        space, stop = namespace and space_of(namespace), get_checkpoint_id(before) if before else None
-        found: list[tuple[Saved, GraphThread, Timeline]] = []
+        space, stop = namespace and namespace_hash(namespace), get_checkpoint_id(before) if before else None
+        found: list[tuple[SavedCheckpoint, GraphThread, Timeline]] = []
         for name in [given["thread_id"]] if "thread_id" in given else self._names(ListTasks(node_agent=AGENT)):
             with self.thread(name) as thread:
                 found += [
@@ -164,9 +164,9 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         yield from islice(self._read_each(found, filter), limit)
 
     def _read_each(
-        self, found: Sequence[tuple[Saved, GraphThread, Timeline]], wanted: Mapping[str, Any] | None
+        self, found: Sequence[tuple[SavedCheckpoint, GraphThread, Timeline]], wanted: Mapping[str, Any] | None
     ) -> Iterator[CheckpointTuple]:
-        def read(name: str, saved: Saved, listed: Timeline, timeline: Timeline) -> CheckpointTuple | None:
+        def read(name: str, saved: SavedCheckpoint, listed: Timeline, timeline: Timeline) -> CheckpointTuple | None:
             timeline.records.begin()
             if timeline is not listed:  # The thread was deleted meanwhile.
                 return None
@@ -251,7 +251,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
             events, originals = source.events(), dict(source.timeline.originals)
         if events and str(source_thread_id) != str(target_thread_id):
             with self.thread(target_thread_id) as target:
-                target.take_in(events, originals)
+                target.add_copies(events, originals)
 
     def _names(self, query: ListTasks) -> Sequence[str]:
         """Return the ids of threads, unmasked."""

@@ -10,22 +10,22 @@ from ledger.tasks.task import Task
 from ledger.values import Originals, unseal
 
 
-class Sealed(Mapping[str, bytes]):
-    """An original is sealed once, perhaps long ago. Records say where, which saves a search of the whole thread."""
+class SealedOriginals(Mapping[str, bytes]):
+    """Originals by token id. Records name the blobs that hold theirs, which saves a search of the whole thread."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
         self._originals: Originals = {}
         self._homes: dict[str, Digest] = {}
         self._opened: set[Digest] = set()
-        self.leads: set[Digest] = set()
-        """Where to look first. In a copied thread, some are the source's, and cannot be read."""
+        self.likely_blobs: set[Digest] = set()
+        """The blobs to open first. In a copied thread, some belong to the source thread and cannot be read."""
 
     def __getitem__(self, token: str) -> bytes:
         if token not in self._originals:
             with suppress(BlobError):
-                self._open(self.leads)
-            self.leads.clear()
+                self._open(self.likely_blobs)
+            self.likely_blobs.clear()
         if token not in self._originals:
             self._open_all()
         return self._originals[token]

@@ -49,7 +49,7 @@ def can_be_stamped(encoded: bytes) -> bool:
 
 
 def has_tags(encoded: bytes, start: int = 0) -> bool:
-    """Looking for one byte is far quicker than for several, and usually enough."""
+    """Say whether JSON has a `$type` tag. The search for `$` alone is far quicker, and usually settles it."""
     return encoded.find(b"$", start) >= 0 and encoded.find(b'"$type"', start) >= 0
 
 

@@ -13,17 +13,17 @@ from ledger.batching import GroupCommit
 from ledger.bridge import run_blocking
 from ledger.errors import LedgerError, OutdatedError, TraceNotInitializedError
 from ledger.integrations.langgraph.codec import Codec
-from ledger.integrations.langgraph.packing import Packing
+from ledger.integrations.langgraph.packing import RecordBuilder
 from ledger.integrations.langgraph.timeline import (
     AGENT,
     FIRST_READ,
     KEY,
     MARK_EVERY,
     Address,
-    Saved,
+    SavedCheckpoint,
     Timeline,
-    is_ours,
-    space_of,
+    is_graph_node,
+    namespace_hash,
 )
 from ledger.log.commits import NameLeadsTo, NoSuchNode, Precondition, PreconditionError
 from ledger.log.events import Event, NodeAdded
@@ -40,14 +40,14 @@ from ledger.values import Encoded, Originals, Premasked, fingerprint_of_stored
 T = TypeVar("T")
 _BATCH = 100
 _EARLY_WRITE_WAIT = 0.02
-_SLEEPERS = threading.Semaphore(16)
+_WAITING_WRITES = threading.Semaphore(16)
 """Async graphs share a pool of workers, which must not fill up with writes that wait for a checkpoint behind them."""
 _REPLACED = "another writer has just started or erased the thread; try again"
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-class _Save:
-    """A checkpoint or a task's writes, on its way. `pack` turns it into events."""
+class _PendingSave:
+    """A checkpoint or a graph task's writes, waiting to be committed. `pack` turns it into events."""
 
     def __init__(self, pack: Callable[[Change], None], after: Address | None) -> None:
         self.pack, self.after = pack, after
@@ -55,19 +55,22 @@ class _Save:
         self._asleep.acquire()
 
     def sleep(self) -> None:
-        if _SLEEPERS.acquire(blocking=False):
+        if _WAITING_WRITES.acquire(blocking=False):
             try:
                 self._asleep.acquire(timeout=_EARLY_WRITE_WAIT)
             finally:
-                _SLEEPERS.release()
+                _WAITING_WRITES.release()
 
     def wake(self) -> None:
         if self._asleep.locked():
             self._asleep.release()
 
 
-class GraphThread(GroupCommit[_Save, None]):
-    """Hold `lock` around each use but `put` and `put_writes`. Other processes may write to the thread, or erase it."""
+class GraphThread(GroupCommit[_PendingSave, None]):
+    """One LangGraph thread and its task. Other processes may write to the task, or erase it, at any time.
+
+    Hold `lock` around every call except `put` and `put_writes`, which take it themselves.
+    """
 
     def __init__(self, storage: Storage, name: str) -> None:
         self.storage, self.name = storage, name
@@ -78,7 +81,7 @@ class GraphThread(GroupCommit[_Save, None]):
         self.task = task
         """None until the thread is in the ledger."""
         self.timeline = Timeline(task or Task.new(self.storage), start)
-        self._unshown: dict[Address, list[Blob]] = {}
+        self._step_writes: dict[Address, list[Blob]] = {}
 
     def refresh(self) -> None:
         """Catch up with every acknowledged write."""
@@ -112,33 +115,33 @@ class GraphThread(GroupCommit[_Save, None]):
         Writes are of no use until the checkpoint that they come `after` is saved. So those that are ahead of it wait
         a moment to share its commit, or an earlier one's.
         """
-        ticket = self.post(save := _Save(pack, after))
+        ticket = self.post(save := _PendingSave(pack, after))
         if self._is_early(save):
             save.sleep()
         self.wait(ticket)
 
-    def _is_early(self, save: _Save) -> bool:
+    def _is_early(self, save: _PendingSave) -> bool:
         return save.after is not None and not self.timeline.has(save.after)
 
-    def _commit_batch(self, items: list[_Save]) -> list[Exception | None]:
+    def _commit_batch(self, items: list[_PendingSave]) -> list[Exception | None]:
         try:
             try:
                 return self._pack_and_commit(items)
-            except TraceNotInitializedError:  # Another writer erased or started it: what is remembered is of no use.
+            except TraceNotInitializedError:  # Another writer erased or started the thread, so the cache is stale.
                 self._use(None, 0)
                 self.refresh()
                 return self._pack_and_commit(items)
         except BaseException:
             # Records were remembered as they were packed, so that each could refer to those before it.
             self.timeline.records.forget()
-            self._unshown.clear()
+            self._step_writes.clear()
             raise
         finally:
             for save in items + [each.item for each in list(self._waiting) if not self._is_early(each.item)]:
                 save.wake()
 
-    def _pack_and_commit(self, batch: list[_Save]) -> list[Exception | None]:
-        if self._needs_mark() and self.timeline.has_gaps:  # A mark cannot vouch for events that are unread.
+    def _pack_and_commit(self, batch: list[_PendingSave]) -> list[Exception | None]:
+        if self._needs_mark() and self.timeline.has_gaps:  # A mark must cover other writers' events too.
             self.refresh()
         task, changes = self.timeline.task, []
         outcomes: list[Exception | None] = [None] * len(batch)
@@ -167,7 +170,7 @@ class GraphThread(GroupCommit[_Save, None]):
         task, ids = self.timeline.task, dict.fromkeys(taken)
         for place, change in enumerate(changes):
             event = change.events[0]
-            if "state" in event.blobs and is_ours(event.body) and event.body.version is None:
+            if "state" in event.blobs and is_graph_node(event.body) and event.body.version is None:
                 if event.body.id in ids:
                     changes[place] = Change(task, change)
                     changes[place].add_node(_under_new_id(event))
@@ -195,7 +198,7 @@ class GraphThread(GroupCommit[_Save, None]):
     def put(
         self, codec: Codec, namespace: str, parent: str | None, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> None:
-        space, identifier = space_of(namespace), checkpoint["id"]
+        space, identifier = namespace_hash(namespace), checkpoint["id"]
         step = space, parent or ""
 
         def pack(change: Change) -> None:
@@ -204,12 +207,12 @@ class GraphThread(GroupCommit[_Save, None]):
                 self.refresh()
                 if timeline is not self.timeline:
                     raise TraceNotInitializedError(_REPLACED)
-            packing = Packing(timeline.records, codec, change.originals, namespace, is_checkpoint=True)
+            builder = RecordBuilder(timeline.records, codec, change.originals, namespace, is_checkpoint=True)
             for channel, value in checkpoint["channel_values"].items():
-                packing.add(channel, value)
+                builder.add(channel, value)
             about = {"checkpoint": {**checkpoint, "id": None, "channel_values": None}, "metadata": metadata}
-            record = packing.finish({"parent": parent}, about)
-            outer = [(space_of(ns), its_id) for ns, its_id in (metadata.get("parents") or {}).items()]
+            record = builder.finish({"parent": parent}, about)
+            outer = [(namespace_hash(ns), its_id) for ns, its_id in (metadata.get("parents") or {}).items()]
             follows = (timeline.get(step) if parent else None) or (timeline.get(outer[-1]) if outer else None)
             run, stored_id = metadata.get("run_id"), _stored_id(change, identifier)
             uuid = NodeId(stored_id) if isinstance(stored_id, bytes) else None
@@ -218,17 +221,17 @@ class GraphThread(GroupCommit[_Save, None]):
                     name=_step_name(timeline.seen.get(step), checkpoint, metadata),
                     id=uuid,
                     version=None if uuid else identifier,
-                    result=_shown(self._unshown.pop(step, [record])),
+                    result=_step_result(self._step_writes.pop(step, [record])),
                     parent=follows.node if follows else change.task.head,
                     agent=AGENT,
                     key=KEY + bytes.fromhex(space),
                     baggage={"run_id": str(run)} if run else None,
                     moves_head=not namespace,
-                    blobs=packing.roles("state"),
+                    blobs=builder.roles("state"),
                 )
             )
             timeline.seen[space, identifier] = versions_seen(checkpoint)
-            packing.attach(change)
+            builder.attach(change)
 
         self._save(pack)
 
@@ -244,23 +247,23 @@ class GraphThread(GroupCommit[_Save, None]):
         task_path: str,
         writes: Sequence[tuple[int, str, Any]],
     ) -> None:
-        address = space_of(namespace), identifier
+        address = namespace_hash(namespace), identifier
         stops = [(channel, value) for _, channel, value in writes if channel in (ERROR, INTERRUPT)]
 
         def pack(change: Change) -> None:
             timeline = self.timeline
-            packing = Packing(timeline.records, codec, change.originals, namespace, is_checkpoint=False)
+            builder = RecordBuilder(timeline.records, codec, change.originals, namespace, is_checkpoint=False)
             for _, channel, value in writes:
-                packing.add(channel, value)
-            record = packing.finish({"task": task_id, "path": task_path, "indexes": [write[0] for write in writes]})
-            change.note(GraphWrites((address[0], _stored_id(change, identifier))), blobs=packing.roles("value"))
+                builder.add(channel, value)
+            record = builder.finish({"task": task_id, "path": task_path, "indexes": [write[0] for write in writes]})
+            change.note(GraphWrites((address[0], _stored_id(change, identifier))), blobs=builder.roles("value"))
             for channel, value in stops[:1]:  # No checkpoint follows, so a node of its own shows why.
                 saved, failed = timeline.get(address), channel == ERROR
                 change.add_node(
                     NodeSpec(
                         name=task_path.rpartition("__pregel_pull, ")[2][:MAX_NAME] or "task",
                         status="failed" if failed else "waiting",
-                        result=_shown([record]),
+                        result=_step_result([record]),
                         error=value if failed else None,
                         parent=saved.node if saved else change.task.head,
                         agent=AGENT,
@@ -268,14 +271,14 @@ class GraphThread(GroupCommit[_Save, None]):
                         moves_head=False,
                     )
                 )
-            packing.attach(change)
+            builder.attach(change)
             latest = timeline.latest.get(address[0])
             if not stops and (latest is None or identifier >= latest.address[1]):
-                self._unshown.setdefault(address, []).append(record)
+                self._step_writes.setdefault(address, []).append(record)
 
         self._save(pack, after=address)
 
-    def hide(self, checkpoints: Iterable[Saved]) -> None:
+    def hide(self, checkpoints: Iterable[SavedCheckpoint]) -> None:
         """Take checkpoints out of every listing. Their values stay, because later checkpoints are built on them."""
         addresses = [saved.address for saved in checkpoints]
         if addresses:
@@ -286,15 +289,15 @@ class GraphThread(GroupCommit[_Save, None]):
             self._commit([change])
 
     def events(self) -> list[Event]:
-        """Return the events that a copy of the thread needs. Marks speak of positions, which a copy changes."""
+        """Return the events that a copy of the thread needs. Marks are left out, since a copy changes positions."""
         logged = run_blocking(self.storage.task_events(self.timeline.task.id)) or []
         return [
             event
             for _, event in logged
-            if is_ours(event.body) or isinstance(note_in(event.body), GraphWrites | GraphHidden)
+            if is_graph_node(event.body) or isinstance(note_in(event.body), GraphWrites | GraphHidden)
         ]
 
-    def take_in(self, events: Sequence[Event], originals: Originals) -> None:
+    def add_copies(self, events: Sequence[Event], originals: Originals) -> None:
         """Add another thread's events. Records name each other by digest, so they are shared as they are."""
         task, nodes = self.timeline.task, dict[NodeId | None, NodeId]()
         root = task.head
@@ -329,7 +332,7 @@ def _stored_id(change: Change, identifier: str) -> str | bytes:
     return change.label(identifier, "a checkpoint id")
 
 
-def _shown(records: list[Blob]) -> Encoded:
+def _step_result(records: list[Blob]) -> Encoded:
     """A step's result is what its graph nodes wrote. With one node, as is usual, that blob is stored already."""
     blob = records[0]
     if len(records) > 1:

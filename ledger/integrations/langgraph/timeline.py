@@ -4,7 +4,7 @@ A checkpoint is a node whose `state` is its record and whose `key` tells its nam
 where it cannot be, the node's `version`. Writes are notes, because LangGraph may save them before their checkpoint.
 A note also hides checkpoints.
 
-Now and then a *mark* says that no event before some position is about a checkpoint with a greater id than some other.
+Now and then a *mark* gives a position and an id: no event before that position is about a checkpoint with a greater id.
 Ids grow with time, so the last two marks usually show that a reader has all there is about the latest checkpoint.
 """
 
@@ -17,7 +17,7 @@ from msgspec import Struct
 from blobstore import Digest
 from ledger.errors import TraceNotInitializedError
 from ledger.integrations.langgraph.records import PAGE_ROLE, PackedRecords
-from ledger.integrations.langgraph.sealed import Sealed
+from ledger.integrations.langgraph.sealed import SealedOriginals
 from ledger.log.events import Event, NodeAdded
 from ledger.log.ids import NodeId, format_id
 from ledger.log.notes import GraphHidden, GraphMark, GraphWrites, Note, note_in
@@ -36,15 +36,17 @@ Address = tuple[str, str]
 """A short hash of the namespace, and the checkpoint's id."""
 
 
-def space_of(namespace: str) -> str:
+def namespace_hash(namespace: str) -> str:
     return namespace and blake3(namespace.encode("utf-8", "surrogatepass")).hexdigest(8)
 
 
-def is_ours(node: object) -> TypeGuard[NodeAdded]:
+def is_graph_node(node: object) -> TypeGuard[NodeAdded]:
     return type(node) is NodeAdded and node.agent == AGENT and (node.key or b"").startswith(KEY)
 
 
-class Saved(Struct, gc=False):
+class SavedCheckpoint(Struct, gc=False):
+    """Where a checkpoint is: its node, its record, and its event's position in the task."""
+
     address: Address
     node: NodeId
     record: Digest
@@ -52,18 +54,21 @@ class Saved(Struct, gc=False):
 
 
 class Timeline:
-    """It has every event from `start` to `stop`, and this saver's own later ones. Their order does not matter."""
+    """An index of a thread's checkpoints and writes, built from its events in any order.
+
+    It covers every event from `start` to `stop`, and any later ones that this saver wrote.
+    """
 
     def __init__(self, task: Task, start: int) -> None:
         self.task = task
         self.start = self.stop = start
-        self.originals = Sealed(task)
+        self.originals = SealedOriginals(task)
         self.records = PackedRecords(task, self.originals, self.read_further)
-        self._beyond: set[int] = set()
-        self._checkpoints: dict[Address, Saved] = {}
+        self._after_gap: set[int] = set()
+        self._checkpoints: dict[Address, SavedCheckpoint] = {}
         self._writes: dict[Address, dict[int, Digest]] = {}
         self._hidden: dict[Address, int] = {}
-        self._latest: dict[str, Saved] | None = {}
+        self._latest: dict[str, SavedCheckpoint] | None = {}
         self._greatest = ""
         self._marks: dict[int, str] = {}
         self._bound: str | None = None
@@ -73,7 +78,7 @@ class Timeline:
 
     @property
     def length(self) -> int:
-        return self.stop + len(self._beyond)
+        return self.stop + len(self._after_gap)
 
     @property
     def size(self) -> int:
@@ -82,19 +87,19 @@ class Timeline:
 
     @property
     def has_gaps(self) -> bool:
-        return bool(self._beyond)
+        return bool(self._after_gap)
 
     def add(self, event: Event) -> None:
-        if self.start <= event.position < self.stop or event.position in self._beyond:
+        if self.start <= event.position < self.stop or event.position in self._after_gap:
             return
         self._fold(event)
-        self._beyond.add(event.position)
-        while self.stop in self._beyond:
-            self._beyond.remove(self.stop)
+        self._after_gap.add(event.position)
+        while self.stop in self._after_gap:
+            self._after_gap.remove(self.stop)
             self.stop += 1
 
     def read_further(self) -> bool:
-        """Say False if there is nothing earlier."""
+        """Read a page of earlier events. Return False if there are none."""
         if not self.start:
             return False
         start = max(0, self.start - min(max(self.stop - self.start, FIRST_READ), _LONGEST_READ))
@@ -105,8 +110,8 @@ class Timeline:
         self.start, self._bound = start, None
         return True
 
-    def get(self, address: Address) -> Saved | None:
-        """Return a checkpoint, hidden or not. The last one that was saved under an id stands."""
+    def get(self, address: Address) -> SavedCheckpoint | None:
+        """Return a checkpoint, hidden or not. If an id was saved twice, the later save wins."""
         while address not in self._checkpoints and not self._has_all_about(address[1]):
             self.read_further()
         return self._checkpoints.get(address)
@@ -116,16 +121,16 @@ class Timeline:
         self._read_until(lambda: self._has_all_about(address[1]))
         return [record for _, record in sorted(self._writes.get(address, {}).items())]
 
-    def find(self, namespace: str, identifier: str | None) -> Saved | None:
+    def find(self, namespace: str, identifier: str | None) -> SavedCheckpoint | None:
         """Return a checkpoint that is not hidden: by default the one with the greatest id."""
-        space = space_of(namespace)
+        space = namespace_hash(namespace)
         if identifier:
             saved = self.get((space, identifier))
             return saved if saved and self._is_visible(saved) else None
         self._read_until(lambda: space in self.latest and self._has_all_about(self.latest[space].address[1]))
         return self.latest.get(space)
 
-    def visible(self) -> list[Saved]:
+    def visible(self) -> list[SavedCheckpoint]:
         self._read_until(lambda: False)
         return sorted(filter(self._is_visible, self._checkpoints.values()), key=lambda saved: saved.position)
 
@@ -138,15 +143,15 @@ class Timeline:
         return not self._checkpoints and not self._writes
 
     @property
-    def latest(self) -> dict[str, Saved]:
-        """By namespace, among the events read so far."""
+    def latest(self) -> dict[str, SavedCheckpoint]:
+        """The latest visible checkpoint of each namespace, among the events read so far."""
         if self._latest is None:
             ordered = sorted(filter(self._is_visible, self._checkpoints.values()), key=lambda saved: saved.address)
             self._latest = {saved.address[0]: saved for saved in ordered}
         return self._latest
 
     def next_mark(self) -> tuple[int, str]:
-        """Return a position, and an id that none before it exceeds."""
+        """Return a position, and an id that no checkpoint before that position exceeds."""
         self._read_until(lambda: self._unread_up_to() is not None)
         self.marked = self.length
         return self.stop, max(self._greatest, self._unread_up_to() or "")
@@ -155,7 +160,7 @@ class Timeline:
         return not self.start or ((bound := self._unread_up_to()) is not None and identifier > bound)
 
     def _unread_up_to(self) -> str | None:
-        """Return an id that none before `start` exceeds, if a mark gives one."""
+        """Return an id that no checkpoint before `start` exceeds, if a mark gives one."""
         if self._bound is None:
             self._bound = min((mark for before, mark in self._marks.items() if before >= self.start), default=None)
         return self._bound
@@ -164,20 +169,20 @@ class Timeline:
         while not enough() and self.read_further():
             pass
 
-    def _is_visible(self, saved: Saved) -> bool:
+    def _is_visible(self, saved: SavedCheckpoint) -> bool:
         return self._hidden.get(saved.address, -1) < saved.position
 
     def _fold(self, event: Event) -> None:
         body, blobs, position = event.body, event.blobs, event.position
         if "sealed" in blobs:
-            self.originals.leads.add(blobs["sealed"])
+            self.originals.likely_blobs.add(blobs["sealed"])
         if note := note_in(body):
             self._fold_note(note, blobs, position)
-        elif is_ours(body) and body.key and "state" in blobs:
+        elif is_graph_node(body) and body.key and "state" in blobs:
             address = self._address(body.key[len(KEY) :].hex(), body.version or body.id)
-            self.records.announce(blobs["state"], position)
+            self.records.note_position(blobs["state"], position)
             if address not in self._checkpoints or self._checkpoints[address].position < position:
-                saved = self._checkpoints[address] = Saved(address, body.id, blobs["state"], position)
+                saved = self._checkpoints[address] = SavedCheckpoint(address, body.id, blobs["state"], position)
                 if self._latest is not None and self._is_visible(saved):
                     latest = self._latest.get(address[0], saved)
                     self._latest[address[0]] = saved if address >= latest.address else latest
@@ -185,11 +190,11 @@ class Timeline:
             return
         for role in blobs:
             if role.startswith(PAGE_ROLE):
-                self.records.announce(blobs[role], position, page=True)
+                self.records.note_position(blobs[role], position, page=True)
 
     def _fold_note(self, note: Note, blobs: Mapping[str, Digest], position: int) -> None:
         if isinstance(note, GraphWrites):
-            self.records.announce(blobs["value"], position)
+            self.records.note_position(blobs["value"], position)
             self._writes.setdefault(self._address(*note.at), {})[position] = blobs["value"]
         elif isinstance(note, GraphHidden):
             for address in (self._address(*stored) for stored in note.at):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ledger.api.ledger import Ledger
 from ledger.errors import InvalidInputError
-from ledger.integrations.programs.turns import Turn, take_turn
+from ledger.integrations.programs.locking import LockedTask, lock_task
 from ledger.log.events import CallEvent
 from ledger.log.ids import NodeId, derived_node_id, now
 from ledger.tasks.change import Change
@@ -43,7 +43,7 @@ def parse_hook(data: bytes) -> Payload:
 
 
 def project_directory(payload: Payload) -> str:
-    """`cwd` follows the agent's `cd`, so it is only the second choice."""
+    """Prefer `CLAUDE_PROJECT_DIR`: the payload's `cwd` changes whenever the agent runs `cd`."""
     return os.environ.get("CLAUDE_PROJECT_DIR") or str(payload.get("cwd") or os.getcwd())
 
 
@@ -56,27 +56,29 @@ async def record_hook(
 ) -> None:
     """Record one event, and return when it is durable. An event that is delivered twice adds one tool call."""
     context = {"directory": project_directory(payload), "transcript_path": payload.get("transcript_path")}
-    async with take_turn(led.storage, task_id or payload["session_id"], None, agent=AGENT, context=context) as turn:
+    async with lock_task(led.storage, task_id or payload["session_id"], None, agent=AGENT, context=context) as locked:
         if files:
-            turn.directory = workspace or await _default_workspace(turn, payload)
-        await _Event(turn, payload).record()
+            locked.directory = workspace or await _default_workspace(locked, payload)
+        await _HookEvent(locked, payload).record()
 
 
-async def _default_workspace(turn: Turn, payload: Payload) -> str | None:
-    """A session that was started in the home or root folder has no project, and those are not ours to copy."""
+async def _default_workspace(locked: LockedTask, payload: Payload) -> str | None:
+    """Return the folder to snapshot. A session started in the home or root folder has none: those are never copied."""
     directory = project_directory(payload)
     if not os.environ.get("CLAUDE_PROJECT_DIR"):
-        first = await turn.task.value(turn.tree.root.blobs.get("context"))
+        first = await locked.task.value(locked.tree.root.blobs.get("context"))
         directory = first.get("directory", directory) if isinstance(first, dict) else directory
     path = Path(directory).resolve()
     return directory if path.is_dir() and not Path.home().resolve().is_relative_to(path) else None
 
 
-class _Event:
-    def __init__(self, turn: Turn, payload: Payload) -> None:
-        self._turn, self._payload, self._event = turn, payload, payload["hook_event_name"]
+class _HookEvent:
+    """Records one hook's payload in a locked task."""
+
+    def __init__(self, locked: LockedTask, payload: Payload) -> None:
+        self._locked, self._payload, self._event = locked, payload, payload["hook_event_name"]
         self._subagent = self._id_of("agent_id")
-        self._session = turn.task.storage.alias(payload["session_id"])[:6]
+        self._session = locked.task.storage.alias(payload["session_id"])[:6]
 
     async def record(self) -> None:
         event, payload = self._event, self._payload
@@ -90,7 +92,7 @@ class _Event:
             await self._finish_tool(self._tool())
         elif event == "SubagentStop":
             spec = self._agent()
-            spec.id = None if spec.id in self._turn.tree.by_id else spec.id  # It was resumed.
+            spec.id = None if spec.id in self._locked.tree.by_id else spec.id  # A resumed sub-agent stops again.
             spec.result = payload.get("last_assistant_message")
             await self._add(spec)
         elif event == "UserPromptSubmit":
@@ -106,7 +108,7 @@ class _Event:
         if not self._payload.get(field):
             return None
         key = ascii((self._payload["session_id"], field, self._payload[field])).encode()
-        return derived_node_id(self._turn.task.id, key, self._turn.tree.root.started)
+        return derived_node_id(self._locked.task.id, key, self._locked.tree.root.started)
 
     def _spec(self, name: str, arguments: Any, **fields: Any) -> NodeSpec:
         context = {field: value for field, value in self._payload.items() if field not in (*_ROUTING, *_CONTENT)}
@@ -122,29 +124,29 @@ class _Event:
 
     def _unfinished(self) -> list[CallEvent]:
         """This session's calls. Its task may also hold those of other sessions and programs."""
-        calls = [event.body for _, event in self._turn.tree.pending.values()]
+        calls = [event.body for _, event in self._locked.tree.pending.values()]
         return [call for call in calls if isinstance(call, CallEvent) and call.key == self._session]
 
     def _writing(self, own: NodeId | None) -> list[NodeId]:
         return [call.id for call in self._unfinished() if call.id != own and _may_write(call.kind, call.name)]
 
     async def _start(self, spec: NodeSpec) -> None:
-        tree = self._turn.tree
-        await self._turn.note_edits(self._writing(None))
+        tree = self._locked.tree
+        await self._locked.note_edits(self._writing(None))
         if spec.id is not None and spec.id not in tree.pending and spec.id not in tree.by_id:
             spec.key = self._session
-            await self._turn.start(spec)
+            await self._locked.start(spec)
 
     async def _add(self, spec: NodeSpec, *, writes: bool = False) -> None:
         spec.ended = now()
-        await self._turn.add(spec, self._writing(spec.id), writes=writes)
+        await self._locked.add(spec, self._writing(spec.id), writes=writes)
 
     async def _finish_tool(self, spec: NodeSpec) -> None:
-        payload, known = self._payload, self._turn.tree.by_id.get(spec.id or NodeId(b""))
+        payload, known = self._payload, self._locked.tree.by_id.get(spec.id or NodeId(b""))
         if known is not None:
             if known.status != "cancelled" or self._event != "PostToolUse":
                 return
-            spec.id = None  # It was taken for abandoned, and ran after all.
+            spec.id = None  # The call was recorded as cancelled but ran after all, so it gets a second node.
         if self._event == "PostToolUse":
             spec.result = payload.get("tool_response")
         else:
@@ -154,7 +156,7 @@ class _Event:
 
     async def _close_unfinished(self) -> None:
         """A call that the user refuses or interrupts has no closing event. Sub-agents may outlast a turn."""
-        tree, change = self._turn.tree, Change(self._turn.task)
+        tree, change = self._locked.tree, Change(self._locked.task)
         for call in self._unfinished():
             if self._event == "SessionEnd" or (call.kind == "tool" and call.caller not in tree.pending):
                 _, start = tree.pending[call.id]
@@ -162,7 +164,7 @@ class _Event:
                 change.add_node(NodeSpec.of(start, status="cancelled", parent=None, key=None, announced=True, **times))
         if change.events:
             await change.commit()
-            await self._turn.task.tree()
+            await self._locked.task.tree()
 
 
 def _may_write(kind: str, name: str) -> bool:

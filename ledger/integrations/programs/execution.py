@@ -10,8 +10,8 @@ from ledger.api.blocking import BlockingLedger
 from ledger.api.ledger import Ledger
 from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError
+from ledger.integrations.programs.locking import LockedTask, lock_path, lock_task
 from ledger.integrations.programs.process import run_process
-from ledger.integrations.programs.turns import Turn, lock_path, take_turn
 from ledger.log.ids import NodeId, format_id, new_node_id, now
 from ledger.tasks.spec import NodeSpec
 
@@ -21,6 +21,8 @@ _CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @dataclass(frozen=True)
 class Execution:
+    """How a recorded command ended, and the node that records it."""
+
     task_id: str
     node_id: str
     id: str
@@ -30,11 +32,11 @@ class Execution:
     started: bool
 
 
-def _still_running(turn: Turn, own: NodeId | None) -> list[NodeId]:
-    """A command that was killed with its recorder stays pending for good, but no longer holds its lock."""
+def _still_running(locked: LockedTask, own: NodeId | None) -> list[NodeId]:
+    """Return the other pending calls that still hold their lock. A killed recorder's call stays pending without it."""
     running = []
-    for call in turn.tree.pending.keys() - {own}:
-        path = lock_path(turn.task.storage, call.hex())
+    for call in locked.tree.pending.keys() - {own}:
+        path = lock_path(locked.task.storage, call.hex())
         with path.open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -66,16 +68,16 @@ def execute(
     spec = NodeSpec(name=name, arguments=arguments, kind="tool", id=call, agent=agent)
 
     async def begin() -> None:
-        async with take_turn(storage, task_id, directory, agent=agent) as turn:
-            await turn.note_edits(_still_running(turn, call))
+        async with lock_task(storage, task_id, directory, agent=agent) as locked:
+            await locked.note_edits(_still_running(locked, call))
             spec.started = now()
-            await turn.start(spec)
+            await locked.start(spec)
 
     async def finish() -> tuple[str, str]:
-        async with take_turn(storage, task_id, directory, agent=agent) as turn:
+        async with lock_task(storage, task_id, directory, agent=agent) as locked:
             if directory and not os.path.isdir(directory):
-                turn.directory = None  # The command removed it.
-            return turn.task.name, await turn.add(spec, _still_running(turn, call), writes=True)
+                locked.directory = None  # The command removed it.
+            return locked.task.name, await locked.add(spec, _still_running(locked, call), writes=True)
 
     path = lock_path(storage, call.hex())
     with path.open("a") as lock:

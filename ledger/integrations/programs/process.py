@@ -17,8 +17,11 @@ _POLL = 0.05
 _LAST_READS = 64
 
 
-class Stream:
-    """The command's end is a terminal if ours is, so that it behaves as it would alone."""
+class _Output:
+    """Keeps the command's stdout or stderr, and copies it to `echo`.
+
+    If `echo` is a terminal, the command gets a pseudo-terminal, so that it behaves as it would unrecorded.
+    """
 
     def __init__(self, echo: BinaryIO | None) -> None:
         self._echo, self._head, self._tail, self._size = echo, bytearray(), bytearray(), 0
@@ -36,7 +39,7 @@ class Stream:
             termios.tcsetwinsize(self.ours, termios.tcgetwinsize(self._echo))
 
     def pass_on(self) -> bool:
-        """Return False at the end of the stream, or when nobody reads ours any more."""
+        """Keep and echo what can be read. Return False at the end of the stream, or if nobody reads the echo."""
         try:
             data = self.ours.read(2**16)
             self._keep(data)
@@ -71,8 +74,8 @@ def _has_terminal() -> bool:
 
 
 @contextmanager
-def _passing_signals(process: "subprocess.Popen[bytes]", streams: Sequence[Stream]) -> Iterator[None]:
-    """A signal ends the command and not the recording."""
+def _passing_signals(process: "subprocess.Popen[bytes]", streams: Sequence[_Output]) -> Iterator[None]:
+    """Pass signals on to the command, so that they end it and not the recording."""
 
     def pass_on(number: int, _: object) -> None:
         if number == signal.SIGWINCH:
@@ -91,7 +94,7 @@ def _passing_signals(process: "subprocess.Popen[bytes]", streams: Sequence[Strea
 
 def run_process(command: Sequence[str], directory: str | None, *, echo: bool) -> tuple[int, str, str]:
     """Return the exit status, negative for a signal, and the two outputs. Raises `OSError` if it cannot start."""
-    streams = [Stream(target.buffer if echo else None) for target in (sys.stdout, sys.stderr)]
+    streams = [_Output(target.buffer if echo else None) for target in (sys.stdout, sys.stderr)]
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
         for stream in streams:

@@ -27,8 +27,8 @@ def lock_path(storage: Storage, name: str) -> Path:
     return folder / name
 
 
-class Turn:
-    """One short-lived process's turn at a task, with the task's tree as it was when the turn began."""
+class LockedTask:
+    """A task whose lock this process holds, with its tree as it was when the lock was taken."""
 
     def __init__(self, task: Task, tree: TaskTree, directory: str | None) -> None:
         self.task, self.tree, self.directory = task, tree, directory
@@ -68,9 +68,9 @@ class Turn:
 
 
 @asynccontextmanager
-async def take_turn(storage: Storage, name: str, directory: str | None, **start: Any) -> AsyncIterator[Turn]:
+async def lock_task(storage: Storage, name: str, directory: str | None, **start: Any) -> AsyncIterator[LockedTask]:
     """Processes of one machine take turns, so that parallel calls make one line of nodes and not a fork each."""
     with lock_path(storage, storage.alias(name)[:1].hex()).open("a") as lock:
         await anyio.to_thread.run_sync(fcntl.flock, lock, fcntl.LOCK_EX)
         task = await open_task(storage, name, **start)
-        yield Turn(task, await task.tree(), directory)
+        yield LockedTask(task, await task.tree(), directory)
