@@ -59,9 +59,9 @@ def flatten(instance: Any) -> StoredObject | None:
     if isinstance(instance, enum.Enum):
         return StoredObject(name, instance.value, "enum")
     if isinstance(instance, BaseException):
-        if isinstance(instance, OSError):  # Its `args` leave out the file names.
-            return StoredObject(name, list(instance.__reduce__()[1]), "exception", attributes or None)
-        return StoredObject(name, list(instance.args), "exception", attributes or None)
+        # The `args` of an OSError leave out the file names.
+        arguments = instance.__reduce__()[1] if isinstance(instance, OSError) else instance.args
+        return StoredObject(name, list(arguments), "exception", attributes or None)
     if hasattr(kind, "__pydantic_fields_set__"):
         state = {
             "unset": [field for field in attributes if field not in instance.__pydantic_fields_set__],
@@ -89,7 +89,7 @@ def _is_plain(kind: type) -> bool:
     return is_written_in_python and not vars(kind).get("__slots__")
 
 
-def _with(instance: T, attributes: dict[str, Any] | None) -> T:
+def _set_attributes(instance: T, attributes: dict[str, Any] | None) -> T:
     for name, value in (attributes or {}).items():
         object.__setattr__(instance, name, value)
     return instance
@@ -110,27 +110,22 @@ def _fields(kind: Any, stored: StoredObject) -> Any:
         elif field.default_factory is not dataclasses.MISSING and field.name not in values:
             values[field.name] = field.default_factory()
     _same_fields(values, _field_names(kind))
-    return _with(object.__new__(kind), values | (stored.state or {}))
+    return _set_attributes(object.__new__(kind), values | (stored.state or {}))
 
 
 def _model(kind: Any, stored: StoredObject) -> Any:
     state = stored.state or {}
-    if missing := [
-        name for name, field in kind.model_fields.items() if field.is_required() and name not in stored.value
-    ]:
+    absent = {name: field for name, field in kind.model_fields.items() if name not in stored.value}
+    if missing := [name for name, field in absent.items() if field.is_required()]:
         raise TypeError(f"it now requires {missing}")
-    added = {
-        name: field.get_default(call_default_factory=True)
-        for name, field in kind.model_fields.items()
-        if name not in stored.value
-    }
+    added = {name: field.get_default(call_default_factory=True) for name, field in absent.items()}
     attributes = {
         "__dict__": stored.value | added,
         "__pydantic_fields_set__": {*stored.value, *state.get("extra", ())}.difference(state.get("unset", ())),
     }
     if not kind.__pydantic_root_model__:
         attributes |= {"__pydantic_extra__": state.get("extra"), "__pydantic_private__": state.get("private")}
-    return _with(object.__new__(kind), attributes)
+    return _set_attributes(object.__new__(kind), attributes)
 
 
 def _namedtuple(kind: Any, stored: StoredObject) -> Any:
@@ -143,7 +138,7 @@ def _subclass(kind: Any, stored: StoredObject) -> Any:
     instance = base.__new__(kind, stored.value)
     if base in (list, dict, set):
         base.__init__(instance, stored.value)
-    return _with(instance, stored.state)
+    return _set_attributes(instance, stored.state)
 
 
 def _exception(kind: Any, stored: StoredObject) -> Any:
@@ -165,7 +160,7 @@ REBUILDERS: dict[str, Callable[[Any, StoredObject], Any]] = {
     "fields": _fields,
     "namedtuple": _namedtuple,
     "subclass": _subclass,
-    "attributes": lambda kind, stored: _with(object.__new__(kind), stored.value),
+    "attributes": lambda kind, stored: _set_attributes(object.__new__(kind), stored.value),
 }
 
 
@@ -180,11 +175,8 @@ class ClassRegistry:
 
     def add(self, annotation: object) -> None:
         """Add a class or every class in an annotation, and the classes of their fields."""
-        for part in (
-            typing.get_origin(annotation),
-            *typing.get_args(annotation),
-            getattr(annotation, "__value__", None),
-        ):
+        aliased = getattr(annotation, "__value__", None)
+        for part in (typing.get_origin(annotation), *typing.get_args(annotation), aliased):
             if part is not None and id(part) != id(annotation) and repr(part) not in self._classes:
                 self._classes[repr(part)] = object  # Marks it as visited: aliases can be recursive.
                 self.add(type(part) if isinstance(part, enum.Enum) else part)

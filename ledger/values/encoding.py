@@ -27,7 +27,7 @@ _encode = json.Encoder().encode
 _decode = json.Decoder().decode
 _encode_sorted = json.Encoder(order="sorted").encode
 UNMASKED = Masker(None, MaskingRules(credentials=False, personal=False))
-"""Escapes, and hides nothing: for bytes that are hashed with a key or sealed, and never stored as they are."""
+"""A masker that only escapes. It is for bytes that are hashed with a key or sealed, and never stored as they are."""
 
 
 Fallback = Callable[[Any], StoredObject | None]
@@ -35,6 +35,8 @@ Fallback = Callable[[Any], StoredObject | None]
 
 
 class Encoded(Struct, gc=False):
+    """A value as it is stored. Its fingerprint is a hash that ignores the order of keys."""
+
     blob: Blob
     fingerprint: Digest
     exact: bool
@@ -48,6 +50,8 @@ class Premasked(str):
 
 
 class _Walk(Struct, gc=False):
+    """One pass over a value, which turns it into masked data that JSON can hold, and counts its size."""
+
     masker: Masker
     originals: Originals
     fallback: Fallback | None
@@ -101,10 +105,8 @@ class _Walk(Struct, gc=False):
             raise _too_large()
         if kind is list:
             if len(value) == 2 and type(value[1]) in _TEXTS and (hidden := self.field_kind(value[0])):  # A header, say.
-                return [
-                    self.plain(value[0], depth),
-                    self.field(hidden if hidden == "field" else MAYBE_KEY, value[1], depth),
-                ]
+                hidden = hidden if hidden == "field" else MAYBE_KEY
+                return [self.plain(value[0], depth), self.field(hidden, value[1], depth)]
             return [self.plain(item, depth) for item in value]
         result = value.copy()  # Another thread may change the original.
         plain_keys, clean = self.masker.plain_keys, self.masker.clean
@@ -131,12 +133,8 @@ class _Walk(Struct, gc=False):
         pairs = []
         for key, item in value.items():
             kind = self.field_kind(key)
-            if (
-                type(key) is str
-                and key == "value"
-                and not kind
-                and (named := self.field_kind(value.get("name", value.get("key"))))
-            ):
+            is_named_value = type(key) is str and key == "value" and not kind
+            if is_named_value and (named := self.field_kind(value.get("name", value.get("key")))):
                 kind = named if named == "field" else MAYBE_KEY
             pairs.append((self.plain(key, depth), self.field(kind, item, depth) if kind else self.plain(item, depth)))
         if all(type(key) is str and key != TAG for key, _ in pairs):
@@ -243,7 +241,7 @@ def encode(
 
 
 def same(left: object, right: object) -> bool:
-    """By fingerprint: `==` says that NaN differs from itself and that 1 is True, and raises for arrays."""
+    """Compare by fingerprint: `==` says that NaN differs from itself and that 1 is True, and raises for arrays."""
     return encode(left, UNMASKED, {}).fingerprint == encode(right, UNMASKED, {}).fingerprint
 
 

@@ -59,9 +59,8 @@ def read_folder(folder: Path) -> TaskFolder:
     current = current or text(document.get("current_node")) or "root"
     if current not in tree:
         raise InvalidInputError(f"the current node, {current!r}, is not in {akg.TRACE_FILE}")
-    return TaskFolder(
-        text(document.get("task_id")) or folder.resolve().name, document.get("created_at"), current, nodes
-    )
+    name = text(document.get("task_id")) or folder.resolve().name
+    return TaskFolder(name, document.get("created_at"), current, nodes)
 
 
 def code_files(code: Path) -> dict[bytes, tuple[bytes, int]]:
@@ -79,7 +78,7 @@ def code_files(code: Path) -> dict[bytes, tuple[bytes, int]]:
 
 
 def _in_order(tree: Json) -> list[str]:
-    """By number where that puts parents first, so that labels come out the same."""
+    """Return the labels, parents first. They are in numerical order if possible, so that nodes keep their labels."""
     parents = {}
     for label, node in tree.items():
         parent = text(mapping(node).get("parent_id"))

@@ -4,7 +4,7 @@ from typing import Any
 
 from ledger.formats.drafts import Json, NodeDraft
 from ledger.formats.fields import mapping, number, present, rest, text, token_use
-from ledger.formats.readers.base import FormatReader, MalformedRecordError, identify, objects
+from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
 from ledger.formats.readers.branch import Branch
 
 _STEP_FIELDS = {
@@ -29,13 +29,13 @@ class AtifReader(FormatReader):
         # Siblings and continuations may share a session id, so it names the task but does not identify it.
         ids = (record.get("session_id"), record.get("trajectory_id"))
         agent = text(mapping(record.get("agent")).get("name"))
-        task = self.anonymous_task(ids[0] or ids[1], (self.format, ids), rest(record, _BODY), agent)
-        first = len(self.outbox.nodes)
-        _Trajectory(record, Branch(task, self.outbox)).read()
-        identify(self.outbox.nodes[first:])
+        with self.anonymous_run((self.format, ids), rest(record, _BODY), name=ids[0] or ids[1], agent=agent) as branch:
+            _Trajectory(record, branch).read()
 
 
 class _Trajectory:
+    """Reads the steps of one agent into a branch, and each embedded sub-agent into a branch of its own."""
+
     def __init__(self, document: Json, branch: Branch) -> None:
         self._document = document
         self._branch = branch
@@ -77,7 +77,7 @@ class _Trajectory:
         for result in results:
             if result.get("source_call_id") is not None:
                 self._answer(result)
-        # One result for several calls is the terminal after all of them: it belongs to the last.
+        # If several calls have one result, it is the terminal's screen after all of them, so the last call gets it.
         for _ in range(len(branch.waiting) - len(unnamed) if unnamed else 0):
             branch.answer(None, None)
         for result in unnamed:
@@ -97,8 +97,10 @@ class _Trajectory:
 
     def _subagent(self, document: Json, caller: NodeDraft | None) -> None:
         agent = text(mapping(document.get("agent")).get("name"))
-        branch = Branch(self._branch.task, self._branch.outbox, caller=caller.key if caller else None, agent=agent)
-        branch.aside = True
+        branch = Branch(self._branch.task, self._branch.outbox)
+        branch.agent, branch.in_subagent = agent or branch.agent, True
+        if caller:
+            branch.tip = branch.caller = branch.key = caller.key
         branch.chain([document.get("trajectory_id"), document.get("agent")])
         branch.caller = branch.add(agent or "subagent", "agent", context=rest(document, _BODY)).key
         _Trajectory(document, branch).read()

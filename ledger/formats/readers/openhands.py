@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ledger.formats.drafts import Json, NodeDraft, Outbox, TaskDraft
+from ledger.formats.drafts import Json, NodeDraft, TaskDraft
 from ledger.formats.fields import (
     as_text,
     key_of,
@@ -56,7 +56,7 @@ def _events_of(record: Any) -> list[Any] | None:
 
 class OpenHandsReader(FormatReader):
     format = "openhands"
-    _run: "_Run | None" = None
+    _run: "_EventStream | None" = None
 
     @staticmethod
     def recognises(record: Any) -> bool:
@@ -76,16 +76,18 @@ class OpenHandsReader(FormatReader):
         for event in events:
             run.add(event)
 
-    def _open(self, first_event: Any, details: Json) -> "_Run":
+    def _open(self, first_event: Any, details: Json) -> "_EventStream":
         name = text(details.get("instance_id")) or self.stem
         identity = f"{self.format}/{key_of(first_event):x}"
         task = TaskDraft(name=name, identity=identity, agent=self.format, metadata=details, anonymous=True)
-        return _Run(task, self.outbox)
+        return _EventStream(Branch(task, self.outbox))
 
 
-class _Run:
-    def __init__(self, task: TaskDraft, outbox: Outbox) -> None:
-        self._branch = Branch(task, outbox)
+class _EventStream:
+    """Reads the events of one run, V0 or V1, into a branch."""
+
+    def __init__(self, branch: Branch) -> None:
+        self._branch = branch
         self._keys = RecordKeys()
         self._response_id: Any = None
         self._spent = (0, 0)
@@ -122,7 +124,7 @@ class _Run:
             else:
                 branch.message("system" if action == "system" else "user", args.get("content"), context)
         elif action in ("finish", "null", "change_agent_state"):
-            branch.keep(action, args)
+            branch.add_step(action, args)
         else:
             branch.call(action, args, event.get("id"), kind="step")
 
@@ -133,20 +135,19 @@ class _Run:
         thought = said.get("content") or args.get("thought")
         if reply := self._reply(response.get("id"), thought, said.get("reasoning_content")):
             reply.metrics = token_use(response.get("usage"))
-        made = [
-            each for each in objects(said.get("tool_calls"), "tool_calls") if each.get("id") == call.get("tool_call_id")
-        ]
+        call_id = call.get("tool_call_id")
+        made = [each for each in objects(said.get("tool_calls"), "tool_calls") if each.get("id") == call_id]
         arguments = mapping(made[0].get("function")).get("arguments") if made else without_copies(args, thought)
         # Observations name the action's event id, which unlike the call id is never reused.
         node = branch.call(call.get("function_name"), arguments, event.get("id"))
-        node.context |= present(call_id=call.get("tool_call_id"))
+        node.context |= present(call_id=call_id)
         if event["action"] == "finish":
             branch.answer(event.get("id"), event.get("message"))
 
     def _v0_observation(self, event: Json) -> None:
         branch, content = self._branch, event.get("content")
         if event.get("cause") is None or event["observation"] == "null":
-            branch.keep(event["observation"], rest(event, _ENVELOPE))
+            branch.add_step(event["observation"], rest(event, _ENVELOPE))
             return
         failed = event["observation"] == "error" or event.get("success") is False
         details = without_copies(rest(mapping(event.get("extras")), ()), content)
@@ -178,7 +179,7 @@ class _Run:
         elif event.get("kind") == "SystemPromptEvent":
             branch.message("system", [event.get("system_prompt")], context)
         else:
-            node = branch.keep(event.get("kind"), context if "kind" in event else record)
+            node = branch.add_step(event.get("kind"), context if "kind" in event else record)
             if event.get("key") == "stats":
                 node.metrics = self._newly_spent(mapping(mapping(event.get("value")).get("usage_to_metrics")))
 
