@@ -34,7 +34,7 @@ class VerificationMethods(LedgerBase):
 
     async def prove_consistency(self, checkpoint: str) -> str:
         """Prove that the log extends an earlier checkpoint, in the form that a C2SP witness takes."""
-        from ledger.verify.consistency import consistency_proof
+        from ledger.verify.trust import consistency_proof
 
         return await self._log.read(lambda session: consistency_proof(self._log, session, checkpoint))
 

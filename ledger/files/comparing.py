@@ -8,8 +8,7 @@ from ledger.errors import InvalidInputError
 from ledger.files.diff3 import Side
 from ledger.files.merge import merge_revisions
 from ledger.files.patch import FileChange, file_changes, patch
-from ledger.files.revision_graph import merge_bases
-from ledger.files.revisions import Revisions, files_unchanged, revealer
+from ledger.files.revisions import Revisions, files_unchanged, merge_bases, revealer
 from ledger.files.tree import Trees
 from ledger.tasks.change import Change
 from ledger.tasks.spec import NodeSpec

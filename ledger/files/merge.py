@@ -13,7 +13,7 @@ from ledger.files.diff3 import Side, merge_text
 from ledger.files.lines import MAX_TEXT_BYTES, is_binary
 from ledger.files.paths import folders_above
 from ledger.files.renames import find_renames
-from ledger.files.revision_graph import History, merge_bases
+from ledger.files.revisions import History, merge_bases
 from ledger.files.tree import Entry, Trees
 
 ConflictKind = Literal["content", "binary", "add/add", "modify/delete", "rename/delete", "rename/rename", "file/folder"]

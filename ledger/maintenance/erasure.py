@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import json
 
 from blobstore.sql import Session
 from ledger.errors import IntegrityError
@@ -13,11 +16,10 @@ from ledger.log.events import Erased, new_event
 from ledger.log.ids import ERASURES, TaskId, format_id, parse_id
 from ledger.log.log import Log
 from ledger.log.notes import ErasureBegun, note_in
-from ledger.maintenance.paging import pages_of
+from ledger.log.signed_notes import VerifierKey, as_signed, open_note
 from ledger.maintenance.policies import Holds, LegalHoldError
 from ledger.maintenance.purge import blank_leaves, drop_caches, packs_left_behind, purge, purge_events
-from ledger.maintenance.receipts import sign_receipt
-from ledger.maintenance.references import Holder, find_holders
+from ledger.maintenance.references import Holder, find_holders, pages_of
 from ledger.maintenance.selection import Chosen, Family, SelectedTask, Selection, select, with_holds
 from ledger.store.local import log_of
 from ledger.store.storage import Storage
@@ -26,6 +28,8 @@ from ledger.times import moment
 _LEAVES_PER_EVENT = 7000  # At nine bytes each, they fit in the largest event.
 _EVENTS_PER_COMMIT = 8192
 _TASKS_PER_COMMIT = 256
+# An origin has no spaces, so no receipt can pass for a checkpoint.
+_RECEIPT_HEADING = "nodeledger erasure receipt 1\n"
 
 OUT_OF_REACH = (
     "Backups, copies, replicas and database archives made before this erasure.",
@@ -121,6 +125,24 @@ async def receipt_again(log: Log, task: str, finished: Erasure) -> Erasure | Non
     if not result.dry_run:
         result.receipt = await sign_receipt(log, _statement(result, record.cause) | {"erased_at": record.erased_at})
     return result
+
+
+async def sign_receipt(log: Log, facts: dict[str, Any]) -> str:
+    """Sign the facts, and a checkpoint that covers the erasure's events."""
+
+    def work(_: Session) -> str:
+        statement = {"origin": log.state.key.name, **facts, "checkpoint": log.state.note}
+        return log.guard.signer().note(f"{_RECEIPT_HEADING}{json.encode(statement).decode()}\n")
+
+    return await log.read(work)
+
+
+def open_receipt(receipt: str, *keys: str) -> dict[str, Any]:
+    """Return what a receipt states, or raise `IntegrityError` unless one of these verifier keys signed it."""
+    text, _ = open_note(as_signed(receipt), [VerifierKey.parse(key) for key in keys])
+    if not text.startswith(_RECEIPT_HEADING):
+        raise IntegrityError("that note is signed, but it is not an erasure receipt")
+    return json.decode(text.removeprefix(_RECEIPT_HEADING), type=dict[str, Any])
 
 
 def _refuse_if_held(chosen: Sequence[Chosen]) -> None:

@@ -17,7 +17,7 @@ from ledger.log.log import Log
 from ledger.log.notes import HoldPlaced, HoldReleased, RetentionSet, note_in
 from ledger.log.rows import TaskRow
 from ledger.log.state import LogState
-from ledger.maintenance.paging import pages_of
+from ledger.maintenance.references import pages_of
 from ledger.maintenance.tasks_with_baggage import TasksWithBaggage, secret_since
 from ledger.store.baggage import spelling
 from ledger.store.local import log_of

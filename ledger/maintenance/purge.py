@@ -27,8 +27,7 @@ from ledger.log.events import Erased
 from ledger.log.ids import ERASURES, TaskId
 from ledger.log.keys import file_name
 from ledger.log.log import Log
-from ledger.maintenance.paging import pages_of
-from ledger.maintenance.references import LogRoots
+from ledger.maintenance.references import LogRoots, pages_of
 from ledger.search.text_index import forget_text
 from ledger.store.baggage import baggage_entries
 from ledger.store.local import log_of

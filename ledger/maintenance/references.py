@@ -1,4 +1,4 @@
-"""The blobs that the log's events refer to: the roots of a collection, and what an erasure leaves with other tasks."""
+"""Reading the log in pages to find the blobs in use: what a collection keeps, and what erased tasks share."""
 
 import sys
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
@@ -10,13 +10,11 @@ from blobstore.compaction import Roots
 from blobstore.scratch import scratch_tables
 from blobstore.sql import Session, Table
 from ledger.errors import IntegrityError
-from ledger.files.reach import reachable
-from ledger.files.tree import EMPTY
+from ledger.files.tree import EMPTY, reachable
 from ledger.log import segments
-from ledger.log.events import CallEvent, Event, TaskStarted, decode_event
+from ledger.log.events import CallEvent, Event, Logged, TaskStarted, decode_event
 from ledger.log.ids import TaskId, format_id
 from ledger.log.log import PAGE, Log
-from ledger.maintenance.paging import pages_of
 
 _REMEMBERED_FOLDERS = 200_000
 _EXAMPLES = 5
@@ -24,6 +22,19 @@ _SIEVE_MASK = 2**22 - 1
 _ERASED = Table("erased", {"key": "bytes"})
 # These say nothing about anyone, and nearly every task has them.
 _BLANK = {EMPTY, *map(digest_of, (b"", b"null", b"true", b"false", b'""', b"{}", b"[]"))}
+
+
+async def pages_of(log: Log, task: TaskId, *, start: int = 0, length: int = PAGE) -> AsyncIterator[list[Logged]]:
+    """Yield the events from log index `start` on. From 0, none can be left out unnoticed."""
+    last, position = start - 1, None if start else 0
+
+    def page(session: Session) -> list[Logged]:
+        row = log.state.index.task(session, task)
+        return log.task_page(session, row, last, position, length) if row else []
+
+    while found := await log.read(page):
+        last, position = found[-1].seq, found[-1].event.position + 1
+        yield found
 
 
 class EventReader:

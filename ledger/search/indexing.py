@@ -11,7 +11,7 @@ from functools import partial
 
 from blobstore import BlobError, BlobStore, Digest, IntegrityError
 from blobstore.sql import Session
-from ledger.files.reach import reachable
+from ledger.files.tree import reachable
 from ledger.log.events import Logged
 from ledger.log.ids import ERASURES, TaskId
 from ledger.log.log import Log

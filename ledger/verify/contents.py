@@ -7,7 +7,7 @@ from msgspec import DecodeError
 
 from blobstore import BlobError, BlobStore, Digest
 from ledger.errors import IntegrityError
-from ledger.files.reach import reachable
+from ledger.files.tree import reachable
 from ledger.log.events import Logged
 from ledger.log.ids import TaskId
 from ledger.log.log import Log

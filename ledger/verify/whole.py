@@ -20,7 +20,6 @@ from ledger.log.seen import SeenCheckpoint
 from ledger.log.segments import Segment
 from ledger.log.signed_notes import Checkpoint, VerifierKey, format_note, open_checkpoint, unchecked_checkpoint
 from ledger.log.state import BLOCK_LEVEL, PROJECTIONS, read_watermark
-from ledger.verify.consistency import given_checkpoint
 from ledger.verify.contents import ContentCheck
 from ledger.verify.recent import RecentPass
 from ledger.verify.report import ALWAYS_UNPROVED, REBUILD_ADVICE, ProblemKind, VerifyReport
@@ -31,6 +30,7 @@ from ledger.verify.trust import (
     LedgerEvents,
     Trusted,
     declared_key,
+    given_checkpoint,
     held_key,
     judge_anchors,
     judge_chain,

@@ -3,8 +3,7 @@ import pytest
 from blobstore import Blob
 from ledger.errors import IntegrityError, InvalidInputError
 from ledger.files.paths import parse_path
-from ledger.files.reach import reachable
-from ledger.files.tree import EMPTY, FILE_MODE, Entry, Trees, folder_blob
+from ledger.files.tree import EMPTY, FILE_MODE, Entry, Trees, folder_blob, reachable
 
 
 async def edit_tree(store, root, changes):

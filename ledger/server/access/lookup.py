@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from blobstore import Digest
 from ledger.errors import NodeNotFoundError, TraceNotInitializedError
-from ledger.files.reach import reachable
+from ledger.files.tree import reachable
 from ledger.log.ids import NodeId, TaskId, parse_id
 from ledger.log.rows import TaskRow
 from ledger.store.queries import FindEachTask, FindTask, ListTasks, TaskScope

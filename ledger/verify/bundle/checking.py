@@ -17,9 +17,8 @@ from ledger.log.signed_notes import Checkpoint, VerifierKey, open_checkpoint, op
 from ledger.tasks.tree import TaskTree
 from ledger.verify.bundle import format
 from ledger.verify.bundle.reading import ShownBlobs, ShownLog, Source, open_bundle, read_blobs, read_log, read_note
-from ledger.verify.consistency import given_checkpoint
 from ledger.verify.report import ALWAYS_UNPROVED, VerifyReport
-from ledger.verify.trust import Trusted, declared_key, gap_note, judge_chain, judge_key, tells_of_gaps
+from ledger.verify.trust import Trusted, declared_key, gap_note, given_checkpoint, judge_chain, judge_key, tells_of_gaps
 
 _MOST_LISTED = 50
 

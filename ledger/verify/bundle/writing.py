@@ -19,7 +19,7 @@ from blobstore import BlobError, BlobStore, Digest
 from blobstore.files import sync_directory
 from blobstore.sql import Session
 from ledger.errors import InvalidInputError
-from ledger.files.reach import reachable
+from ledger.files.tree import reachable
 from ledger.lineage.graph import Graph
 from ledger.log.events import NodeAdded
 from ledger.log.locations import refuse_own_file
@@ -27,7 +27,7 @@ from ledger.log.signed_notes import Checkpoint, Signer
 from ledger.store.local import log_of
 from ledger.verify.bundle import format
 from ledger.verify.bundle.gathering import BundleEvents, proof_lines, select
-from ledger.verify.consistency import extended_checkpoint
+from ledger.verify.trust import extended_checkpoint
 
 Destination = str | os.PathLike[str] | IO[bytes]
 _SKIPPABLE_FRAME = struct.Struct("<II")
