@@ -8,7 +8,7 @@ from contextlib import suppress
 from io import BufferedWriter
 
 from ledger.errors import IntegrityError
-from ledger.files.paths import folders_above
+from ledger.files.paths import base_name, folders_above
 from ledger.files.survey import Cursor, Steps, restored_mode
 
 _CHANGED = "changed during the restore"
@@ -69,7 +69,7 @@ class Application:
                 if found.is_still(stamp) and found.entry.is_folder:
                     emptied.add(path)
                 elif found.is_still(stamp):
-                    os.unlink(_name(path), dir_fd=folder)
+                    os.unlink(base_name(path), dir_fd=folder)
                 elif stamp:
                     self.blocked[path] = _CHANGED
                 emptied.update(folders_above(path))
@@ -77,7 +77,7 @@ class Application:
             place, folder, _ = self._cursor.nearest(path)
             with suppress(OSError):  # It still holds something.
                 if place == path:
-                    os.rmdir(_name(path), dir_fd=folder)
+                    os.rmdir(base_name(path), dir_fd=folder)
         for path in steps.write:
             if not self._put_in_place(path):
                 self.blocked[path] = _CHANGED
@@ -88,13 +88,13 @@ class Application:
         try:
             place, folder, stamp = self._cursor.nearest(path)
             while stamp is None and (place != path or is_folder):
-                os.mkdir(_name(place), self._folder_modes.get(place, 0) & 0o777 | stat.S_IRWXU, dir_fd=folder)
+                os.mkdir(base_name(place), self._folder_modes.get(place, 0) & 0o777 | stat.S_IRWXU, dir_fd=folder)
                 place, folder, stamp = self._cursor.nearest(path)
             if place != path or is_folder:
                 return stamp is not None and stat.S_ISDIR(stamp[0])
             if stamp and not (path in self._steps.displace and self._steps.displace[path].is_still(stamp)):
                 return False
-            os.rename(_name(self._staged[path]), _name(path), src_dir_fd=source, dst_dir_fd=folder)
+            os.rename(base_name(self._staged[path]), base_name(path), src_dir_fd=source, dst_dir_fd=folder)
             del self._staged[path]
             return True
         finally:
@@ -104,8 +104,4 @@ class Application:
     def discard_staged(self) -> None:
         for staged in self._staged.values():
             with suppress(OSError):
-                os.unlink(_name(staged), dir_fd=self._cursor.reach(staged)[1])
-
-
-def _name(path: bytes) -> bytes:
-    return path.rpartition(b"/")[2]
+                os.unlink(base_name(staged), dir_fd=self._cursor.reach(staged)[1])

@@ -14,7 +14,7 @@ from ledger.files.tree import Trees
 from ledger.log.events import Kind
 from ledger.tasks.base import PathName
 from ledger.tasks.task import Task
-from ledger.tasks.tree import Node, NodeRef, TaskTree, callers_of
+from ledger.tasks.tree import NodeRef, TaskTree, callers_of
 from ledger.values import token_ids, unmask_bytes
 
 
@@ -122,7 +122,8 @@ class Origins:
 
     async def _learn_authors(self, revisions: Iterable[int]) -> None:
         nodes = {number: self._revisions.nodes[number] for number in set(revisions) - self._authors.keys()}
-        around = {number: self._with_callers(node) for number, node in nodes.items()}
+        # A tool that names no model takes the model of the nearest call around it.
+        around = {number: [node, *callers_of(node, self._tree.by_id)] for number, node in nodes.items()}
         contexts = {node.blobs["context"] for chain in around.values() for node in chain if "context" in node.blobs}
         labels = {label for node in nodes.values() for label in (node.call.name, node.call.agent) if label}
         values = await self._task.values(contexts, labels=labels)
@@ -137,7 +138,3 @@ class Origins:
             named = [models[digest] for outer in around[number] if (digest := outer.blobs.get("context")) in models]
             agent, model = texts[call.agent] if call.agent else None, named[0] if named else None
             self._authors[number] = _Author(node.label, texts[call.name], agent, model, call.kind, bool(call.in_flight))
-
-    def _with_callers(self, node: Node) -> list[Node]:
-        """A tool that names no model ran for that of the nearest call around it."""
-        return [node, *callers_of(node, self._tree.by_id)]

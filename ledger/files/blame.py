@@ -84,7 +84,7 @@ class Touches:
 class Blamer:
     """Follows files through one history, sharing what it learns between them."""
 
-    def __init__(self, trees: Trees, history: History, cache: TaskCache | None = None) -> None:
+    def __init__(self, trees: Trees, history: History, cache: TaskCache) -> None:
         self._trees, self._history, self._cache = trees, history, cache
         self._renames: dict[tuple[Digest | None, Digest | None], dict[bytes, Rename]] = {}
         self._earliest: dict[int, int] = {}
@@ -121,7 +121,7 @@ class Blamer:
                     del blamed[source]
         lines, by_byte = split_lines(content), memoryview(marks).cast("I")
         origins = [by_byte[end - 1] for end in accumulate(map(len, lines))]
-        if self._cache and len(versions) >= _WORTH_CACHING:
+        if len(versions) >= _WORTH_CACHING:
             newest = versions[-1].revision
             cached[newest] = _Cached(self._history[newest].root, origins)
             self._cache.save("blame", path, dict(list(cached.items())[-_CACHED_PER_PATH:]))
@@ -151,7 +151,7 @@ class Blamer:
         return None, None
 
     def _load(self, path: bytes) -> dict[int, _Cached]:
-        stored = self._cache.load("blame", path, dict[int, _Cached]) if self._cache else None
+        stored = self._cache.load("blame", path, dict[int, _Cached])
         return {
             number: cached
             for number, cached in (stored or {}).items()

@@ -88,14 +88,6 @@ async def load_bytes(task: Task, reference: NodeRef, name: PathName) -> bytes | 
     return await revealer(task)(await task.storage.blobs.get(entry.digest)) if entry else None
 
 
-async def load_text(task: Task, reference: NodeRef, name: PathName) -> str | None:
-    content = await load_bytes(task, reference, name)
-    try:
-        return None if content is None else content.decode()
-    except UnicodeDecodeError as error:
-        raise InvalidInputError(f"{name!r} is not UTF-8 text; read it with load_file_bytes") from error
-
-
 async def list_files(task: Task, reference: NodeRef) -> list[str]:
     paths, reveal = await Trees(task.storage.blobs).files((await task.node(reference)).snapshot), revealer(task)
     return [os.fsdecode(await reveal(path)) for path in paths]

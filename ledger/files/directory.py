@@ -20,7 +20,7 @@ from ledger.files.disk import Skipped, open_root
 from ledger.files.intake import Intake, Seen, StatCache
 from ledger.files.paths import folders_above, is_safe_name
 from ledger.files.scan import Walk, Walked
-from ledger.files.secrets import WINDOW, Reveal, reveal_stream
+from ledger.files.secrets import WINDOW, FileMasker, Reveal, reveal_stream
 from ledger.files.survey import Cursor, Steps, Survey
 from ledger.files.tree import EMPTY, Entry, Trees, in_batches
 from ledger.store.interface import Blobs
@@ -163,7 +163,7 @@ class Workspace:
         recorded = {entry.digest for side in sides for entry in side.values()}
         self._remember({key: seen for key, seen in intake.seen.items() if seen.entry.digest in recorded}, intake)
         unsaved = [path for path, found in steps.displace.items() if found.entry != sides[1].get(path)]
-        return RestorePlan(root, steps, unsaved, await self._folder_modes(root, steps, intake))
+        return RestorePlan(root, steps, unsaved, await self._folder_modes(root, steps, intake.masker))
 
     async def capture_displaced(self, plan: RestorePlan, masker: Masker) -> Capture:
         """The snapshot that undoes `plan`: the last one, with what is now at each path that the plan touches."""
@@ -210,7 +210,7 @@ class Workspace:
                 return Steps(write={path: entry for path, entry in wanted.items() if not cursor.nearest(path)[2]})
 
         steps = await run_sync(survey)
-        modes = await self._folder_modes(root, steps, Intake(None, masker, {}))
+        modes = await self._folder_modes(root, steps, FileMasker(masker))
         written = steps.write.keys() - await self._carry_out(RestorePlan(root, steps, [], modes), reveal)
         return [stored for stored, path in zip(leaves, wanted, strict=True) if path in written]
 
@@ -245,12 +245,12 @@ class Workspace:
                     async for part in reveal_stream(self._store.stream(entry.digest), reveal):
                         await wrap_future(thread.submit(file.write, part))
 
-    async def _folder_modes(self, root: Digest | None, steps: Steps, intake: Intake) -> dict[bytes, int]:
+    async def _folder_modes(self, root: Digest | None, steps: Steps, masker: FileMasker) -> dict[bytes, int]:
         """Those folders of the snapshot that the steps may create or empty."""
         touched = [*steps.write, *steps.displace]
         folders = {folder for path in touched for folder in folders_above(path)}
         folders.update(path for path, entry in steps.write.items() if entry.is_folder)
-        entries = {path: await self._trees.find(root, intake.masker.mask_path(path)) for path in folders}
+        entries = {path: await self._trees.find(root, masker.mask_path(path)) for path in folders}
         return {path: entry.mode for path, entry in entries.items() if entry and entry.is_folder}
 
     async def _known(self) -> StatCache:

@@ -62,9 +62,12 @@ class _Edits:
 async def merge_revisions(
     trees: Trees, history: History, ours: int, theirs: int, *, labels: tuple[str, str], prefer: Side | None = None
 ) -> Merged:
-    """Merge two revisions from their nearest common ancestor. The new blobs are left in `trees`."""
+    """Merge two revisions from their nearest common ancestor. The new blobs are left in `trees`.
+
+    `prefer` settles every conflict for one side and keeps the other's clean changes.
+    """
     base = await _base(trees, history, [ours], theirs)
-    return await merge_trees(trees, base, history[ours].root, history[theirs].root, labels=labels, prefer=prefer)
+    return await _Merge(trees, labels, prefer).run(base, history[ours].root, history[theirs].root)
 
 
 async def _base(trees: Trees, history: History, ours: list[int], theirs: int) -> Digest | None:
@@ -76,19 +79,6 @@ async def _base(trees: Trees, history: History, ours: list[int], theirs: int) ->
         merge = _Merge(trees, ("base 1", "base 2"), prefer=None, makes_base=True)
         root = (await merge.run(older, root, history[other].root)).root
     return root
-
-
-async def merge_trees(
-    trees: Trees,
-    base: Digest | None,
-    ours: Digest | None,
-    theirs: Digest | None,
-    *,
-    labels: tuple[str, str],
-    prefer: Side | None = None,
-) -> Merged:
-    """Merge two snapshots. `prefer` settles every conflict for one side and keeps the other's clean changes."""
-    return await _Merge(trees, labels, prefer).run(base, ours, theirs)
 
 
 class _Merge:
@@ -163,9 +153,8 @@ class _Merge:
                 if folder in result:
                     holders.setdefault(folder, []).append(path)
         for path, inside in holders.items():
-            side: Side = (
-                "ours" if path in self._claims["ours"] and not self._claims["ours"][path].is_folder else "theirs"
-            )
+            our_entry = self._claims["ours"].get(path)
+            side: Side = "ours" if our_entry and not our_entry.is_folder else "theirs"
             if path not in result:
                 continue
             if self._prefer == side and not result[path].is_folder:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from ledger.bridge import blocking
+from ledger.errors import InvalidInputError
 from ledger.tasks.base import BlockingTraceBase, PathName, TraceBase
 from ledger.tasks.change import Change
 from ledger.tasks.models import NodeState
@@ -33,9 +34,13 @@ class FileMethods(TraceBase):
 
     async def load_code_file(self, id: NodeRef, name: PathName) -> str | None:
         """Return a UTF-8 file as text, with its line endings as they are, or None if the node has no such file."""
-        from ledger.files.contents import load_text
+        from ledger.files.contents import load_bytes
 
-        return await load_text(self.task, id, name)
+        content = await load_bytes(self.task, id, name)
+        try:
+            return None if content is None else content.decode()
+        except UnicodeDecodeError as error:
+            raise InvalidInputError(f"{name!r} is not UTF-8 text; read it with load_file_bytes") from error
 
     async def list_code_files(self, id: NodeRef) -> list[str]:
         """Return the paths of a node's files and links, sorted."""

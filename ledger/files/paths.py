@@ -31,6 +31,10 @@ def parse_path(path: str | os.PathLike[str]) -> bytes:
     return b"/".join(names)
 
 
+def base_name(path: bytes) -> bytes:
+    return path.rpartition(b"/")[2]
+
+
 def folders_above(path: bytes) -> list[bytes]:
     """The folders that hold `path`, outermost first, without the root."""
     names = path.split(b"/")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ledger.files.lines import MAX_TEXT_BYTES, split_lines
+from ledger.files.paths import base_name
 from ledger.files.tree import Entry, EntryChange, Trees
 
 _MIN_SIMILARITY = 50
@@ -36,19 +37,15 @@ async def find_renames(trees: Trees, changes: Sequence[EntryChange]) -> dict[byt
     return renames
 
 
-def _name(path: bytes) -> bytes:
-    return path.rpartition(b"/")[2]
-
-
 def _pair_identical(deleted: dict[bytes, Entry], added: dict[bytes, Entry]) -> dict[bytes, Rename]:
     """Take the pairs with equal content out of both sides, those that keep their name first."""
     renames = {}
     for keeps_name in (True, False):
         sources = defaultdict(list)
         for path, entry in reversed(deleted.items()):
-            sources[entry.digest, entry.is_link, _name(path) if keeps_name else b""].append(path)
+            sources[entry.digest, entry.is_link, base_name(path) if keeps_name else b""].append(path)
         for path, entry in list(added.items()):
-            if same := sources.get((entry.digest, entry.is_link, _name(path) if keeps_name else b"")):
+            if same := sources.get((entry.digest, entry.is_link, base_name(path) if keeps_name else b"")):
                 renames[path] = Rename(old_path := same.pop(), 100)
                 del deleted[old_path], added[path]
     return renames
@@ -84,5 +81,5 @@ async def _similar_pairs(
             similarity = min(99, 100 * shared // max(old_sizes[index], sum(weights.values())))
             if similarity >= _MIN_SIMILARITY:
                 rename = Rename(old_paths[index], similarity)
-                pairs.append((-similarity, _name(path) != _name(rename.old_path), path, rename))
+                pairs.append((-similarity, base_name(path) != base_name(rename.old_path), path, rename))
     return pairs

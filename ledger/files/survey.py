@@ -19,30 +19,27 @@ class Cursor:
     """The open folders down to one path, so that paths visited in order reopen few. Links are never entered."""
 
     def __init__(self, root: int) -> None:
-        self._open = [(b"", root)]
+        self.opened = [(b"", root)]
 
     def reach(self, path: bytes) -> tuple[bytes, int]:
         """The deepest real folder above `path`: its prefix and descriptor."""
-        while not path.startswith(self._open[-1][0]):
-            os.close(self._open.pop()[1])
-        for name in path[len(self._open[-1][0]) :].split(b"/")[:-1]:
-            prefix, parent = self._open[-1]
+        while not path.startswith(self.opened[-1][0]):
+            os.close(self.opened.pop()[1])
+        for name in path[len(self.opened[-1][0]) :].split(b"/")[:-1]:
+            prefix, parent = self.opened[-1]
             try:
-                self._open.append((prefix + name + b"/", open_folder(parent, name)))
+                self.opened.append((prefix + name + b"/", open_folder(parent, name)))
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                     raise
                 break
-        return self._open[-1]
+        return self.opened[-1]
 
     def nearest(self, path: bytes) -> tuple[bytes, int, Stamp | None]:
         """`path`, or else the first step towards it that is no folder; its folder; and its stamp if it exists."""
         prefix, folder = self.reach(path)
         name = path[len(prefix) :].partition(b"/")[0]
         return prefix + name, folder, stamp_in(folder, name)
-
-    def chain(self) -> list[tuple[bytes, int]]:
-        return list(self._open)
 
     def close(self) -> None:
         self.reach(b"")
@@ -174,7 +171,7 @@ class Survey:
         """Why a snapshot would leave `path` out, by the rules on disk before the restore."""
         self._cursor.reach(path)
         rules: Rules | str = Rules()
-        for prefix, descriptor in self._cursor.chain():
+        for prefix, descriptor in self._cursor.opened:
             if prefix not in self._rules:
                 if prefix and isinstance(rules, Rules):
                     verdict, inner = judge(rules, prefix[:-1], True, self._protected)

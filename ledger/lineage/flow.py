@@ -105,9 +105,7 @@ class Flow:
 
     def parents(self, spot: Spot) -> list[Link]:
         home, node = spot
-        found: list[Node] = (
-            [node.parent] if node.parent and _is_step(node) and node.parent.call.caller != node.id else []
-        )
+        found = [node.parent] if node.parent and _is_step(node) and node.parent.call.caller != node.id else []
         found += [home.by_id[merged]] if (merged := node.call.merged) and merged in home.by_id else []
         return [Link(Spot(home, each), "parent") for each in found]
 
@@ -160,7 +158,7 @@ class Flow:
 
     async def _last_maker(self, home: LoadedTask, output: Digest, time: int) -> list[Spot]:
         earlier = "n.output_key = ? AND n.started + n.duration <= ? AND t.uuid != ?"
-        found = await self.graph.newest([Condition(earlier, [index_key(output), time, home.task.id])], 1)
+        found = await self.graph.newest(Condition(earlier, [index_key(output), time, home.task.id]))
         return [each for each in found if each.node.fingerprint("output") == output]
 
     async def _holding(self, spot: Spot, output: Digest) -> list[Spot]:
@@ -180,9 +178,7 @@ class Flow:
         query = NodeQuery(conditions=[foreign, *self.graph.scope])
         terms = Sought(json.decode(stored), loose=False).terms
         found: list[NodeId] = []
-        async for page in Candidates(
-            log_of(storage), terms, query, start=spot.node.changes[0].seq, before=None
-        ).nodes():
+        async for page in Candidates(log_of(storage), terms, query, start=spot.node.changes[0].seq).nodes():
             given = [s._replace(values={"input": s.values["input"]}) for s, _ in page if "input" in s.values]
             verdicts = await examine(log_of(storage), given, holds)
             found += [each.node for each in given if any(verdicts[each.values["input"]])]

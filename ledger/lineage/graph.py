@@ -4,7 +4,7 @@ whose events were checked against the signed log."""
 import weakref
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -194,18 +194,17 @@ class Graph:
 
     async def select(self, condition: str, values: Collection[Any]) -> list[Spot]:
         """Return the visible nodes that the index offers for a condition on `n` that ends with `IN (?)`."""
+        if not values:
+            return []
         where = all_of([Condition("t.id = n.task"), *self.scope])
         sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} AND {condition}"
+        return await self._spots(lambda session: session.execute_in(sql, values, where.parameters))
 
-        def work(session: Session) -> list[Any]:
-            return session.execute_in(sql, values, where.parameters)
-
-        return await self._spots(await log_of(self.storage).query(work)) if values else []
-
-    async def newest(self, conditions: Sequence[Condition], limit: int) -> list[Spot]:
-        where = all_of([Condition("t.id = n.task"), *conditions, *self.scope])
-        sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} ORDER BY n.seq DESC LIMIT ?"
-        return await self._spots(await self._ask(sql, [*where.parameters, limit]))
+    async def newest(self, condition: Condition) -> list[Spot]:
+        """Return the last visible node that meets a condition, if there is one."""
+        where = all_of([Condition("t.id = n.task"), condition, *self.scope])
+        sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} ORDER BY n.seq DESC LIMIT 1"
+        return await self._spots(lambda session: session.execute(sql, where.parameters))
 
     async def named(self, near: Spot, identifiers: Iterable[NodeId | None]) -> list[Spot]:
         """Return the nodes that `near` names, and note those that cannot be had."""
@@ -261,13 +260,10 @@ class Graph:
                 )
         return steps
 
-    async def _ask(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
-        return await log_of(self.storage).query(lambda session: session.execute(sql, parameters))
-
-    async def _spots(self, rows: Iterable[Any]) -> list[Spot]:
+    async def _spots(self, query: Callable[[Session], list[Any]]) -> list[Spot]:
         found = []
-        for identifier, *task in rows:
-            home = await self.load(TaskRow.stored(task))
+        for identifier, *columns in await log_of(self.storage).query(query):
+            home = await self.load(TaskRow.stored(columns))
             if identifier in home.by_id:  # If not, it was added since the tree was read.
                 found.append(Spot(home, home.by_id[identifier]))
         return found

@@ -1,8 +1,7 @@
 """Backups, and the way back. A backup is a copy in a directory of its own, with or without the key."""
 
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,11 +69,8 @@ async def restore(source: Url, url: str, *, blobs: Url | None, key: str | None) 
         await backup.read(unlock)
         blobs = blobs or os.environ.get("NODELEDGER_BLOBS")
         copied = await copy_ledger(backup, url, blobs=blobs)
-    restored = await Log.open(url, packs=blobs, key=key, create=False)
-    try:
+    async with aclosing(await Log.open(url, packs=blobs, key=key, create=False)) as restored:
         await restored.database.run(lambda: restored.writer.change_key("adopted"))
-    finally:
-        await restored.aclose()
     return Backup(str(folder), copied.events, copied.packs, copied.checkpoint, included is not None, verified=True)
 
 
@@ -89,14 +85,9 @@ def _signing_secret(log: Log) -> Secret | None:
     return log.guard.secret
 
 
-@asynccontextmanager
-async def _opened(folder: Path, keyring: Keyring) -> AsyncIterator[Log]:
-    """Not `Log.open`: a backup has its own packs, whatever NODELEDGER_BLOBS says."""
-    log = Log(open_database(str(folder), create=False), None, keyring)
-    try:
-        yield log
-    finally:
-        await log.aclose()
+def _opened(folder: Path, keyring: Keyring) -> aclosing[Log]:
+    """Open a backup with its own packs. `Log.open` would use the place that NODELEDGER_BLOBS names."""
+    return aclosing(Log(open_database(str(folder), create=False), None, keyring))
 
 
 async def _verify(backup: Log, progress: Progress | None) -> None:

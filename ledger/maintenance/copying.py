@@ -262,7 +262,7 @@ class _Transfer:
             for mirrored in (BLOBS, EVENTS):
                 after: int | None = -1
                 while after is not None:
-                    after = (await write(partial(mirror_page, source.snapshot, mirrored=mirrored, after=after))).last
+                    after, _ = await write(partial(mirror_page, source.snapshot, mirrored=mirrored, after=after))
                     if mirrored is EVENTS:
                         self._progress(packs + (after or events), packs + events)
             await write(partial(source.finish, status=status, rebuild=True))

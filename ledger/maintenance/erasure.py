@@ -13,7 +13,7 @@ from blobstore.sql import Session
 from ledger.errors import IntegrityError
 from ledger.log.commits import Commit
 from ledger.log.events import Erased, new_event
-from ledger.log.ids import ERASURES, TaskId, format_id, parse_id
+from ledger.log.ids import ERASURES, POLICIES, TaskId, format_id, parse_id
 from ledger.log.log import Log
 from ledger.log.notes import ErasureBegun, note_in
 from ledger.log.signed_notes import VerifierKey, as_signed, open_note
@@ -193,7 +193,8 @@ async def _commit(
 
     def work(session: Session) -> list[Chosen] | None:
         index = log.state.index
-        if not holds.policies.is_current(session, index):
+        stream = index.task(session, POLICIES)
+        if (stream.events if stream else 0) != holds.policies.events:
             return None
         holds.catch_up(session)
         chosen: list[Chosen] = []

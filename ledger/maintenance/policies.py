@@ -12,7 +12,6 @@ from blobstore.sql import Session
 from ledger.errors import InvalidInputError, LedgerError, LimitError
 from ledger.log.commits import PreconditionError, TaskExists
 from ledger.log.ids import POLICIES, format_id
-from ledger.log.index import LogIndex
 from ledger.log.log import Log
 from ledger.log.notes import HoldPlaced, HoldReleased, RetentionSet, note_in
 from ledger.log.rows import TaskRow
@@ -62,10 +61,6 @@ class Policies:
     """Seconds that a task is kept after its last event."""
     placed: dict[str, _Placed] = field(default_factory=dict)
     released: dict[str, int] = field(default_factory=dict)
-
-    def is_current(self, session: Session, index: LogIndex) -> bool:
-        row = index.task(session, POLICIES)
-        return (row.events if row else 0) == self.events
 
 
 class Holds:

@@ -26,14 +26,13 @@ BLOBS = Mirrored(FRAMES, "id, coalesce(length(body), 0), pack, at, length, heade
 EVENTS = Mirrored(SEGMENTS, "stop, coalesce(length(entries), 0), signature, checks")
 
 
-class Page(NamedTuple):
-    last: int | None
-    """The key to go on after, or None at the end of the table."""
-    written: list[int]
+def mirror_page(
+    snapshot: Database, destination: Session, mirrored: Mirrored, after: int
+) -> tuple[int | None, list[int]]:
+    """Block while one page of rows, after the key `after`, is made equal to that of the frozen `snapshot`.
 
-
-def mirror_page(snapshot: Database, destination: Session, mirrored: Mirrored, after: int) -> Page:
-    """Block while the rows that follow the key `after` are made those of the frozen `snapshot`."""
+    Return the key to go on after, which is None at the end of the table, and the keys that were written.
+    """
     table, (key,) = mirrored.table, mirrored.table.key
     head = f"SELECT {mirrored.summary} FROM {table.name} WHERE {key} > ?"
     with snapshot.transaction(write=False) as source:
@@ -46,15 +45,16 @@ def mirror_page(snapshot: Database, destination: Session, mirrored: Mirrored, af
         with snapshot.transaction(write=False) as source:
             rows = source.execute_in(f"SELECT * FROM {table.name} WHERE {key} IN (?)", keys)
         destination.put(table, rows)
-    return Page(last, list(sizes))
+    return last, list(sizes)
 
 
 def mirror_table(snapshot: Database, destination: Session, mirrored: Mirrored) -> list[int]:
     """Mirror a whole table in one transaction. Return the keys of the rows that were written."""
-    written, page = [], Page(-1, [])
-    while page.last is not None:
-        page = mirror_page(snapshot, destination, mirrored, page.last)
-        written += page.written
+    written = []
+    after: int | None = -1
+    while after is not None:
+        after, keys = mirror_page(snapshot, destination, mirrored, after)
+        written += keys
     return written
 
 

@@ -68,7 +68,9 @@ class _Hints:
 
 
 class Candidates:
-    def __init__(self, log: Log, terms: Collection[Term], query: NodeQuery, *, start: int = 0, before: int | None):
+    def __init__(
+        self, log: Log, terms: Collection[Term], query: NodeQuery, *, start: int = 0, before: int | None = None
+    ):
         """With no terms, every event is a candidate."""
         self._log, self._query, self._start, self._before = log, replace(query, roots=True), start, before
         # Longer terms are rarer, and a short prefix stands for a great many.

@@ -36,12 +36,8 @@ async def node_query(storage: Storage, filters: Filters, scope: TaskScope, *, by
     """Check the filters, and mask them as their subjects were masked."""
     if unknown := filters.keys() - Filters.__optional_keys__:
         raise TypeError(f"there is no filter {min(unknown)!r}; they are {', '.join(Filters.__annotations__)}")
-    kind, status, task, fingerprint = (
-        filters.get("kind"),
-        filters.get("status"),
-        filters.get("task"),
-        filters.get("fingerprint"),
-    )
+    kind, status = filters.get("kind"), filters.get("status")
+    task, fingerprint = filters.get("task"), filters.get("fingerprint")
     for what, value, allowed in (("kind", kind, KINDS), ("status", status, STATUSES)):
         if value is not None and value not in allowed:
             raise InvalidInputError(f"a {what} is one of {', '.join(allowed)}, not {value!r}")

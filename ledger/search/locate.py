@@ -62,7 +62,7 @@ async def _in_values(storage: Storage, forms: Sequence[Sought], query: NodeQuery
         return sorted(found, key=lambda place: place[1])[:1]  # The closest match.
 
     terms = set.intersection(*(set(form.terms) for form in forms))
-    async for page in Candidates(log_of(storage), terms, query, before=None).nodes():
+    async for page in Candidates(log_of(storage), terms, query).nodes():
         verdicts = await examine(log_of(storage), [subject for subject, _ in page], places)
         for subject, summary in page:
             found = [
@@ -108,7 +108,7 @@ async def _in_files(storage: Storage, content: bytes, query: NodeQuery, *, loose
     log, content = log_of(storage), FileMasker(storage.masker).mask(content)
     visited: set[TaskId] = set()
     found: list[Location] = []
-    async for page in Candidates(log, [file_term(content)], query, before=None).events():
+    async for page in Candidates(log, [file_term(content)], query).events():
 
         def tasks_of(session: Session, page: list[int] = page) -> list[Task]:
             new = {

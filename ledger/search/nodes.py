@@ -111,19 +111,17 @@ def find_nodes(session: Session, query: NodeQuery, *, limit: int = 0, before: in
     for column in ("name", "kind", "status", "agent", "version"):
         if (value := getattr(query, column)) is not None:
             # A partial index is used only by a query that repeats its condition.
-            rare = UNINDEXED.get(column, value) != value
-            conditions.append(
-                Condition(f"n.{column} = ?" + f" AND n.{column} != '{UNINDEXED.get(column)}'" * rare, [value])
-            )
+            common = UNINDEXED.get(column, value)
+            rare = "" if value == common else f" AND n.{column} != '{common}'"
+            conditions.append(Condition(f"n.{column} = ?{rare}", [value]))
     if query.fingerprint is not None:
         conditions.append(Condition("n.input_key = ? OR n.output_key = ?", [index_key(query.fingerprint)] * 2))
     conditions += [Condition("n.started >= ?", [query.since])] * (query.since is not None)
     conditions += [Condition("n.started < ?", [query.until])] * (query.until is not None)
 
     # The first list leads the join, so that a page costs its own length and not the number of matches.
-    lists = [("task_events", "task", query.task)] * (query.task is not None) + [
-        ("terms", "term", t) for t in query.terms
-    ]
+    lists = [] if query.task is None else [("task_events", "task", query.task)]
+    lists += [("terms", "term", term) for term in query.terms]
     source, order = "nodes n", ["n.seq"]
     if query.among:
         conditions.append(Condition(f"n.seq IN ({', '.join('?' * len(query.among))})", query.among))

@@ -67,12 +67,8 @@ def _compare(report: VerifyReport, postings: Postings, watermark: int, session: 
             which = "this event" + f" and {count - 1} more" * (count > 1)
             task = next((event.task for seq, event in postings.events if seq == first), None)
             names = session.execute("SELECT name FROM tasks WHERE uuid = ?", [task]) if task else []
-            report.add(
-                "projection",
-                f"the index of text {fault} {which}{REBUILD_ADVICE}",
-                first,
-                names[0][0] if names else None,
-            )
+            message = f"the index of text {fault} {which}{REBUILD_ADVICE}"
+            report.add("projection", message, first, names[0][0] if names else None)
 
 
 def _differences(session: Session, postings: Postings, watermark: int) -> Iterator[tuple[Events, Events]]:

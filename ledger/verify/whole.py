@@ -22,7 +22,7 @@ from ledger.log.signed_notes import Checkpoint, VerifierKey, format_note, open_c
 from ledger.log.state import BLOCK_LEVEL, PROJECTIONS, read_watermark
 from ledger.verify.contents import ContentCheck
 from ledger.verify.recent import RecentPass
-from ledger.verify.report import ALWAYS_UNPROVED, REBUILD_ADVICE, ProblemKind, VerifyReport
+from ledger.verify.report import ALWAYS_UNPROVED, REBUILD_ADVICE, VerifyReport
 from ledger.verify.tables import TableCheck
 from ledger.verify.text_index import check_text_index
 from ledger.verify.trust import (
@@ -99,7 +99,10 @@ class _Pass:
         self._session, report = session, self.report
         contents.report_to(report, self._task_name)
         if self._comparing and self._watermark == 0:
-            self._tables_are_empty(session)
+            try:  # Nothing is indexed yet, so the tables must be empty.
+                TableCheck(self._table_fault).finish(session)
+            except IntegrityError:
+                self._stop_comparing("the tables cannot be read")
         if report.events < self._watermark:
             report.add("event", f"the log ends here, but its tables reflect {self._watermark} events", report.events)
         self._ledger.judge(report, self._task_at)
@@ -118,10 +121,6 @@ class _Pass:
             if report.checkpoint:
                 raise error
             report.add("event", "it is of no known type, and is not what was signed", seq, self._task_at(seq))
-
-    def fault(self, kind: ProblemKind, message: str, logged: Logged) -> None:
-        task = logged.event.task
-        self.report.add(kind, message, logged.seq, self._task_name(task))
 
     def _segment(self, segment: Segment, stop: int, events: list[Logged], hashes: dict[Subtree, bytes]) -> None:
         report = self.report
@@ -148,27 +147,24 @@ class _Pass:
                     self._ledger.stubs.add(seq)
                     continue
                 logged = Logged(seq, decode_event(entry))
-                if type(logged.event.body) in (KeyDeclared, Erased, Noted):
-                    self._ledger_event(logged)
+                body = logged.event.body
+                if type(body) is KeyDeclared:
+                    self.chain.append(declared_key(logged, body, len(self.chain)))
+                    self._sizes.add(seq)
+                elif type(body) in (Erased, Noted):
+                    self._ledger.take(logged)
                 events.append(logged)
             except FormatVersionError as error:
                 self._too_new, self._comparing = self._too_new or (seq, error), False
             except IntegrityError as error:
                 report.add("event", str(error), seq, self._task_at(seq))
                 self._comparing = False
-        for size in sorted(size for size in self._sizes if start <= size <= stop) if self.whole else ():
-            self.frontier.extend(leaves[self.frontier.size - start : size - start], hashes, BLOCK_LEVEL)
-            self.roots[size] = self.frontier.root
         if self.whole:
+            for size in sorted(size for size in self._sizes if start <= size <= stop):
+                self.frontier.extend(leaves[self.frontier.size - start : size - start], hashes, BLOCK_LEVEL)
+                self.roots[size] = self.frontier.root
             self.frontier.extend(leaves[self.frontier.size - start :], hashes, BLOCK_LEVEL)
         report.events, self.signature = stop, segment.signature
-
-    def _ledger_event(self, logged: Logged) -> None:
-        if isinstance(logged.event.body, KeyDeclared):
-            self.chain.append(declared_key(logged, logged.event.body, len(self.chain)))
-            self._sizes.add(logged.seq)
-        else:
-            self._ledger.take(logged)
 
     def _fold(self, session: Session, events: list[Logged]) -> None:
         index = self._tables.index
@@ -180,13 +176,9 @@ class _Pass:
             expected = task.events if task and type(event.body) is not TaskStarted else 0
             # The first events of a task whose erasure is under way may already be gone.
             if event.position != expected and (task is not None or not self._ledger.stubs):
-                self.fault("event", f"it has position {event.position} in its task, where {expected} was due", logged)
+                message = f"it has position {event.position} in its task, where {expected} was due"
+                self.report.add("event", message, seq, self._task_name(event.task))
             index.apply(session, seq, event)
-
-    def _tables_are_empty(self, session: Session) -> None:
-        with suppress(IntegrityError):
-            return TableCheck(self._table_fault).finish(session)
-        return self._stop_comparing("the tables cannot be read")
 
     def _locate_bad_signature(self, session: Session) -> None:
         """Go through the signatures of earlier commits, to find the first one that fails."""

@@ -145,17 +145,15 @@ def _judge_anchor(note: str, log: ShownLog, chain: Sequence[DeclaredKey], report
         report.add("checkpoint", f"the given checkpoint is not this log's: {error}")
         return
     if anchor.size > log.frontier.size:
-        report.add(
-            "checkpoint", f"it was made at {log.frontier.size} events, before the given checkpoint of {anchor.size}"
-        )
+        problem = f"it was made at {log.frontier.size} events, before the given checkpoint of {anchor.size}"
     elif anchor.size not in log.roots:
-        report.add(
-            "checkpoint", "it has no proof for the given checkpoint: ask for one made with `bundle --checkpoint`"
-        )
+        problem = "it has no proof for the given checkpoint: ask for one made with `bundle --checkpoint`"
     elif log.roots[anchor.size] != anchor.root:
-        report.add("checkpoint", f"the first {anchor.size} events are not those of the given checkpoint")
+        problem = f"the first {anchor.size} events are not those of the given checkpoint"
     else:
         report.proved.append(f"Its log extends the given checkpoint, of {anchor.size} events.")
+        return
+    report.add("checkpoint", problem)
 
 
 def _check(archive: zipfile.ZipFile, key: VerifierKey | None, anchor: str | None, report: VerifyReport) -> None:
