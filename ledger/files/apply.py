@@ -9,20 +9,20 @@ from io import BufferedWriter
 
 from ledger.errors import IntegrityError
 from ledger.files.paths import base_name, folders_above
-from ledger.files.survey import Cursor, Steps, restored_mode
+from ledger.files.survey import FolderCursor, RestoreSteps, restored_mode
 
 _CHANGED = "changed during the restore"
 
 
-def is_stand_in(name: bytes) -> bool:
+def is_staged_file(name: bytes) -> bool:
     """Whether this is a new file on its way into place, such as a restore that is killed leaves behind."""
     return re.fullmatch(rb"\.nodeledger-[0-9a-f]{12}-\d+", name) is not None
 
 
-class Application:
+class RestoreWriter:
     """The blocking half of a restore. Its methods must not run at the same time."""
 
-    def __init__(self, cursor: Cursor, steps: Steps, folder_modes: Mapping[bytes, int]) -> None:
+    def __init__(self, cursor: FolderCursor, steps: RestoreSteps, folder_modes: Mapping[bytes, int]) -> None:
         self._cursor, self._steps, self._folder_modes = cursor, steps, folder_modes
         self._staged: dict[bytes, bytes] = {}
         self._stem = b".nodeledger-%s-" % os.urandom(6).hex().encode()

@@ -56,7 +56,7 @@ class _Author(NamedTuple):
     overlapped: bool
 
 
-class Origins:
+class Authorship:
     """Answers for the files of one node."""
 
     def __init__(self, task: Task, tree: TaskTree, reference: NodeRef) -> None:

@@ -223,18 +223,18 @@ class Blamer:
 
 def _content_changes(versions: list[Version]) -> list[Version]:
     """The versions to compare, oldest first. One that equals a source is all that source's, and drops out."""
-    standing: dict[_Place, Version] = {}
+    earliest_equal: dict[_Place, Version] = {}
     for version in versions:
-        sources = [standing[source] for source in version.sources]
+        sources = [earliest_equal[source] for source in version.sources]
         same = [source for source in sources if source.entry.digest == version.entry.digest]
         places = [(source.revision, source.path) for source in sources if source.entry.size <= MAX_TEXT_BYTES]
-        standing[version.revision, version.path] = same[0] if same else Version(*version[:3], places)
-    last = standing[versions[-1].revision, versions[-1].path]
+        earliest_equal[version.revision, version.path] = same[0] if same else Version(*version[:3], places)
+    last = earliest_equal[versions[-1].revision, versions[-1].path]
     needed, steps = {(last.revision, last.path)}, []
     for version in reversed(versions):
         if (place := (version.revision, version.path)) in needed:
-            steps.append(standing[place])
-            needed.update(standing[place].sources)
+            steps.append(earliest_equal[place])
+            needed.update(earliest_equal[place].sources)
     return steps[::-1]
 
 

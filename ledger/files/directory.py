@@ -14,14 +14,14 @@ from anyio.to_thread import run_sync
 from blobstore import Blob, Digest
 from blobstore.outdated import retry_if_outdated
 from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
-from ledger.files.apply import Application
+from ledger.files.apply import RestoreWriter
 from ledger.files.cache import TaskCache, short_hash
 from ledger.files.disk import Skipped, open_root
-from ledger.files.intake import Intake, Seen, StatCache
+from ledger.files.intake import CachedStat, Intake, StatCache
 from ledger.files.paths import folders_above, is_safe_name
 from ledger.files.scan import Walk, Walked
 from ledger.files.secrets import WINDOW, FileMasker, Reveal, reveal_stream
-from ledger.files.survey import Cursor, Steps, Survey
+from ledger.files.survey import FolderCursor, RestoreSteps, Survey
 from ledger.files.tree import EMPTY, Entry, Trees, in_batches
 from ledger.store.interface import Blobs
 from ledger.values import Masker, Originals
@@ -62,7 +62,7 @@ class RestorePlan(NamedTuple):
     """What a restore will do. It doubles as the preview."""
 
     root: Digest | None
-    steps: Steps
+    steps: RestoreSteps
     unsaved: list[bytes]
     """Those displaced paths whose content the directory's last snapshot does not have."""
     folder_modes: Mapping[bytes, int]
@@ -153,9 +153,9 @@ class Workspace:
             sides[1] = {path: entry for path, entry in sides[1].items() if short_hash(path) not in unknown}
         intake = Intake(None, masker, await self._known())
 
-        def survey() -> Steps:
+        def survey() -> RestoreSteps:
             if not os.path.lexists(self._path):
-                return Steps(write=sides[0])
+                return RestoreSteps(write=sides[0])
             with self._cursor() as cursor:
                 return Survey(cursor, intake, self._protected).run(*sides)
 
@@ -205,9 +205,11 @@ class Workspace:
         leaves = {path: entry for path in paths if (entry := await self._trees.find(root, path))}
         wanted = await _on_disk(leaves, reveal)
 
-        def survey() -> Steps:
+        def survey() -> RestoreSteps:
             with self._cursor() as cursor:
-                return Steps(write={path: entry for path, entry in wanted.items() if not cursor.nearest(path)[2]})
+                return RestoreSteps(
+                    write={path: entry for path, entry in wanted.items() if not cursor.nearest(path)[2]}
+                )
 
         steps = await run_sync(survey)
         modes = await self._folder_modes(root, steps, FileMasker(masker))
@@ -219,33 +221,37 @@ class Workspace:
             os.makedirs(self._path, exist_ok=True)
         # One thread, which is waited for: on cancellation the step under way ends before the clean-up begins.
         with self._cursor() as cursor, ThreadPoolExecutor(1) as thread:
-            application = Application(cursor, plan.steps, plan.folder_modes)
+            writer = RestoreWriter(cursor, plan.steps, plan.folder_modes)
             try:
-                await self._stage(application, plan.steps, reveal, thread)
-                await wrap_future(thread.submit(application.commit))
+                await self._stage(writer, plan.steps, reveal, thread)
+                await wrap_future(thread.submit(writer.commit))
             finally:
-                thread.submit(application.discard_staged)
+                thread.submit(writer.discard_staged)
         (await self._known()).update(
-            {short_hash(path): Seen(None, entry) for path, entry in plan.steps.write.items() if not entry.is_folder}
+            {
+                short_hash(path): CachedStat(None, entry)
+                for path, entry in plan.steps.write.items()
+                if not entry.is_folder
+            }
         )
-        return plan.steps.blocked | application.blocked
+        return plan.steps.blocked | writer.blocked
 
-    async def _stage(self, application: Application, steps: Steps, reveal: Reveal, thread: Executor) -> None:
+    async def _stage(self, writer: RestoreWriter, steps: RestoreSteps, reveal: Reveal, thread: Executor) -> None:
         small = {path: entry for path, entry in steps.write.items() if not entry.is_folder and entry.size <= WINDOW}
-        paths, writing = iter(small), thread.submit(application.stage, [])
+        paths, writing = iter(small), thread.submit(writer.stage, [])
         for batch in in_batches(list(small.values())):
             found = await self._trees.read(entry.digest for entry in batch)
             contents = [(next(paths), await reveal(found[entry.digest])) for entry in batch]
             await wrap_future(writing)
-            writing = thread.submit(application.stage, contents)
+            writing = thread.submit(writer.stage, contents)
         await wrap_future(writing)
         for path, entry in steps.write.items():
             if entry.size > WINDOW:
-                with await wrap_future(thread.submit(application.create, path)) as file:
+                with await wrap_future(thread.submit(writer.create, path)) as file:
                     async for part in reveal_stream(self._store.stream(entry.digest), reveal):
                         await wrap_future(thread.submit(file.write, part))
 
-    async def _folder_modes(self, root: Digest | None, steps: Steps, masker: FileMasker) -> dict[bytes, int]:
+    async def _folder_modes(self, root: Digest | None, steps: RestoreSteps, masker: FileMasker) -> dict[bytes, int]:
         """Those folders of the snapshot that the steps may create or empty."""
         touched = [*steps.write, *steps.displace]
         folders = {folder for path in touched for folder in folders_above(path)}
@@ -278,8 +284,8 @@ class Workspace:
             self._cache.save("synced", self._path, synced)
 
     @contextmanager
-    def _cursor(self) -> Iterator[Cursor]:
-        with self._explained(), open_root(self._path) as root, closing(Cursor(root)) as cursor:
+    def _cursor(self) -> Iterator[FolderCursor]:
+        with self._explained(), open_root(self._path) as root, closing(FolderCursor(root)) as cursor:
             yield cursor
 
     @contextmanager

@@ -135,9 +135,9 @@ class Rules:
             return "ignored", None
         if line and line.is_exact_name:
             return "take at any size", replace(self, selected=True, opted_in=True, only_named=None)
-        if refusal := self.only_named or self._refusal(path, is_folder):
+        if exclusion := self.only_named or self._exclusion(path, is_folder):
             leads_to_name = is_folder and any(name.startswith(path + b"/") for name in _exact_names(self.config))
-            return refusal, replace(self, only_named=refusal) if leads_to_name else None
+            return exclusion, replace(self, only_named=exclusion) if leads_to_name else None
         if not (is_folder or line or self.selected) and _selects(self.config):
             return "ignored", None
         any_size = self.opted_in or (line and line.glob.strip(b"*/"))
@@ -147,7 +147,7 @@ class Rules:
     def keeps_empty_folder(self) -> bool:
         return not self.only_named and (self.selected or not _selects(self.config))
 
-    def _refusal(self, path: bytes, is_folder: bool) -> Verdict | None:
+    def _exclusion(self, path: bytes, is_folder: bool) -> Verdict | None:
         for start, text in self.gitignores:
             if pattern := _compile(text).last_match(path[start:], is_folder):
                 return None if pattern.negated else "ignored"

@@ -25,14 +25,14 @@ T = TypeVar("T")
 _WRITE_AHEAD_BYTES = 4 << 20
 
 
-class Seen(NamedTuple):
+class CachedStat(NamedTuple):
     """What a path held. The stamp is None if it was too fresh to vouch for the content."""
 
     stamp: Stamp | None
     entry: Entry
 
 
-StatCache = dict[bytes, Seen]
+StatCache = dict[bytes, CachedStat]
 """By the short hash of a path. Every blob that it names is stored."""
 
 
@@ -48,7 +48,7 @@ class Intake:
     Without a store it only computes digests.
     """
 
-    def __init__(self, store: Blobs | None, masker: Masker, cache: Mapping[bytes, Seen]) -> None:
+    def __init__(self, store: Blobs | None, masker: Masker, cache: Mapping[bytes, CachedStat]) -> None:
         self.masker = FileMasker(masker)
         self.seen: StatCache = {}
         self.read_bytes = self.read_files = 0
@@ -61,21 +61,21 @@ class Intake:
         self._replaced: dict[Digest, Digest] = {}
         self._writing: Future[None] | None = None
 
-    def leaf(self, folder: int, path: bytes, stamp: Stamp) -> Seen:
+    def leaf(self, folder: int, path: bytes, stamp: Stamp) -> CachedStat:
         """Take in the file or link `path`, which lies in the open `folder`. `stamp` is from before this call."""
         known = self._cache.get(key := short_hash(path))
         if known is None or known.stamp != stamp:
             entry = self._read(folder, path, stamp[0], stamp[1], known)
             self.read_files += 1
             self.read_bytes += entry.size
-            known = Seen(stamp if is_settled(stamp, self.started_ns) else None, entry)
+            known = CachedStat(stamp if is_settled(stamp, self.started_ns) else None, entry)
         self.seen[key] = known
         return known
 
     def folder(self, prefix: bytes, blob: Blob, mode: int) -> Entry:
         key = short_hash(prefix)
         self._keep(self._folders, blob, self._cache.get(key))
-        self.seen[key] = Seen(None, entry := Entry(mode, blob.digest, 0))
+        self.seen[key] = CachedStat(None, entry := Entry(mode, blob.digest, 0))
         return entry
 
     async def finish(self) -> list[Blob]:
@@ -91,7 +91,7 @@ class Intake:
         await offer_previous(self._store, waiting, self._replaced)
         return waiting
 
-    def _read(self, folder: int, path: bytes, mode: int, size: int, known: Seen | None) -> Entry:
+    def _read(self, folder: int, path: bytes, mode: int, size: int, known: CachedStat | None) -> Entry:
         name = path.rpartition(b"/")[2]
         if stat.S_ISLNK(mode):
             mode, content = LINK_MODE, os.readlink(name, dir_fd=folder)
@@ -104,7 +104,7 @@ class Intake:
         self._keep(self._files, blob := Blob.of(self.masker.mask(content), group=path), known)
         return Entry(mode, blob.digest, len(blob.data))
 
-    def _keep(self, batch: _Batch, blob: Blob, previous: Seen | None) -> None:
+    def _keep(self, batch: _Batch, blob: Blob, previous: CachedStat | None) -> None:
         if self._store is None or (previous and previous.entry.digest == blob.digest):
             return
         if previous:

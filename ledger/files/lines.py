@@ -17,7 +17,7 @@ _WINDOWS = (4, 64)  # How many lines ahead a short edit must end; most end at on
 _EXACT_CELLS = 1 << 29  # The exact search keeps one bit for each pair of lines: 64 MiB.
 _BANDED_CELLS = 1 << 33  # The banded search is small, but its worst case takes time for each pair: a second.
 
-_Run = tuple[int, int, int]  # Equal lines: the start in each text, and how many.
+_EqualRun = tuple[int, int, int]  # Equal lines: the start in each text, and how many.
 
 
 class Hunk(NamedTuple):
@@ -126,7 +126,7 @@ def _searched_hunks(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
     return hunks
 
 
-def _equal_runs(old: Sequence[bytes], new: Sequence[bytes], *, anchor: bool) -> Iterator[_Run]:
+def _equal_runs(old: Sequence[bytes], new: Sequence[bytes], *, anchor: bool) -> Iterator[_EqualRun]:
     shorter = min(len(old), len(new))
     head = _equal_lines(old, new, shorter)
     tail = _equal_lines(reversed(old), reversed(new), shorter - head)
@@ -137,7 +137,7 @@ def _equal_runs(old: Sequence[bytes], new: Sequence[bytes], *, anchor: bool) -> 
     yield len(old) - tail, len(new) - tail, tail
 
 
-def _search(old: Sequence[bytes], new: Sequence[bytes], *, anchor: bool) -> Iterator[_Run]:
+def _search(old: Sequence[bytes], new: Sequence[bytes], *, anchor: bool) -> Iterator[_EqualRun]:
     if set(old).isdisjoint(new):
         return
     cells = len(old) * len(new)

@@ -102,21 +102,21 @@ class FileMethods(TraceBase):
 
     async def blame_file(self, id: NodeRef, name: PathName) -> "list[BlameLine]":
         """Return each line of a text file with the node that introduced it, through merges and renames."""
-        from ledger.files.authors import Origins
+        from ledger.files.authors import Authorship
 
-        return await Origins(self.task, await self.task.tree(), id).blame(name)
+        return await Authorship(self.task, await self.task.tree(), id).blame(name)
 
     async def blame_all_files(self, id: NodeRef) -> "dict[str, list[BlameLine]]":
         """Blame every text file of a node."""
-        from ledger.files.authors import Origins
+        from ledger.files.authors import Authorship
 
-        return await Origins(self.task, await self.task.tree(), id).blame_all()
+        return await Authorship(self.task, await self.task.tree(), id).blame_all()
 
     async def file_history(self, id: NodeRef, name: PathName) -> "list[FileVersion]":
         """Return the changes that led to a file or to its deletion, oldest first, through merges and renames."""
-        from ledger.files.authors import Origins
+        from ledger.files.authors import Authorship
 
-        return await Origins(self.task, await self.task.tree(), id).versions(name)
+        return await Authorship(self.task, await self.task.tree(), id).versions(name)
 
 
 class BlockingFileMethods(BlockingTraceBase):

@@ -18,7 +18,7 @@ from ledger.files.disk import (
     stamps_folders,
 )
 from ledger.files.ignore import GITIGNORE, TRACECONFIG, Rules, Verdict
-from ledger.files.intake import Intake, Seen
+from ledger.files.intake import CachedStat, Intake
 from ledger.files.paths import MAX_DEPTH, is_safe_name
 from ledger.files.tree import MAX_FILES, Entry, folder_blob
 
@@ -40,7 +40,7 @@ def reason_to_skip(verdict: Verdict | str, stamp: Stamp) -> str | None:
 
 
 @dataclass(slots=True)
-class _Plan:
+class _FolderPlan:
     """What the rules make of a folder's names."""
 
     listing: dict[str, bool]
@@ -56,7 +56,7 @@ class _Files:
     """A folder's files and links. `stamps` follows the plan, with None for one to read again."""
 
     stamps: list[Stamp | None] = field(default_factory=list)
-    seen: dict[bytes, Seen] = field(default_factory=dict)
+    seen: dict[bytes, CachedStat] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
 
 
@@ -65,7 +65,7 @@ class Walked:
     """One folder as a walk found it. It is never changed afterwards, so a failed snapshot leaves no trace."""
 
     outer: Rules
-    plan: _Plan
+    plan: _FolderPlan
     files: _Files
     folders: Mapping[bytes, "Walked"]
     entry: Entry | None
@@ -134,8 +134,8 @@ class Walk:
         count = len(files.seen) + sum(walked.file_count for walked in folders.values())
         return Walked(outer, plan, files, folders, entry, watched, stamps + files.stamps, count, skipped)
 
-    def _plan(self, prefix: bytes, listing: dict[str, bool], rules: Rules, before: Walked | None) -> _Plan:
-        plan = _Plan(listing, rules)
+    def _plan(self, prefix: bytes, listing: dict[str, bool], rules: Rules, before: Walked | None) -> _FolderPlan:
+        plan = _FolderPlan(listing, rules)
         known_names = before.plan.stored_names if before else {}
         # In order, so that files that are restored together are stored together.
         for text, is_folder in sorted(listing.items()):
@@ -151,7 +151,7 @@ class Walk:
             plan.stored_names[name] = known_names.get(name) or self._intake.masker.mask(name)
         return plan
 
-    def _files(self, descriptor: int, prefix: bytes, plan: _Plan, before: Walked | None) -> _Files:
+    def _files(self, descriptor: int, prefix: bytes, plan: _FolderPlan, before: Walked | None) -> _Files:
         stamps = [stamp_in(descriptor, name) for name in plan.files]
         if before and plan is before.plan and all(stamps) and stamps == before.files.stamps:
             return before.files
@@ -175,7 +175,7 @@ class Walk:
         return files
 
     def _folders(
-        self, parent: int, prefix: bytes, plan: _Plan, before: Mapping[bytes, Walked], skipped: list[Skipped]
+        self, parent: int, prefix: bytes, plan: _FolderPlan, before: Mapping[bytes, Walked], skipped: list[Skipped]
     ) -> dict[bytes, Walked]:
         folders = {}
         for name, rules in plan.folders.items():

@@ -15,7 +15,7 @@ from ledger.files.scan import judge, reason_to_skip
 from ledger.files.tree import EMPTY, Entry
 
 
-class Cursor:
+class FolderCursor:
     """The open folders down to one path, so that paths visited in order reopen few. Links are never entered."""
 
     def __init__(self, root: int) -> None:
@@ -45,7 +45,7 @@ class Cursor:
         self.reach(b"")
 
 
-class Found(NamedTuple):
+class FoundLeaf(NamedTuple):
     stamp: Stamp
     entry: Entry
 
@@ -55,11 +55,11 @@ class Found(NamedTuple):
 
 
 @dataclass
-class Steps:
+class RestoreSteps:
     """By path on disk."""
 
     write: dict[bytes, Entry] = field(default_factory=dict)
-    displace: dict[bytes, Found] = field(default_factory=dict)
+    displace: dict[bytes, FoundLeaf] = field(default_factory=dict)
     """What is there now, and will be replaced or deleted."""
     blocked: dict[bytes, str] = field(default_factory=dict)
     already: dict[bytes, Entry | None] = field(default_factory=dict)
@@ -78,22 +78,22 @@ class Survey:
     Only what a snapshot would take, or what is on record already, is ever displaced.
     """
 
-    def __init__(self, cursor: Cursor, intake: Intake, protected: Collection[bytes]) -> None:
+    def __init__(self, cursor: FolderCursor, intake: Intake, protected: Collection[bytes]) -> None:
         self._cursor, self._intake, self._protected = cursor, intake, protected
         self._rules: dict[bytes, Rules | str] = {}
-        self._steps = Steps()
+        self._steps = RestoreSteps()
         self._in_place: dict[bytes, Stamp] = {}
 
     def run(
         self, wanted: Mapping[bytes, Entry], synced: Mapping[bytes, Entry], elsewhere: Mapping[bytes, Entry]
-    ) -> Steps:
+    ) -> RestoreSteps:
         """`synced` is what the directory last held. A leaf of `elsewhere` is deleted only if it is unedited."""
         for path in sorted((synced.keys() | elsewhere.keys()) - wanted.keys()):
             place, folder, stamp = self._cursor.nearest(path)
             was = synced.get(path) or elsewhere[path]
             if place != path or stamp is None or stat.S_ISDIR(stamp[0]) != was.is_folder:
                 self._steps.already[path] = None
-            elif not self._refusal(path, stamp):
+            elif not self._exclusion(path, stamp):
                 found = self._look(folder, path, stamp)
                 if found and (path in synced or found.entry == was):
                     self._steps.displace[path] = found
@@ -126,7 +126,7 @@ class Survey:
                 if found.entry != synced.get(path):
                     self._steps.already[path] = found.entry
                 return None
-            reason = self._refusal(place, stamp)
+            reason = self._exclusion(place, stamp)
             if found is None or (reason and found.entry != synced.get(place)):
                 return reason or "unreadable"
             self._steps.displace[place] = found
@@ -138,7 +138,7 @@ class Survey:
         inside = {}
         for leaf, folder, stamp in self._leaves_below(path):
             if leaf not in self._steps.displace:
-                found = None if self._refusal(leaf, stamp) else self._look(folder, leaf, stamp)
+                found = None if self._exclusion(leaf, stamp) else self._look(folder, leaf, stamp)
                 if found is None or not (is_users_edit or found.entry.is_folder):
                     return "a folder with other files"
                 inside[leaf] = found
@@ -147,7 +147,7 @@ class Survey:
 
     def _leaves_below(self, path: bytes) -> Iterator[tuple[bytes, int, Stamp]]:
         _, folder, stamp = self._cursor.nearest(path)
-        names = self._names(path) if stamp and stat.S_ISDIR(stamp[0]) and not self._refusal(path, stamp) else []
+        names = self._names(path) if stamp and stat.S_ISDIR(stamp[0]) and not self._exclusion(path, stamp) else []
         for name in names:
             yield from self._leaves_below(path + b"/" + os.fsencode(name))
         if stamp and not names:
@@ -156,18 +156,18 @@ class Survey:
     def _names(self, path: bytes) -> list[str]:
         return os.listdir(self._cursor.reach(path + b"/")[1])
 
-    def _look(self, folder: int, path: bytes, stamp: Stamp) -> Found | None:
+    def _look(self, folder: int, path: bytes, stamp: Stamp) -> FoundLeaf | None:
         """What the leaf at `path` holds, or None if it is no leaf or cannot be read."""
         try:
             if stat.S_ISDIR(stamp[0]):
-                return None if self._names(path) else Found(stamp, Entry(stat.S_IFDIR | stamp[0] & 0o777, EMPTY, 0))
+                return None if self._names(path) else FoundLeaf(stamp, Entry(stat.S_IFDIR | stamp[0] & 0o777, EMPTY, 0))
             if reason_to_skip("take at any size", stamp):
                 return None
-            return Found(stamp, self._intake.leaf(folder, path, stamp).entry)
+            return FoundLeaf(stamp, self._intake.leaf(folder, path, stamp).entry)
         except (PermissionError, FileNotFoundError):
             return None
 
-    def _refusal(self, path: bytes, stamp: Stamp) -> str | None:
+    def _exclusion(self, path: bytes, stamp: Stamp) -> str | None:
         """Why a snapshot would leave `path` out, by the rules on disk before the restore."""
         self._cursor.reach(path)
         rules: Rules | str = Rules()

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from blobstore import Digest
-from ledger.lineage.graph import Graph, Spot
+from ledger.lineage.graph import Graph, Vertex
 from ledger.lineage.results import ComparedField, Difference, NodeComparison
 from ledger.tasks.state import PROMPT
 from ledger.tasks.tree import Node
@@ -25,12 +25,12 @@ def system_prompts(node: Node) -> dict[str, Digest]:
     return {name.removeprefix(PROMPT): digest for name, digest in node.attachments.items() if name.startswith(PROMPT)}
 
 
-async def fields_of(spot: Spot, *, contents: bool = True) -> dict[str, Any]:
+async def fields_of(vertex: Vertex, *, contents: bool = True) -> dict[str, Any]:
     """Return a node's parts by name, with each entry of its context as one."""
-    node, call = spot.node, spot.node.call
+    node, call = vertex.node, vertex.node.call
     roles = ("input", "output", "error", "metrics") if contents else ()
     prompts = system_prompts(node)
-    values = await spot.home.task.values(
+    values = await vertex.task.handle.values(
         [*(node.blobs.get(role) for role in ("context", *roles)), *prompts.values()],
         labels=(call.name, call.agent, call.version),
     )
@@ -75,9 +75,9 @@ def differences(left: Mapping[str, Any], right: Mapping[str, Any], names: list[s
 
 
 async def compare(graph: Graph, first: str, second: str, *, similarity: bool, model: str | None) -> NodeComparison:
-    spots = await graph.find(first), await graph.find(second)
-    steps = await graph.steps(spots)
-    left, right = [await fields_of(spot) for spot in spots]
+    vertices = await graph.find(first), await graph.find(second)
+    steps = await graph.steps(vertices)
+    left, right = [await fields_of(vertex) for vertex in vertices]
     fields = [
         ComparedField(name, left.get(name), right.get(name), same(left.get(name), right.get(name)))
         for name in left | right
@@ -90,4 +90,4 @@ async def compare(graph: Graph, first: str, second: str, *, similarity: bool, mo
         pairs = {f.name: (f.left, f.right) for f in fields if f.name in _EMBEDDED}
         scores = await anyio.to_thread.run_sync(similarities, pairs, model)
     changed = differences(left, right, [field.name for field in fields if not field.same])
-    return NodeComparison(steps[spots[0]], steps[spots[1]], fields, changed, scores)
+    return NodeComparison(steps[vertices[0]], steps[vertices[1]], fields, changed, scores)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ledger.lineage.compare import differences, fields_of, system_prompts
-from ledger.lineage.failure import MAX_LISTED, CauseSearch, Trail, spread
+from ledger.lineage.failure import MAX_LISTED, CauseSearch, Trail, path_and_edges
 from ledger.lineage.flow import Flow, Followed, Link
-from ledger.lineage.graph import Graph, Spot
+from ledger.lineage.graph import Graph, Vertex
 from ledger.lineage.results import Difference, DifferingNode, Explanation
 from ledger.tasks.tree import Node, common_ancestor
 from ledger.values import same
@@ -27,8 +27,8 @@ _WORDS = {
 
 
 class Pair(NamedTuple):
-    bad: Spot | None
-    good: Spot | None
+    bad: Vertex | None
+    good: Vertex | None
 
 
 class Finding(NamedTuple):
@@ -39,63 +39,66 @@ class Finding(NamedTuple):
     time: int
 
 
-def _match(bad: Sequence[Spot], good: Sequence[Spot]) -> list[Pair]:
+def _match(bad: Sequence[Vertex], good: Sequence[Vertex]) -> list[Pair]:
     """Pair equal calls, whatever order they ran in. Then pair what is left by name, in start order."""
-    keys: list[Callable[[Spot], Hashable]] = [
-        lambda spot: (spot.node.call.name, spot.node.fingerprint("input")),
-        lambda spot: spot.node.call.name,
+    keys: list[Callable[[Vertex], Hashable]] = [
+        lambda vertex: (vertex.node.call.name, vertex.node.fingerprint("input")),
+        lambda vertex: vertex.node.call.name,
     ]
-    paired: dict[Spot, Spot] = {}
+    paired: dict[Vertex, Vertex] = {}
     for key in keys:
-        taken, free = set(paired.values()), defaultdict[Hashable, deque[Spot]](deque)
-        for spot in good:
-            if spot not in taken:
-                free[key(spot)].append(spot)
-        for spot in bad:
-            if spot not in paired and free[key(spot)]:
-                paired[spot] = free[key(spot)].popleft()
+        taken, free = set(paired.values()), defaultdict[Hashable, deque[Vertex]](deque)
+        for vertex in good:
+            if vertex not in taken:
+                free[key(vertex)].append(vertex)
+        for vertex in bad:
+            if vertex not in paired and free[key(vertex)]:
+                paired[vertex] = free[key(vertex)].popleft()
     taken = set(paired.values())
-    return [*(Pair(spot, paired.get(spot)) for spot in bad), *(Pair(None, spot) for spot in good if spot not in taken)]
+    return [
+        *(Pair(vertex, paired.get(vertex)) for vertex in bad),
+        *(Pair(None, vertex) for vertex in good if vertex not in taken),
+    ]
 
 
-def _lead_up(bad: Spot, good: Spot) -> tuple[list[Spot], list[Spot]]:
+def _preceding(bad: Vertex, good: Vertex) -> tuple[list[Vertex], list[Vertex]]:
     """Return the outermost nodes that came before each of two outermost nodes, in its own run."""
 
-    def outermost(spot: Spot, after: Node | None) -> list[Spot]:
-        path = spot.node.path()[after.depth + 1 if after else 0 : -1]
-        return [Spot(spot.home, node) for node in path if node.call.caller not in spot.home.by_id]
+    def outermost(vertex: Vertex, after: Node | None) -> list[Vertex]:
+        path = vertex.node.path()[after.depth + 1 if after else 0 : -1]
+        return [Vertex(vertex.task, node) for node in path if node.call.caller not in vertex.task.by_id]
 
-    if bad.home is not good.home:
+    if bad.task is not good.task:
         return outermost(bad, None), outermost(good, None)
     fork = common_ancestor(bad.node, good.node)
     if fork is not good.node and fork is not bad.node:
         return outermost(bad, fork), outermost(good, fork)
     # One run carried on from the other, so nothing marks where either began. Go back while the names agree.
-    runs = [outermost(spot, None if spot.node is fork else fork) for spot in (bad, good)]
+    runs = [outermost(vertex, None if vertex.node is fork else fork) for vertex in (bad, good)]
     count = 0
     while count < min(map(len, runs)) and runs[0][-1 - count].node.call.name == runs[1][-1 - count].node.call.name:
         count += 1
     return runs[0][len(runs[0]) - count :], runs[1][len(runs[1]) - count :]
 
 
-async def _align(flow: Flow, bad: Spot, good: Spot) -> tuple[list[Pair], set[Spot], bool]:
+async def _align(flow: Flow, bad: Vertex, good: Vertex) -> tuple[list[Pair], set[Vertex], bool]:
     """Pair what ran before the two nodes ended. Also return the bad one with its callers, and if pairs are left out."""
     graph = flow.graph
     chains = [bad, *await graph.callers(bad)], [good, *await graph.callers(good)]
-    enclosing = [Pair(*spots) for spots in zip(*chains, strict=False)]
-    waiting = deque([*enclosing, *_match(*_lead_up(chains[0][-1], chains[1][-1]))])
-    pairs, seen = list[Pair](), set[Spot | None]()
+    enclosing = [Pair(*vertices) for vertices in zip(*chains, strict=False)]
+    waiting = deque([*enclosing, *_match(*_preceding(chains[0][-1], chains[1][-1]))])
+    pairs, seen = list[Pair](), set[Vertex | None]()
 
-    async def around(spot: Spot, end: Spot, *, alike: bool) -> tuple[list[Spot], list[Spot]]:
-        callees = [c for c in await graph.callees(spot) if end.unfinished or c.node.started <= end.node.ended]
+    async def around(vertex: Vertex, end: Vertex, *, alike: bool) -> tuple[list[Vertex], list[Vertex]]:
+        callees = [c for c in await graph.callees(vertex) if end.unfinished or c.node.started <= end.node.ended]
         if alike:  # No difference came in by way of two equal inputs, so those are not read.
-            links = await flow.declared(spot)
+            links = await flow.declared(vertex)
         else:
-            links = await (flow.outside_sources(spot) if spot.home is end.home else flow.sources(spot))
-        sources = [link.spot for link in links if link.relation == "uses" or link.spot.home is not end.home]
+            links = await (flow.outside_sources(vertex) if vertex.task is end.task else flow.sources(vertex))
+        sources = [link.vertex for link in links if link.relation == "uses" or link.vertex.task is not end.task]
         return [each for each in callees if each not in placed], sources
 
-    placed = {spot for pair in enclosing for spot in pair}
+    placed = {vertex for pair in enclosing for vertex in pair}
     while waiting and len(pairs) < graph.reach:
         pair = waiting.popleft()
         if (pair.bad or pair.good) in seen or pair.bad == pair.good:
@@ -109,14 +112,14 @@ async def _align(flow: Flow, bad: Spot, good: Spot) -> tuple[list[Pair], set[Spo
             waiting += _match(bad_calls, good_calls)
             # A value that merely equals one of the other run's outputs did not come from there.
             ours, theirs = (
-                [s for s in sources if s.home is not other.home or bad.home is good.home]
+                [s for s in sources if s.task is not other.task or bad.task is good.task]
                 for sources, other in ((bad_sources, good), (good_sources, bad))
             )
             waiting += [each for each in _match(ours, theirs) if each.bad and each.good]
     return pairs, set(chains[0]), bool(waiting)
 
 
-async def _examine(pair: Pair, end: Spot) -> Finding:
+async def _examine(pair: Pair, end: Vertex) -> Finding:
     if pair.bad is None or pair.good is None:
         return Finding(pair, [], ["call"], pair.bad.node.started if pair.bad else end.node.ended - 1)
     bad, good = pair.bad.node, pair.good.node
@@ -141,27 +144,27 @@ async def _differences(finding: Finding) -> list[Difference]:
     return differences(await fields_of(good), await fields_of(bad), names)
 
 
-async def _trail(flow: Flow, start: Spot, origin: Spot, affected: set[Spot | None]) -> Trail:
+async def _trail(flow: Flow, start: Vertex, origin: Vertex, affected: set[Vertex | None]) -> Trail:
     """Find how a difference spread: by data and returns if it can, and otherwise through a shared caller."""
     graph, followed, followed_again = flow.graph, Followed(), Followed()
 
-    async def direct(spot: Spot, _: Link | None) -> list[Link]:
-        sources = [link for link in await flow.sources(spot, followed) if link.spot in affected]
-        callees, among_callees = [each for each in await graph.callees(spot) if each in affected], Followed()
+    async def direct(vertex: Vertex, _: Link | None) -> list[Link]:
+        sources = [link for link in await flow.sources(vertex, followed) if link.vertex in affected]
+        callees, among_callees = [each for each in await graph.callees(vertex) if each in affected], Followed()
         # A call whose output went into a later one reached its caller that way.
-        passed_on = {link.spot for callee in callees for link in await flow.sources(callee, among_callees)}
+        passed_on = {link.vertex for callee in callees for link in await flow.sources(callee, among_callees)}
         return [*sources, *(Link(each, "returned") for each in callees if each not in passed_on)]
 
-    async def through_callers(spot: Spot, _: Link | None) -> list[Link]:
-        found = await flow.sources(spot, followed_again)
-        found += [Link(each, "returned") for each in await graph.callees(spot)]
-        caller = await graph.caller(spot)
-        return [*found, *([Link(caller, "called")] if caller else []), *flow.parents(spot)]
+    async def through_callers(vertex: Vertex, _: Link | None) -> list[Link]:
+        found = await flow.sources(vertex, followed_again)
+        found += [Link(each, "returned") for each in await graph.callees(vertex)]
+        caller = await graph.caller(vertex)
+        return [*found, *([Link(caller, "called")] if caller else []), *flow.parents(vertex)]
 
     for links in (direct, through_callers):
         walk = CauseSearch(start, links, graph.reach)
-        async for spot in walk:
-            if spot == origin:
+        async for vertex in walk:
+            if vertex == origin:
                 return walk.trail_to(origin)
     return [Link(origin, "parent")]
 
@@ -204,14 +207,14 @@ async def explain_difference(graph: Graph, reference: str, against: str) -> Expl
     trail: Trail = []
     if origin and origin != start:
         trail = await _trail(flow, start, origin, {finding.pair.bad for finding in findings})
-    path, edges = spread(start, trail)
-    steps = await graph.steps([*path, *(spot for each in (first, *others) for spot in each.pair if spot)])
+    path, edges = path_and_edges(start, trail)
+    steps = await graph.steps([*path, *(vertex for each in (first, *others) for vertex in each.pair if vertex)])
     named = steps[origin or counterpart or start]
     return Explanation(
         steps[start],
         _summary(first, named.reference, named.name),
         steps[origin or start],
-        [steps[spot] for spot in path],
+        [steps[vertex] for vertex in path],
         edges,
         counterpart and steps[counterpart],
         await _differences(first),

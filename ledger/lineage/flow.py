@@ -8,7 +8,7 @@ from msgspec import json
 
 from blobstore import Digest
 from blobstore.blob import index_key
-from ledger.lineage.graph import Graph, LoadedTask, ReadAhead, Spot
+from ledger.lineage.graph import Graph, LoadedTask, ReadAhead, Vertex
 from ledger.lineage.inputs import ACROSS_TASKS, BATCH, Inputs, could_be_passed, quotation
 from ledger.lineage.parts import Parts, Sizes
 from ledger.lineage.results import Relation
@@ -20,7 +20,7 @@ from ledger.store.sql import Condition
 from ledger.tasks.tree import Node
 
 _CONSUMERS_TRIED = 200
-_NO_EARLIER_MAKER = (
+_NO_EARLIER_PRODUCER = (
     "NOT EXISTS (SELECT 1 FROM nodes o WHERE o.output_key = ? AND o.task = n.task "
     "AND o.seq < n.seq AND o.started + o.duration <= n.started)"
 )
@@ -34,7 +34,7 @@ class Followed(defaultdict[LoadedTask, set[Digest]]):
 
 
 class Link(NamedTuple):
-    spot: Spot
+    vertex: Vertex
     relation: Relation
 
 
@@ -52,42 +52,42 @@ class Flow:
         """The large parts of each input that are the output of a node in another task, and of none in its own."""
         self._asked = defaultdict[LoadedTask, set[Digest]](set)
         self._made_elsewhere = defaultdict[LoadedTask, set[Digest]](set)
-        self._last_makers: dict[tuple[LoadedTask, Digest], list[Spot]] = {}
+        self._last_producers: dict[tuple[LoadedTask, Digest], list[Vertex]] = {}
 
-    async def declared(self, spot: Spot) -> list[Link]:
-        return [Link(each, "uses") for each in dict.fromkeys(await self.graph.named(spot, spot.node.call.uses))]
+    async def declared(self, vertex: Vertex) -> list[Link]:
+        return [Link(each, "uses") for each in dict.fromkeys(await self.graph.named(vertex, vertex.node.call.uses))]
 
-    async def sources(self, spot: Spot, followed: Followed | None = None) -> list[Link]:
+    async def sources(self, vertex: Vertex, followed: Followed | None = None) -> list[Link]:
         """Return the nodes whose output this one consumed.
 
         Each turn of a conversation consumes all before it. A walk that wants each node once passes one `followed`.
         """
-        home, node = spot
-        await self._read(spot)
-        producers = Inputs.of(home).producers(node, set() if followed is None else followed[home])
+        task, node = vertex
+        await self._read(vertex)
+        producers = Inputs.of(task).producers(node, set() if followed is None else followed[task])
         if followed is not None:
-            outputs = (home.outputs[each] for each in producers)
-            followed[home].update(output for output in outputs if len(home.by_output[output]) == 1)
-        inferred = [*(Spot(home, each) for each in producers), *await self._elsewhere(spot)]
-        return _joined(await self.declared(spot), inferred)
+            outputs = (task.outputs[each] for each in producers)
+            followed[task].update(output for output in outputs if len(task.by_output[output]) == 1)
+        inferred = [*(Vertex(task, each) for each in producers), *await self._elsewhere(vertex)]
+        return _joined(await self.declared(vertex), inferred)
 
-    async def outside_sources(self, spot: Spot) -> list[Link]:
+    async def outside_sources(self, vertex: Vertex) -> list[Link]:
         """As `sources`, but inferring only those in other tasks."""
-        return _joined(await self.declared(spot), await self._elsewhere(spot))
+        return _joined(await self.declared(vertex), await self._elsewhere(vertex))
 
-    async def consumers(self, spot: Spot) -> list[Link]:
+    async def consumers(self, vertex: Vertex) -> list[Link]:
         """Return the nodes that consumed this one's output."""
-        home, node = spot
+        task, node = vertex
         named = await self.graph.select("n.seq IN (SELECT seq FROM terms WHERE term IN (?))", [term("uses", node.id)])
         found = []
         if output := node.fingerprint("output"):
-            within = await Inputs.of(home).consumers(self.graph.storage.blobs, self._parts, node, output)
-            found = [Spot(home, each) for each in within]
-            found += [each for each in await self._holding(spot, output) if spot in await self._elsewhere(each)]
+            within = await Inputs.of(task).consumers(self.graph.storage.blobs, self._parts, node, output)
+            found = [Vertex(task, each) for each in within]
+            found += [each for each in await self._holding(vertex, output) if vertex in await self._elsewhere(each)]
         declared = [Link(each, "uses") for each in named if node.id in each.node.call.uses]
-        return sorted(_joined(declared, found), key=lambda link: link.spot.order)
+        return sorted(_joined(declared, found), key=lambda link: link.vertex.order)
 
-    async def handed_back(self, caller: Spot, callees: Sequence[Spot]) -> list[Link]:
+    async def handed_back(self, caller: Vertex, callees: Sequence[Vertex]) -> list[Link]:
         """Return those of `callees` whose output is in their caller's."""
         output = caller.node.blobs.get("output")
         if output is None or not callees:
@@ -103,33 +103,33 @@ class Flow:
             if each.node.fingerprint("output") in parts or each.node.blobs.get("output") in quoted
         ]
 
-    def parents(self, spot: Spot) -> list[Link]:
-        home, node = spot
+    def parents(self, vertex: Vertex) -> list[Link]:
+        task, node = vertex
         found = [node.parent] if node.parent and _is_step(node) and node.parent.call.caller != node.id else []
-        found += [home.by_id[merged]] if (merged := node.call.merged) and merged in home.by_id else []
-        return [Link(Spot(home, each), "parent") for each in found]
+        found += [task.by_id[merged]] if (merged := node.call.merged) and merged in task.by_id else []
+        return [Link(Vertex(task, each), "parent") for each in found]
 
-    def children(self, spot: Spot) -> list[Link]:
-        home, node = spot
+    def children(self, vertex: Vertex) -> list[Link]:
+        task, node = vertex
         following = [
-            Spot(home, each)
-            for each in (*node.children, *home.merges.get(node.id, ()))
-            if each.call.number < len(home.nodes)
+            Vertex(task, each)
+            for each in (*node.children, *task.merges.get(node.id, ()))
+            if each.call.number < len(task.nodes)
         ]
-        return [Link(each, "parent") for each in following if Link(spot, "parent") in self.parents(each)]
+        return [Link(each, "parent") for each in following if Link(vertex, "parent") in self.parents(each)]
 
-    async def _read(self, spot: Spot) -> None:
+    async def _read(self, vertex: Vertex) -> None:
         """A long walk back reads neighbours together, oldest first: a conversation is stored as a chain of edits."""
-        home, node = spot
+        task, node = vertex
         if node not in self._imports:
-            parts = await Inputs.of(home).read(self.graph.storage.blobs, self._parts, self._ahead.around(spot))
-            made = await self._outputs_elsewhere(home, parts.values())
+            parts = await Inputs.of(task).read(self.graph.storage.blobs, self._parts, self._ahead.around(vertex))
+            made = await self._outputs_elsewhere(task, parts.values())
             for each, sizes in parts.items():
-                self._imports[each] = Inputs.of(home).unexplained(each, sizes.keys() & made)
+                self._imports[each] = Inputs.of(task).unexplained(each, sizes.keys() & made)
 
-    async def _outputs_elsewhere(self, home: LoadedTask, inputs: Iterable[Sizes]) -> set[Digest]:
-        """Ask the index about the parts that are new, and return all that it has found in tasks other than `home`."""
-        asked = self._asked[home]
+    async def _outputs_elsewhere(self, task: LoadedTask, inputs: Iterable[Sizes]) -> set[Digest]:
+        """Ask the index about the parts that are new, and return all that it has found in tasks other than `task`."""
+        asked = self._asked[task]
         new = {output for sizes in inputs for output in sizes.keys() - asked if sizes[output] >= ACROSS_TASKS}
         keys = {index_key(output): output for output in new}
         sql = (
@@ -137,48 +137,50 @@ class Flow:
             "WHERE task NOT IN (SELECT id FROM tasks WHERE uuid = ?) AND output_key IN (?)"
         )
         if keys:
-            rows = await log_of(self.graph.storage).query(lambda session: session.execute_in(sql, keys, [home.task.id]))
-            self._made_elsewhere[home].update(keys[key] for (key,) in rows)
+            rows = await log_of(self.graph.storage).query(
+                lambda session: session.execute_in(sql, keys, [task.handle.id])
+            )
+            self._made_elsewhere[task].update(keys[key] for (key,) in rows)
         asked |= new
-        return self._made_elsewhere[home]
+        return self._made_elsewhere[task]
 
-    async def _elsewhere(self, spot: Spot) -> list[Spot]:
+    async def _elsewhere(self, vertex: Vertex) -> list[Vertex]:
         """Return the nodes of other tasks that made what no node of this one did."""
-        home, node = spot
-        await self._read(spot)
+        task, node = vertex
+        await self._read(vertex)
         found = []
         for output in self._imports[node]:
             # The last to make it before this task's end is nearly always the last before this node too.
-            if (home, output) not in self._last_makers:
-                self._last_makers[home, output] = await self._last_maker(home, output, home.last_start)
-            if makers := self._last_makers[home, output]:
-                in_time = makers[0].node.ended <= node.started
-                found += makers if in_time else await self._last_maker(home, output, node.started)
+            if (task, output) not in self._last_producers:
+                self._last_producers[task, output] = await self._last_producer(task, output, task.last_start)
+            if producers := self._last_producers[task, output]:
+                in_time = producers[0].node.ended <= node.started
+                found += producers if in_time else await self._last_producer(task, output, node.started)
         return sorted(found, key=lambda each: each.order, reverse=True)
 
-    async def _last_maker(self, home: LoadedTask, output: Digest, time: int) -> list[Spot]:
+    async def _last_producer(self, task: LoadedTask, output: Digest, time: int) -> list[Vertex]:
         earlier = "n.output_key = ? AND n.started + n.duration <= ? AND t.uuid != ?"
-        found = await self.graph.newest(Condition(earlier, [index_key(output), time, home.task.id]))
+        found = await self.graph.newest(Condition(earlier, [index_key(output), time, task.handle.id]))
         return [each for each in found if each.node.fingerprint("output") == output]
 
-    async def _holding(self, spot: Spot, output: Digest) -> list[Spot]:
+    async def _holding(self, vertex: Vertex, output: Digest) -> list[Vertex]:
         """Return later nodes of other tasks whose input holds this node's output, which their own had not made."""
         from ledger.search.candidates import Candidates, examine
-        from ledger.search.likeness import Sought
+        from ledger.search.likeness import ValueMatcher
 
         storage = self.graph.storage
-        stored = await storage.blobs.get(spot.node.blobs["output"])
+        stored = await storage.blobs.get(vertex.node.blobs["output"])
         if len(stored) < ACROSS_TASKS:
             return []
 
         def holds(given: bytes) -> bool:
             return output in self._parts.of(given)
 
-        foreign = Condition(f"t.uuid != ? AND {_NO_EARLIER_MAKER}", [spot.home.task.id, index_key(output)])
+        foreign = Condition(f"t.uuid != ? AND {_NO_EARLIER_PRODUCER}", [vertex.task.handle.id, index_key(output)])
         query = NodeQuery(conditions=[foreign, *self.graph.scope])
-        terms = Sought(json.decode(stored), loose=False).terms
+        terms = ValueMatcher(json.decode(stored), loose=False).terms
         found: list[NodeId] = []
-        async for page in Candidates(log_of(storage), terms, query, start=spot.node.changes[0].seq).nodes():
+        async for page in Candidates(log_of(storage), terms, query, start=vertex.node.changes[0].seq).nodes():
             given = [s._replace(values={"input": s.values["input"]}) for s, _ in page if "input" in s.values]
             verdicts = await examine(log_of(storage), given, holds)
             found += [each.node for each in given if any(verdicts[each.values["input"]])]
@@ -187,6 +189,6 @@ class Flow:
         return await self.graph.select("n.id IN (?)", found[:_CONSUMERS_TRIED])
 
 
-def _joined(declared: list[Link], inferred: list[Spot]) -> list[Link]:
-    named = {link.spot for link in declared}
+def _joined(declared: list[Link], inferred: list[Vertex]) -> list[Link]:
+    named = {link.vertex for link in declared}
     return [*declared, *(Link(each, "data") for each in dict.fromkeys(inferred) if each not in named)]

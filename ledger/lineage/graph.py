@@ -33,8 +33,8 @@ _CALLERS_AT_ONCE = 128
 class LoadedTask:
     """A task as it stood at one moment, though its handle's tree may grow. It lasts as long as the handle."""
 
-    def __init__(self, task: Task, tree: TaskTree) -> None:
-        self.task: Task = weakref.proxy(task)
+    def __init__(self, handle: Task, tree: TaskTree) -> None:
+        self.handle: Task = weakref.proxy(handle)
         self.last = tree.last
         self.nodes, self.unfinished = tree.nodes[:], set(tree.pending)
         self.by_id = dict(tree.by_id)
@@ -101,15 +101,15 @@ class LoadedTask:
         return start < self._spans[node][0] < stop
 
 
-class Spot(NamedTuple):
+class Vertex(NamedTuple):
     """A node and its task."""
 
-    home: LoadedTask
+    task: LoadedTask
     node: Node
 
     @property
     def unfinished(self) -> bool:
-        return self.node.id in self.home.unfinished
+        return self.node.id in self.task.unfinished
 
     @property
     def order(self) -> tuple[int, int]:
@@ -123,13 +123,13 @@ class ReadAhead:
     def __init__(self, length: int) -> None:
         self._length, self._visits = length, Counter[LoadedTask]()
 
-    def around(self, spot: Spot) -> list[Node]:
-        home, node = spot
-        self._visits[home] += 1
-        if self._visits[home] <= _LONG_WALK or spot.unfinished:
+    def around(self, vertex: Vertex) -> list[Node]:
+        task, node = vertex
+        self._visits[task] += 1
+        if self._visits[task] <= _LONG_WALK or vertex.unfinished:
             return [node]
         start = node.call.number - node.call.number % self._length
-        return home.nodes[start : start + self._length]
+        return task.nodes[start : start + self._length]
 
 
 _KEPT = weakref.WeakKeyDictionary[Task, LoadedTask]()
@@ -145,10 +145,10 @@ class Graph:
         self.reach = 5000
         """How many nodes a search for a cause may visit."""
         self._tasks: dict[TaskId, tuple[Task, TaskTree, LoadedTask]] = {}
-        self._callees: dict[NodeId | None, list[Spot]] = {}
+        self._callees: dict[NodeId | None, list[Vertex]] = {}
         self._ahead = ReadAhead(_CALLERS_AT_ONCE)
 
-    async def find(self, reference: str) -> Spot:
+    async def find(self, reference: str) -> Vertex:
         """Take a UUID, `TASK:ID`, or a task alone for its current node."""
         reference = str(reference)
         if (uuid := parse_id(reference)) and (found := await self.select("n.id IN (?)", [uuid])):
@@ -164,14 +164,14 @@ class Graph:
                     return await self._find_in(reference, None)
             raise
 
-    async def _find_in(self, task: str, label: str | None) -> Spot:
-        row = await self.task_row(task)
-        home = await self.load(row)
+    async def _find_in(self, name: str, label: str | None) -> Vertex:
+        row = await self.task_row(name)
+        task = await self.load(row)
         tree = self._tasks[row.uuid][1]
         node = tree.current if label is None else tree.find(label)
-        if node.id not in home.by_id:
-            raise NodeNotFoundError(f"{task}:{node.label} was added just now; try again")
-        return Spot(home, home.by_id[node.id])
+        if node.id not in task.by_id:
+            raise NodeNotFoundError(f"{name}:{node.label} was added just now; try again")
+        return Vertex(task, task.by_id[node.id])
 
     async def task_row(self, reference: str) -> TaskRow:
         if not self.scope:
@@ -192,63 +192,66 @@ class Graph:
             self._tasks[row.uuid] = task, tree, loaded
         return self._tasks[row.uuid][2]
 
-    async def select(self, condition: str, values: Collection[Any]) -> list[Spot]:
+    async def select(self, condition: str, values: Collection[Any]) -> list[Vertex]:
         """Return the visible nodes that the index offers for a condition on `n` that ends with `IN (?)`."""
         if not values:
             return []
         where = all_of([Condition("t.id = n.task"), *self.scope])
         sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} AND {condition}"
-        return await self._spots(lambda session: session.execute_in(sql, values, where.parameters))
+        return await self._vertices(lambda session: session.execute_in(sql, values, where.parameters))
 
-    async def newest(self, condition: Condition) -> list[Spot]:
+    async def newest(self, condition: Condition) -> list[Vertex]:
         """Return the last visible node that meets a condition, if there is one."""
         where = all_of([Condition("t.id = n.task"), condition, *self.scope])
         sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} ORDER BY n.seq DESC LIMIT 1"
-        return await self._spots(lambda session: session.execute(sql, where.parameters))
+        return await self._vertices(lambda session: session.execute(sql, where.parameters))
 
-    async def named(self, near: Spot, identifiers: Iterable[NodeId | None]) -> list[Spot]:
+    async def named(self, near: Vertex, identifiers: Iterable[NodeId | None]) -> list[Vertex]:
         """Return the nodes that `near` names, and note those that cannot be had."""
         wanted = [identifier for identifier in identifiers if identifier]
-        found = [Spot(near.home, near.home.by_id[each]) for each in wanted if each in near.home.by_id]
-        found += await self.select("n.id IN (?)", [each for each in wanted if each not in near.home.by_id])
-        self.unavailable |= dict.fromkeys(set(wanted).difference(spot.node.id for spot in found))
+        found = [Vertex(near.task, near.task.by_id[each]) for each in wanted if each in near.task.by_id]
+        found += await self.select("n.id IN (?)", [each for each in wanted if each not in near.task.by_id])
+        self.unavailable |= dict.fromkeys(set(wanted).difference(vertex.node.id for vertex in found))
         return found
 
-    async def caller(self, spot: Spot) -> Spot | None:
-        return next(iter(await self.named(spot, [spot.node.call.caller])), None)
+    async def caller(self, vertex: Vertex) -> Vertex | None:
+        return next(iter(await self.named(vertex, [vertex.node.call.caller])), None)
 
-    async def callers(self, spot: Spot) -> list[Spot]:
+    async def callers(self, vertex: Vertex) -> list[Vertex]:
         """Return the calls that enclose this one, innermost first."""
-        chain = {spot: None}
-        while (caller := await self.caller(spot)) and caller not in chain:  # Imported spans can form a loop.
-            chain[spot := caller] = None
+        chain = {vertex: None}
+        while (caller := await self.caller(vertex)) and caller not in chain:  # Imported spans can form a loop.
+            chain[vertex := caller] = None
         return list(chain)[1:]
 
-    async def callees(self, spot: Spot) -> list[Spot]:
+    async def callees(self, vertex: Vertex) -> list[Vertex]:
         """In start order. They may be in other tasks, as when a call hands work to another process."""
-        if spot.node.id not in self._callees:
-            found: dict[NodeId | None, list[Spot]] = {node.id: [] for node in self._ahead.around(spot)}
+        if vertex.node.id not in self._callees:
+            found: dict[NodeId | None, list[Vertex]] = {node.id: [] for node in self._ahead.around(vertex)}
             for each in sorted(await self.select("n.caller IN (?)", found), key=lambda each: each.order):
                 found.get(each.node.call.caller, []).append(each)
             self._callees |= found
-        return self._callees[spot.node.id]
+        return self._callees[vertex.node.id]
 
-    async def steps(self, spots: Iterable[Spot]) -> dict[Spot, Step]:
+    async def steps(self, vertices: Iterable[Vertex]) -> dict[Vertex, Step]:
         by_task: dict[LoadedTask, list[Node]] = {}
-        for home, node in spots:
-            by_task.setdefault(home, []).append(node)
+        for task, node in vertices:
+            by_task.setdefault(task, []).append(node)
         steps = {}
-        for home, nodes in by_task.items():
-            values = await home.task.values(
+        for task, nodes in by_task.items():
+            values = await task.handle.values(
                 (node.blobs.get(role) for node in nodes for role in ("context", "error")),
-                labels=[home.task.name, *(text for n in nodes for text in (n.call.name, n.call.agent, n.call.version))],
+                labels=[
+                    task.handle.name,
+                    *(text for n in nodes for text in (n.call.name, n.call.agent, n.call.version)),
+                ],
             )
             for node in nodes:
-                call, context, spot = node.call, values.get(node.blobs.get("context")), Spot(home, node)
-                steps[spot] = Step(
+                call, context, vertex = node.call, values.get(node.blobs.get("context")), Vertex(task, node)
+                steps[vertex] = Step(
                     format_id(call.id),
-                    values.text(home.task.name),
-                    None if spot.unfinished else node.label,
+                    values.text(task.handle.name),
+                    None if vertex.unfinished else node.label,
                     values.text(call.name),
                     call.kind,
                     node.status,
@@ -260,10 +263,10 @@ class Graph:
                 )
         return steps
 
-    async def _spots(self, query: Callable[[Session], list[Any]]) -> list[Spot]:
+    async def _vertices(self, query: Callable[[Session], list[Any]]) -> list[Vertex]:
         found = []
         for identifier, *columns in await log_of(self.storage).query(query):
-            home = await self.load(TaskRow.stored(columns))
-            if identifier in home.by_id:  # If not, it was added since the tree was read.
-                found.append(Spot(home, home.by_id[identifier]))
+            task = await self.load(TaskRow.stored(columns))
+            if identifier in task.by_id:  # If not, it was added since the tree was read.
+                found.append(Vertex(task, task.by_id[identifier]))
         return found

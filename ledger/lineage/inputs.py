@@ -47,21 +47,21 @@ def _recent(node: Node) -> list[Node]:
 
 
 class Inputs:
-    def __init__(self, home: LoadedTask) -> None:
-        self._home: LoadedTask = weakref.proxy(home)
+    def __init__(self, task: LoadedTask) -> None:
+        self._task: LoadedTask = weakref.proxy(task)
         self._read: dict[Node, _Input] = {}
         self._holders = defaultdict[Digest, list[Node]](list)
-        self._all_read_after = len(home.nodes)
+        self._all_read_after = len(task.nodes)
 
     @classmethod
-    def of(cls, home: LoadedTask) -> "Inputs":
+    def of(cls, task: LoadedTask) -> "Inputs":
         """What was read lasts as long as the task is loaded, and unchanged."""
-        return _KEPT.get(home) or _KEPT.setdefault(home, cls(home))
+        return _KEPT.get(task) or _KEPT.setdefault(task, cls(task))
 
     async def read(self, blobs: Blobs, parts: Parts, nodes: Sequence[Node]) -> dict[Node, Sizes]:
         """Read some nodes' inputs, and return their parts. The other methods ask about nodes that were read."""
         recent = {node: _recent(node) for node in nodes if "input" in node.blobs}
-        outputs = {each: each.blobs["output"] for each in set().union(*recent.values()) if each in self._home.outputs}
+        outputs = {each: each.blobs["output"] for each in set().union(*recent.values()) if each in self._task.outputs}
         stored = await blobs.get_many({*(node.blobs["input"] for node in recent), *outputs.values()})
         texts = {each: text for each, digest in outputs.items() if (text := quotation(stored[digest]))}
         found: dict[Node, Sizes] = {node: {} for node in nodes}
@@ -80,9 +80,9 @@ class Inputs:
         return sorted(direct, key=lambda each: -each.call.number)
 
     async def consumers(self, blobs: Blobs, parts: Parts, node: Node, output: Digest) -> list[Node]:
-        home, number = self._home, node.call.number
+        task, number = self._task, node.call.number
         if number < self._all_read_after:
-            later = [*home.nodes[number + 1 : self._all_read_after + 1], *map(home.by_id.__getitem__, home.unfinished)]
+            later = [*task.nodes[number + 1 : self._all_read_after + 1], *map(task.by_id.__getitem__, task.unfinished)]
             unread = [each for each in later if each not in self._read]
             for start in range(0, len(unread), BATCH):
                 await self.read(blobs, parts, unread[start : start + BATCH])
@@ -92,21 +92,21 @@ class Inputs:
 
     def unexplained(self, node: Node, outputs: Collection[Digest]) -> list[Digest]:
         """Return those of some large parts of a node's input that no node of its task had made."""
-        made, logged = self._home.by_output, node.added.seq
+        made, logged = self._task.by_output, node.added.seq
 
         def was_made(output: Digest) -> bool:
             first = made[output][0]  # It nearly always settles the matter.
-            return (first.added.seq < logged and self._came_before(first, node)) or bool(self._maker(node, output))
+            return (first.added.seq < logged and self._came_before(first, node)) or bool(self._producer(node, output))
 
         return [output for output in outputs if output not in made or not was_made(output)]
 
     def _note(self, node: Node, given: bytes, parts: Sizes, texts: list[tuple[Node, bytes]]) -> None:
-        home = self._home
-        sizes, quoted = self._read[node] = _Input({key: parts[key] for key in parts.keys() & home.by_output.keys()}, {})
+        task = self._task
+        sizes, quoted = self._read[node] = _Input({key: parts[key] for key in parts.keys() & task.by_output.keys()}, {})
         for each, text in texts:
-            output = home.outputs[each]
+            output = task.outputs[each]
             # A long input is not searched for what it is known to hold as a part.
-            if (output in sizes and self._maker(node, output)) or text not in given:
+            if (output in sizes and self._producer(node, output)) or text not in given:
                 continue
             if self._came_before(each, node):
                 quoted.setdefault(output, each)
@@ -116,17 +116,17 @@ class Inputs:
     def _came_before(self, producer: Node, node: Node) -> bool:
         """By the clock, or for a node with no times of its own, by the log."""
         started = node.call.started
-        return self._home.ends[producer] <= started if started else producer.added.seq < node.changes[0].seq
+        return self._task.ends[producer] <= started if started else producer.added.seq < node.changes[0].seq
 
-    def _maker(self, node: Node, output: Digest) -> Node | None:
+    def _producer(self, node: Node, output: Digest) -> Node | None:
         """Choose the latest node whose output is this part of the input, on the node's own branch if there is one."""
-        home, size = self._home, self._read[node].sizes.get(output)
+        task, size = self._task, self._read[node].sizes.get(output)
         if size is None:
             return None
         other_branch, tried = None, 0
-        for each in home.outputs_before(output, node):
+        for each in task.outputs_before(output, node):
             if self._came_before(each, node) and (size >= _ANYWHERE_IN_TASK or each.call.caller == node.call.caller):
-                if home.is_ancestor(each, node):
+                if task.is_ancestor(each, node):
                     return each
                 other_branch, tried = other_branch or each, tried + 1
                 if tried == _PRODUCERS_TRIED:
@@ -134,12 +134,12 @@ class Inputs:
         return other_branch if size >= ACROSS_TASKS else None
 
     def _source(self, node: Node, output: Digest) -> Node | None:
-        return self._maker(node, output) or self._read[node].quoted.get(output)
+        return self._producer(node, output) or self._read[node].quoted.get(output)
 
     def _is_direct(self, producer: Node, node: Node) -> bool:
         """The output of a call inside another producer came by way of that one."""
-        for caller in islice(callers_of(producer, self._home.by_id), _QUOTING_REACH):
-            if (output := self._home.outputs.get(caller)) and self._source(node, output) is caller:
+        for caller in islice(callers_of(producer, self._task.by_id), _QUOTING_REACH):
+            if (output := self._task.outputs.get(caller)) and self._source(node, output) is caller:
                 return False
         return True
 

@@ -26,11 +26,11 @@ from ledger.log.log import Log
 from ledger.log.seen import SeenCheckpoint, SeenCheckpoints
 from ledger.log.segments import SEGMENTS
 from ledger.log.state import LogState, create_tables
-from ledger.maintenance.sync_tables import BLOBS, EVENTS, copy_packs, mirror_page, mirror_table, packs_in_use
+from ledger.maintenance.sync_tables import BLOBS, EVENTS, copy_packs, packs_in_use, sync_page, sync_table
 from ledger.search.text_index import forget_text
 
 T = TypeVar("T")
-_CARRIED = ("origin", "blob_owner")
+_COPIED_SETTINGS = ("origin", "blob_owner")
 # An update that adds no more than this extends the projections. A larger one rebuilds them, in flat memory.
 _FEW_EVENTS, _FEW_FRAMES = 50_000, 1024
 
@@ -76,12 +76,11 @@ class _Source:
     state: LogState
     settings: dict[str, Any]
     packs: set[str]
-    bound_for: str
-    """The destination's location."""
+    destination_location: str
 
     @classmethod
-    def of(cls, snapshot: Database, bound_for: str, session: Session) -> "_Source":
-        return cls(snapshot, _state_of(session), read_settings(session), packs_in_use(session), bound_for)
+    def of(cls, snapshot: Database, destination_location: str, session: Session) -> "_Source":
+        return cls(snapshot, _state_of(session), read_settings(session), packs_in_use(session), destination_location)
 
     def drop_rewritten(self, destination: Session) -> bool:
         """Say whether the source may have erased or compacted since the last run, and drop what may be stale."""
@@ -105,17 +104,17 @@ class _Source:
             if not self.state.extends(session, before.checkpoint):
                 raise InvalidInputError(f"the source does not extend the {before.size} events of the destination")
         rewritten, indexed = self.drop_rewritten(destination), read_settings(destination)["frames_indexed"]
-        frames = mirror_table(self.snapshot, destination, BLOBS)
-        mirror_table(self.snapshot, destination, EVENTS)
+        frames = sync_table(self.snapshot, destination, BLOBS)
+        sync_table(self.snapshot, destination, EVENTS)
         few = self.state.size - before.indexed <= _FEW_EVENTS and all(0 < f - indexed <= _FEW_FRAMES for f in frames)
         self.finish(destination, status, rebuild=rewritten or not few)
 
     def finish(self, destination: Session, status: CopyStatus, *, rebuild: bool) -> None:
-        carried = {name: self.settings[name] for name in _CARRIED if name in self.settings}
+        copied = {name: self.settings[name] for name in _COPIED_SETTINGS if name in self.settings}
         generation = read_settings(destination)["blob_generation"] + 1
         # The copy's packs are its own, so it may delete them, whichever origin wrote them first.
-        homes = {declared.key.name: self.bound_for for declared in self.state.keys}
-        write_settings(destination, copying=None, blob_generation=generation, pack_homes=homes, **carried)
+        locations = {declared.key.name: self.destination_location for declared in self.state.keys}
+        write_settings(destination, copying=None, blob_generation=generation, pack_homes=locations, **copied)
         state = LogState()
         if rebuild:
             Catalog().rebuild(destination)
@@ -172,7 +171,7 @@ class _Transfer:
             self._log.guard.clear_to_sign(session)
 
     def _retire(self, session: Session) -> CopyStatus:
-        """Stop the source from being written. Return the standing that the destination then has."""
+        """Stop the source from being written. Return the copy status that the destination then has."""
         state, here, there = self._log.state, self._log.database.location, self._database.location
         self._check_right_to_hand_over(session)
         origin = state.key.name
@@ -220,8 +219,8 @@ class _Transfer:
                 with anyio.CancelScope(shield=True):
                     await snapshot.aclose()
         state = source.state
-        sighting = SeenCheckpoint(self._database.location, str(state.keys[0].key), str(state.key), state.note)
-        self._seen().record(sighting, as_writer=status is not None, replace=True)
+        seen = SeenCheckpoint(self._database.location, str(state.keys[0].key), str(state.key), state.note)
+        self._seen().record(seen, as_writer=status is not None, replace=True)
         await self._purge(packs, source)
         return self._report(state, len(source.packs), handed_over=status is not None)
 
@@ -259,11 +258,11 @@ class _Transfer:
         packs, events = len(source.packs), source.state.size
         if (await self._database.read(read_settings)).get("copying"):
             await write(source.drop_rewritten)
-            for mirrored in (BLOBS, EVENTS):
+            for synced in (BLOBS, EVENTS):
                 after: int | None = -1
                 while after is not None:
-                    after, _ = await write(partial(mirror_page, source.snapshot, mirrored=mirrored, after=after))
-                    if mirrored is EVENTS:
+                    after, _ = await write(partial(sync_page, source.snapshot, synced=synced, after=after))
+                    if synced is EVENTS:
                         self._progress(packs + (after or events), packs + events)
             await write(partial(source.finish, status=status, rebuild=True))
         else:

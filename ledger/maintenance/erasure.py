@@ -202,18 +202,18 @@ async def _commit(
             rows = [row for tree in family if (row := index.task(session, tree.row.uuid))]
             if rows and selection.is_old_enough(rows[-1]):
                 chosen += with_holds(session, holds, rows)
-        events, doomed = [new_event(ERASURES, ErasureBegun(selection.cause).stored())], list[int]()
+        events, erased_leaves = [new_event(ERASURES, ErasureBegun(selection.cause).stored())], list[int]()
         for row in (tree.row for tree in chosen if not tree.holds):
             leaves = checked[row.uuid] + index.events_of(session, row.id, checked[row.uuid][-1])
-            doomed += leaves
+            erased_leaves += leaves
             for start in range(0, len(leaves), _LEAVES_PER_EVENT):
                 events.append(new_event(ERASURES, Erased(row.uuid, tuple(leaves[start : start + _LEAVES_PER_EVENT]))))
-        if doomed:
+        if erased_leaves:
             if isinstance(refusal := log.writer.append(session, [Commit(events)])[0], Exception):
                 raise refusal
             # Most erasures fit in this transaction, and then no reader ever sees one half done.
             with suppress(IntegrityError):  # The purge raises it.
-                blank_leaves(log, sorted(doomed), session)
+                blank_leaves(log, sorted(erased_leaves), session)
         return chosen
 
     return await log.database.run(lambda: log.writer.transact(work))

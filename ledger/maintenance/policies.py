@@ -46,7 +46,7 @@ class Hold:
     released_at: datetime | None = None
 
 
-class _Placed(NamedTuple):
+class _PlacedHold(NamedTuple):
     hold: HoldPlaced
     time: int
     seq: int
@@ -59,7 +59,7 @@ class Policies:
     events: int = 0
     retention: int | None = None
     """Seconds that a task is kept after its last event."""
-    placed: dict[str, _Placed] = field(default_factory=dict)
+    placed: dict[str, _PlacedHold] = field(default_factory=dict)
     released: dict[str, int] = field(default_factory=dict)
 
 
@@ -70,7 +70,7 @@ class Holds:
         self.policies, self._state = policies, state
         self._by_subject = defaultdict[str | int | None, list[str]](list)
         self._secret_since = secret_since(state)
-        self._blind: list[str] = []
+        self._unmatchable: list[str] = []
         """Placed on baggage with a secret since lost, so there is no telling which later events they cover."""
         terms: list[int] = []
         for identifier, (hold, _, seq) in policies.placed.items():
@@ -80,7 +80,7 @@ class Holds:
             for subject in hold.terms[:1] or (hold.task, hold.alias):
                 self._by_subject[subject].append(identifier)
             if hold.terms and seq < self._secret_since:
-                self._blind.append(identifier)
+                self._unmatchable.append(identifier)
         self._matching = TasksWithBaggage(terms)
 
     @classmethod
@@ -104,8 +104,8 @@ class Holds:
             for identifier in self._by_subject.get(subject, ())
             if terms.issuperset(placed[identifier].hold.terms)
         }
-        if self._blind and self._state.index.events_of(session, task.id, self._secret_since, 1):
-            found.update(self._blind)
+        if self._unmatchable and self._state.index.events_of(session, task.id, self._secret_since, 1):
+            found.update(self._unmatchable)
         return sorted(found, key=lambda identifier: placed[identifier].seq)
 
 
@@ -127,7 +127,7 @@ async def read_policies(log: Log) -> Policies:
             policies.events += 1
             note = note_in(event.body)
             if isinstance(note, HoldPlaced):
-                policies.placed[note.id] = _Placed(note, event.time, seq)
+                policies.placed[note.id] = _PlacedHold(note, event.time, seq)
             elif isinstance(note, HoldReleased):
                 policies.released.setdefault(note.id, event.time)
             elif isinstance(note, RetentionSet):
@@ -138,7 +138,7 @@ async def read_policies(log: Log) -> Policies:
 async def list_holds(log: Log, *, released: bool = False) -> list[Hold]:
     policies = await read_policies(log)
 
-    def describe(session: Session, identifier: str, placed: _Placed) -> Hold:
+    def describe(session: Session, identifier: str, placed: _PlacedHold) -> Hold:
         hold, time, _ = placed
         row = log.state.index.task_named(session, bytes.fromhex(hold.alias)) if hold.alias else None
         ended = moment(policies.released[identifier]) if identifier in policies.released else None

@@ -114,10 +114,10 @@ async def _pack_owners(log: Log) -> dict[str, bool]:
 
     def work(session: Session) -> dict[str, bool]:
         here = log.database.location
-        homes = read_setting(session, "pack_homes", dict[str, str], {})
+        locations = read_setting(session, "pack_homes", dict[str, str], {})
         # Packs in an outside backend that were written from another place may still be in use there.
         origins = [declared.key.name for declared in log.state.keys]
-        return {file_name(origin): log.packs_url is None or homes.get(origin) == here for origin in origins}
+        return {file_name(origin): log.packs_url is None or locations.get(origin) == here for origin in origins}
 
     return await log.read(work)
 
@@ -135,8 +135,8 @@ async def packs_left_behind(log: Log) -> list[str]:
 
 async def claim_packs(log: Log) -> None:
     """Take over the packs written before a move or an adoption. The user vouches that no other ledger needs them."""
-    homes = await log.read(lambda _: {declared.key.name: log.database.location for declared in log.state.keys})
-    await log.database.write(lambda session: write_settings(session, pack_homes=homes))
+    locations = await log.read(lambda _: {declared.key.name: log.database.location for declared in log.state.keys})
+    await log.database.write(lambda session: write_settings(session, pack_homes=locations))
 
 
 async def finish(log: Log, reached: int, collected: Compacted) -> None:

@@ -111,7 +111,7 @@ class Holder:
     """How often it consumed the output of an erased node."""
 
 
-class _Erased:
+class _ErasedKeys:
     """The blobs and nodes of the tasks that go. A sieve in memory spares nearly every other key a query."""
 
     def __init__(self, scratch: Session) -> None:
@@ -139,7 +139,7 @@ async def find_holders(log: Log, tasks: Collection[TaskId]) -> list[Holder]:
         return holders.setdefault(task, Holder("", format_id(task)))
 
     with scratch_tables(_ERASED) as scratch:
-        erased = _Erased(scratch)
+        erased = _ErasedKeys(scratch)
         await _note_contents(log, tasks, erased)
         folders: dict[TaskId, set[Digest]] = {}
         async for page in EventReader(log, checked=False).pages(log.blobs):
@@ -174,7 +174,7 @@ async def find_holders(log: Log, tasks: Collection[TaskId]) -> list[Holder]:
     return await log.read(named)
 
 
-async def _note_contents(log: Log, tasks: Collection[TaskId], erased: _Erased) -> None:
+async def _note_contents(log: Log, tasks: Collection[TaskId], erased: _ErasedKeys) -> None:
     folders: set[Digest] = set()
     for task in tasks:
         async for page in pages_of(log, task):

@@ -16,25 +16,25 @@ _PACKS_AT_ONCE = 4
 _END = 2**62
 
 
-class Mirrored(NamedTuple):
+class SyncedTable(NamedTuple):
     table: Table
     summary: str
     """Columns that differ whenever the rows do: the key, the size of what is left out, and then others."""
 
 
-BLOBS = Mirrored(FRAMES, "id, coalesce(length(body), 0), pack, at, length, header")
-EVENTS = Mirrored(SEGMENTS, "stop, coalesce(length(entries), 0), signature, checks")
+BLOBS = SyncedTable(FRAMES, "id, coalesce(length(body), 0), pack, at, length, header")
+EVENTS = SyncedTable(SEGMENTS, "stop, coalesce(length(entries), 0), signature, checks")
 
 
-def mirror_page(
-    snapshot: Database, destination: Session, mirrored: Mirrored, after: int
+def sync_page(
+    snapshot: Database, destination: Session, synced: SyncedTable, after: int
 ) -> tuple[int | None, list[int]]:
     """Block while one page of rows, after the key `after`, is made equal to that of the frozen `snapshot`.
 
     Return the key to go on after, which is None at the end of the table, and the keys that were written.
     """
-    table, (key,) = mirrored.table, mirrored.table.key
-    head = f"SELECT {mirrored.summary} FROM {table.name} WHERE {key} > ?"
+    table, (key,) = synced.table, synced.table.key
+    head = f"SELECT {synced.summary} FROM {table.name} WHERE {key} > ?"
     with snapshot.transaction(write=False) as source:
         wanted = source.execute(f"{head} ORDER BY {key} LIMIT {_PAGE}", (after,))
     last = wanted[-1][0] if len(wanted) == _PAGE else None
@@ -48,12 +48,12 @@ def mirror_page(
     return last, list(sizes)
 
 
-def mirror_table(snapshot: Database, destination: Session, mirrored: Mirrored) -> list[int]:
-    """Mirror a whole table in one transaction. Return the keys of the rows that were written."""
+def sync_table(snapshot: Database, destination: Session, synced: SyncedTable) -> list[int]:
+    """Sync a whole table in one transaction. Return the keys of the rows that were written."""
     written = []
     after: int | None = -1
     while after is not None:
-        after, keys = mirror_page(snapshot, destination, mirrored, after)
+        after, keys = sync_page(snapshot, destination, synced, after)
         written += keys
     return written
 

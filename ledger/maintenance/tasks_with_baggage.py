@@ -65,9 +65,9 @@ class TasksWithBaggage:
             return
         keyed = storage.keyed_hash
         async for page in EventReader(log).pages(log.blobs, stop):
-            carried = {(e.task, e.blobs["baggage"]) for e in page if "baggage" in e.blobs}
-            stored = await log.blobs.get_many({digest for _, digest in carried})
-            for task, digest in carried:
+            baggage = {(e.task, e.blobs["baggage"]) for e in page if "baggage" in e.blobs}
+            stored = await log.blobs.get_many({digest for _, digest in baggage})
+            for task, digest in baggage:
                 if found := self._terms & {baggage_term(keyed(entry)) for entry in baggage_entries(stored[digest])}:
                     self._by_uuid[task] |= found
                 if token_ids(stored[digest]):

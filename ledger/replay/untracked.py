@@ -15,7 +15,7 @@ from msgspec import UNSET
 from blobstore import Blob, Digest
 from blobstore.outdated import retry_if_outdated
 from ledger.errors import NodeNotFoundError
-from ledger.files.apply import is_stand_in
+from ledger.files.apply import is_staged_file
 from ledger.files.cache import short_hash
 from ledger.files.directory import Scan, Workspace
 from ledger.files.ignore import GITIGNORE, TRACECONFIG
@@ -121,7 +121,7 @@ class UntrackedFiles:
 
     def _sort(self, path: bytes, node: Node, keep: set[bytes]) -> None:
         name = path.rpartition(b"/")[2]
-        if is_stand_in(name):
+        if is_staged_file(name):
             return
         # Without its rule files, a snapshot would take what they keep out.
         may_be_the_runs = (self._was_killed or path in self._aside) and name not in (GITIGNORE, TRACECONFIG)

@@ -12,7 +12,7 @@ from blobstore.sql import Session
 from ledger.errors import FileSystemStateError
 from ledger.log.ids import format_id
 from ledger.log.log import Log
-from ledger.search.indexing import UNINDEXED, index_block
+from ledger.search.indexing import UNINDEXED_TERM, index_block
 from ledger.search.nodes import NodeQuery, NodeSummary, find_nodes
 from ledger.search.subjects import Subject, subjects_of
 from ledger.search.text_index import (
@@ -42,7 +42,7 @@ class _Hints:
         self.watermarks = watermarks(session) if terms else {}
         self._blocks = {number for number in self.watermarks if type(number) is int and block in (None, number)}
         """Those that have every term."""
-        self._unindexed = look_up(session, UNINDEXED, self._blocks)
+        self._unindexed = look_up(session, UNINDEXED_TERM, self._blocks)
         self._rows: list[dict[int, list[bytes]]] = []
         for term in terms:
             self._rows.append(look_up(session, term, self._blocks))

@@ -21,7 +21,7 @@ from ledger.search.subjects import values_of
 from ledger.search.text_index import BLOCK, Events, Term
 from ledger.search.words import PIECE, chunks_of, pieces_of, terms_of
 
-UNINDEXED = Term(b"\x00")
+UNINDEXED_TERM = Term(b"\x00")
 """Marks the events that every search has to read, since they hold too much to index or could not be read."""
 _MOST_CHUNKS = 300_000
 _PIECE_MEMORY = 16 * 2**20
@@ -40,7 +40,7 @@ class Postings:
     """Why a blob could not be read."""
 
     def leave_out(self, events: Events, error: IntegrityError | None = None) -> None:
-        self.terms[UNINDEXED.text] |= events
+        self.terms[UNINDEXED_TERM.text] |= events
         self.error = self.error or error
 
 

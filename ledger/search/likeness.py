@@ -33,7 +33,7 @@ def parsed(text: str) -> Any:
     return text
 
 
-def file_essence(content: bytes) -> bytes:
+def normalised_file(content: bytes) -> bytes:
     """Return a file without what saving it may change: a BOM, line ends, and the order and spacing of JSON."""
     if len(content) > LARGEST_LOOSE_FILE:
         return content
@@ -48,7 +48,7 @@ def file_term(content: bytes) -> Term:
     """Return one term for all files that differ only in that, or in case and white space."""
     if len(content) > LARGEST_LOOSE_FILE:
         return large_file_term(digest_of(content))
-    text = fold(normal(file_essence(content).decode(errors="surrogateescape")))
+    text = fold(normal(normalised_file(content).decode(errors="surrogateescape")))
     return large_file_term(digest_of(text.encode(errors="surrogateescape").translate(None, b" \t\r\n")))
 
 
@@ -87,7 +87,7 @@ def _texts(plain: Any) -> Iterator[str]:
             yield from _texts(item)
 
 
-class Sought:
+class ValueMatcher:
     def __init__(self, plain: Any, *, loose: bool) -> None:
         """`plain` is the value as JSON data, masked."""
         self._value, self._loose = _simplified(plain), loose

@@ -16,7 +16,7 @@ from ledger.files.secrets import FileMasker
 from ledger.files.tree import Entry, Trees
 from ledger.log.ids import NodeId, TaskId
 from ledger.search.candidates import Candidates, examine
-from ledger.search.likeness import LARGEST_LOOSE_FILE, Match, Sought, file_essence, file_term, parsed
+from ledger.search.likeness import LARGEST_LOOSE_FILE, Match, ValueMatcher, file_term, normalised_file, parsed
 from ledger.search.nodes import NodeQuery, NodeSummary, find_nodes
 from ledger.store.local import log_of
 from ledger.store.sql import Condition
@@ -56,7 +56,9 @@ def _forms(storage: Storage, value: Any) -> list[Any]:
     return [json.decode(data) for data in dict.fromkeys(encode(form, storage.masker, {}).blob.data for form in forms)]
 
 
-async def _in_values(storage: Storage, forms: Sequence[Sought], query: NodeQuery) -> AsyncIterator[list[Location]]:
+async def _in_values(
+    storage: Storage, forms: Sequence[ValueMatcher], query: NodeQuery
+) -> AsyncIterator[list[Location]]:
     def places(stored: bytes) -> list[tuple[str, Match]]:
         found = [place for form in forms for place in form.places(stored)]
         return sorted(found, key=lambda place: place[1])[:1]  # The closest match.
@@ -87,13 +89,13 @@ async def _writers(task: Task, content: bytes, *, loose: bool) -> dict[NodeId, t
             if new and new.is_file and not (old and old.digest == new.digest):
                 written.append((node.id, path, new))
     matches: dict[Digest, Match] = {digest_of(content): "exact"}
-    essence, term = file_essence(content), file_term(content)
+    normalised, term = normalised_file(content), file_term(content)
     small = {entry.digest: None for _, _, entry in written if entry.size <= LARGEST_LOOSE_FILE}
     async for outcomes in log_of(task.storage).blobs.check(small):
         for digest, stored in outcomes.items():
             if isinstance(stored, BlobError):
                 raise stored
-            if stored is not None and file_essence(stored) == essence:
+            if stored is not None and normalised_file(stored) == normalised:
                 matches[digest] = "exact"
             elif stored is not None and loose and file_term(stored) == term:
                 matches[digest] = "loose"
@@ -133,7 +135,7 @@ async def locate(storage: Storage, value: Any, query: NodeQuery, *, loose: bool,
             value = await file.read(MAX_VALUE_SIZE + 1)
         if len(value) > MAX_VALUE_SIZE:
             raise LimitError(f"the file is larger than the limit of {MAX_VALUE_SIZE // 2**20} MiB")
-    forms = [Sought(form, loose=loose) for form in _forms(storage, value)]
+    forms = [ValueMatcher(form, loose=loose) for form in _forms(storage, value)]
     # Bytes are stored as base64, which has no term in common with their text, so each has a pass of its own.
     passes = [forms[:1], forms[1:]] if isinstance(value, bytes) else [forms]
     found: list[Location] = []

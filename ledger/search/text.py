@@ -8,7 +8,7 @@ from blobstore import Digest
 from ledger.errors import InvalidInputError, LimitError
 from ledger.search.candidates import Candidates, examine
 from ledger.search.nodes import NodeQuery, NodeSummary
-from ledger.search.words import Phrase, Text, clean_cut, query_terms
+from ledger.search.words import Phrase, SearchedText, clean_cut, query_terms
 from ledger.store.local import log_of
 from ledger.store.storage import Storage
 from ledger.values.masking import TOKEN_PATTERN
@@ -44,10 +44,14 @@ async def search_text(
     def excerpts(stored: bytes) -> dict[Phrase, str]:
         if len(stored) > _LARGE:
             lowered = stored.lower()
-            near = {each: found for each in phrases if (found := each.excerpt(Text(each.likely_part(stored, lowered))))}
+            near = {
+                each: found
+                for each in phrases
+                if (found := each.excerpt(SearchedText(each.likely_part(stored, lowered))))
+            }
             if len(near) == len(phrases):
                 return near
-        content = Text(stored)
+        content = SearchedText(stored)
         return {phrase: excerpt for phrase in phrases if (excerpt := phrase.excerpt(content))}
 
     async def windows(digest: Digest) -> AsyncIterator[bytes]:

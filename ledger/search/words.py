@@ -109,7 +109,7 @@ def query_terms(text: str, *, open_ended: bool) -> Iterator[Term]:
         yield from (Term(run[at : at + 2].encode()) for at in range(len(run) - 1))
 
 
-class Text:
+class SearchedText:
     def __init__(self, stored: bytes) -> None:
         self.shown = normal(unescape(stored).decode(errors="ignore"))
         self.folded = fold(self.shown)
@@ -131,7 +131,7 @@ class Phrase:
         start = clean_cut(stored, max(at - _NEARBY, 0), forwards=False)
         return stored[start : clean_cut(stored, at + _NEARBY, forwards=True)]
 
-    def excerpt(self, text: Text) -> str | None:
+    def excerpt(self, text: SearchedText) -> str | None:
         """Return the first match with some text around it."""
         at = 0
         while found := self._pattern.search(text.folded, at):

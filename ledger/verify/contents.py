@@ -57,13 +57,13 @@ class ContentCheck:
         self._sound: Sound = {}
         self._folders: set[Digest] = set()
 
-    async def check(self, events: Sequence[Logged], inspector: VerifyWorker | None = None) -> None:
+    async def check(self, events: Sequence[Logged], worker: VerifyWorker | None = None) -> None:
         try:
-            await self._check(events, inspector)
+            await self._check(events, worker)
         except IntegrityError as error:  # The pass goes on, or the log would seem to end here.
             self._failures.append((events[0].seq if events else 0, str(error)))
 
-    async def _check(self, events: Sequence[Logged], inspector: VerifyWorker | None) -> None:
+    async def _check(self, events: Sequence[Logged], worker: VerifyWorker | None) -> None:
         if len(self._sound) > _REMEMBERED:
             self._sound, self._folders = {}, set()
         sound = self._sound
@@ -75,8 +75,8 @@ class ContentCheck:
                         wanted[digest] = True
                 elif digest not in sound:
                     wanted.setdefault(digest, False)
-        if inspector:
-            self._note(sound, vouched := await inspector.ask(_sound_among, wanted) or {})
+        if worker:
+            self._note(sound, vouched := await worker.ask(_sound_among, wanted) or {})
             wanted = {digest: both for digest, both in wanted.items() if digest not in vouched}
         errors = await self._read(sound, wanted)
         for logged in events:

@@ -7,7 +7,7 @@ from blobstore import BlobError
 from blobstore.sql import Session
 from ledger.errors import IntegrityError
 from ledger.log.log import Log
-from ledger.search.indexing import UNINDEXED, Postings, postings_between
+from ledger.search.indexing import UNINDEXED_TERM, Postings, postings_between
 from ledger.search.likeness import FILE_MARK
 from ledger.search.text_index import BLOCK, Events, between, look_up, offsets, rows_of, unpack, watermarks
 from ledger.verify.report import REBUILD_ADVICE, VerifyReport
@@ -17,8 +17,8 @@ from ledger.verify.worker import SharedWork, VerifyWorker
 async def check_text_index(view: Log, report: VerifyReport, work: SharedWork) -> None:
     """Add to `report` each way in which the index differs from a log and tables that were found sound."""
 
-    async def check(block: tuple[int, int], inspector: VerifyWorker | None) -> None:
-        is_vouched_for = await inspector.ask(_is_sound, block) if inspector else False
+    async def check(block: tuple[int, int], worker: VerifyWorker | None) -> None:
+        is_vouched_for = await worker.ask(_is_sound, block) if worker else False
         if not is_vouched_for:
             await _check_block(view, *block, report)
 
@@ -75,7 +75,7 @@ def _differences(session: Session, postings: Postings, watermark: int) -> Iterat
     """Yield, for each term, the events that it should list and does not, and those that it should not and does."""
     block, expected = postings.start // BLOCK, dict(postings.terms)
     # An event that every search reads needs no terms. A blob may have been unreadable when it was indexed.
-    unindexed = unpack(look_up(session, UNINDEXED, {block}).get(block, ()))
+    unindexed = unpack(look_up(session, UNINDEXED_TERM, {block}).get(block, ()))
     # An erased task's terms stay until it is purged, and can be neither checked nor found.
     judged = sum(1 << seq % BLOCK for seq, _ in postings.events) & ~unindexed
     judged |= between(watermark, (block + 1) * BLOCK) if postings.stop == watermark else 0

@@ -157,9 +157,9 @@ def judge_key(report: VerifyReport, chain: Sequence[DeclaredKey], trusted: Trust
             "Who signed it: the key came with the log itself, so anyone could have rewritten and signed it again. "
             "Pass a key that you trust with --key."
         )
-    elif stranger := first_unendorsed(chain, trusted.key):
-        message = f"from here on the log is signed by {stranger.key}, which {trusted.source} does not vouch for"
-        report.add("key", f"{message}{trusted.advice}", stranger.at)
+    elif unknown := first_unendorsed(chain, trusted.key):
+        message = f"from here on the log is signed by {unknown.key}, which {trusted.source} does not vouch for"
+        report.add("key", f"{message}{trusted.advice}", unknown.at)
     elif not report.found("event", "signature", "key"):
         report.proved.append(f"The signing key matches {trusted.source}.")
 

@@ -42,7 +42,7 @@ _PAGE = 2048
 _ATTEMPTS = 5
 
 
-class _Pass:
+class _FullPass:
     def __init__(self, sizes: Collection[int]) -> None:
         self.report = VerifyReport()
         self.frontier = Frontier()
@@ -228,7 +228,7 @@ def _remembered(log: Log, session: Session) -> SeenCheckpoint | None:
         return log.guard.seen.last_here()
 
 
-async def _scan(view: Log, scan: _Pass, progress: Progress | None) -> None:
+async def _scan(view: Log, scan: _FullPass, progress: Progress | None) -> None:
     database, contents = view.database, ContentCheck(view.blobs)
     await database.read(scan.begin)
     with closing(SharedWork(view, scan.total)) as work:
@@ -260,7 +260,7 @@ def _blob_version(session: Session) -> tuple[object, ...]:
     return ()
 
 
-async def _run(log: Log, scan: _Pass | RecentPass, progress: Progress | None) -> None:
+async def _run(log: Log, scan: _FullPass | RecentPass, progress: Progress | None) -> None:
     view = log.frozen()
     failure: Exception | None = None
     try:
@@ -303,7 +303,7 @@ async def verify(
     known = anchors + ([Anchor(seen.checkpoint, "")] if seen else [])
     for _ in range(_ATTEMPTS):
         version = await log.database.read(_blob_version)
-        scan = RecentPass(known, start) if only_new else _Pass([anchor.checkpoint.size for anchor in known])
+        scan = RecentPass(known, start) if only_new else _FullPass([anchor.checkpoint.size for anchor in known])
         await _run(log, scan, progress)
         report = scan.report
         # A compaction may have deleted packs that the snapshot still names.

@@ -48,20 +48,20 @@ class VerifyWorker:
 
 
 class SharedWork:
-    """Gives each job the inspector while that has room, and otherwise does it here. Call `close` when done."""
+    """Gives each job the worker while that has room, and otherwise does it here. Call `close` when done."""
 
     def __init__(self, log: Log, events: int) -> None:
-        self._inspector: VerifyWorker | None = None
+        self._worker: VerifyWorker | None = None
         if events >= WORTH_A_PROCESS and has_spare_core():
             with suppress(OSError):  # No process can be started here.
-                self._inspector = VerifyWorker(log)
+                self._worker = VerifyWorker(log)
         self._handed_over: deque[asyncio.Task[None]] = deque()
 
     async def do(self, job: Callable[[VerifyWorker | None], Coroutine[Any, Any, None]]) -> None:
         while self._handed_over and self._handed_over[0].done():
             await self._handed_over.popleft()
-        if self._inspector and len(self._handed_over) < _HANDED_OVER:
-            self._handed_over.append(asyncio.create_task(job(self._inspector)))
+        if self._worker and len(self._handed_over) < _HANDED_OVER:
+            self._handed_over.append(asyncio.create_task(job(self._worker)))
         else:
             await job(None)
 
@@ -74,8 +74,8 @@ class SharedWork:
         for task in self._handed_over:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # Another failure is already being raised.
-        if self._inspector:
-            self._inspector.close()
+        if self._worker:
+            self._worker.close()
 
 
 async def _answer(opening: tuple[Callable[[], Database], str | None], receive: Receive, send: Send) -> None:

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 import ledger
-from ledger.files.apply import Application
+from ledger.files.apply import RestoreWriter
 from tests.files.support import KEY, mutate, read_files, read_folder, settle, write_files, write_folder
 
 
@@ -177,9 +177,9 @@ async def test_pipes_and_the_ledger_are_never_replaced(work):
 async def test_an_edit_made_during_the_restore_stays(trace, work, monkeypatch):
     old = await snapshot_of(trace, work, {"a": "1"})
     await snapshot_of(trace, work, {"a": "2", "b": "2"})
-    commit = Application.commit
+    commit = RestoreWriter.commit
     monkeypatch.setattr(
-        Application, "commit", lambda self: (write_files(work, {"a": "late", "b": "late"}), commit(self))
+        RestoreWriter, "commit", lambda self: (write_files(work, {"a": "late", "b": "late"}), commit(self))
     )
     assert set((await trace.restore(old, work)).blocked) == {"a", "b"}
     assert read_files(work) == {"a": "late", "b": "late"}
@@ -188,14 +188,14 @@ async def test_an_edit_made_during_the_restore_stays(trace, work, monkeypatch):
 async def test_a_full_disk_changes_nothing(trace, work, monkeypatch):
     old = await snapshot_of(trace, work, {"a": "1", "b": "1"})
     await snapshot_of(trace, work, {"a": "2", "b": "2", "c": "2"})
-    create = Application.create
+    create = RestoreWriter.create
 
     def fail_on_second(self, path):
         if path == b"b":
             raise OSError(28, "No space left on device")
         return create(self, path)
 
-    monkeypatch.setattr(Application, "create", fail_on_second)
+    monkeypatch.setattr(RestoreWriter, "create", fail_on_second)
     with pytest.raises(ledger.FileSystemStateError, match="No space"):
         await trace.restore(old, work)
     assert read_files(work) == {"a": "2", "b": "2", "c": "2"}
@@ -212,7 +212,7 @@ async def test_two_names_of_one_file_are_both_restored(trace, work):
 
 async def test_a_cancelled_restore_leaves_no_litter_and_can_be_repeated(trace, work, monkeypatch):
     old, _ = [await snapshot_of(trace, work, {"a": text, "b": text}) for text in "12"]
-    create, loop = Application.create, asyncio.get_running_loop()
+    create, loop = RestoreWriter.create, asyncio.get_running_loop()
 
     def cancel_midway(self, path):
         loop.call_soon_threadsafe(restoring.cancel)
@@ -220,7 +220,7 @@ async def test_a_cancelled_restore_leaves_no_litter_and_can_be_repeated(trace, w
         return create(self, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Application, "create", cancel_midway)
+        patch.setattr(RestoreWriter, "create", cancel_midway)
         with pytest.raises(asyncio.CancelledError):
             await (restoring := asyncio.create_task(trace.restore(old, work)))
     assert read_files(work) == {"a": "2", "b": "2"}

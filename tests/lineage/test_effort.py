@@ -33,7 +33,7 @@ def calls(monkeypatch):
         method = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *arguments: counts.update([name]) or method(*arguments))
 
-    for owner, name in ((Parts, "of"), (Inputs, "_maker")):
+    for owner, name in ((Parts, "of"), (Inputs, "_producer")):
         count(owner, name)
     return counts
 
@@ -59,7 +59,7 @@ async def test_a_walk_back_resolves_each_turn_once(led, calls):
     assert (await led.why("chat", limit=TURNS - 2)).truncated
     calls.clear()
     assert not (await led.why("chat")).truncated
-    assert calls["_maker"] < 2 * TURNS
+    assert calls["_producer"] < 2 * TURNS
 
 
 async def test_going_down_reads_only_later_inputs(led, calls):

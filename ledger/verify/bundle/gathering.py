@@ -57,7 +57,7 @@ async def _used_nodes(graph: Graph, own: Sequence[Logged], size: int) -> list[Lo
     found: list[Logged] = []
     while wanted := {used for call in calls for used in call.uses} - seen:
         seen |= wanted
-        nodes = [spot.node for spot in await graph.select("n.id IN (?)", wanted)]
+        nodes = [vertex.node for vertex in await graph.select("n.id IN (?)", wanted)]
         calls = [node.call for node in nodes]
         found += [
             logged

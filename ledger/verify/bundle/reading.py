@@ -23,7 +23,7 @@ from ledger.values import fingerprint_of_stored
 from ledger.values.masking import TOKEN_PATTERN
 from ledger.verify.bundle import format
 
-Source = str | os.PathLike[str] | IO[bytes]
+BundleSource = str | os.PathLike[str] | IO[bytes]
 _MAX_NOTE = 8 * 2**20
 _MAX_ZIP_EXPANSION = 50
 _PART = 4 * 2**20
@@ -33,7 +33,7 @@ _decode_line = json.Decoder(format.Line).decode
 
 
 @contextmanager
-def open_bundle(source: Source) -> Iterator[zipfile.ZipFile]:
+def open_bundle(source: BundleSource) -> Iterator[zipfile.ZipFile]:
     """Whatever shows the file to be damaged, also while it is read, is raised as `IntegrityError`."""
     with open(source, "rb") if isinstance(source, str | os.PathLike) else nullcontext(source) as file:
         size = file.seek(0, os.SEEK_END)
@@ -50,8 +50,8 @@ def open_bundle(source: Source) -> Iterator[zipfile.ZipFile]:
 
 def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
     names = [member.orig_filename for member in members]
-    if stranger := [name for name in names if name not in format.MEMBERS]:
-        raise IntegrityError(f"it has the path {stranger[0][:200]!r}, which no bundle has")
+    if unknown := [name for name in names if name not in format.MEMBERS]:
+        raise IntegrityError(f"it has the path {unknown[0][:200]!r}, which no bundle has")
     if sorted(names) != sorted(format.MEMBERS):
         raise IntegrityError(f"it must have each of {', '.join(format.MEMBERS)} once")
     for member in members:

@@ -123,11 +123,11 @@ async def write_bundle(
     if not rows:
         raise InvalidInputError("a bundle needs at least one task")
 
-    def moment_of_signing(session: Session) -> tuple[Signer, Checkpoint, str, list[int]]:
+    def read_checkpoint(session: Session) -> tuple[Signer, Checkpoint, str, list[int]]:
         cuts = [] if extends is None else [extended_checkpoint(log, session, extends).size]
         return log.guard.signer(), log.state.checkpoint, log.state.note, cuts
 
-    signer, checkpoint, note, cuts = await log.read(moment_of_signing)
+    signer, checkpoint, note, cuts = await log.read(read_checkpoint)
     chosen = await select(graph, rows, checkpoint.size, lineage=lineage)
     digests, folders = await _needed_blobs(log.blobs, chosen)
     indexes = [seq for seq, _ in (*chosen.own, *chosen.lineage, *chosen.ledger)]
