@@ -20,7 +20,7 @@ def is_staged_file(name: bytes) -> bool:
 
 
 class RestoreWriter:
-    """The blocking half of a restore. Its methods must not run at the same time."""
+    """Stages the new files of a restore, then moves them into place. Its methods block, and must not overlap."""
 
     def __init__(self, cursor: FolderCursor, steps: RestoreSteps, folder_modes: Mapping[bytes, int]) -> None:
         self._cursor, self._steps, self._folder_modes = cursor, steps, folder_modes
@@ -42,7 +42,7 @@ class RestoreWriter:
                     file.write(content)
 
     def create(self, path: bytes) -> BufferedWriter:
-        """Open the stand-in for a file. It is never more readable than the file will be."""
+        """Open the staged copy of a file. Its permissions are never wider than those that the file will have."""
         folder, name = self._reserve(path)
         mode, old = self._steps.write[path].mode & 0o777, self._steps.displace.get(path)
         replaces = old is not None and old.entry.is_file
@@ -60,7 +60,7 @@ class RestoreWriter:
         return folder, name
 
     def commit(self) -> None:
-        """Whatever has changed since the survey is not on record, so it is left alone."""
+        """Delete and replace files. A path that changed since the survey is in no snapshot, so it is left alone."""
         steps = self._steps
         emptied = set()
         for path, found in sorted(steps.displace.items()):
@@ -75,7 +75,7 @@ class RestoreWriter:
                 emptied.update(folders_above(path))
         for path in sorted(emptied - self._folder_modes.keys(), reverse=True):
             place, folder, _ = self._cursor.nearest(path)
-            with suppress(OSError):  # It still holds something.
+            with suppress(OSError):  # The folder is not empty.
                 if place == path:
                     os.rmdir(base_name(path), dir_fd=folder)
         for path in steps.write:

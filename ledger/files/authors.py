@@ -57,7 +57,7 @@ class _Author(NamedTuple):
 
 
 class Authorship:
-    """Answers for the files of one node."""
+    """Blame and history for one node's files, with each revision traced to the node, agent and model behind it."""
 
     def __init__(self, task: Task, tree: TaskTree, reference: NodeRef) -> None:
         node = tree.find(reference)

@@ -41,7 +41,7 @@ class _Cached(msgspec.Struct, array_like=True):
 class _Blamed(NamedTuple):
     content: bytes
     marks: bytes
-    """The revision of each byte. Splicing these is a few copies, where a list by line would need the text split."""
+    """The revision of each byte. Marking bytes, and not lines, saves splitting every version into lines."""
 
 
 _mark = struct.Struct("I").pack
@@ -107,7 +107,7 @@ class Blamer:
         contents = self._trees.contents([step.entry for step in steps])
         for step in steps:
             content = await anext(contents)
-            # The newest version is the dearest to read out of turn, so only an older one raises the question.
+            # The newest version decides if the file is binary. It is slow to read, so wait for a binary one.
             if is_binary(content) and is_binary(await self._trees.store.get(steps[-1].entry.digest)):
                 return None
             if step.path == path and step.revision in cached:
@@ -222,7 +222,7 @@ class Blamer:
 
 
 def _content_changes(versions: list[Version]) -> list[Version]:
-    """The versions to compare, oldest first. One that equals a source is all that source's, and drops out."""
+    """The versions to compare, oldest first. A version with the same content as a source is left out."""
     earliest_equal: dict[_Place, Version] = {}
     for version in versions:
         sources = [earliest_equal[source] for source in version.sources]

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def short_hash(name: bytes) -> bytes:
-    """Stands in for a name."""
+    """Hash a name, so that the cache need not hold the name itself."""
     return blake3(name).digest(12)
 
 

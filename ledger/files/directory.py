@@ -52,6 +52,8 @@ class Capture:
 
 @dataclass(frozen=True)
 class Scan(Capture):
+    """A capture of a whole directory, with what `Workspace.accept` needs to make the next scan cheap."""
+
     file_count: int
     skipped: list[Skipped]
     walked: Walked = field(repr=False)
@@ -69,7 +71,7 @@ class RestorePlan(NamedTuple):
 
 
 class Workspace:
-    """Keep one for each directory and task: it remembers what it read, and reads only what has changed since.
+    """Snapshots and restores one directory for one task. Keep it, since it reads again only what has changed.
 
     `protected` names the ledger's own files, which are neither taken nor touched.
     """
@@ -268,7 +270,7 @@ class Workspace:
         return self._stat_cache
 
     def _remember(self, seen: StatCache, intake: Intake) -> None:
-        """An older copy on disk is still true, so it is rewritten only when that saves more than it costs."""
+        """Update the stat cache. Its copy on disk stays valid, so that is rewritten only after enough reading."""
         assert self._stat_cache is not None
         self._stat_cache.update(seen)
         self._files_since_saving += intake.read_files

@@ -26,7 +26,7 @@ _WRITE_AHEAD_BYTES = 4 << 20
 
 
 class CachedStat(NamedTuple):
-    """What a path held. The stamp is None if it was too fresh to vouch for the content."""
+    """What a path held when it was read. The stamp is None if a further edit might not have changed it."""
 
     stamp: Stamp | None
     entry: Entry
@@ -56,7 +56,7 @@ class Intake:
         self._cache = cache
         self._loop = asyncio.get_running_loop()
         self.started_ns = time.time_ns()
-        # Apart, so that folders share frames and a walk of the tree decompresses no file.
+        # Two batches, so that folders share frames and a walk of the tree decompresses no file.
         self._files, self._folders = _Batch(), _Batch()
         self._replaced: dict[Digest, Digest] = {}
         self._writing: Future[None] | None = None

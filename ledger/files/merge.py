@@ -88,7 +88,7 @@ class _Merge:
         self._trees = trees
         self._labels = labels
         self._prefer = prefer
-        # A base must take neither side of a conflict, or the merge built on it would silently take the other.
+        # A merged base takes neither side of a conflict, or the merge built on it would silently take the other.
         self._makes_base = makes_base
         self._claims: dict[Side, dict[bytes, Entry]] = {"ours": {}, "theirs": {}}
         self._conflicts: dict[bytes, ConflictKind] = {}

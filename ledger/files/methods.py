@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class FileMethods(TraceBase):
+    """The methods of a trace that deal with files."""
+
     async def save_code_file(self, id: NodeRef, name: PathName, content: str | bytes | None) -> None:
         """Write a file on a node, or delete it with None. The node's existing children keep what they had."""
         from ledger.files.contents import save_file

@@ -79,7 +79,7 @@ def cache_of(task: Task) -> TaskCache:
 
 
 def revealer(task: Task, *, exact: bool = False) -> Reveal:
-    """Tokens stay in a masked view and without the secret. If `exact`, they are replaced or it raises."""
+    """Return a function that unmasks bytes if the view and the secret allow. If `exact`, it unmasks or raises."""
 
     async def reveal(stored: bytes) -> bytes:
         if b"[masked:" not in stored:

@@ -24,7 +24,7 @@ from ledger.files.tree import MAX_FILES, Entry, folder_blob
 
 
 def judge(rules: Rules, path: bytes, is_folder: bool, protected: Collection[bytes]) -> tuple[str, Rules | None]:
-    """`Rules.judge`, after what no rule can bring in."""
+    """Like `Rules.judge`, but the ledger's own files and `.git` are left out whatever the rules say."""
     if path in protected:
         return "ledger", None
     return rules.judge(path, is_folder) if is_safe_name(path.rpartition(b"/")[2]) else ("git", None)
@@ -78,6 +78,8 @@ class Walked:
 
 
 class Walk:
+    """One pass over a directory. It reuses the folders of the previous walk that have not changed."""
+
     def __init__(self, intake: Intake, protected: Collection[bytes]) -> None:
         self._intake = intake
         self._protected = protected
@@ -192,5 +194,5 @@ class Walk:
             except PermissionError:
                 skipped.append(Skipped(os.fsdecode(prefix + name), "unreadable"))
             except (FileNotFoundError, NotADirectoryError):
-                continue  # It went while we walked.
+                continue  # The folder was removed during the walk.
         return folders

@@ -65,7 +65,7 @@ def add_capture(change: Change, capture: Capture) -> None:
 
 
 def _summary(scan: Scan) -> dict[str, object]:
-    """What the user may not expect to be missing comes before what they ignore themselves."""
+    """The result of a snapshot node. Paths that the user's own rules ignore are listed last, as least surprising."""
     listed = sorted(scan.skipped, key=lambda skip: (skip.reason == "ignored", skip.path))[:_LISTED_SKIPS]
     return {
         "files": scan.file_count,

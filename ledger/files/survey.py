@@ -50,13 +50,13 @@ class FoundLeaf(NamedTuple):
     entry: Entry
 
     def is_still(self, stamp: Stamp | None) -> bool:
-        """The change time is left out: the restore itself moves it, when it replaces a hard link to this file."""
+        """Whether the leaf is unchanged. The change time is ignored, since replacing a hard link to it moves that."""
         return stamp is not None and stamp[:-1] == self.stamp[:-1]
 
 
 @dataclass
 class RestoreSteps:
-    """By path on disk."""
+    """What a restore does to each path, by its name on disk."""
 
     write: dict[bytes, Entry] = field(default_factory=dict)
     displace: dict[bytes, FoundLeaf] = field(default_factory=dict)
@@ -134,7 +134,7 @@ class Survey:
         return None
 
     def _clear_folder(self, path: bytes, *, is_users_edit: bool) -> str | None:
-        """A file is wanted where a folder is. That goes only if it replaced the file, or holds nothing unknown."""
+        """Plan to remove a folder where a file is wanted, if it replaced that file or holds nothing unknown."""
         inside = {}
         for leaf, folder, stamp in self._leaves_below(path):
             if leaf not in self._steps.displace:

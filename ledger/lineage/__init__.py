@@ -1,1 +1,1 @@
-"""Following calls and data between nodes: lineage, root cause and comparison."""
+"""Following calls and data between nodes: lineage, the cause of a failure, and comparison of nodes and runs."""

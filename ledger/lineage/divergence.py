@@ -12,7 +12,7 @@ from ledger.lineage.results import Difference, DifferingNode, Explanation
 from ledger.tasks.tree import Node, common_ancestor
 from ledger.values import same
 
-# Not every entry of a context: most others, such as the id of a request, differ between any two runs.
+# The entries of a context that are compared. Most others, such as a request's id, differ between any two runs.
 _SETTINGS = (
     *("prompt", "prompt_hash", "system_prompt", "system_prompts", "model", "parameters", "tools", "description"),
     *("version", "temperature", "top_p", "top_k", "max_tokens", "stop", "seed", "reasoning_effort"),
@@ -27,11 +27,15 @@ _WORDS = {
 
 
 class Pair(NamedTuple):
+    """The same call in the bad and the good run. One side is None if only the other run made it."""
+
     bad: Vertex | None
     good: Vertex | None
 
 
 class Finding(NamedTuple):
+    """How the two calls of a pair differ."""
+
     pair: Pair
     causes: list[str]
     """What the node was given, or was set up with, that differs."""
@@ -190,7 +194,7 @@ async def explain_difference(graph: Graph, reference: str, against: str) -> Expl
         return Explanation(step, "The two runs do not differ up to these nodes.", truncated=truncated)
 
     def rank(finding: Finding) -> int:
-        """A change that left a node's outcome as it was spoiled nothing, unless by a side effect."""
+        """Causes that changed an outcome come first, then unexplained outcomes, then causes with no visible effect."""
         bad = finding.pair.bad
         mattered = finding.effects or bad in enclosing or (bad and bad.node.parent is None)
         return (0 if mattered else 2) if finding.causes else 1

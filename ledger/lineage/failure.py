@@ -19,7 +19,7 @@ Trail = list[Link]
 
 
 class CauseSearch:
-    """Breadth first. It remembers how each node was reached."""
+    """A breadth-first walk upstream from one node, which remembers how it reached each other node."""
 
     def __init__(
         self, start: Vertex, links: Callable[[Vertex, Link | None], Awaitable[list[Link]]], reach: int
@@ -71,7 +71,7 @@ def _without_retried(callees: Sequence[Vertex]) -> list[Vertex]:
 
 
 def _error_text(error: Any) -> str:
-    """Leave out the traceback, which grows as an exception rises."""
+    """Return an error's type and message. The traceback is left out, since it differs in each caller."""
     if isinstance(error, Mapping) and "message" in error:
         return ": ".join(str(error[key]) for key in ("type", "message") if error.get(key))
     return "" if error is None else one_line(error, 200)

@@ -27,23 +27,27 @@ _NO_EARLIER_PRODUCER = (
 
 
 class Followed(defaultdict[LoadedTask, set[Digest]]):
-    """The outputs that have led a walk to the one node of their task that made them, and so can lead it no further."""
+    """By task, the outputs that a walk has followed to their only producer, and need not follow again."""
 
     def __init__(self) -> None:
         super().__init__(set)
 
 
 class Link(NamedTuple):
+    """A neighbouring node, and the kind of edge that leads to it."""
+
     vertex: Vertex
     relation: Relation
 
 
 def _is_step(node: Node) -> bool:
-    """A step by hand or a message carries on from its parent. A timed call's parent is just what ended last."""
+    """Whether a node carries on from its parent. A timed call does not: its parent is just what ended last."""
     return node.call.caller is None and not node.call.announced and node.call.key is None
 
 
 class Flow:
+    """Finds the edges of a `Graph` along which data passed, and remembers what it has read."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._parts = Parts(could_be_passed)
@@ -119,7 +123,7 @@ class Flow:
         return [Link(each, "parent") for each in following if Link(vertex, "parent") in self.parents(each)]
 
     async def _read(self, vertex: Vertex) -> None:
-        """A long walk back reads neighbours together, oldest first: a conversation is stored as a chain of edits."""
+        """Read a node's input. A long walk reads its neighbours too, since conversations are stored as edits."""
         task, node = vertex
         if node not in self._imports:
             parts = await Inputs.of(task).read(self.graph.storage.blobs, self._parts, self._ahead.around(vertex))
@@ -145,7 +149,7 @@ class Flow:
         return self._made_elsewhere[task]
 
     async def _elsewhere(self, vertex: Vertex) -> list[Vertex]:
-        """Return the nodes of other tasks that made what no node of this one did."""
+        """Return the nodes of other tasks that produced parts of this input which no node of its own task did."""
         task, node = vertex
         await self._read(vertex)
         found = []

@@ -38,7 +38,7 @@ class LoadedTask:
         self.last = tree.last
         self.nodes, self.unfinished = tree.nodes[:], set(tree.pending)
         self.by_id = dict(tree.by_id)
-        """Unfinished calls too."""
+        """Every node by its id, including the calls that have not finished."""
         for identifier, logged in tree.pending.items():
             call = logged.event.body
             assert isinstance(call, CallEvent)
@@ -102,7 +102,7 @@ class LoadedTask:
 
 
 class Vertex(NamedTuple):
-    """A node and its task."""
+    """A node of the graph, with the loaded task that holds it."""
 
     task: LoadedTask
     node: Node
@@ -118,7 +118,7 @@ class Vertex(NamedTuple):
 
 
 class ReadAhead:
-    """A walk that has stayed long in a task will want a node's neighbours too, so they are fetched with it."""
+    """Chooses the nodes to fetch together. A walk that stays long in one task will want a node's neighbours too."""
 
     def __init__(self, length: int) -> None:
         self._length, self._visits = length, Counter[LoadedTask]()

@@ -47,6 +47,8 @@ def _recent(node: Node) -> list[Node]:
 
 
 class Inputs:
+    """Matches the parts of a task's inputs with the outputs of its earlier nodes."""
+
     def __init__(self, task: LoadedTask) -> None:
         self._task: LoadedTask = weakref.proxy(task)
         self._read: dict[Node, _Input] = {}
@@ -95,7 +97,7 @@ class Inputs:
         made, logged = self._task.by_output, node.added.seq
 
         def was_made(output: Digest) -> bool:
-            first = made[output][0]  # It nearly always settles the matter.
+            first = made[output][0]  # The first producer nearly always came before the node.
             return (first.added.seq < logged and self._came_before(first, node)) or bool(self._producer(node, output))
 
         return [output for output in outputs if output not in made or not was_made(output)]
@@ -114,7 +116,7 @@ class Inputs:
             self._holders[output].append(node)
 
     def _came_before(self, producer: Node, node: Node) -> bool:
-        """By the clock, or for a node with no times of its own, by the log."""
+        """Whether `producer` ended before `node` began: by time, or by log order if `node` has no start time."""
         started = node.call.started
         return self._task.ends[producer] <= started if started else producer.added.seq < node.changes[0].seq
 
@@ -137,7 +139,7 @@ class Inputs:
         return self._producer(node, output) or self._read[node].quoted.get(output)
 
     def _is_direct(self, producer: Node, node: Node) -> bool:
-        """The output of a call inside another producer came by way of that one."""
+        """False if a caller of `producer` also gave `node` its output, so that the data came by way of that caller."""
         for caller in islice(callers_of(producer, self._task.by_id), _QUOTING_REACH):
             if (output := self._task.outputs.get(caller)) and self._source(node, output) is caller:
                 return False

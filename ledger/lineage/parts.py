@@ -18,7 +18,7 @@ _sorted = json.Encoder(order="sorted").encode
 
 
 class Parts:
-    """Remembers the items of lists, since a conversation repeats nearly all of them at each turn."""
+    """Fingerprints each part of a value. It caches list items, which a conversation repeats at each turn."""
 
     def __init__(self, counts: Callable[[int, int], bool] = lambda _size, _depth: True) -> None:
         """`counts` says whether a part of some size and depth is wanted."""

@@ -24,7 +24,7 @@ _MAX_WINDOWS = 32
 
 
 def _leaves(plain: Any) -> Iterator[str]:
-    """Keys are left out: two values of one shape would seem alike whatever they said."""
+    """Yield the texts in a value. Keys are left out, or any two values of one shape would seem alike."""
     if isinstance(plain, dict | list):
         for item in plain.values() if isinstance(plain, dict) else plain:
             yield from _leaves(item)

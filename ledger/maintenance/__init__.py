@@ -1,4 +1,4 @@
-"""Erasure, legal holds, retention, compaction and backup."""
+"""Erasure, legal holds, retention, compaction, backup, and copying a ledger to other storage."""
 
 from ledger.maintenance.backup import Backup
 from ledger.maintenance.compaction import Compaction

@@ -128,6 +128,8 @@ class _Source:
 
 
 class _Transfer:
+    """One run of a copy: it claims the destination, sends packs and rows, and may hand over the right to write."""
+
     def __init__(self, log: Log, database: Database, progress: Progress) -> None:
         self._log, self._database, self._progress = log, database, progress
         self._run_id = os.urandom(8).hex()
@@ -213,7 +215,7 @@ class _Transfer:
                 await self._send_rows(source, status or CopyStatus(source.state.key.name, "copy", snapshot.location))
                 break
             except PackNotFoundError:
-                if wanted <= await self._log.read(packs_in_use):  # So it is lost, and not collected.
+                if wanted <= await self._log.read(packs_in_use):  # The pack is still in use, so it is lost.
                     raise
             finally:
                 with anyio.CancelScope(shield=True):

@@ -54,7 +54,7 @@ class _PlacedHold(NamedTuple):
 
 @dataclass
 class Policies:
-    """The stream, folded."""
+    """The holds and the retention period, as the events of the policy stream leave them."""
 
     events: int = 0
     retention: int | None = None
@@ -71,7 +71,7 @@ class Holds:
         self._by_subject = defaultdict[str | int | None, list[str]](list)
         self._secret_since = secret_since(state)
         self._unmatchable: list[str] = []
-        """Placed on baggage with a secret since lost, so there is no telling which later events they cover."""
+        """Holds on baggage that was hashed with a secret since lost. They are taken to cover every later event."""
         terms: list[int] = []
         for identifier, (hold, _, seq) in policies.placed.items():
             if identifier in policies.released:

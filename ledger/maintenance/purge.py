@@ -1,4 +1,4 @@
-"""Making good the erasures in the log. Each step can be repeated, so whoever comes after a crash finishes the job.
+"""Removing the bytes of erased tasks. Each step can be repeated, so the next run finishes the job after a crash.
 
 Events go before blobs, so that no stored event ever refers to a blob that has gone.
 """
@@ -145,7 +145,7 @@ async def finish(log: Log, reached: int, collected: Compacted) -> None:
         raise FileSystemStateError("writers keep building on erased blobs; run `nodeledger compact` to finish erasing")
     log.blobs.reader.forget()
     if await log.database.read(_erasures_finished) >= reached:
-        return  # Another program has done it meanwhile, and it stops every writer.
+        return  # Another program has finished them, and a second scrub would stop every writer again.
     await scrub(log)
 
     def record(session: Session) -> None:
@@ -160,7 +160,7 @@ async def scrub(log: Log) -> None:
 
 
 def taking_turns(log: Log) -> AbstractAsyncContextManager[None]:
-    """Two collections at once are safe, but undo each other's planning."""
+    """Run one collection at a time. Two at once are safe, but each makes the other plan again."""
     return _turns.setdefault(log, Turns()).take()
 
 

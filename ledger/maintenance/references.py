@@ -20,7 +20,7 @@ _REMEMBERED_FOLDERS = 200_000
 _EXAMPLES = 5
 _SIEVE_MASK = 2**22 - 1
 _ERASED = Table("erased", {"key": "bytes"})
-# These say nothing about anyone, and nearly every task has them.
+# Empty and trivial values do not count as shared: they reveal nothing, and nearly every task has them.
 _BLANK = {EMPTY, *map(digest_of, (b"", b"null", b"true", b"false", b'""', b"{}", b"[]"))}
 
 
@@ -112,7 +112,7 @@ class Holder:
 
 
 class _ErasedKeys:
-    """The blobs and nodes of the tasks that go. A sieve in memory spares nearly every other key a query."""
+    """The blobs and nodes of the tasks being erased. A filter in memory saves a query for most other keys."""
 
     def __init__(self, scratch: Session) -> None:
         self._scratch, self._sieve = scratch, bytearray(_SIEVE_MASK + 1)

@@ -31,7 +31,7 @@ class Selection:
     terms: Sequence[int] = ()
     idle_since: int | None = None
     retention: int | None = None
-    """The standing policy that this applies, if any."""
+    """The retention period in seconds, if the retention policy made this selection."""
 
     @property
     def cause(self) -> str:
@@ -44,6 +44,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class SelectedTask:
+    """A task that an erasure selected, and the ids of any holds that keep it."""
+
     task_id: str
     """Masked."""
     id: str

@@ -77,7 +77,7 @@ def packs_in_use(session: Session) -> set[str]:
 async def copy_packs(
     source: PackBackend, destination: PackBackend, names: Collection[str], copied: Callable[[str], None]
 ) -> None:
-    """A pack never changes and is never visible in part, so one that has arrived needs no second look."""
+    """Copy packs, a few at a time. A pack is immutable and appears whole, so one that has arrived is done."""
     waiting = sorted(names)
     failures: list[Exception] = []
 

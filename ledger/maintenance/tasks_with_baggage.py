@@ -24,7 +24,7 @@ def secret_since(state: LogState) -> int:
 
 
 class TasksWithBaggage:
-    """It reads each entry of the index once, however many tasks it is asked about."""
+    """Says which of some baggage terms a task has. It reads each index entry once for all tasks."""
 
     def __init__(self, terms: Iterable[int] = ()) -> None:
         self._terms = set(terms)

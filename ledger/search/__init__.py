@@ -1,1 +1,1 @@
-"""Finding nodes by filters, by their text, or by a value or file that they held."""
+"""Finding nodes by filters (`nodes`), by their text (`text`), or by a value or file that they held (`locate`)."""

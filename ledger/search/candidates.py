@@ -41,7 +41,7 @@ class _Hints:
     def __init__(self, session: Session, terms: Sequence[Term], block: int | None = None) -> None:
         self.watermarks = watermarks(session) if terms else {}
         self._blocks = {number for number in self.watermarks if type(number) is int and block in (None, number)}
-        """Those that have every term."""
+        """The blocks that have every term."""
         self._unindexed = look_up(session, UNINDEXED_TERM, self._blocks)
         self._rows: list[dict[int, list[bytes]]] = []
         for term in terms:
@@ -56,7 +56,7 @@ class _Hints:
         return watermark(self.watermarks, block)
 
     def events(self, block: int) -> Events:
-        """Whatever is past the block's watermark is a candidate too."""
+        """Return a block's candidates, which include every event that is not indexed yet."""
         if block not in self.watermarks:
             return EVERY_EVENT
         events = 0
@@ -68,10 +68,11 @@ class _Hints:
 
 
 class Candidates:
+    """The events that the text index cannot rule out for some terms. With no terms, that is every event."""
+
     def __init__(
         self, log: Log, terms: Collection[Term], query: NodeQuery, *, start: int = 0, before: int | None = None
     ):
-        """With no terms, every event is a candidate."""
         self._log, self._query, self._start, self._before = log, replace(query, roots=True), start, before
         # Longer terms are rarer, and a short prefix stands for a great many.
         ranked = sorted(set(terms), key=lambda term: (-len(term.text), term))[:_MOST_TERMS]
@@ -154,7 +155,7 @@ async def examine(
         for digest, stored in outcomes.items():
             if isinstance(stored, BlobError):
                 if await log.read(lambda session, task=tasks[digest]: log.state.index.task(session, task)):  # type: ignore[misc]
-                    raise stored  # Its task was not erased meanwhile.
+                    raise stored  # The task still exists, so no erasure explains the error.
             elif stored is None and oversized:
                 verdicts[digest] = [judge(part) async for part in oversized(digest)]
             else:

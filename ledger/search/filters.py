@@ -18,7 +18,7 @@ _FEW_TASKS, _FEW_EVENTS = 250, 20_000
 
 
 class Filters(TypedDict, total=False):
-    """A node passes if it passes each one that is given."""
+    """The filters of a search. A node must pass each one that is given."""
 
     task: str | None
     name: str | None

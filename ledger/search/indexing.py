@@ -49,7 +49,7 @@ class _TooManyChunksError(Exception):
 
 
 class _Words:
-    """Large values wait as pieces, so that what a conversation repeats at every turn is cut into words once."""
+    """Collects the words of values. Large values are cut into pieces, so that repeated text is split only once."""
 
     def __init__(self) -> None:
         self._chunks = defaultdict[bytes, Events](int)

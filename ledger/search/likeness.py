@@ -45,7 +45,7 @@ def normalised_file(content: bytes) -> bytes:
 
 
 def file_term(content: bytes) -> Term:
-    """Return one term for all files that differ only in that, or in case and white space."""
+    """Return one term for all files that are equal once normalised, apart from case and white space."""
     if len(content) > LARGEST_LOOSE_FILE:
         return large_file_term(digest_of(content))
     text = fold(normal(normalised_file(content).decode(errors="surrogateescape")))
@@ -88,8 +88,9 @@ def _texts(plain: Any) -> Iterator[str]:
 
 
 class ValueMatcher:
+    """Finds one value, given as masked JSON data, inside stored values."""
+
     def __init__(self, plain: Any, *, loose: bool) -> None:
-        """`plain` is the value as JSON data, masked."""
         self._value, self._loose = _simplified(plain), loose
         self._exact, self._loosely = _canonical(self._value), _canonical(_loosened(self._value)) if loose else b""
         quotable = type(self._value) is str and len(self._value.strip()) >= _SHORTEST_QUOTE

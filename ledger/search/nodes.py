@@ -87,6 +87,8 @@ class NodeSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class NodeQuery:
+    """The filters of a search for nodes, checked and masked."""
+
     task: int | None = None
     name: str | None = None
     kind: str | None = None

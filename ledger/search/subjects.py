@@ -1,4 +1,4 @@
-"""Which events speak for a node's current input and output."""
+"""Which events hold a node's current input and output."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from ledger.log.rows import NodeRow
 
 
 class Subject(NamedTuple):
+    """A node's current input and output, and the event that recorded them."""
+
     seq: int
     task: TaskId
     node: NodeId

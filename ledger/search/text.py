@@ -18,7 +18,7 @@ _MAX_PHRASES = 64
 _LARGE = 16 * 1024
 _OVERLAP = 8 * MAX_QUERY
 _PHRASES = re.compile(r'(?<!\S)"([^"]+)"(?!\S)|(\S+)')
-# Its id alone finds a token, whichever rule named its kind.
+# A mask token is searched for by its id alone, since its kind depends on the rule that matched.
 _TOKEN = re.compile(TOKEN_PATTERN)
 
 

@@ -110,6 +110,8 @@ def query_terms(text: str, *, open_ended: bool) -> Iterator[Term]:
 
 
 class SearchedText:
+    """A stored value as text: as an excerpt shows it, and with its case folded for matching."""
+
     def __init__(self, stored: bytes) -> None:
         self.shown = normal(unescape(stored).decode(errors="ignore"))
         self.folded = fold(self.shown)

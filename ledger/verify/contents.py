@@ -47,7 +47,7 @@ async def _sound_among(view: Log, wanted: Wanted) -> Sound:
 
 
 class ContentCheck:
-    """Several calls of `check` may run at once."""
+    """Checks the blobs of events, and keeps the faults for `report_to`. Calls of `check` may overlap."""
 
     def __init__(self, blobs: BlobStore) -> None:
         self._blobs = blobs

@@ -20,7 +20,7 @@ _PAGE = 2048
 
 
 class RecentPass:
-    """Each event is hashed up to the signed root through the stored hashes, which the root vouches for."""
+    """Checks the events from `start` on, by hashing each up to the signed root through the stored hashes."""
 
     def __init__(self, anchors: Sequence[Anchor], start: int) -> None:
         self.report = VerifyReport()

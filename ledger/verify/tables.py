@@ -19,7 +19,7 @@ _UNSETTLED_ROWS = 500_000
 
 
 class TableCheck:
-    """Feed it the events below the watermark through `check`, then call `finish`."""
+    """Compares the tables with the log. Pass the indexed events to `check` in order, then call `finish`."""
 
     def __init__(self, fault: Callable[[str, int | None, int | None], None]) -> None:
         """`fault` takes a message, the index of an event, and the number of a task."""

@@ -34,6 +34,8 @@ class Anchor(NamedTuple):
 
 
 class Trusted(NamedTuple):
+    """A key that is trusted from outside the log, and how a report names its source."""
+
     key: VerifierKey
     source: str
     advice: str = ""

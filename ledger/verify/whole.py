@@ -43,6 +43,8 @@ _ATTEMPTS = 5
 
 
 class _FullPass:
+    """Reads the log a page at a time, recomputing its tree and its tables and checking its keys."""
+
     def __init__(self, sizes: Collection[int]) -> None:
         self.report = VerifyReport()
         self.frontier = Frontier()

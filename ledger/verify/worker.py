@@ -21,10 +21,12 @@ from ledger.worker import Receive, Send, Worker, WorkerStoppedError, has_spare_c
 A = TypeVar("A")
 R = TypeVar("R")
 WORTH_A_PROCESS = 16384
-_HANDED_OVER = 2  # One in hand and one waiting.
+_HANDED_OVER = 2  # One job running in the worker, and one waiting.
 
 
 class VerifyWorker:
+    """The second process. It answers one question at a time."""
+
     def __init__(self, log: Log) -> None:
         self._worker, self._turn = Worker(__name__), threading.Lock()
         self._opening: list[object] = [(log.database.snapshot_opener(), log.packs_url)]
@@ -48,7 +50,7 @@ class VerifyWorker:
 
 
 class SharedWork:
-    """Gives each job the worker while that has room, and otherwise does it here. Call `close` when done."""
+    """Gives each job to the worker process unless that is busy, and otherwise runs it here. Call `close` last."""
 
     def __init__(self, log: Log, events: int) -> None:
         self._worker: VerifyWorker | None = None

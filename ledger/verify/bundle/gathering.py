@@ -38,7 +38,7 @@ async def _events(storage: Storage, task: TaskId, size: int) -> list[Logged]:
 
 
 async def _confirm_ends(log: Log, last: dict[TaskId, int], size: int) -> None:
-    """Only the index says where a task ends, and it is not signed. So read on, before signing that it does."""
+    """Check that the log has no later event of these tasks. Only the unsigned index says where a task ends."""
 
     def page(start: int, session: Session) -> None:
         for seq, entry in log.state.entries(session, range(start, min(start + _PAGE, size))).items():

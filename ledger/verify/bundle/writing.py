@@ -51,7 +51,7 @@ class BundleSummary:
 
 @contextmanager
 def _opened(destination: Destination) -> Iterator[IO[bytes]]:
-    """A path gets all of a bundle or none of it."""
+    """Open the destination. A path is replaced only once the whole bundle is written."""
     if not isinstance(destination, str | os.PathLike):
         yield destination
         return
