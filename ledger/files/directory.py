@@ -207,13 +207,11 @@ class Workspace:
         leaves = {path: entry for path in paths if (entry := await self._trees.find(root, path))}
         wanted = await _on_disk(leaves, reveal)
 
-        def survey() -> RestoreSteps:
+        def unobstructed() -> dict[bytes, Entry]:
             with self._cursor() as cursor:
-                return RestoreSteps(
-                    write={path: entry for path, entry in wanted.items() if not cursor.nearest(path)[2]}
-                )
+                return {path: entry for path, entry in wanted.items() if not cursor.nearest(path)[2]}
 
-        steps = await run_sync(survey)
+        steps = RestoreSteps(write=await run_sync(unobstructed))
         modes = await self._folder_modes(root, steps, FileMasker(masker))
         written = steps.write.keys() - await self._carry_out(RestorePlan(root, steps, [], modes), reveal)
         return [stored for stored, path in zip(leaves, wanted, strict=True) if path in written]

@@ -4,10 +4,10 @@ import asyncio
 import os
 import stat
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import anyio
 from blake3 import blake3
@@ -19,8 +19,6 @@ from ledger.files.secrets import WINDOW, FileMasker
 from ledger.files.tree import LINK_MODE, Entry, offer_previous
 from ledger.store.interface import Blobs
 from ledger.values import Masker
-
-T = TypeVar("T")
 
 _WRITE_AHEAD_BYTES = 4 << 20
 
@@ -116,7 +114,7 @@ class Intake:
             if self._writing:
                 self._writing.result()
             anyio.from_thread.check_cancelled()
-            self._writing = self._on_loop(self._store.put_many(blobs))
+            self._writing = asyncio.run_coroutine_threadsafe(self._store.put_many(blobs), self._loop)
 
     def _stream(self, windows: Iterator[bytes]) -> tuple[Digest, int]:
         size = 0
@@ -130,12 +128,9 @@ class Intake:
                 yield window
 
         if self._store:
-            return self._on_loop(self._store.put_stream(read_ahead())).result(), size
+            return asyncio.run_coroutine_threadsafe(self._store.put_stream(read_ahead()), self._loop).result(), size
         hasher = blake3()
         for window in windows:
             hasher.update(window)
             size += len(window)
         return Digest(hasher.digest()), size
-
-    def _on_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)

@@ -59,10 +59,8 @@ def _match(bad: Sequence[Vertex], good: Sequence[Vertex]) -> list[Pair]:
             if vertex not in paired and free[key(vertex)]:
                 paired[vertex] = free[key(vertex)].popleft()
     taken = set(paired.values())
-    return [
-        *(Pair(vertex, paired.get(vertex)) for vertex in bad),
-        *(Pair(None, vertex) for vertex in good if vertex not in taken),
-    ]
+    only_good = [Pair(None, vertex) for vertex in good if vertex not in taken]
+    return [Pair(vertex, paired.get(vertex)) for vertex in bad] + only_good
 
 
 def _preceding(bad: Vertex, good: Vertex) -> tuple[list[Vertex], list[Vertex]]:

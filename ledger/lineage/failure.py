@@ -16,14 +16,13 @@ MAX_LISTED = 20
 
 Trail = list[Link]
 """Nodes going upstream, each with how it bears on the one before."""
+_Neighbours = Callable[[Vertex, Link | None], Awaitable[list[Link]]]
 
 
 class CauseSearch:
     """A breadth-first walk upstream from one node, which remembers how it reached each other node."""
 
-    def __init__(
-        self, start: Vertex, links: Callable[[Vertex, Link | None], Awaitable[list[Link]]], reach: int
-    ) -> None:
+    def __init__(self, start: Vertex, links: _Neighbours, reach: int) -> None:
         self._start, self._links, self._reach = start, links, reach
         self._reached: dict[Vertex, tuple[Vertex, Link]] = {}
         self.truncated = False
@@ -84,9 +83,8 @@ def describe_error(step: Step) -> str:
 async def _cause(flow: Flow, vertex: Vertex, passed: set[Vertex]) -> tuple[Trail, bool]:
     """Return the way to the nearest failure that bears on `vertex`, and whether the search was cut short."""
     graph = flow.graph
-    callees = [
-        each for each in _without_retried(await graph.callees(vertex)) if _went_wrong(each) and each not in passed
-    ]
+    calls = _without_retried(await graph.callees(vertex))
+    callees = [each for each in calls if _went_wrong(each) and each not in passed]
     if callees:
         steps = await graph.steps([vertex, *callees])
         error = _error_text(steps[vertex].error)

@@ -141,9 +141,8 @@ class Flow:
             "WHERE task NOT IN (SELECT id FROM tasks WHERE uuid = ?) AND output_key IN (?)"
         )
         if keys:
-            rows = await log_of(self.graph.storage).query(
-                lambda session: session.execute_in(sql, keys, [task.handle.id])
-            )
+            log = log_of(self.graph.storage)
+            rows = await log.query(lambda session: session.execute_in(sql, keys, [task.handle.id]))
             self._made_elsewhere[task].update(keys[key] for (key,) in rows)
         asked |= new
         return self._made_elsewhere[task]

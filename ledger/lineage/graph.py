@@ -239,13 +239,9 @@ class Graph:
             by_task.setdefault(task, []).append(node)
         steps = {}
         for task, nodes in by_task.items():
-            values = await task.handle.values(
-                (node.blobs.get(role) for node in nodes for role in ("context", "error")),
-                labels=[
-                    task.handle.name,
-                    *(text for n in nodes for text in (n.call.name, n.call.agent, n.call.version)),
-                ],
-            )
+            digests = (node.blobs.get(role) for node in nodes for role in ("context", "error"))
+            labels = (text for node in nodes for text in (node.call.name, node.call.agent, node.call.version))
+            values = await task.handle.values(digests, labels=[task.handle.name, *labels])
             for node in nodes:
                 call, context, vertex = node.call, values.get(node.blobs.get("context")), Vertex(task, node)
                 steps[vertex] = Step(

@@ -110,11 +110,11 @@ class _Source:
         self.finish(destination, status, rebuild=rewritten or not few)
 
     def finish(self, destination: Session, status: CopyStatus, *, rebuild: bool) -> None:
-        copied = {name: self.settings[name] for name in _COPIED_SETTINGS if name in self.settings}
+        kept = {name: self.settings[name] for name in _COPIED_SETTINGS if name in self.settings}
         generation = read_settings(destination)["blob_generation"] + 1
         # The copy's packs are its own, so it may delete them, whichever origin wrote them first.
         locations = {declared.key.name: self.destination_location for declared in self.state.keys}
-        write_settings(destination, copying=None, blob_generation=generation, pack_homes=locations, **copied)
+        write_settings(destination, copying=None, blob_generation=generation, pack_homes=locations, **kept)
         state = LogState()
         if rebuild:
             Catalog().rebuild(destination)

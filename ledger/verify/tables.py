@@ -72,9 +72,8 @@ class TableCheck:
         for table, expected_count in self._present.items():
             ((count,),) = session.execute(f"SELECT count(*) FROM {table}")
             if count != expected_count:
-                self._fault(
-                    f"the table {table} has {count - expected_count} rows that the log does not explain", None, None
-                )
+                message = f"the table {table} has {count - expected_count} rows that the log does not explain"
+                self._fault(message, None, None)
 
     def _compare(self, session: Session, table: str, key: str, rows: dict[Any, Any], start: int) -> None:
         stored = self._stored[table]

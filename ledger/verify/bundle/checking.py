@@ -16,15 +16,7 @@ from ledger.log.keys import DeclaredKey
 from ledger.log.signed_notes import Checkpoint, VerifierKey, open_checkpoint, open_note, unchecked_checkpoint
 from ledger.tasks.tree import TaskTree
 from ledger.verify.bundle import format
-from ledger.verify.bundle.reading import (
-    BundleSource,
-    ShownBlobs,
-    ShownLog,
-    open_bundle,
-    read_blobs,
-    read_log,
-    read_note,
-)
+from ledger.verify.bundle.reading import ShownBlobs, ShownLog, open_bundle, read_blobs, read_log, read_note
 from ledger.verify.report import ALWAYS_UNPROVED, VerifyReport
 from ledger.verify.trust import Trusted, declared_key, gap_note, given_checkpoint, judge_chain, judge_key, tells_of_gaps
 
@@ -202,7 +194,7 @@ def _check(archive: zipfile.ZipFile, key: VerifierKey | None, anchor: str | None
         )
 
 
-def verify_bundle(source: BundleSource, *, key: str | None = None, checkpoint: str | None = None) -> VerifyReport:
+def verify_bundle(source: format.BundleFile, *, key: str | None = None, checkpoint: str | None = None) -> VerifyReport:
     """Check a bundle, given as a path or an open binary file.
 
     `key` is a verifier key that you trust, and `checkpoint` a signed note that the bundle's log has to extend.
@@ -220,7 +212,7 @@ def verify_bundle(source: BundleSource, *, key: str | None = None, checkpoint: s
 
 
 async def verify_bundle_async(
-    source: BundleSource, *, key: str | None = None, checkpoint: str | None = None
+    source: format.BundleFile, *, key: str | None = None, checkpoint: str | None = None
 ) -> VerifyReport:
     """Like `verify_bundle`, on a worker thread."""
     return await anyio.to_thread.run_sync(lambda: verify_bundle(source, key=key, checkpoint=checkpoint))

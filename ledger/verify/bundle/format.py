@@ -1,12 +1,16 @@
 """The parts of a bundle, and the limits on them."""
 
+import os
 import struct
 from collections.abc import Iterator
+from typing import IO
 
 from msgspec import Struct
 
 from ledger.errors import IntegrityError
 from ledger.log.merkle import HASH_SIZE, Frontier, Subtree, node_hash
+
+BundleFile = str | os.PathLike[str] | IO[bytes]
 
 STATEMENT, CHECKPOINT, LOG, BLOBS = MEMBERS = ("statement.txt", "checkpoint.txt", "log.jsonl", "blobs.zst")
 # An origin has no spaces, so no statement can pass for a checkpoint.

@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterator, Set
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import IO
 
 import zstandard
 from blake3 import blake3
@@ -23,7 +22,6 @@ from ledger.values import fingerprint_of_stored
 from ledger.values.masking import TOKEN_PATTERN
 from ledger.verify.bundle import format
 
-BundleSource = str | os.PathLike[str] | IO[bytes]
 _MAX_NOTE = 8 * 2**20
 _MAX_ZIP_EXPANSION = 50
 _PART = 4 * 2**20
@@ -33,7 +31,7 @@ _decode_line = json.Decoder(format.Line).decode
 
 
 @contextmanager
-def open_bundle(source: BundleSource) -> Iterator[zipfile.ZipFile]:
+def open_bundle(source: format.BundleFile) -> Iterator[zipfile.ZipFile]:
     """Whatever shows the file to be damaged, also while it is read, is raised as `IntegrityError`."""
     with open(source, "rb") if isinstance(source, str | os.PathLike) else nullcontext(source) as file:
         size = file.seek(0, os.SEEK_END)

@@ -29,7 +29,7 @@ from ledger.verify.bundle import format
 from ledger.verify.bundle.gathering import BundleEvents, proof_lines, select
 from ledger.verify.trust import extended_checkpoint
 
-Destination = str | os.PathLike[str] | IO[bytes]
+Destination = format.BundleFile
 _SKIPPABLE_FRAME = struct.Struct("<II")
 _SKIPPABLE_MAGIC = 0x184D2A50
 
