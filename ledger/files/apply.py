@@ -8,21 +8,21 @@ from contextlib import suppress
 from io import BufferedWriter
 
 from ledger.errors import IntegrityError
-from ledger.files.paths import folders_above
-from ledger.files.survey import Cursor, Steps, restored_mode
+from ledger.files.paths import base_name, folders_above
+from ledger.files.survey import FolderCursor, RestoreSteps, restored_mode
 
 _CHANGED = "changed during the restore"
 
 
-def is_stand_in(name: bytes) -> bool:
+def is_staged_file(name: bytes) -> bool:
     """Whether this is a new file on its way into place, such as a restore that is killed leaves behind."""
     return re.fullmatch(rb"\.nodeledger-[0-9a-f]{12}-\d+", name) is not None
 
 
-class Application:
-    """The blocking half of a restore. Its methods must not run at the same time."""
+class RestoreWriter:
+    """Stages the new files of a restore, then moves them into place. Its methods block, and must not overlap."""
 
-    def __init__(self, cursor: Cursor, steps: Steps, folder_modes: Mapping[bytes, int]) -> None:
+    def __init__(self, cursor: FolderCursor, steps: RestoreSteps, folder_modes: Mapping[bytes, int]) -> None:
         self._cursor, self._steps, self._folder_modes = cursor, steps, folder_modes
         self._staged: dict[bytes, bytes] = {}
         self._stem = b".nodeledger-%s-" % os.urandom(6).hex().encode()
@@ -42,7 +42,7 @@ class Application:
                     file.write(content)
 
     def create(self, path: bytes) -> BufferedWriter:
-        """Open the stand-in for a file. It is never more readable than the file will be."""
+        """Open the staged copy of a file. Its permissions are never wider than those that the file will have."""
         folder, name = self._reserve(path)
         mode, old = self._steps.write[path].mode & 0o777, self._steps.displace.get(path)
         replaces = old is not None and old.entry.is_file
@@ -60,7 +60,7 @@ class Application:
         return folder, name
 
     def commit(self) -> None:
-        """Whatever has changed since the survey is not on record, so it is left alone."""
+        """Delete and replace files. A path that changed since the survey is in no snapshot, so it is left alone."""
         steps = self._steps
         emptied = set()
         for path, found in sorted(steps.displace.items()):
@@ -69,15 +69,15 @@ class Application:
                 if found.is_still(stamp) and found.entry.is_folder:
                     emptied.add(path)
                 elif found.is_still(stamp):
-                    os.unlink(_name(path), dir_fd=folder)
+                    os.unlink(base_name(path), dir_fd=folder)
                 elif stamp:
                     self.blocked[path] = _CHANGED
                 emptied.update(folders_above(path))
         for path in sorted(emptied - self._folder_modes.keys(), reverse=True):
             place, folder, _ = self._cursor.nearest(path)
-            with suppress(OSError):  # It still holds something.
+            with suppress(OSError):  # The folder is not empty.
                 if place == path:
-                    os.rmdir(_name(path), dir_fd=folder)
+                    os.rmdir(base_name(path), dir_fd=folder)
         for path in steps.write:
             if not self._put_in_place(path):
                 self.blocked[path] = _CHANGED
@@ -88,13 +88,13 @@ class Application:
         try:
             place, folder, stamp = self._cursor.nearest(path)
             while stamp is None and (place != path or is_folder):
-                os.mkdir(_name(place), self._folder_modes.get(place, 0) & 0o777 | stat.S_IRWXU, dir_fd=folder)
+                os.mkdir(base_name(place), self._folder_modes.get(place, 0) & 0o777 | stat.S_IRWXU, dir_fd=folder)
                 place, folder, stamp = self._cursor.nearest(path)
             if place != path or is_folder:
                 return stamp is not None and stat.S_ISDIR(stamp[0])
             if stamp and not (path in self._steps.displace and self._steps.displace[path].is_still(stamp)):
                 return False
-            os.rename(_name(self._staged[path]), _name(path), src_dir_fd=source, dst_dir_fd=folder)
+            os.rename(base_name(self._staged[path]), base_name(path), src_dir_fd=source, dst_dir_fd=folder)
             del self._staged[path]
             return True
         finally:
@@ -104,8 +104,4 @@ class Application:
     def discard_staged(self) -> None:
         for staged in self._staged.values():
             with suppress(OSError):
-                os.unlink(_name(staged), dir_fd=self._cursor.reach(staged)[1])
-
-
-def _name(path: bytes) -> bytes:
-    return path.rpartition(b"/")[2]
+                os.unlink(base_name(staged), dir_fd=self._cursor.reach(staged)[1])

@@ -1,7 +1,8 @@
 """Which revision introduced each line of a file."""
 
 import struct
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from heapq import heappop, heappush
 from itertools import accumulate
@@ -13,8 +14,7 @@ from blobstore import Digest
 from ledger.files.cache import TaskCache
 from ledger.files.lines import MAX_TEXT_BYTES, diff_bytes, is_binary, split_lines
 from ledger.files.renames import Rename, find_renames
-from ledger.files.revision_graph import History
-from ledger.files.touches import Touches
+from ledger.files.revisions import History
 from ledger.files.tree import Entry, Trees
 
 _LOOKAHEAD = 256
@@ -41,17 +41,50 @@ class _Cached(msgspec.Struct, array_like=True):
 class _Blamed(NamedTuple):
     content: bytes
     marks: bytes
-    """The revision of each byte. Splicing these is a few copies, where a list by line would need the text split."""
+    """The revision of each byte. Marking bytes, and not lines, saves splitting every version into lines."""
 
 
 _mark = struct.Struct("I").pack
 _WIDTH = len(_mark(0))
 
 
+class Touches:
+    """Which ancestors of one revision changed each path. Blaming every file then walks the history only once."""
+
+    def __init__(self) -> None:
+        self._by_path: defaultdict[bytes, list[int]] = defaultdict(list)
+        self._spans: dict[int, range] = {}
+
+    @classmethod
+    async def up_to(cls, trees: Trees, history: History, newest: int) -> "Touches":
+        sizes = {newest: 1}
+        for number in range(newest, -1, -1):
+            for order, parent in enumerate(history[number].parents if number in sizes else ()):
+                sizes[parent] = sizes.get(parent, 1) + (0 if order else sizes[number])
+        # Each revision gets a span that holds the spans of all that descend from it by first parents.
+        touches, free = cls(), dict[int | None, int]()
+        for number in sorted(sizes):
+            root, parents = history[number]
+            first = parents[0] if parents else None
+            start = free.get(first, 0)
+            touches._spans[number] = range(start, start + sizes[number])
+            free[first], free[number] = start + sizes[number], start + 1
+            if root != (before := None if first is None else history[first].root):
+                for change in await trees.compare(before, root):
+                    touches._by_path[change.path].append(number)
+        return touches
+
+    def last(self, number: int, path: bytes) -> int | None:
+        """The newest of `number` and its first parents that changed `path`."""
+        touched, place = self._by_path.get(path, []), self._spans[number].start
+        earlier = (touched[index] for index in reversed(range(bisect_right(touched, number))))
+        return next((other for other in earlier if place in self._spans[other]), None)
+
+
 class Blamer:
     """Follows files through one history, sharing what it learns between them."""
 
-    def __init__(self, trees: Trees, history: History, cache: TaskCache | None = None) -> None:
+    def __init__(self, trees: Trees, history: History, cache: TaskCache) -> None:
         self._trees, self._history, self._cache = trees, history, cache
         self._renames: dict[tuple[Digest | None, Digest | None], dict[bytes, Rename]] = {}
         self._earliest: dict[int, int] = {}
@@ -74,7 +107,7 @@ class Blamer:
         contents = self._trees.contents([step.entry for step in steps])
         for step in steps:
             content = await anext(contents)
-            # The newest version is the dearest to read out of turn, so only an older one raises the question.
+            # The newest version decides if the file is binary. It is slow to read, so wait for a binary one.
             if is_binary(content) and is_binary(await self._trees.store.get(steps[-1].entry.digest)):
                 return None
             if step.path == path and step.revision in cached:
@@ -88,7 +121,7 @@ class Blamer:
                     del blamed[source]
         lines, by_byte = split_lines(content), memoryview(marks).cast("I")
         origins = [by_byte[end - 1] for end in accumulate(map(len, lines))]
-        if self._cache and len(versions) >= _WORTH_CACHING:
+        if len(versions) >= _WORTH_CACHING:
             newest = versions[-1].revision
             cached[newest] = _Cached(self._history[newest].root, origins)
             self._cache.save("blame", path, dict(list(cached.items())[-_CACHED_PER_PATH:]))
@@ -118,7 +151,7 @@ class Blamer:
         return None, None
 
     def _load(self, path: bytes) -> dict[int, _Cached]:
-        stored = self._cache.load("blame", path, dict[int, _Cached]) if self._cache else None
+        stored = self._cache.load("blame", path, dict[int, _Cached])
         return {
             number: cached
             for number, cached in (stored or {}).items()
@@ -189,19 +222,19 @@ class Blamer:
 
 
 def _content_changes(versions: list[Version]) -> list[Version]:
-    """The versions to compare, oldest first. One that equals a source is all that source's, and drops out."""
-    standing: dict[_Place, Version] = {}
+    """The versions to compare, oldest first. A version with the same content as a source is left out."""
+    earliest_equal: dict[_Place, Version] = {}
     for version in versions:
-        sources = [standing[source] for source in version.sources]
+        sources = [earliest_equal[source] for source in version.sources]
         same = [source for source in sources if source.entry.digest == version.entry.digest]
         places = [(source.revision, source.path) for source in sources if source.entry.size <= MAX_TEXT_BYTES]
-        standing[version.revision, version.path] = same[0] if same else Version(*version[:3], places)
-    last = standing[versions[-1].revision, versions[-1].path]
+        earliest_equal[version.revision, version.path] = same[0] if same else Version(*version[:3], places)
+    last = earliest_equal[versions[-1].revision, versions[-1].path]
     needed, steps = {(last.revision, last.path)}, []
     for version in reversed(versions):
         if (place := (version.revision, version.path)) in needed:
-            steps.append(standing[place])
-            needed.update(standing[place].sources)
+            steps.append(earliest_equal[place])
+            needed.update(earliest_equal[place].sources)
     return steps[::-1]
 
 

@@ -14,14 +14,14 @@ from anyio.to_thread import run_sync
 from blobstore import Blob, Digest
 from blobstore.outdated import retry_if_outdated
 from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
-from ledger.files.apply import Application
+from ledger.files.apply import RestoreWriter
 from ledger.files.cache import TaskCache, short_hash
 from ledger.files.disk import Skipped, open_root
-from ledger.files.intake import Intake, Seen, StatCache
+from ledger.files.intake import CachedStat, Intake, StatCache
 from ledger.files.paths import folders_above, is_safe_name
 from ledger.files.scan import Walk, Walked
-from ledger.files.secrets import WINDOW, Reveal, reveal_stream
-from ledger.files.survey import Cursor, Steps, Survey
+from ledger.files.secrets import WINDOW, FileMasker, Reveal, reveal_stream
+from ledger.files.survey import FolderCursor, RestoreSteps, Survey
 from ledger.files.tree import EMPTY, Entry, Trees, in_batches
 from ledger.store.interface import Blobs
 from ledger.values import Masker, Originals
@@ -52,6 +52,8 @@ class Capture:
 
 @dataclass(frozen=True)
 class Scan(Capture):
+    """A capture of a whole directory, with what `Workspace.accept` needs to make the next scan cheap."""
+
     file_count: int
     skipped: list[Skipped]
     walked: Walked = field(repr=False)
@@ -62,14 +64,14 @@ class RestorePlan(NamedTuple):
     """What a restore will do. It doubles as the preview."""
 
     root: Digest | None
-    steps: Steps
+    steps: RestoreSteps
     unsaved: list[bytes]
     """Those displaced paths whose content the directory's last snapshot does not have."""
     folder_modes: Mapping[bytes, int]
 
 
 class Workspace:
-    """Keep one for each directory and task: it remembers what it read, and reads only what has changed since.
+    """Snapshots and restores one directory for one task. Keep it, since it reads again only what has changed.
 
     `protected` names the ledger's own files, which are neither taken nor touched.
     """
@@ -153,9 +155,9 @@ class Workspace:
             sides[1] = {path: entry for path, entry in sides[1].items() if short_hash(path) not in unknown}
         intake = Intake(None, masker, await self._known())
 
-        def survey() -> Steps:
+        def survey() -> RestoreSteps:
             if not os.path.lexists(self._path):
-                return Steps(write=sides[0])
+                return RestoreSteps(write=sides[0])
             with self._cursor() as cursor:
                 return Survey(cursor, intake, self._protected).run(*sides)
 
@@ -163,7 +165,7 @@ class Workspace:
         recorded = {entry.digest for side in sides for entry in side.values()}
         self._remember({key: seen for key, seen in intake.seen.items() if seen.entry.digest in recorded}, intake)
         unsaved = [path for path, found in steps.displace.items() if found.entry != sides[1].get(path)]
-        return RestorePlan(root, steps, unsaved, await self._folder_modes(root, steps, intake))
+        return RestorePlan(root, steps, unsaved, await self._folder_modes(root, steps, intake.masker))
 
     async def capture_displaced(self, plan: RestorePlan, masker: Masker) -> Capture:
         """The snapshot that undoes `plan`: the last one, with what is now at each path that the plan touches."""
@@ -205,12 +207,12 @@ class Workspace:
         leaves = {path: entry for path in paths if (entry := await self._trees.find(root, path))}
         wanted = await _on_disk(leaves, reveal)
 
-        def survey() -> Steps:
+        def unobstructed() -> dict[bytes, Entry]:
             with self._cursor() as cursor:
-                return Steps(write={path: entry for path, entry in wanted.items() if not cursor.nearest(path)[2]})
+                return {path: entry for path, entry in wanted.items() if not cursor.nearest(path)[2]}
 
-        steps = await run_sync(survey)
-        modes = await self._folder_modes(root, steps, Intake(None, masker, {}))
+        steps = RestoreSteps(write=await run_sync(unobstructed))
+        modes = await self._folder_modes(root, steps, FileMasker(masker))
         written = steps.write.keys() - await self._carry_out(RestorePlan(root, steps, [], modes), reveal)
         return [stored for stored, path in zip(leaves, wanted, strict=True) if path in written]
 
@@ -219,38 +221,42 @@ class Workspace:
             os.makedirs(self._path, exist_ok=True)
         # One thread, which is waited for: on cancellation the step under way ends before the clean-up begins.
         with self._cursor() as cursor, ThreadPoolExecutor(1) as thread:
-            application = Application(cursor, plan.steps, plan.folder_modes)
+            writer = RestoreWriter(cursor, plan.steps, plan.folder_modes)
             try:
-                await self._stage(application, plan.steps, reveal, thread)
-                await wrap_future(thread.submit(application.commit))
+                await self._stage(writer, plan.steps, reveal, thread)
+                await wrap_future(thread.submit(writer.commit))
             finally:
-                thread.submit(application.discard_staged)
+                thread.submit(writer.discard_staged)
         (await self._known()).update(
-            {short_hash(path): Seen(None, entry) for path, entry in plan.steps.write.items() if not entry.is_folder}
+            {
+                short_hash(path): CachedStat(None, entry)
+                for path, entry in plan.steps.write.items()
+                if not entry.is_folder
+            }
         )
-        return plan.steps.blocked | application.blocked
+        return plan.steps.blocked | writer.blocked
 
-    async def _stage(self, application: Application, steps: Steps, reveal: Reveal, thread: Executor) -> None:
+    async def _stage(self, writer: RestoreWriter, steps: RestoreSteps, reveal: Reveal, thread: Executor) -> None:
         small = {path: entry for path, entry in steps.write.items() if not entry.is_folder and entry.size <= WINDOW}
-        paths, writing = iter(small), thread.submit(application.stage, [])
+        paths, writing = iter(small), thread.submit(writer.stage, [])
         for batch in in_batches(list(small.values())):
             found = await self._trees.read(entry.digest for entry in batch)
             contents = [(next(paths), await reveal(found[entry.digest])) for entry in batch]
             await wrap_future(writing)
-            writing = thread.submit(application.stage, contents)
+            writing = thread.submit(writer.stage, contents)
         await wrap_future(writing)
         for path, entry in steps.write.items():
             if entry.size > WINDOW:
-                with await wrap_future(thread.submit(application.create, path)) as file:
+                with await wrap_future(thread.submit(writer.create, path)) as file:
                     async for part in reveal_stream(self._store.stream(entry.digest), reveal):
                         await wrap_future(thread.submit(file.write, part))
 
-    async def _folder_modes(self, root: Digest | None, steps: Steps, intake: Intake) -> dict[bytes, int]:
+    async def _folder_modes(self, root: Digest | None, steps: RestoreSteps, masker: FileMasker) -> dict[bytes, int]:
         """Those folders of the snapshot that the steps may create or empty."""
         touched = [*steps.write, *steps.displace]
         folders = {folder for path in touched for folder in folders_above(path)}
         folders.update(path for path, entry in steps.write.items() if entry.is_folder)
-        entries = {path: await self._trees.find(root, intake.masker.mask_path(path)) for path in folders}
+        entries = {path: await self._trees.find(root, masker.mask_path(path)) for path in folders}
         return {path: entry.mode for path, entry in entries.items() if entry and entry.is_folder}
 
     async def _known(self) -> StatCache:
@@ -262,7 +268,7 @@ class Workspace:
         return self._stat_cache
 
     def _remember(self, seen: StatCache, intake: Intake) -> None:
-        """An older copy on disk is still true, so it is rewritten only when that saves more than it costs."""
+        """Update the stat cache. Its copy on disk stays valid, so that is rewritten only after enough reading."""
         assert self._stat_cache is not None
         self._stat_cache.update(seen)
         self._files_since_saving += intake.read_files
@@ -278,8 +284,8 @@ class Workspace:
             self._cache.save("synced", self._path, synced)
 
     @contextmanager
-    def _cursor(self) -> Iterator[Cursor]:
-        with self._explained(), open_root(self._path) as root, closing(Cursor(root)) as cursor:
+    def _cursor(self) -> Iterator[FolderCursor]:
+        with self._explained(), open_root(self._path) as root, closing(FolderCursor(root)) as cursor:
             yield cursor
 
     @contextmanager

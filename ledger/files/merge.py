@@ -13,7 +13,7 @@ from ledger.files.diff3 import Side, merge_text
 from ledger.files.lines import MAX_TEXT_BYTES, is_binary
 from ledger.files.paths import folders_above
 from ledger.files.renames import find_renames
-from ledger.files.revision_graph import History, merge_bases
+from ledger.files.revisions import History, merge_bases
 from ledger.files.tree import Entry, Trees
 
 ConflictKind = Literal["content", "binary", "add/add", "modify/delete", "rename/delete", "rename/rename", "file/folder"]
@@ -62,9 +62,12 @@ class _Edits:
 async def merge_revisions(
     trees: Trees, history: History, ours: int, theirs: int, *, labels: tuple[str, str], prefer: Side | None = None
 ) -> Merged:
-    """Merge two revisions from their nearest common ancestor. The new blobs are left in `trees`."""
+    """Merge two revisions from their nearest common ancestor. The new blobs are left in `trees`.
+
+    `prefer` settles every conflict for one side and keeps the other's clean changes.
+    """
     base = await _base(trees, history, [ours], theirs)
-    return await merge_trees(trees, base, history[ours].root, history[theirs].root, labels=labels, prefer=prefer)
+    return await _Merge(trees, labels, prefer).run(base, history[ours].root, history[theirs].root)
 
 
 async def _base(trees: Trees, history: History, ours: list[int], theirs: int) -> Digest | None:
@@ -78,19 +81,6 @@ async def _base(trees: Trees, history: History, ours: list[int], theirs: int) ->
     return root
 
 
-async def merge_trees(
-    trees: Trees,
-    base: Digest | None,
-    ours: Digest | None,
-    theirs: Digest | None,
-    *,
-    labels: tuple[str, str],
-    prefer: Side | None = None,
-) -> Merged:
-    """Merge two snapshots. `prefer` settles every conflict for one side and keeps the other's clean changes."""
-    return await _Merge(trees, labels, prefer).run(base, ours, theirs)
-
-
 class _Merge:
     """Follows each changed leaf to its new path, then settles the paths that two leaves claim."""
 
@@ -98,7 +88,7 @@ class _Merge:
         self._trees = trees
         self._labels = labels
         self._prefer = prefer
-        # A base must take neither side of a conflict, or the merge built on it would silently take the other.
+        # A merged base takes neither side of a conflict, or the merge built on it would silently take the other.
         self._makes_base = makes_base
         self._claims: dict[Side, dict[bytes, Entry]] = {"ours": {}, "theirs": {}}
         self._conflicts: dict[bytes, ConflictKind] = {}
@@ -163,9 +153,8 @@ class _Merge:
                 if folder in result:
                     holders.setdefault(folder, []).append(path)
         for path, inside in holders.items():
-            side: Side = (
-                "ours" if path in self._claims["ours"] and not self._claims["ours"][path].is_folder else "theirs"
-            )
+            our_entry = self._claims["ours"].get(path)
+            side: Side = "ours" if our_entry and not our_entry.is_folder else "theirs"
             if path not in result:
                 continue
             if self._prefer == side and not result[path].is_folder:

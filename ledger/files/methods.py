@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from ledger.bridge import blocking
+from ledger.errors import InvalidInputError
 from ledger.tasks.base import BlockingTraceBase, PathName, TraceBase
 from ledger.tasks.change import Change
 from ledger.tasks.models import NodeState
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class FileMethods(TraceBase):
+    """The methods of a trace that deal with files."""
+
     async def save_code_file(self, id: NodeRef, name: PathName, content: str | bytes | None) -> None:
         """Write a file on a node, or delete it with None. The node's existing children keep what they had."""
         from ledger.files.contents import save_file
@@ -33,9 +36,13 @@ class FileMethods(TraceBase):
 
     async def load_code_file(self, id: NodeRef, name: PathName) -> str | None:
         """Return a UTF-8 file as text, with its line endings as they are, or None if the node has no such file."""
-        from ledger.files.contents import load_text
+        from ledger.files.contents import load_bytes
 
-        return await load_text(self.task, id, name)
+        content = await load_bytes(self.task, id, name)
+        try:
+            return None if content is None else content.decode()
+        except UnicodeDecodeError as error:
+            raise InvalidInputError(f"{name!r} is not UTF-8 text; read it with load_file_bytes") from error
 
     async def list_code_files(self, id: NodeRef) -> list[str]:
         """Return the paths of a node's files and links, sorted."""
@@ -97,21 +104,21 @@ class FileMethods(TraceBase):
 
     async def blame_file(self, id: NodeRef, name: PathName) -> "list[BlameLine]":
         """Return each line of a text file with the node that introduced it, through merges and renames."""
-        from ledger.files.authors import Origins
+        from ledger.files.authors import Authorship
 
-        return await Origins(self.task, await self.task.tree(), id).blame(name)
+        return await Authorship(self.task, await self.task.tree(), id).blame(name)
 
     async def blame_all_files(self, id: NodeRef) -> "dict[str, list[BlameLine]]":
         """Blame every text file of a node."""
-        from ledger.files.authors import Origins
+        from ledger.files.authors import Authorship
 
-        return await Origins(self.task, await self.task.tree(), id).blame_all()
+        return await Authorship(self.task, await self.task.tree(), id).blame_all()
 
     async def file_history(self, id: NodeRef, name: PathName) -> "list[FileVersion]":
         """Return the changes that led to a file or to its deletion, oldest first, through merges and renames."""
-        from ledger.files.authors import Origins
+        from ledger.files.authors import Authorship
 
-        return await Origins(self.task, await self.task.tree(), id).versions(name)
+        return await Authorship(self.task, await self.task.tree(), id).versions(name)
 
 
 class BlockingFileMethods(BlockingTraceBase):

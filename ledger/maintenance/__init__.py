@@ -1,9 +1,8 @@
-"""Erasure, legal holds, retention, compaction and backup."""
+"""Erasure, legal holds, retention, compaction, backup, and copying a ledger to other storage."""
 
 from ledger.maintenance.backup import Backup
 from ledger.maintenance.compaction import Compaction
-from ledger.maintenance.erasure import Erasure, ErasureRecord
+from ledger.maintenance.erasure import Erasure, ErasureRecord, open_receipt
 from ledger.maintenance.policies import Hold, LegalHoldError
-from ledger.maintenance.receipts import open_receipt
 
 __all__ = ["Backup", "Compaction", "Erasure", "ErasureRecord", "Hold", "LegalHoldError", "open_receipt"]

@@ -5,19 +5,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import json
 
 from blobstore.sql import Session
 from ledger.errors import IntegrityError
 from ledger.log.commits import Commit
 from ledger.log.events import Erased, new_event
-from ledger.log.ids import ERASURES, TaskId, format_id, parse_id
+from ledger.log.ids import ERASURES, POLICIES, TaskId, format_id, parse_id
 from ledger.log.log import Log
 from ledger.log.notes import ErasureBegun, note_in
-from ledger.maintenance.paging import pages_of
+from ledger.log.signed_notes import VerifierKey, as_signed, open_note
 from ledger.maintenance.policies import Holds, LegalHoldError
 from ledger.maintenance.purge import blank_leaves, drop_caches, packs_left_behind, purge, purge_events
-from ledger.maintenance.receipts import sign_receipt
-from ledger.maintenance.references import Holder, find_holders
+from ledger.maintenance.references import Holder, find_holders, pages_of
 from ledger.maintenance.selection import Chosen, Family, SelectedTask, Selection, select, with_holds
 from ledger.store.local import log_of
 from ledger.store.storage import Storage
@@ -26,6 +28,8 @@ from ledger.times import moment
 _LEAVES_PER_EVENT = 7000  # At nine bytes each, they fit in the largest event.
 _EVENTS_PER_COMMIT = 8192
 _TASKS_PER_COMMIT = 256
+# An origin has no spaces, so no receipt can pass for a checkpoint.
+_RECEIPT_HEADING = "nodeledger erasure receipt 1\n"
 
 OUT_OF_REACH = (
     "Backups, copies, replicas and database archives made before this erasure.",
@@ -123,6 +127,24 @@ async def receipt_again(log: Log, task: str, finished: Erasure) -> Erasure | Non
     return result
 
 
+async def sign_receipt(log: Log, facts: dict[str, Any]) -> str:
+    """Sign the facts, and a checkpoint that covers the erasure's events."""
+
+    def work(_: Session) -> str:
+        statement = {"origin": log.state.key.name, **facts, "checkpoint": log.state.note}
+        return log.guard.signer().note(f"{_RECEIPT_HEADING}{json.encode(statement).decode()}\n")
+
+    return await log.read(work)
+
+
+def open_receipt(receipt: str, *keys: str) -> dict[str, Any]:
+    """Return what a receipt states, or raise `IntegrityError` unless one of these verifier keys signed it."""
+    text, _ = open_note(as_signed(receipt), [VerifierKey.parse(key) for key in keys])
+    if not text.startswith(_RECEIPT_HEADING):
+        raise IntegrityError("that note is signed, but it is not an erasure receipt")
+    return json.decode(text.removeprefix(_RECEIPT_HEADING), type=dict[str, Any])
+
+
 def _refuse_if_held(chosen: Sequence[Chosen]) -> None:
     if held := [tree for tree in chosen if tree.holds]:
         raise LegalHoldError(
@@ -171,7 +193,8 @@ async def _commit(
 
     def work(session: Session) -> list[Chosen] | None:
         index = log.state.index
-        if not holds.policies.is_current(session, index):
+        stream = index.task(session, POLICIES)
+        if (stream.events if stream else 0) != holds.policies.events:
             return None
         holds.catch_up(session)
         chosen: list[Chosen] = []
@@ -179,18 +202,18 @@ async def _commit(
             rows = [row for tree in family if (row := index.task(session, tree.row.uuid))]
             if rows and selection.is_old_enough(rows[-1]):
                 chosen += with_holds(session, holds, rows)
-        events, doomed = [new_event(ERASURES, ErasureBegun(selection.cause).stored())], list[int]()
+        events, erased_leaves = [new_event(ERASURES, ErasureBegun(selection.cause).stored())], list[int]()
         for row in (tree.row for tree in chosen if not tree.holds):
             leaves = checked[row.uuid] + index.events_of(session, row.id, checked[row.uuid][-1])
-            doomed += leaves
+            erased_leaves += leaves
             for start in range(0, len(leaves), _LEAVES_PER_EVENT):
                 events.append(new_event(ERASURES, Erased(row.uuid, tuple(leaves[start : start + _LEAVES_PER_EVENT]))))
-        if doomed:
+        if erased_leaves:
             if isinstance(refusal := log.writer.append(session, [Commit(events)])[0], Exception):
                 raise refusal
             # Most erasures fit in this transaction, and then no reader ever sees one half done.
             with suppress(IntegrityError):  # The purge raises it.
-                blank_leaves(log, sorted(doomed), session)
+                blank_leaves(log, sorted(erased_leaves), session)
         return chosen
 
     return await log.database.run(lambda: log.writer.transact(work))

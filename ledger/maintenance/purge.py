@@ -1,4 +1,4 @@
-"""Making good the erasures in the log. Each step can be repeated, so whoever comes after a crash finishes the job.
+"""Removing the bytes of erased tasks. Each step can be repeated, so the next run finishes the job after a crash.
 
 Events go before blobs, so that no stored event ever refers to a blob that has gone.
 """
@@ -27,8 +27,7 @@ from ledger.log.events import Erased
 from ledger.log.ids import ERASURES, TaskId
 from ledger.log.keys import file_name
 from ledger.log.log import Log
-from ledger.maintenance.paging import pages_of
-from ledger.maintenance.references import LogRoots
+from ledger.maintenance.references import LogRoots, pages_of
 from ledger.search.text_index import forget_text
 from ledger.store.baggage import baggage_entries
 from ledger.store.local import log_of
@@ -115,10 +114,10 @@ async def _pack_owners(log: Log) -> dict[str, bool]:
 
     def work(session: Session) -> dict[str, bool]:
         here = log.database.location
-        homes = read_setting(session, "pack_homes", dict[str, str], {})
+        locations = read_setting(session, "pack_homes", dict[str, str], {})
         # Packs in an outside backend that were written from another place may still be in use there.
         origins = [declared.key.name for declared in log.state.keys]
-        return {file_name(origin): log.packs_url is None or homes.get(origin) == here for origin in origins}
+        return {file_name(origin): log.packs_url is None or locations.get(origin) == here for origin in origins}
 
     return await log.read(work)
 
@@ -136,8 +135,8 @@ async def packs_left_behind(log: Log) -> list[str]:
 
 async def claim_packs(log: Log) -> None:
     """Take over the packs written before a move or an adoption. The user vouches that no other ledger needs them."""
-    homes = await log.read(lambda _: {declared.key.name: log.database.location for declared in log.state.keys})
-    await log.database.write(lambda session: write_settings(session, pack_homes=homes))
+    locations = await log.read(lambda _: {declared.key.name: log.database.location for declared in log.state.keys})
+    await log.database.write(lambda session: write_settings(session, pack_homes=locations))
 
 
 async def finish(log: Log, reached: int, collected: Compacted) -> None:
@@ -146,7 +145,7 @@ async def finish(log: Log, reached: int, collected: Compacted) -> None:
         raise FileSystemStateError("writers keep building on erased blobs; run `nodeledger compact` to finish erasing")
     log.blobs.reader.forget()
     if await log.database.read(_erasures_finished) >= reached:
-        return  # Another program has done it meanwhile, and it stops every writer.
+        return  # Another program has finished them, and a second scrub would stop every writer again.
     await scrub(log)
 
     def record(session: Session) -> None:
@@ -161,7 +160,7 @@ async def scrub(log: Log) -> None:
 
 
 def taking_turns(log: Log) -> AbstractAsyncContextManager[None]:
-    """Two collections at once are safe, but undo each other's planning."""
+    """Run one collection at a time. Two at once are safe, but each makes the other plan again."""
     return _turns.setdefault(log, Turns()).take()
 
 

@@ -24,7 +24,7 @@ def secret_since(state: LogState) -> int:
 
 
 class TasksWithBaggage:
-    """It reads each entry of the index once, however many tasks it is asked about."""
+    """Says which of some baggage terms a task has. It reads each index entry once for all tasks."""
 
     def __init__(self, terms: Iterable[int] = ()) -> None:
         self._terms = set(terms)
@@ -65,9 +65,9 @@ class TasksWithBaggage:
             return
         keyed = storage.keyed_hash
         async for page in EventReader(log).pages(log.blobs, stop):
-            carried = {(e.task, e.blobs["baggage"]) for e in page if "baggage" in e.blobs}
-            stored = await log.blobs.get_many({digest for _, digest in carried})
-            for task, digest in carried:
+            baggage = {(e.task, e.blobs["baggage"]) for e in page if "baggage" in e.blobs}
+            stored = await log.blobs.get_many({digest for _, digest in baggage})
+            for task, digest in baggage:
                 if found := self._terms & {baggage_term(keyed(entry)) for entry in baggage_entries(stored[digest])}:
                     self._by_uuid[task] |= found
                 if token_ids(stored[digest]):

@@ -19,7 +19,7 @@ _UNSETTLED_ROWS = 500_000
 
 
 class TableCheck:
-    """Feed it the events below the watermark through `check`, then call `finish`."""
+    """Compares the tables with the log. Pass the indexed events to `check` in order, then call `finish`."""
 
     def __init__(self, fault: Callable[[str, int | None, int | None], None]) -> None:
         """`fault` takes a message, the index of an event, and the number of a task."""
@@ -72,9 +72,8 @@ class TableCheck:
         for table, expected_count in self._present.items():
             ((count,),) = session.execute(f"SELECT count(*) FROM {table}")
             if count != expected_count:
-                self._fault(
-                    f"the table {table} has {count - expected_count} rows that the log does not explain", None, None
-                )
+                message = f"the table {table} has {count - expected_count} rows that the log does not explain"
+                self._fault(message, None, None)
 
     def _compare(self, session: Session, table: str, key: str, rows: dict[Any, Any], start: int) -> None:
         stored = self._stored[table]

@@ -1,15 +1,25 @@
-"""Judging a log's keys and signatures against what is known from outside it."""
+"""Judging a log's keys and signatures against outside keys and checkpoints, and proving that it extends one."""
 
+from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ledger.errors import IntegrityError
+from blobstore.sql import Session
+from ledger.errors import IntegrityError, InvalidInputError
 from ledger.log.events import Erased, Event, KeyDeclared, Logged
 from ledger.log.ids import ERASURES, KEYS, POLICIES, TaskId, is_stream
 from ledger.log.keys import DeclaredKey, Keyring, first_unendorsed, handed_over
+from ledger.log.log import Log
 from ledger.log.notes import CallsLost, SamplingSet, note_in
-from ledger.log.signed_notes import Checkpoint, VerifierKey
+from ledger.log.signed_notes import (
+    Checkpoint,
+    InvalidNoteError,
+    VerifierKey,
+    as_signed,
+    open_checkpoint,
+    unchecked_checkpoint,
+)
 from ledger.times import moment
 from ledger.verify.report import VerifyReport
 
@@ -24,9 +34,36 @@ class Anchor(NamedTuple):
 
 
 class Trusted(NamedTuple):
+    """A key that is trusted from outside the log, and how a report names its source."""
+
     key: VerifierKey
     source: str
     advice: str = ""
+
+
+def given_checkpoint(text: str) -> str:
+    """Return a saved checkpoint as it was signed, and refuse what is no checkpoint at all."""
+    note = as_signed(text)
+    try:
+        unchecked_checkpoint(note)
+    except InvalidNoteError as error:
+        raise InvalidInputError(str(error)) from None
+    return note
+
+
+def extended_checkpoint(log: Log, session: Session, text: str) -> Checkpoint:
+    """Inside `Log.read`, return a checkpoint from outside, or raise unless the log extends it."""
+    old = open_checkpoint(given_checkpoint(text), [declared.key for declared in log.state.keys])
+    if not log.state.extends(session, old):
+        raise IntegrityError(f"the log, of {log.state.size} events, does not extend that checkpoint of {old.size}")
+    return old
+
+
+def consistency_proof(log: Log, session: Session, text: str) -> str:
+    """Inside `Log.read`, return the body of a C2SP tlog-witness `add-checkpoint` request."""
+    old = extended_checkpoint(log, session, text)
+    hashes = "".join(f"{b64encode(value).decode()}\n" for value in log.state.prove_consistency(session, old.size))
+    return f"old {old.size}\n{hashes}\n{log.state.note}"
 
 
 def declared_key(logged: Logged, body: KeyDeclared, due: int) -> DeclaredKey:
@@ -122,9 +159,9 @@ def judge_key(report: VerifyReport, chain: Sequence[DeclaredKey], trusted: Trust
             "Who signed it: the key came with the log itself, so anyone could have rewritten and signed it again. "
             "Pass a key that you trust with --key."
         )
-    elif stranger := first_unendorsed(chain, trusted.key):
-        message = f"from here on the log is signed by {stranger.key}, which {trusted.source} does not vouch for"
-        report.add("key", f"{message}{trusted.advice}", stranger.at)
+    elif unknown := first_unendorsed(chain, trusted.key):
+        message = f"from here on the log is signed by {unknown.key}, which {trusted.source} does not vouch for"
+        report.add("key", f"{message}{trusted.advice}", unknown.at)
     elif not report.found("event", "signature", "key"):
         report.proved.append(f"The signing key matches {trusted.source}.")
 

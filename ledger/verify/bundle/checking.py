@@ -16,10 +16,9 @@ from ledger.log.keys import DeclaredKey
 from ledger.log.signed_notes import Checkpoint, VerifierKey, open_checkpoint, open_note, unchecked_checkpoint
 from ledger.tasks.tree import TaskTree
 from ledger.verify.bundle import format
-from ledger.verify.bundle.reading import ShownBlobs, ShownLog, Source, open_bundle, read_blobs, read_log, read_note
-from ledger.verify.consistency import given_checkpoint
+from ledger.verify.bundle.reading import ShownBlobs, ShownLog, open_bundle, read_blobs, read_log, read_note
 from ledger.verify.report import ALWAYS_UNPROVED, VerifyReport
-from ledger.verify.trust import Trusted, declared_key, gap_note, judge_chain, judge_key, tells_of_gaps
+from ledger.verify.trust import Trusted, declared_key, gap_note, given_checkpoint, judge_chain, judge_key, tells_of_gaps
 
 _MOST_LISTED = 50
 
@@ -146,17 +145,15 @@ def _judge_anchor(note: str, log: ShownLog, chain: Sequence[DeclaredKey], report
         report.add("checkpoint", f"the given checkpoint is not this log's: {error}")
         return
     if anchor.size > log.frontier.size:
-        report.add(
-            "checkpoint", f"it was made at {log.frontier.size} events, before the given checkpoint of {anchor.size}"
-        )
+        problem = f"it was made at {log.frontier.size} events, before the given checkpoint of {anchor.size}"
     elif anchor.size not in log.roots:
-        report.add(
-            "checkpoint", "it has no proof for the given checkpoint: ask for one made with `bundle --checkpoint`"
-        )
+        problem = "it has no proof for the given checkpoint: ask for one made with `bundle --checkpoint`"
     elif log.roots[anchor.size] != anchor.root:
-        report.add("checkpoint", f"the first {anchor.size} events are not those of the given checkpoint")
+        problem = f"the first {anchor.size} events are not those of the given checkpoint"
     else:
         report.proved.append(f"Its log extends the given checkpoint, of {anchor.size} events.")
+        return
+    report.add("checkpoint", problem)
 
 
 def _check(archive: zipfile.ZipFile, key: VerifierKey | None, anchor: str | None, report: VerifyReport) -> None:
@@ -197,7 +194,7 @@ def _check(archive: zipfile.ZipFile, key: VerifierKey | None, anchor: str | None
         )
 
 
-def verify_bundle(source: Source, *, key: str | None = None, checkpoint: str | None = None) -> VerifyReport:
+def verify_bundle(source: format.BundleFile, *, key: str | None = None, checkpoint: str | None = None) -> VerifyReport:
     """Check a bundle, given as a path or an open binary file.
 
     `key` is a verifier key that you trust, and `checkpoint` a signed note that the bundle's log has to extend.
@@ -214,6 +211,8 @@ def verify_bundle(source: Source, *, key: str | None = None, checkpoint: str | N
     return report
 
 
-async def verify_bundle_async(source: Source, *, key: str | None = None, checkpoint: str | None = None) -> VerifyReport:
+async def verify_bundle_async(
+    source: format.BundleFile, *, key: str | None = None, checkpoint: str | None = None
+) -> VerifyReport:
     """Like `verify_bundle`, on a worker thread."""
     return await anyio.to_thread.run_sync(lambda: verify_bundle(source, key=key, checkpoint=checkpoint))

@@ -19,7 +19,7 @@ from blobstore import BlobError, BlobStore, Digest
 from blobstore.files import sync_directory
 from blobstore.sql import Session
 from ledger.errors import InvalidInputError
-from ledger.files.reach import reachable
+from ledger.files.tree import reachable
 from ledger.lineage.graph import Graph
 from ledger.log.events import NodeAdded
 from ledger.log.locations import refuse_own_file
@@ -27,9 +27,9 @@ from ledger.log.signed_notes import Checkpoint, Signer
 from ledger.store.local import log_of
 from ledger.verify.bundle import format
 from ledger.verify.bundle.gathering import BundleEvents, proof_lines, select
-from ledger.verify.consistency import extended_checkpoint
+from ledger.verify.trust import extended_checkpoint
 
-Destination = str | os.PathLike[str] | IO[bytes]
+Destination = format.BundleFile
 _SKIPPABLE_FRAME = struct.Struct("<II")
 _SKIPPABLE_MAGIC = 0x184D2A50
 
@@ -51,7 +51,7 @@ class BundleSummary:
 
 @contextmanager
 def _opened(destination: Destination) -> Iterator[IO[bytes]]:
-    """A path gets all of a bundle or none of it."""
+    """Open the destination. A path is replaced only once the whole bundle is written."""
     if not isinstance(destination, str | os.PathLike):
         yield destination
         return
@@ -123,11 +123,11 @@ async def write_bundle(
     if not rows:
         raise InvalidInputError("a bundle needs at least one task")
 
-    def moment_of_signing(session: Session) -> tuple[Signer, Checkpoint, str, list[int]]:
+    def read_checkpoint(session: Session) -> tuple[Signer, Checkpoint, str, list[int]]:
         cuts = [] if extends is None else [extended_checkpoint(log, session, extends).size]
         return log.guard.signer(), log.state.checkpoint, log.state.note, cuts
 
-    signer, checkpoint, note, cuts = await log.read(moment_of_signing)
+    signer, checkpoint, note, cuts = await log.read(read_checkpoint)
     chosen = await select(graph, rows, checkpoint.size, lineage=lineage)
     digests, folders = await _needed_blobs(log.blobs, chosen)
     indexes = [seq for seq, _ in (*chosen.own, *chosen.lineage, *chosen.ledger)]
