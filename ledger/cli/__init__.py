@@ -1,26 +1,37 @@
-"""The `nodeledger` command. Each module in `commands` is one subcommand, imported only when it is used."""
+"""The `nodeledger` command. Its subcommands are in `commands`, by topic, and a topic is imported only when used."""
 
 import logging
 import os
-import pkgutil
 import sys
 from importlib import import_module
 from typing import Any
 
 import click
 
-from ledger.cli import commands
 from ledger.errors import IntegrityError, LedgerError
+
+_TOPICS = {
+    "browsing": ("tasks", "search", "locate", "trace", "shell", "lineage", "why", "compare"),
+    "files": ("snapshot", "restore", "resume", "diff", "merge", "blame"),
+    "formats": ("import", "export", "migrate"),
+    "integrity": ("verify", "checkpoint", "prove", "bundle", "cat", "keys", "adopt", "rebuild"),
+    "maintenance": ("erase", "hold", "retention", "compact", "backup", "copy"),
+    "recording": ("exec", "hook", "demo"),
+    "serving": ("serve", "tokens"),
+}
+"""Each module of `ledger.cli.commands`, and the subcommands that it defines."""
 
 
 class _Commands(click.Group):
+    """Imports a subcommand when it is asked for, and turns the errors that it raises into exit statuses."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(module.name.rstrip("_") for module in pkgutil.iter_modules(commands.__path__))
+        return sorted(name for names in _TOPICS.values() for name in names)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for module in pkgutil.iter_modules(commands.__path__):
-            if module.name.rstrip("_") == cmd_name:
-                command: click.Command = import_module(f"{commands.__name__}.{module.name}").command
+        for topic, names in _TOPICS.items():
+            if cmd_name in names:
+                command: click.Command = getattr(import_module(f"ledger.cli.commands.{topic}"), f"{cmd_name}_command")
                 return command
         return None
 

@@ -1,1 +1,1 @@
-"""The story that `nodeledger demo` tells."""
+"""What `nodeledger demo` runs: a scripted agent, and the steps that it is put through."""

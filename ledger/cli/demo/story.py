@@ -24,13 +24,15 @@ _MOST_EVENTS_TO_COPY = 50_000
 
 @dataclass(frozen=True)
 class Scene:
+    """One step of the demo, as it is printed. `ok` is false if the step did not go as it should."""
+
     title: str
     lines: list[str]
     ok: bool = True
 
 
-def tell(url: str | None) -> Iterator[Scene]:
-    """Act the story out in a new task. If no ledger is named, one is made in a temporary folder, and stays."""
+def run_demo(url: str | None) -> Iterator[Scene]:
+    """Run the demo in a new task. If no ledger is named, one is made in a temporary folder, and stays."""
     named = url or os.environ.get("NODELEDGER_URL")
     ledger.configure(named or os.path.join(tempfile.mkdtemp(prefix="nodeledger-demo-"), "ledger"))
     url = settings().url
@@ -38,7 +40,7 @@ def tell(url: str | None) -> Iterator[Scene]:
         taken = {task.task_id for task in led.tasks("demo")}
         task = next(name for n in count(1) if (name := f"demo-{n}" if n > 1 else "demo") not in taken)
         yield _crash(led, url, task, Path(scratch, "first"))
-        yield from _carry_on(led, task, Path(scratch, "first"), Path(scratch, "second"))
+        yield from _resume_fork_and_merge(led, task, Path(scratch, "first"), Path(scratch, "second"))
         report = led.verify()
         verdict = "match the signed log" if report.ok else f"have a fault: {report.problems[0]}"
         yield Scene("Verify", [f"{report.events} events and {report.blobs} blobs {verdict}."], report.ok)
@@ -66,7 +68,7 @@ def _crash(led: ledger.BlockingLedger, url: str, task: str, folder: Path) -> Sce
     return Scene("Crash", [f"An agent edits {agent.FILE}, and its process dies.", f"Done: {done}. Pending: {pending}."])
 
 
-def _carry_on(led: ledger.BlockingLedger, task: str, first: Path, second: Path) -> Iterator[Scene]:
+def _resume_fork_and_merge(led: ledger.BlockingLedger, task: str, first: Path, second: Path) -> Iterator[Scene]:
     with ledger.run(task, workspace=first, resume=True, agent="fixer") as resumed:
         outcome = agent.work(first, agent.FIX)
     replayed = f"The same code runs again. {resumed.replayed} calls come from the record, the model's among them."
@@ -94,7 +96,7 @@ def _carry_on(led: ledger.BlockingLedger, task: str, first: Path, second: Path) 
 
 
 def _tamper(copy: Path) -> Scene:
-    """Change one event, and store it as neatly as the ledger itself would."""
+    """Change one event, and store it in a well-formed segment, so that only verification can tell."""
     with ledger.open(copy) as led, log_of(led.asynchronous.storage).database.transaction(write=True) as session:
         rows = list(segments.scan(session, 0))
         row, entries = next((row, found) for row, found in reversed(rows) if any(b"writer" in each for each in found))

@@ -1,0 +1,212 @@
+"""Subcommands that find tasks and nodes, draw them, and say how they are connected."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ledger.api.ledger import Ledger
+from ledger.cli.output import local_time, say, say_json, say_table, warn
+from ledger.cli.support import json_option, with_ledger
+from ledger.errors import IntegrityError
+from ledger.inputs import parse_pairs
+from ledger.log.events import KINDS, STATUSES
+from ledger.values.display import one_line
+
+_COMPARED_WIDTH = 48
+
+
+@click.command("tasks")
+@click.argument("prefix", default="")
+@click.option("--limit", type=int, default=0, metavar="N", help="Only the N newest.")
+@json_option
+@with_ledger()
+async def tasks_command(led: Ledger, prefix: str, limit: int, as_json: bool) -> None:
+    """List the tasks, oldest first."""
+    tasks = await led.tasks(prefix, limit=limit)
+    if as_json:
+        say_json(tasks)
+    elif not tasks:
+        say("No tasks.")
+    else:
+        say_table(
+            ("TASK", "NODES", "CURRENT", "FAULTS", "TOKENS", "AGENT", "UPDATED"),
+            (
+                (t.task_id, t.nodes, t.current_node, t.faults or "", t.tokens or "", t.agent, local_time(t.updated_at))
+                for t in tasks
+            ),
+        )
+
+
+@click.command("search")
+@click.argument("words", nargs=-1, metavar="[TEXT]")
+@click.option("--task", help="A task's id, or a unique prefix of it.")
+@click.option("--name", help="The name of the tool, skill or step.")
+@click.option("--kind", type=click.Choice(KINDS))
+@click.option("--agent")
+@click.option("--status", type=click.Choice(STATUSES))
+@click.option("--version", help="The skill's declared version.")
+@click.option("--fingerprint", metavar="HEX", help="Of the input or the output.")
+@click.option("--since", metavar="TIME", help="Such as 2026-03-01, 2026-03-01T12:00Z or 2h.")
+@click.option("--until", metavar="TIME")
+@click.option("--baggage", multiple=True, metavar="K=V", help="K may be a dotted path into JSON.")
+@click.option("--limit", type=int, default=50, metavar="N", show_default=True, help="The N newest; 0 is all.")
+@click.option("--before", type=int, metavar="CURSOR", help="The page before this one.")
+@click.option("--scan", is_flag=True, help="Read every value, with no index, and look inside words too.")
+@json_option
+@with_ledger()
+async def search_command(
+    led: Ledger, words: tuple[str, ...], baggage: tuple[str, ...], limit: int, as_json: bool, **filters: Any
+) -> None:
+    """Find nodes, oldest first. Each word of TEXT, or '"quoted phrase"', must be in the input or the output."""
+    nodes = await led.search(" ".join(words), baggage=parse_pairs(baggage, "--baggage"), limit=limit, **filters)
+    if as_json:
+        say_json(nodes)
+    elif not nodes:
+        say("No nodes match.")
+    elif nodes[0].excerpt:
+        say_table(("NODE", "NAME", "STATUS", "MATCH"), ((n.reference, n.name, n.status, n.excerpt) for n in nodes))
+    else:
+        say_table(
+            ("NODE", "NAME", "KIND", "STATUS", "AGENT", "STARTED"),
+            ((n.reference, n.name, n.kind, n.status, n.agent, local_time(n.started_at)) for n in nodes),
+        )
+    if nodes and len(nodes) == limit and not as_json:
+        warn(f"These are the newest {limit}. For earlier ones add --before {nodes[0].cursor}, or --limit 0 for all.")
+
+
+@click.command("locate")
+@click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False, allow_dash=True))
+@click.option("--value", metavar="TEXT", help="Text or JSON to find, in place of FILE.")
+@click.option("-i", "--loose", is_flag=True, help="Also ignore case and white space.")
+@click.option("--task", help="A task's id, or a unique prefix of it.")
+@click.option("--limit", type=int, default=50, metavar="N", show_default=True, help="The N newest; 0 is all.")
+@json_option
+@with_ledger()
+async def locate_command(
+    led: Ledger, file: str | None, value: str | None, loose: bool, task: str | None, limit: int, as_json: bool
+) -> None:
+    """Find the nodes that produced or consumed FILE's content, whatever its JSON key order or spacing."""
+    if (file is None) == (value is None):
+        raise click.UsageError("Give either FILE or --value.")
+    given = (value or "").encode(errors="surrogateescape")
+    sought = given if file is None else sys.stdin.buffer.read() if file == "-" else Path(file)
+    found = await led.locate(sought, loose=loose, task=task, limit=limit)
+    if as_json:
+        say_json(found)
+    elif not found:
+        say("No node holds it." + " To ignore case and white space, add --loose." * (not loose))
+    else:
+        rows = ((each.node.reference, each.node.name, each.role, each.where, each.match) for each in found)
+        say_table(("NODE", "NAME", "ROLE", "WHERE", "MATCH"), rows)
+        if len(found) == limit:
+            warn(f"These are the newest {limit}. For all, add --limit 0.")
+
+
+@click.command("trace")
+@click.argument("task")
+@click.argument("words", nargs=-1, metavar="[ID | root | show ID | node ID | history [ID] | fork ID]")
+@click.option("-n", "--depth", type=click.IntRange(0), metavar="DEPTH", help="Nodes above and below. [default: 4]")
+@click.option("--answer", metavar="TEXT", help="For fork: the new answer, instead of asking for it.")
+@json_option
+@with_ledger()
+async def trace_command(
+    led: Ledger, task: str, words: tuple[str, ...], depth: int | None, answer: str | None, as_json: bool
+) -> None:
+    """Draw a task's tree around a node, by default the current one.
+
+    \b
+    show ID, node ID  everything about one node
+    history [ID]      the actions from the root; -n keeps the last N nodes
+    fork ID           ask an ask_user node's question again, on a new branch
+    """
+    from ledger.display.command import carry_out
+    from ledger.display.request import parse_words
+    from ledger.display.terminal import ask_user_async, show, terminal_width
+
+    request = parse_words(words, depth)
+    if answer is not None and request.form != "fork":
+        raise click.UsageError("--answer goes with fork ID")
+    ask = ask_user_async if answer is None else lambda _: answer
+    view = await carry_out(await led.find_trace(task), request, ask, terminal_width(), whole_history=as_json)
+    if as_json:
+        say_json(view.data)
+    else:
+        show(view.text)
+
+
+@click.command("shell")
+@click.argument("task")
+@with_ledger()
+async def shell_command(led: Ledger, task: str) -> int:
+    """Explore a task at a prompt, with /trace and completion."""
+    from ledger.display.shell import run_shell
+
+    failure = await run_shell(await led.find_trace(task))
+    return 0 if failure is None else 1 if isinstance(failure, IntegrityError) else 2
+
+
+@click.command("lineage")
+@click.argument("node")
+@click.option("--down", is_flag=True, help="Show what came of it: callees, and consumers of its output.")
+@click.option("-n", "--depth", type=int, metavar="DEPTH", help="Stop this many edges away.")
+@click.option("--limit", type=int, default=200, metavar="N", show_default=True, help="The N nearest nodes; 0 is all.")
+@json_option
+@with_ledger()
+async def lineage_command(led: Ledger, node: str, down: bool, depth: int | None, limit: int, as_json: bool) -> None:
+    """Show the callers and data behind NODE, a UUID or TASK:ID."""
+    from ledger.lineage.wording import lineage_lines
+
+    lineage = await led.lineage(node, down=down, depth=depth, limit=limit)
+    if as_json:
+        say_json(lineage)
+        return
+    say("\n".join(lineage_lines(lineage)))
+    if lineage.truncated:
+        warn("There is more: raise -n or --limit.")
+
+
+@click.command("why")
+@click.argument("node")
+@click.option("--against", metavar="NODE", help="The same node of a good run: find the first node that differs.")
+@json_option
+@with_ledger()
+async def why_command(led: Ledger, node: str, against: str | None, as_json: bool) -> None:
+    """Find where a failure began. NODE is a UUID, TASK:ID, or a task for its current node."""
+    from ledger.lineage.wording import explanation_lines
+
+    explanation = await led.why(node, against=against)
+    say_json(explanation) if as_json else say("\n".join(explanation_lines(explanation)))
+
+
+def _compared(value: object) -> str:
+    return "" if value is None else one_line(value, _COMPARED_WIDTH)
+
+
+@click.command("compare")
+@click.argument("left", metavar="NODE")
+@click.argument("right", metavar="NODE")
+@click.option("--similarity", is_flag=True, help="Also score likeness in meaning. Needs the 'similarity' extra.")
+@click.option("--model", metavar="NAME", help="The embedding model: a folder or a Hugging Face repository.")
+@json_option
+@with_ledger()
+async def compare_command(
+    led: Ledger, left: str, right: str, similarity: bool, model: str | None, as_json: bool
+) -> None:
+    """Show two nodes side by side. Each is a UUID or TASK:ID."""
+    from ledger.lineage.wording import difference_lines
+
+    result = await led.compare(left, right, similarity=similarity, model=model)
+    if as_json:
+        say_json(result)
+        return
+    say_table(
+        ("FIELD", "", result.left.reference, result.right.reference),
+        ((f.name, "=" if f.same else "≠", _compared(f.left), _compared(f.right)) for f in result.fields),
+    )
+    say("\nDifferences:" if result.differences else "\nThey do not differ.")
+    for line in difference_lines(result.differences, "left", "right"):
+        say(line)
+    for name, score in (result.similarity or {}).items():
+        say(f"Similarity of the {name}s: {score:.2f}")
