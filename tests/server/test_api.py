@@ -160,8 +160,9 @@ async def test_without_storage_it_is_alive_but_not_ready(http, monkeypatch):
     async def unreachable(work):
         raise UnavailableError("no route to db.internal")
 
-    monkeypatch.setattr(http.led._log.database, "run", unreachable)
-    assert (await http.get("/healthz")).status_code == 200
-    for response in (await http.get("/readyz"), await append(http)):
-        assert (response.status_code, response.headers["retry-after"]) == (503, "1")
-        assert "db.internal" not in response.text
+    with monkeypatch.context() as patch:  # Undone before the fixture closes the ledger.
+        patch.setattr(http.led._log.database, "run", unreachable)
+        assert (await http.get("/healthz")).status_code == 200
+        for response in (await http.get("/readyz"), await append(http)):
+            assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+            assert "db.internal" not in response.text
