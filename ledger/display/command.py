@@ -1,4 +1,4 @@
-"""Carrying out the `trace` command."""
+"""Running the `trace` command."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -10,7 +10,7 @@ from ledger.display.actions import DEFAULT_NODES, history_view
 from ledger.display.detail import detail_view
 from ledger.display.outline import DEFAULT_DEPTH
 from ledger.display.phrases import ANSWER, DEFAULT_WIDTH, QUESTION, View, question_of
-from ledger.display.request import Request, parse_line
+from ledger.display.request import TraceRequest, parse_line
 from ledger.display.terminal import ask_user, ask_user_async
 from ledger.display.tree import tree_view
 from ledger.display.visualize import AnyTrace, async_trace
@@ -24,7 +24,7 @@ Ask = Callable[[str], Awaitable[str | None] | str | None]
 def trace_command(
     trace: AnyTrace, line: str = "", *, ask: Callable[[str], str | None] = ask_user, width: int = DEFAULT_WIDTH
 ) -> Text:
-    """Carry out a line such as `/trace show 005`, and return what to print, with `print` or a rich console.
+    """Run a line such as `/trace show 005`, and return what to print, with `print` or a rich console.
 
     For `fork`, `ask` is called on this thread with the question and returns the answer. With no answer the new node
     is left waiting; if `ask` raises, nothing is added. A line that makes no sense raises a `LedgerError`.
@@ -39,10 +39,12 @@ async def trace_command_async(
     trace: AnyTrace, line: str = "", *, ask: Ask = ask_user_async, width: int = DEFAULT_WIDTH
 ) -> Text:
     """Like `trace_command`. Here `ask` may be async."""
-    return (await carry_out(async_trace(trace), parse_line(line), ask, width)).text
+    return (await run_request(async_trace(trace), parse_line(line), ask, width)).text
 
 
-async def carry_out(trace: TreeTrace, request: Request, ask: Ask, width: int, *, whole_history: bool = False) -> View:
+async def run_request(
+    trace: TreeTrace, request: TraceRequest, ask: Ask, width: int, *, whole_history: bool = False
+) -> View:
     if whole_history and request.form == "history" and request.depth is None:
         return await history_view(trace, request.node, None, width)
     question = await _question(trace, request)
@@ -50,7 +52,7 @@ async def carry_out(trace: TreeTrace, request: Request, ask: Ask, width: int, *,
     return await _respond(trace, request, question, await answer if inspect.isawaitable(answer) else answer, width)
 
 
-async def _question(trace: TreeTrace, request: Request) -> str | None:
+async def _question(trace: TreeTrace, request: TraceRequest) -> str | None:
     if request.form != "fork" or request.node is None:
         return None
     node = await trace.get_node(request.node)
@@ -60,7 +62,9 @@ async def _question(trace: TreeTrace, request: Request) -> str | None:
     return printable(question) if isinstance(question, str) else json_text(question)
 
 
-async def _respond(trace: TreeTrace, request: Request, question: str | None, answer: str | None, width: int) -> View:
+async def _respond(
+    trace: TreeTrace, request: TraceRequest, question: str | None, answer: str | None, width: int
+) -> View:
     form, node, depth = request
     if form == "history":
         return await history_view(trace, node, DEFAULT_NODES if depth is None else depth, width)

@@ -8,7 +8,7 @@ from prompt_toolkit.document import Document
 
 from ledger.bridge import run_blocking
 from ledger.display.phrases import QUESTION
-from ledger.display.request import FORMS, NAMES
+from ledger.display.request import COMMAND_NAMES, FORMS
 from ledger.display.visualize import AnyTrace, async_trace
 from ledger.errors import LedgerError
 from ledger.tasks.tree import TaskTree
@@ -18,11 +18,11 @@ _MOST_NODES = 50
 
 
 class TraceCompleter(Completer):
-    """Offers the command, its forms and the task's nodes, newest first. `commands` describes the prompt's others."""
+    """Offers the command, its forms and the task's nodes, newest first. `commands` adds other commands to offer."""
 
     def __init__(self, trace: AnyTrace, commands: Mapping[str, str] | None = None) -> None:
         self._task = async_trace(trace).task
-        self._commands = {NAMES[0]: "look at the task", **(commands or {})}
+        self._commands = {COMMAND_NAMES[0]: "look at the task", **(commands or {})}
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> list[Completion]:
         return run_blocking(self._complete(document.text_before_cursor))
@@ -36,7 +36,7 @@ class TraceCompleter(Completer):
     async def _complete(self, line: str) -> list[Completion]:
         words = line.split()
         typed = words.pop() if line[-1:].strip() else ""
-        if words and words[0] not in NAMES:
+        if words and words[0] not in COMMAND_NAMES:
             return []
         forms = {form: meaning for form, (_, meaning) in FORMS.items()}
         keywords = self._commands if not words else forms if len(words) == 1 else {}

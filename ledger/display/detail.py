@@ -25,7 +25,7 @@ async def detail_view(trace: TreeTrace, node_id: NodeRef) -> View:
     symbol, colour = STATUS_MARKS[node.status]
     title = Text.assemble((f"{symbol} ", colour), (node.node_id, "bold cyan"), "  ", (one_line(node.name, 200), "bold"))
     lines = [title.append("  ← current", "bold yellow") if node.node_id == current else title]
-    lines += _fields(_facts(node))
+    lines += _field_lines(_header_fields(node))
     for heading, role, value in (
         ("Arguments", "input", arguments_of(node.action)),
         ("Result", "output", node.result),
@@ -37,9 +37,8 @@ async def detail_view(trace: TreeTrace, node_id: NodeRef) -> View:
     ):
         if value is None or (isinstance(value, Mapping) and not value):
             continue
-        body = list(
-            islice(_fields(value) if isinstance(value, Mapping) else _block(value, Text("  ")), _MOST_LINES + 1)
-        )
+        drawn = _field_lines(value) if isinstance(value, Mapping) else _value_lines(value, Text("  "))
+        body = list(islice(drawn, _MOST_LINES + 1))
         lines += [Text(), Text(heading, "bold"), *body[:_MOST_LINES]]
         if len(body) > _MOST_LINES:
             lines.append(Text(f"  … all of it: nodeledger cat {node.digests[role]}", "dim"))
@@ -48,13 +47,13 @@ async def detail_view(trace: TreeTrace, node_id: NodeRef) -> View:
     return View(Text("\n").join(lines), node)
 
 
-def _listed(items: list[str]) -> str:
+def _comma_list(items: list[str]) -> str:
     if len(items) <= _MOST_LISTED:
         return ", ".join(items)
     return f"{', '.join(items[: _MOST_LISTED - 1])}, …, {items[-1]} ({len(items):,} in all)"
 
 
-def _facts(node: TraceNode) -> dict[str, str]:
+def _header_fields(node: TraceNode) -> dict[str, str]:
     facts = {
         "status": node.status,
         "kind": node.kind,
@@ -64,23 +63,23 @@ def _facts(node: TraceNode) -> dict[str, str]:
         "took": f"{node.duration_ms:,.1f} ms" if node.duration_ms else None,
         "parent": node.parent_id,
         "merges": node.merged_from,
-        "children": _listed(node.children),
+        "children": _comma_list(node.children),
         "caller": node.caller,
-        "uses": _listed(node.uses),
+        "uses": _comma_list(node.uses),
         "id": node.id,
     }
     return {name: fact for name, fact in facts.items() if fact}
 
 
-def _fields(mapping: Mapping[Any, Any]) -> Iterator[Text]:
+def _field_lines(mapping: Mapping[Any, Any]) -> Iterator[Text]:
     shown = [(one_line(key), value) for key, value in islice(mapping.items(), _MOST_LINES + 1)]
     width = min(_WIDEST_KEY, max(cell_len(key) for key, _ in shown))
     for key, value in shown:
-        yield from _block(value, Text.assemble("  ", (pad(key, max(width, cell_len(key))), "dim"), "  "))
+        yield from _value_lines(value, Text.assemble("  ", (pad(key, max(width, cell_len(key))), "dim"), "  "))
 
 
-def _block(value: Any, lead: Text) -> Iterator[Text]:
-    """Every line is indented, so recorded text cannot pass for a heading."""
+def _value_lines(value: Any, lead: Text) -> Iterator[Text]:
+    """Draw a value after `lead`. Every line is indented, so that recorded text cannot pass for a heading."""
     text = value if isinstance(value, str) else json_text(value)
     shown = printable(text[:_LONGEST_VALUE].replace("\r\n", "\n")).expandtabs(4)
     indent = Text(" " * lead.cell_len)

@@ -9,12 +9,14 @@ from ledger.errors import InvalidInputError
 from ledger.tasks.tree import Node, TaskTree
 
 DEFAULT_DEPTH = 4
-# Both grow with the depth, so that asking for more depth reveals any part of a tree in the end.
+# The limits on branches and rows grow with the depth, so that enough depth shows any part of a tree.
 _BRANCHES_PER_LEVEL = 2
 _ROWS_PER_LEVEL = 10
 
 
 class OutlineRow(NamedTuple):
+    """A node that is drawn. `rails` is the branch lines to its left."""
+
     rails: str
     node: Node
     folded: int | None = None
@@ -72,17 +74,17 @@ class Outline:
         levels = max(self._depth, DEFAULT_DEPTH)
         widest, rows = _BRANCHES_PER_LEVEL * levels, _ROWS_PER_LEVEL * levels
         for node in path[:-1]:
-            self._shown[node] = self._foremost(node, widest // 2 + 1)
+            self._shown[node] = self._top_children(node, widest // 2 + 1)
         waiting = deque([self._focus])
         while waiting and (node := waiting.popleft()).depth < self._focus.depth + self._depth:
-            self._shown[node] = self._foremost(node, max(min(widest, rows), node in self._to_current))
+            self._shown[node] = self._top_children(node, max(min(widest, rows), node in self._to_current))
             rows -= len(self._shown[node])
             waiting += self._shown[node]
 
     def _rank(self, node: Node) -> tuple[bool, bool, int]:
         return node in self._to_focus, node in self._to_current, self._size(node)
 
-    def _foremost(self, node: Node, count: int) -> list[Node]:
+    def _top_children(self, node: Node, count: int) -> list[Node]:
         return sorted(nlargest(count, node.children, key=self._rank), key=lambda child: child.call.number)
 
     def _main_line(self, children: list[Node]) -> Node | None:

@@ -11,6 +11,7 @@ from ledger.log.events import Status
 from ledger.values.display import one_line
 
 DEFAULT_WIDTH = 120
+WIDEST_NAME = 32
 QUESTION, ANSWER = "ask_user", "user_response"
 """The name of a node that asks the user, and the key of the answer in its result."""
 STATUS_MARKS: dict[Status, tuple[str, str]] = {
@@ -28,7 +29,7 @@ _MOST_KEYS = 12
 
 
 class View(NamedTuple):
-    """One answer, for people and for programs."""
+    """What a command shows: `text` for people, and `data` for `--json`."""
 
     text: Text
     data: Any
@@ -62,7 +63,7 @@ def question_of(arguments: Any) -> Any:
     return _first_of(arguments, "message", "question", "prompt")
 
 
-def exchange(name: str, arguments: Any, result: Any, width: int) -> str:
+def call_summary(name: str, arguments: Any, result: Any, width: int) -> str:
     """Return `arguments → result` in `width` cells. A short side leaves its share to the other."""
     if name == QUESTION:
         arguments, result = question_of(arguments), _first_of(result, ANSWER, "answer")

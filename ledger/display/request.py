@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ledger.errors import InvalidInputError
 
-NAMES = ("/trace", "/t")
+COMMAND_NAMES = ("/trace", "/t")
 FORMS = {
     "root": ("root", "the tree from its root"),
     "show": ("show ID", "everything about one node"),
@@ -19,29 +19,31 @@ _USAGE = f"[ID | {' | '.join(usage for usage, _ in FORMS.values())}] [-n DEPTH]"
 _DEPTH = re.compile(r"(?:^|\s)(?:-n|--depth=?)\s*(\S*)")
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
+    """What the `trace` command was asked to show or do."""
+
     form: str
     """`tree`, `show`, `history` or `fork`."""
     node: str | None
     depth: int | None
 
 
-def parse_words(words: Sequence[str], depth: int | None = None) -> Request:
+def parse_words(words: Sequence[str], depth: int | None = None) -> TraceRequest:
     match list(words):
         case []:
-            return Request("tree", None, depth)
+            return TraceRequest("tree", None, depth)
         case ["history", *rest] if len(rest) < 2:
-            return Request("history", rest[0] if rest else None, depth)
+            return TraceRequest("history", rest[0] if rest else None, depth)
         case ["show" | "node" | "fork" as form]:
             raise InvalidInputError(f"{form} needs a node, as in: {form} 005")
         case ["show" | "node" | "fork" as form, node]:
-            return Request("fork" if form == "fork" else "show", node, depth)
+            return TraceRequest("fork" if form == "fork" else "show", node, depth)
         case [node] if not node.startswith(("-", "/")):
-            return Request("tree", node, depth)
+            return TraceRequest("tree", node, depth)
     raise InvalidInputError(f"trace takes {_USAGE}, not {' '.join(words)!r}")
 
 
-def parse_line(line: str) -> Request:
+def parse_line(line: str) -> TraceRequest:
     """Read a line such as `/trace 005 -n 2`. The command's name may be left out."""
     depth = None
     for given in _DEPTH.findall(line):
@@ -49,4 +51,4 @@ def parse_line(line: str) -> Request:
             raise InvalidInputError(f"-n takes a whole number, 0 or more, not {given!r}")
         depth = int(given)
     words = _DEPTH.sub("", line).split()
-    return parse_words(words[1:] if words and words[0] in NAMES else words, depth)
+    return parse_words(words[1:] if words and words[0] in COMMAND_NAMES else words, depth)

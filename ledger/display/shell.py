@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import anyio.to_thread
 from prompt_toolkit import PromptSession
@@ -10,7 +11,7 @@ from rich.text import Text
 from ledger.display.command import trace_command_async
 from ledger.display.completion import TraceCompleter
 from ledger.display.phrases import clip
-from ledger.display.request import FORMS, NAMES
+from ledger.display.request import COMMAND_NAMES, FORMS
 from ledger.display.terminal import show, terminal_width
 from ledger.errors import IntegrityError, InvalidInputError, LedgerError
 from ledger.tasks.trace import TreeTrace
@@ -25,12 +26,12 @@ _HELP = {
 
 
 async def run_shell(trace: TreeTrace) -> LedgerError | None:
-    """Carry out lines until the input ends. If they came from a pipe, return the gravest error among them."""
+    """Run lines until the input ends. If they came from a pipe, return the most serious error among them."""
     interactive = sys.stdin.isatty()
     read = _prompt(trace) if interactive else _read_piped
     failure: LedgerError | None = None
     if interactive:
-        await _carry_out(trace, NAMES[0])
+        await _run_line(trace, COMMAND_NAMES[0])
         show(Text("Tab completes, /help lists the commands, and Ctrl-D leaves.\n", "dim"))
     while True:
         try:
@@ -38,7 +39,7 @@ async def run_shell(trace: TreeTrace) -> LedgerError | None:
             if line.removeprefix("/") in ("quit", "exit", "q"):
                 return failure
             if line:
-                await _carry_out(trace, line)
+                await _run_line(trace, line)
         except EOFError:
             return failure
         except KeyboardInterrupt:
@@ -49,9 +50,9 @@ async def run_shell(trace: TreeTrace) -> LedgerError | None:
                 failure = error
 
 
-async def _carry_out(trace: TreeTrace, line: str) -> None:
+async def _run_line(trace: TreeTrace, line: str) -> None:
     name = line.split()[0]
-    if name in NAMES:
+    if name in COMMAND_NAMES:
         show(await trace_command_async(trace, line, width=terminal_width()) + "\n")
     elif name in ("/help", "help", "?"):
         width = max(map(len, _HELP)) + 2
@@ -62,11 +63,7 @@ async def _carry_out(trace: TreeTrace, line: str) -> None:
 
 def _prompt(trace: TreeTrace) -> Callable[[], Awaitable[str]]:
     session: PromptSession[str] = PromptSession(completer=TraceCompleter(trace, _COMMANDS))
-
-    async def read() -> str:
-        return await session.prompt_async(f"{clip(one_line(trace.task_id), 30)}> ")
-
-    return read
+    return partial(session.prompt_async, f"{clip(one_line(trace.task_id), 30)}> ")
 
 
 async def _read_piped() -> str:

@@ -2,17 +2,11 @@
 
 import shutil
 import sys
-from typing import TYPE_CHECKING
 
 import anyio.to_thread
 from rich.text import Text
 
 from ledger.display.phrases import DEFAULT_WIDTH
-
-if TYPE_CHECKING:
-    from prompt_toolkit import PromptSession
-
-_ANSWER_PROMPT = "answer> "
 
 
 def terminal_width() -> int:
@@ -28,21 +22,18 @@ def show(text: Text) -> None:
         print(text.plain, flush=True)
 
 
-def _answer_session() -> "PromptSession[str]":
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.output import create_output
-
-    return PromptSession(_ANSWER_PROMPT, output=create_output(always_prefer_tty=True))
-
-
 def ask_user(question: str) -> str | None:
     """Return the next line of input, or None at its end. Standard output is left to the command's result."""
     print(question, file=sys.stderr, flush=True)
     if not sys.stdin.isatty():
         return sys.stdin.readline().rstrip("\r\n") or None
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    session: PromptSession[str] = PromptSession("answer> ", output=create_output(always_prefer_tty=True))
     try:
-        # On a thread of its own, since the caller may be inside a running loop.
-        return _answer_session().prompt(in_thread=True)
+        # The prompt gets its own thread, because the caller may be inside a running event loop.
+        return session.prompt(in_thread=True)
     except EOFError:
         return None
 

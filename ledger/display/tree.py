@@ -4,14 +4,12 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from ledger.display.outline import Gap, Outline, OutlineRow
-from ledger.display.phrases import STATUS_MARKS, View, brief, clip, exchange, pad
+from ledger.display.phrases import STATUS_MARKS, WIDEST_NAME, View, brief, call_summary, clip, pad
 from ledger.tasks.models import TraceNode
 from ledger.tasks.trace import TreeTrace
 from ledger.tasks.tree import NodeRef
 from ledger.tasks.views import arguments_of, trace_nodes
 from ledger.values.display import counted, one_line
-
-_WIDEST_NAME = 32
 
 
 async def tree_view(trace: TreeTrace, focus_node: NodeRef | None, depth: int, width: int) -> View:
@@ -22,7 +20,7 @@ async def tree_view(trace: TreeTrace, focus_node: NodeRef | None, depth: int, wi
     nodes = dict(zip(rows, await trace_nodes(trace.task, tree, [row.node for row in rows]), strict=True))
     marks = {focus.label: "← focus", current.label: "← current"}
     label_width = max(len(row.rails) + len(row.node.label) for row in rows)
-    name_width = min(_WIDEST_NAME, width // 3, max(cell_len(one_line(node.name)) for node in nodes.values()))
+    name_width = min(WIDEST_NAME, width // 3, max(cell_len(one_line(node.name)) for node in nodes.values()))
 
     title = f": {counted(total - 1, 'node')} under the root, current {current.label}"
     lines = [Text.assemble((one_line(trace.task_id), "bold"), title), Text()]
@@ -76,7 +74,9 @@ def _draw(row: OutlineRow, node: TraceNode, mark: str | None, label_width: int, 
     room = width - line.cell_len - sum(len(note) + 2 for note, _ in notes if note) - 2
     metrics = clip(brief(node.metrics), room // 3) if room >= 30 else ""
     outcome = node.result if node.error is None else node.error
-    summary = exchange(node.name, arguments_of(node.action), outcome, room - (cell_len(metrics) + 2 if metrics else 0))
+    if metrics:
+        room -= cell_len(metrics) + 2
+    summary = call_summary(node.name, arguments_of(node.action), outcome, room)
     for part, style in ((summary, "" if row.folded is None else "dim"), (metrics, "magenta"), *notes):
         if part:
             line.append("  ").append(part, style)

@@ -1,4 +1,4 @@
-"""The HTTP door: the JSON API, OTLP ingest and the audit site. It needs the `server` extra."""
+"""The HTTP server: the JSON API, OTLP ingest and the audit site. It needs the `server` extra."""
 
 from ledger.errors import MissingExtraError
 

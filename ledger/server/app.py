@@ -12,7 +12,7 @@ from litestar.routes import HTTPRoute
 from ledger.api.ledger import Ledger
 from ledger.server import api, operations, otlp
 from ledger.server.limits import Limits
-from ledger.server.middleware import Front, Guard
+from ledger.server.middleware import Admission, ServerApp
 from ledger.server.responses import failure
 from ledger.server.service import AnyRequest, Service
 from ledger.server.site.router import error_page, site_router
@@ -20,17 +20,17 @@ from ledger.server.site.sessions import BrowserSessions
 
 
 def _failure(request: AnyRequest, error: Exception) -> Response[Any]:
-    """A browser that asks for a path with no route gets a page."""
-    is_lost = "route_handler" not in request.scope and "text/html" in request.headers.get("accept", "")
-    return error_page(request, error) if is_lost else failure(request, error)
+    """Answer with an error. A browser that asks for a path with no route gets it as a page."""
+    wants_page = "route_handler" not in request.scope and "text/html" in request.headers.get("accept", "")
+    return error_page(request, error) if wants_page else failure(request, error)
 
 
-def create_app(led: Ledger, limits: Limits | None = None, hosts: Iterable[str] = ()) -> Front:
-    """Return the ASGI app for an open ledger, which the caller closes. `hosts` are the names of its site."""
+def create_app(led: Ledger, limits: Limits | None = None, hosts: Iterable[str] = ()) -> ServerApp:
+    """Return the ASGI app for an open ledger, which the caller closes. The site answers to the names in `hosts`."""
     service = Service(led, limits or Limits())
     router = Litestar(
         [*api.ROUTES, *otlp.ROUTES, *operations.ROUTES, site_router()],
-        middleware=[DefineMiddleware(Guard, service=service)],
+        middleware=[DefineMiddleware(Admission, service=service)],
         exception_handlers={Exception: _failure},
         state=State({"service": service, "sessions": BrowserSessions(hosts)}),
         request_max_body_size=service.load.limits.body,
@@ -42,4 +42,4 @@ def create_app(led: Ledger, limits: Limits | None = None, hosts: Iterable[str] =
         for method, (handler, _) in route.route_handler_map.items():
             if method != "OPTIONS" and "needs" not in handler.opt:
                 raise ImproperlyConfiguredException(f"{method} {route.path} does not say who may use it")
-    return Front(router, service)
+    return ServerApp(router, service)

@@ -18,15 +18,17 @@ _MAX_MEMBERS = 1024
 
 @dataclass(frozen=True)
 class Limits:
+    """How much a server accepts. A request over a limit is refused."""
+
     body: int = 64 * 2**20
     """Bytes in one request, both as sent and unzipped. The requests in progress may hold twice that together."""
     requests: int = 256
-    """In progress at once. One token may have half of them."""
+    """Requests in progress at once. One token may have half of them."""
     upload_seconds: float = 60
 
 
-class Load:
-    """What is in progress. Nothing queues: past a limit the client is told at once to come back."""
+class ServerLoad:
+    """Counts the requests and body bytes in progress. Nothing queues: past a limit, a request is refused at once."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -44,7 +46,7 @@ class Load:
             self.requests -= 1
 
     @contextmanager
-    def share(self, token_id: str) -> Iterator[None]:
+    def token_request(self, token_id: str) -> Iterator[None]:
         if self._by_token[token_id] >= max(1, self.limits.requests // 2):
             raise HTTPException(f"this token has {self._by_token[token_id]} requests in progress", status_code=429)
         self._by_token[token_id] += 1
@@ -55,16 +57,13 @@ class Load:
 
 
 class Upload:
-    """One request's body. It counts against the server's load until the `with` block ends."""
+    """One request's body. It counts against the server's load until it is closed."""
 
-    def __init__(self, load: Load, limit: int) -> None:
+    def __init__(self, load: ServerLoad, limit: int) -> None:
         self._load, self._limit = load, limit
         self._size = 0
 
-    def __enter__(self) -> "Upload":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._load.held_bytes -= self._size
 
     async def read(self, headers: Headers, receive: Receive) -> bytes:

@@ -2,7 +2,7 @@
 
 import codecs
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -26,8 +26,8 @@ _DEFAULT_HEADERS = {
 }
 
 
-class Front:
-    """The ASGI app. It comes before routing, so that it sees every request."""
+class ServerApp:
+    """The ASGI app. It adds default headers and counts requests. It wraps the router, so that it sees every one."""
 
     def __init__(self, router: Litestar, service: Service) -> None:
         self.router, self.service = router, service
@@ -37,7 +37,7 @@ class Front:
             await self.router(scope, receive, send)
             return
         started, metrics = time.perf_counter(), self.service.metrics
-        # Routed as it was sent, so that a task id can hold a %2F. `Guard` decodes the parameters.
+        # The path is routed undecoded, so that a task id can hold a %2F. `Admission` decodes the parameters.
         scope["path"] = scope["raw_path"].decode("latin-1")
 
         async def finish(message: Message) -> None:
@@ -53,8 +53,8 @@ class Front:
         await self.router(scope, receive, finish)
 
 
-class Guard:
-    """Runs once the route is known. Nothing of a body is read until its sender has shown the right role."""
+class Admission:
+    """Checks a request's token and reads its body, once the route is known. A body is read only after the check."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
@@ -67,16 +67,17 @@ class Guard:
         with ExitStack() as held:
             if need in ROLES:
                 held.enter_context(load.request())
-                token = scope["auth"] = await self._service.gate.tokens.authenticate(_bearer(headers))
+                token = scope["auth"] = await self._service.access.tokens.authenticate(_bearer(headers))
                 token.require(need)
-                held.enter_context(load.share(token.id))
+                held.enter_context(load.token_request(token.id))
                 _refuse_unknown_parameters(scope)
             _decode_parameters(scope)
-            upload = held.enter_context(Upload(load, load.limits.body if need == "writer" else _SMALL_BODY))
+            upload = held.enter_context(closing(Upload(load, load.limits.body if need == "writer" else _SMALL_BODY)))
             bodies = [(await upload.read(headers, receive)).removeprefix(codecs.BOM_UTF8)]
             MutableScopeHeaders(scope)["content-length"] = str(len(bodies[0]))
             if need not in ROLES:
-                # Only now, or anyone could take every place by starting bodies and never ending them.
+                # A request with no token counts only once its body is read. Otherwise anyone could fill the server
+                # by starting bodies and never ending them.
                 held.enter_context(load.request())
 
             async def replay() -> Any:
@@ -95,7 +96,7 @@ def _bearer(headers: Headers) -> str:
 
 
 def _refuse_unknown_parameters(scope: Scope) -> None:
-    """A misspelt filter that was ignored would give a wrong answer."""
+    """Refuse a query parameter that the route lacks: ignoring a misspelt filter would give a wrong answer."""
     known = scope["route_handler"].parsed_fn_signature.parameters
     for name, _ in parse_qsl(scope["query_string"].decode("latin-1")):
         if name not in known:

@@ -40,7 +40,7 @@ async def alive() -> Health:
 async def ready(request: AnyRequest) -> Health:
     """Answers 200 if the ledger can be read and the server has room for a request."""
     with anyio.move_on_after(_READY_WITHIN):
-        await service_of(request).gate.ping()
+        await service_of(request).access.ping()
         return Health()
     raise HTTPException(f"the ledger did not answer in {_READY_WITHIN} s", status_code=503)
 
@@ -64,7 +64,7 @@ ROUTES = [alive, ready, metrics, openapi]
 
 @cache
 def _description() -> dict[str, Any]:
-    """Taken from an app that is never served, because Litestar's own pages for it load scripts from a CDN."""
+    """Build the OpenAPI document with an app that is never served, since Litestar's pages for it use a CDN."""
     handlers = [*api.ROUTES, *otlp.ROUTES, *ROUTES]
     config = OpenAPIConfig(
         "nodeledger",
@@ -73,9 +73,8 @@ def _description() -> dict[str, Any]:
         components=Components(security_schemes={"token": SecurityScheme("http", scheme="bearer")}),
         operation_id_creator=lambda handler, *_: handler.handler_name,
     )
-    description: dict[str, Any] = Litestar(
-        handlers, openapi_config=config, logging_config=None
-    ).openapi_schema.to_schema()
+    app = Litestar(handlers, openapi_config=config, logging_config=None)
+    description: dict[str, Any] = app.openapi_schema.to_schema()
     roles = {handler.handler_name: handler.opt["needs"] for handler in handlers}
     content = {"application/json": {"schema": {"$ref": "#/components/schemas/Failure"}}}
     for operation in (operation for path in description["paths"].values() for operation in path.values()):

@@ -43,15 +43,15 @@ async def export_traces(request: AnyRequest) -> Response[dict[str, Any]]:
     read = {PROTOBUF: _from_protobuf, "application/json": _from_json}.get(media_type)
     if read is None:
         raise HTTPException(f"the Content-Type must be {PROTOBUF} or application/json", status_code=415)
-    spans, nameless = await anyio.to_thread.run_sync(read, await request.body())
+    spans, invalid = await anyio.to_thread.run_sync(read, await request.body())
     stored = await writer(request).store_spans(spans)
-    rejected = nameless + stored.refused
+    rejected = invalid + stored.refused
     outcomes = {"added": stored.added, "repeated": len(spans) - stored.added - stored.refused, "rejected": rejected}
     for outcome, count in outcomes.items():
         service_of(request).metrics.spans.labels(outcome).inc(count)
     answer = messages.ExportTraceServiceResponse()
     if rejected:
-        causes = ((nameless, "lack a valid trace or span id"), (stored.refused, "are for tasks outside the scope"))
+        causes = ((invalid, "lack a valid trace or span id"), (stored.refused, "are for tasks outside the scope"))
         answer.partial_success.rejected_spans = rejected
         answer.partial_success.error_message = "; ".join(f"{count} spans {cause}" for count, cause in causes if count)
     if media_type != PROTOBUF:

@@ -30,7 +30,7 @@ PROTOBUF = "application/x-protobuf"
 RETRY_AFTER = "1"
 logger = logging.getLogger("ledger.server")
 
-# The first match counts.
+# In both tables, the first row that matches an error gives its status.
 _CLIENT_FAULTS: tuple[tuple[type[Exception] | tuple[type[Exception], ...], int], ...] = (
     (UnauthenticatedError, 401),
     (ForbiddenError, 403),
@@ -39,7 +39,7 @@ _CLIENT_FAULTS: tuple[tuple[type[Exception] | tuple[type[Exception], ...], int],
     (InvalidInputError, 400),
     (TraceSystemError, 409),
 )
-# Their own messages can name paths, and tasks outside the caller's scope, so those go only to the server's log.
+# These errors' own messages can name paths, and tasks outside the caller's scope, so they go only to the server's log.
 _SERVER_FAULTS: tuple[tuple[type[Exception], int, str], ...] = (
     (UnavailableError, 503, "the ledger's storage cannot be reached"),
     (FileSystemStateError, 503, "the ledger's storage cannot be used"),
@@ -80,7 +80,7 @@ def explain(error: Exception) -> tuple[int, str]:
 
 
 def failure(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
-    """OTLP wants a `google.rpc.Status` in the encoding of the request. The JSON form is one too."""
+    """Answer with an error as a `google.rpc.Status`, in protobuf or JSON to match the request, as OTLP requires."""
     status, message = explain(error)
     response: Response[Any] = as_json(Failure(message), status)
     if request.content_type[0] == PROTOBUF:

@@ -76,8 +76,8 @@ class Server:
             raise InvalidInputError(f"cannot use the TLS certificate and key: {error}") from error
         listener = _listen(*self._address)
         try:
-            # After all that can fail, or the only copy of the token would be lost with the error.
-            self.first_token = await self.app.service.gate.first_token()
+            # The token is made after every step that can fail, or its only copy would be lost with the error.
+            self.first_token = await self.app.service.access.first_token()
         except BaseException:
             listener.close()
             raise
@@ -93,8 +93,8 @@ class Server:
         await self._serving
 
     async def until_signalled(self) -> None:
-        """Wait for SIGINT or SIGTERM. Only the main thread can, so the process is taken to be the server's own."""
-        gc.freeze()  # Or each full collection would walk every module that was imported.
+        """Wait for SIGINT or SIGTERM. Call it on the main thread of a process that only serves: it also tunes `gc`."""
+        gc.freeze()  # Otherwise each full collection would walk every module that was imported.
         gc.set_threshold(_GC_THRESHOLD)
         loop, signals = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
         for number in signals:
@@ -115,6 +115,6 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         raise InvalidInputError(f"cannot listen on {host}:{port}: {error.strerror}. See --host and --port") from error
-    # Connections inherit it. asyncio sets it only on sockets that it made, and without it each answer waits 40 ms.
+    # Without TCP_NODELAY each answer waits 40 ms. asyncio sets it only on its own sockets; connections inherit it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

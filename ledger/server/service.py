@@ -3,13 +3,12 @@
 from typing import Any, Literal
 
 from litestar import Request
-from litestar.connection import ASGIConnection
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from ledger.api.ledger import Ledger
 from ledger.log.notes import Role
-from ledger.server.access.scoped import Gate, ScopedView, ScopedWriter
-from ledger.server.limits import Limits, Load
-from ledger.server.metrics import RequestMetrics
+from ledger.server.access.scoped import LedgerAccess, ScopedView, ScopedWriter
+from ledger.server.limits import Limits, ServerLoad
 
 AnyRequest = Request[Any, Any, Any]
 Need = Role | Literal["nothing", "session"]
@@ -21,22 +20,40 @@ def needs(need: Need) -> dict[str, Any]:
     return {"needs": need}
 
 
+class RequestMetrics:
+    """What Prometheus scrapes. No label holds anything that a client chose."""
+
+    def __init__(self, load: ServerLoad) -> None:
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("nodeledger_requests", "Requests answered.", ["route", "status"], registry=registry)
+        self.seconds = Histogram("nodeledger_request_seconds", "Time to answer.", ["route"], registry=registry)
+        self.spans = Counter("nodeledger_spans", "Spans added, repeated or rejected.", ["outcome"], registry=registry)
+        self.events = Gauge("nodeledger_events", "Events in the log.", registry=registry)
+        in_progress = Gauge("nodeledger_requests_in_progress", "Requests being answered.", registry=registry)
+        in_progress.set_function(lambda: load.requests)
+        held = Gauge("nodeledger_request_bytes_held", "Bytes of request bodies in memory.", registry=registry)
+        held.set_function(lambda: load.held_bytes)
+
+
 class Service:
+    """The state of one server, which all of its requests share."""
+
     def __init__(self, led: Ledger, limits: Limits) -> None:
-        self.gate = Gate(led)
-        self.load = Load(limits)
+        self.access = LedgerAccess(led)
+        self.load = ServerLoad(limits)
         self.metrics = RequestMetrics(self.load)
 
 
-def service_of(connection: ASGIConnection[Any, Any, Any, Any]) -> Service:
-    service: Service = connection.app.state.service
+def service_of(request: AnyRequest) -> Service:
+    service: Service = request.app.state.service
     return service
 
 
 def view(request: AnyRequest) -> ScopedView:
     """Return the ledger as the request's bearer token may read it."""
-    return service_of(request).gate.view(request.auth)
+    return service_of(request).access.view(request.auth)
 
 
 def writer(request: AnyRequest) -> ScopedWriter:
-    return service_of(request).gate.writer(request.auth)
+    return service_of(request).access.writer(request.auth)

@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 
 import ledger
-from ledger.server.access.lookup import Handles
+from ledger.server.access.lookup import TaskHandles
 from ledger.server.access.scoped import _ScopedLedger
 from ledger.store.queries import TaskScope
 from ledger.tasks.change import Change
@@ -226,7 +226,7 @@ async def test_lineage_crosses_tasks_without_linking_common_values(led, across):
 
 async def test_a_scope_hides_other_tasks_entirely(led, across):
     only_writer, only_source = (
-        _ScopedLedger(led, TaskScope(tasks=(name,)), Handles(led.storage)) for name in ("writer", "source")
+        _ScopedLedger(led, TaskScope(tasks=(name,)), TaskHandles(led.storage)) for name in ("writer", "source")
     )
     assert names((await only_writer.lineage("writer:001")).nodes) == ["root"]
     assert (await only_source.lineage("source:001", down=True)).nodes == []

@@ -121,7 +121,7 @@ async def trace_command(
     history [ID]      the actions from the root; -n keeps the last N nodes
     fork ID           ask an ask_user node's question again, on a new branch
     """
-    from ledger.display.command import carry_out
+    from ledger.display.command import run_request
     from ledger.display.request import parse_words
     from ledger.display.terminal import ask_user_async, show, terminal_width
 
@@ -129,7 +129,7 @@ async def trace_command(
     if answer is not None and request.form != "fork":
         raise click.UsageError("--answer goes with fork ID")
     ask = ask_user_async if answer is None else lambda _: answer
-    view = await carry_out(await led.find_trace(task), request, ask, terminal_width(), whole_history=as_json)
+    view = await run_request(await led.find_trace(task), request, ask, terminal_width(), whole_history=as_json)
     if as_json:
         say_json(view.data)
     else:

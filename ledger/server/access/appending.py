@@ -16,7 +16,7 @@ from ledger.files.contents import mask_files
 from ledger.log.events import Event, Kind, NodeAdded, Status
 from ledger.log.ids import NodeId, derived_node_id, format_id, label_of, new_node_id
 from ledger.log.rows import TaskRow
-from ledger.server.access.lookup import Handles
+from ledger.server.access.lookup import TaskHandles
 from ledger.store.local import log_of
 from ledger.store.queries import FindNodes
 from ledger.store.storage import Storage
@@ -60,16 +60,18 @@ class Receipt:
 
 
 class Appender:
+    """Adds the nodes of `POST /v1/nodes`. One serves every token, so that writers to a task share its lock."""
+
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._handles = storage, Handles(storage)
-        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+        self._storage, self._handles = storage, TaskHandles(storage)
+        self._task_locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def append(self, token: Token, new: NewNode, key: str | None) -> Receipt:
         """Return once the node is durable. Requests for one task take turns, so they chain and do not fork it."""
         token.require("writer")
         _check_nesting(new)
         agent = token.stamp(new.agent)
-        async with self._turns.setdefault(new.task, anyio.Lock(fast_acquire=True)):
+        async with self._task_locks.setdefault(new.task, anyio.Lock(fast_acquire=True)):
             row = await task_named(self._storage, new.task) or await self._create(token, new, agent)
             if row is None or row.name is None or row.current is None or not token.scope.covers(row.name, row.agent):
                 raise _outside(token)
@@ -100,7 +102,7 @@ class Appender:
             raise TraceNotInitializedError(
                 f"there is no task {new.task[:600]!r}, so it has no node {new.parent[:80]!r}"
             )
-        # What `add_node` would refuse, now, so that a refused request leaves no empty task behind.
+        # Try the node on a scratch task first, so that a request that `add_node` refuses leaves no empty task behind.
         trial = Change(Task.new(self._storage))
         trial.add_node(NodeSpec(name=name_of(new.action), version=new.version))
         mask_files(trial, new.files or {})
@@ -115,7 +117,7 @@ class Appender:
 
 
 def _check_nesting(new: NewNode) -> None:
-    """Encoding cuts a value off where it is too deep. A client can send it again, so here it is refused instead."""
+    """Refuse a value that is nested too deeply. Encoding would cut it off, but a client can fix it and resend."""
     level: list[Any] = [asdict(new)]
     for _ in range(MAX_NESTING + 1):
         inner = (item for each in level for item in (each.values() if type(each) is dict else each))

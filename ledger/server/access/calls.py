@@ -13,15 +13,15 @@ from ledger.log.ids import NodeId, parse_id
 from ledger.tasks.task import Task, Values
 from ledger.tasks.tree import Node, TaskTree, callers_of
 
-_MODEL_REACH = 200
+_MODEL_SEARCH_DEPTH = 200
 
 
-class Nested(NamedTuple):
+class NestedCall(NamedTuple):
     node: Node
     depth: int
 
 
-class Totals(NamedTuple):
+class CallTotals(NamedTuple):
     started: int
     ended: int
     tokens: int
@@ -30,10 +30,12 @@ class Totals(NamedTuple):
 
 
 class ModelCall(NamedTuple):
+    """The call whose model and prompt led to a node."""
+
     node: Node
     context: Mapping[str, Any]
     encloses: bool
-    """It is the node itself or a call around it. Otherwise it is only the last one before it on its branch."""
+    """True if the call is the node itself or encloses it. False if it is only the last model call before it."""
 
 
 class NodeInTask(NamedTuple):
@@ -41,8 +43,17 @@ class NodeInTask(NamedTuple):
 
     task: Task
     tree: TaskTree
-    calls: "Calls"
+    calls: "TaskCalls"
     node: Node
+
+    @classmethod
+    async def find(cls, task: Task, reference: str | None) -> "NodeInTask":
+        """As `TaskTree.find`, but a UUID may also be that of an unfinished call. None gives the current node."""
+        tree = await task.tree()
+        calls = TaskCalls.of(task, tree)
+        if reference is None:
+            return cls(task, tree, calls, tree.current)
+        return cls(task, tree, calls, calls.by_id.get(NodeId(parse_id(reference) or b"")) or tree.find(reference))
 
     @property
     def finished(self) -> bool:
@@ -53,32 +64,30 @@ class NodeInTask(NamedTuple):
         return self.node.label if self.finished else "unfinished"
 
 
-class Calls:
+class TaskCalls:
+    """A task's calls, finished or not, with their nesting and totals. `of` reuses one until the task changes."""
+
     def __init__(self, task: Task, tree: TaskTree) -> None:
         self.last = tree.last
         self.by_id = LoadedTask(task, tree).by_id
-        """Unfinished calls too."""
+        """Every call of the task, finished or not."""
         self.unfinished = [self.by_id[identifier] for identifier in tree.pending]
         self._unfinished = set(self.unfinished)
 
     @classmethod
-    def of(cls, task: Task, tree: TaskTree) -> "Calls":
-        known = _KEPT.get(tree)
+    def of(cls, task: Task, tree: TaskTree) -> "TaskCalls":
+        known = _CALLS_BY_TREE.get(tree)
         if known is None or known.last is not tree.last:
-            known = _KEPT[tree] = cls(task, tree)
+            known = _CALLS_BY_TREE[tree] = cls(task, tree)
         return known
-
-    def find(self, tree: TaskTree, reference: str) -> Node:
-        """As `TaskTree.find`, but a UUID may also be that of an unfinished call."""
-        return self.by_id.get(NodeId(parse_id(reference) or b"")) or tree.find(reference)
 
     def is_finished(self, node: Node) -> bool:
         return node not in self._unfinished
 
     @cached_property
-    def totals(self) -> Totals:
+    def totals(self) -> CallTotals:
         root, *nodes = self.by_id.values()
-        return Totals(
+        return CallTotals(
             min((node.started for node in nodes), default=root.started),
             max((node.ended for node in nodes), default=root.started),
             sum(node.tokens for node in nodes),
@@ -87,21 +96,21 @@ class Calls:
         )
 
     @cached_property
-    def nested(self) -> list[Nested]:
+    def nested(self) -> list[NestedCall]:
         """Every call but the root, each after its caller, and siblings in the order in which they started."""
         nodes = sorted(islice(self.by_id.values(), 1, None), key=lambda node: node.started)
         inside: dict[NodeId | None, list[Node]] = {}
         for node in nodes:
             inside.setdefault(node.call.caller if node.call.caller in self.by_id else None, []).append(node)
-        placed: dict[Node, Nested] = {}
+        placed: dict[Node, NestedCall] = {}
         # Imported spans can call each other in a loop, which no outermost call leads to.
         for top in [*inside.get(None, ()), *nodes]:
-            waiting = [Nested(top, 0)]
+            waiting = [NestedCall(top, 0)]
             while waiting:
                 node, depth = row = waiting.pop()
                 if node not in placed:
                     placed[node] = row
-                    waiting += [Nested(callee, depth + 1) for callee in reversed(inside.get(node.id, ()))]
+                    waiting += [NestedCall(callee, depth + 1) for callee in reversed(inside.get(node.id, ()))]
         return list(placed.values())
 
     @cached_property
@@ -114,7 +123,7 @@ class Calls:
         return [node, *callers_of(node, self.by_id)]
 
 
-_KEPT: WeakKeyDictionary[TaskTree, Calls] = WeakKeyDictionary()
+_CALLS_BY_TREE: WeakKeyDictionary[TaskTree, TaskCalls] = WeakKeyDictionary()
 
 
 def ancestry(node: Node) -> Iterator[Node]:
@@ -131,11 +140,11 @@ async def values_up_to(task: Task, digests: Iterable[Digest | None], size: int) 
     return small, {digest: sizes[digest] for digest in sizes if sizes[digest] > size}
 
 
-async def model_behind(task: Task, calls: Calls, node: Node) -> ModelCall | None:
+async def model_behind(task: Task, calls: TaskCalls, node: Node) -> ModelCall | None:
     """Find the call whose model and prompt led to a node."""
     around = calls.around(node)
     # A call joins the tree when it ends, so the calls made inside it are among its ancestors.
-    models = (each for each in islice(ancestry(node), _MODEL_REACH) if each.call.kind == "model")
+    models = (each for each in islice(ancestry(node), _MODEL_SEARCH_DEPTH) if each.call.kind == "model")
     earlier = (each for each in models if each.started <= node.started)
     candidates = [*around, *islice(earlier, int(node.call.kind in ("tool", "step", "model")))]
     values = await task.values(each.blobs.get("context") for each in candidates)

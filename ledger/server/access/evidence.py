@@ -1,4 +1,4 @@
-"""Facts that the audit site shows about tasks and nodes that the caller has already been allowed."""
+"""Proof checks and file patches for the audit site. Nothing here checks a scope: `ScopedView` has done that."""
 
 import os
 from dataclasses import dataclass
@@ -55,14 +55,13 @@ async def file_patches(
     async def as_stored(content: bytes) -> bytes:
         return unmask_bytes(content, None)
 
-    async def name(path: bytes) -> str:
-        return os.fsdecode(await as_stored(path))
+    def name(path: bytes) -> str:
+        return os.fsdecode(unmask_bytes(path, None))
 
     trees = Trees(storage.blobs)
     changes = await file_changes(trees, old, new)
     shown = changes[start : start + count]
     small = [each for each in shown if all(side.size <= _LARGEST_DIFFED for side in (each.old, each.new) if side)]
     texts = dict(zip(small, [section async for section in patch(trees, small, as_stored)], strict=True))
-    return [
-        FilePatch(each.kind, await name(each.new_path), await name(each.old_path), texts.get(each)) for each in shown
-    ], len(changes)
+    patches = [FilePatch(each.kind, name(each.new_path), name(each.old_path), texts.get(each)) for each in shown]
+    return patches, len(changes)

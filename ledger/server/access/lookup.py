@@ -19,8 +19,8 @@ _KEPT_TASKS = 1024
 _KEPT_EVENTS = 50_000
 
 
-class Handles:
-    """Masked handles on the tasks used last, so that a request folds only the events that are new."""
+class TaskHandles:
+    """Masked handles on the tasks used last, so that a request reads only the events that are new."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -38,13 +38,15 @@ class Handles:
 
 
 class ScopedLookup:
-    def __init__(self, handles: Handles, scope: TaskScope) -> None:
+    """Turns the references in a request into tasks and nodes, finding only those inside one scope."""
+
+    def __init__(self, handles: TaskHandles, scope: TaskScope) -> None:
         self._handles, self._storage, self._scope = handles, handles.storage, scope
 
     async def row(self, reference: str) -> TaskRow:
         """Find a task by its id or UUID. A prefix will not do: it could come to mean another task."""
         by_name = named(self._storage, reference)
-        # The UUID first, or a writer could stand in for a task by naming another after it.
+        # The UUID is tried first. Otherwise a writer could impersonate a task by using its UUID as another's name.
         asked = [FindTask(TaskId(uuid)), by_name] if (uuid := parse_id(reference)) else [by_name]
         for row in filter(None, map(self._visible, await self._storage.query(FindEachTask(asked)))):
             return row

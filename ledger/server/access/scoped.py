@@ -26,10 +26,10 @@ from ledger.log.rows import TaskRow
 from ledger.maintenance import ErasureRecord, Hold
 from ledger.search.nodes import NodeSummary, TaskSummary
 from ledger.server.access.appending import Appender, NewNode, Receipt
-from ledger.server.access.calls import Calls, NodeInTask
+from ledger.server.access.calls import NodeInTask
 from ledger.server.access.evidence import FilePatch, ProofCheck, check_proofs, file_patches
-from ledger.server.access.lookup import SEARCHED_TASKS, Handles, ScopedLookup
-from ledger.server.access.verification import Verification, Verifier, narrowed
+from ledger.server.access.lookup import SEARCHED_TASKS, ScopedLookup, TaskHandles
+from ledger.server.access.verification import Verification, Verifier, limit_to_scope
 from ledger.store.local import log_of
 from ledger.store.queries import ListTasks, LogSize, TaskScope
 from ledger.tasks.models import TraceNode
@@ -42,9 +42,9 @@ from ledger.verify.report import VerifyReport
 
 
 class _ScopedLedger(Ledger):
-    """Its searches, investigations and bundles keep to a scope, and use the server's open handles on tasks."""
+    """A ledger whose searches, investigations and bundles keep to a scope, and use the server's task handles."""
 
-    def __init__(self, led: Ledger, scope: TaskScope, handles: Handles) -> None:
+    def __init__(self, led: Ledger, scope: TaskScope, handles: TaskHandles) -> None:
         super().__init__(led.url, led.storage, reveal=False)
         self._scope, self._handles = scope, handles
 
@@ -52,14 +52,14 @@ class _ScopedLedger(Ledger):
         return self._handles.of(row)
 
 
-class Gate:
-    """What all tokens share. It hands out the ledger only to one that has the role."""
+class LedgerAccess:
+    """Gives a token its view of the ledger, or its writer, if it has the role. Holds the caches that they share."""
 
     def __init__(self, led: Ledger) -> None:
         self._led, self._log = led.masked(), log_of(led.storage)
         self.tokens = TokenBook(led.storage)
-        self._handles, self._appender, self._verifier = Handles(led.storage), Appender(led.storage), Verifier(self._log)
-        self._durations = Durations(self._log)
+        self._handles, self._appender = TaskHandles(led.storage), Appender(led.storage)
+        self._verifier, self._durations = Verifier(self._log), Durations(self._log)
 
     def view(self, token: Token) -> "ScopedView":
         token.require("reader")
@@ -73,7 +73,7 @@ class Gate:
         await self._led.checkpoint()
 
     async def first_token(self) -> IssuedToken | None:
-        """Make an admin token if there has never been a token. A ledger that takes no writes lends a reader's."""
+        """Make an admin token if there has never been a token. A read-only ledger gets a temporary reader token."""
         if not self._log.database.read_only:
             try:
                 await self._log.check_writable()
@@ -85,13 +85,15 @@ class Gate:
 
 
 class ScopedView:
-    """Every method keeps to the token's scope. A task outside it is answered for as if it did not exist."""
+    """The ledger as one token may read it. A task outside the token's scope is treated as if it did not exist."""
 
-    def __init__(self, led: Ledger, token: Token, handles: Handles, verifier: Verifier, durations: Durations) -> None:
+    def __init__(
+        self, led: Ledger, token: Token, handles: TaskHandles, verifier: Verifier, durations: Durations
+    ) -> None:
         self.token = token
         self._led, self._log = _ScopedLedger(led, token.scope, handles), log_of(led.storage)
         self._verifier, self._durations = verifier, durations
-        self._lookup, self._is_narrow = ScopedLookup(handles, token.scope), not token.scope.is_everything
+        self._lookup, self._has_scope = ScopedLookup(handles, token.scope), not token.scope.is_everything
 
     async def tasks(
         self,
@@ -119,7 +121,7 @@ class ScopedView:
         return [TaskSummary.of(row) for row in await self._led.storage.query(query)]
 
     async def durations(self, tasks: Sequence[TaskSummary]) -> dict[TaskSummary, float | None]:
-        """Return how many milliseconds each took, of tasks that this view listed."""
+        """Return how many milliseconds each task took. Pass only tasks that this view listed."""
         return await self._durations.of(tasks)
 
     async def counts(self) -> Counts:
@@ -134,17 +136,15 @@ class ScopedView:
         return Trace(await self._lookup.task(reference))
 
     async def find_node(self, reference: str) -> tuple[Task, Node]:
-        """Find a node by its UUID or as `TASK:ID`. The handle is that of `trace`."""
+        """Find a node by its UUID or as `TASK:ID`. The task's handle is shared, as in `trace`."""
         return await self._lookup.node(reference)
 
-    async def subject(self, reference: str) -> NodeInTask:
+    async def find_call(self, reference: str) -> NodeInTask:
         """As `find_node`, but it also finds a call that has not finished."""
-        task, label = await self._lookup.place(reference)
-        calls = Calls.of(task, tree := await task.tree())
-        return NodeInTask(task, tree, calls, calls.find(tree, label))
+        return await NodeInTask.find(*await self._lookup.place(reference))
 
     async def file_patches(self, old: str | None, new: str, start: int, count: int) -> tuple[list[FilePatch], int]:
-        """Return `count` of the changes between two nodes' files, and how many there are. None has no files."""
+        """Return `count` of the changes between two nodes' files, and how many there are. `old` may be None."""
         before = (await self._lookup.node(old))[1].snapshot if old else None
         return await file_patches(self._led.storage, before, (await self._lookup.node(new))[1].snapshot, start, count)
 
@@ -155,7 +155,7 @@ class ScopedView:
     async def search(self, text: str | None = None, *, task: str | None = None, **options: Any) -> list[NodeSummary]:
         """See `Ledger.search`."""
         if task:
-            await self._lookup.row(task)  # Or a prefix would be tried, whose error names other tasks.
+            await self._lookup.row(task)  # Otherwise search would try a prefix, and its error names other tasks.
         return await self._led.search(text, task=task or None, **options)
 
     async def lineage(self, node: str, *, down: bool = False, depth: int | None = None, limit: int = 200) -> Lineage:
@@ -176,16 +176,16 @@ class ScopedView:
             if await self._lookup.reaches(wanted, task):
                 return await blobs.size(wanted), blobs.stream(wanted)
         except BlobNotFoundError:
-            if self._is_narrow or task is not None:
+            if self._has_scope or task is not None:
                 raise  # An event refers to it, so this is damage.
-        hint = f" in the newest {SEARCHED_TASKS} tasks of the scope; name its task" * bool(self._is_narrow and not task)
+        hint = f" in the newest {SEARCHED_TASKS} tasks of the scope; name its task" * bool(self._has_scope and not task)
         raise NotFoundError(f"there is no blob {digest}{hint}")
 
     async def prove(self, node: str) -> str:
         return await self._log.prove((await self._lookup.node(node))[1].added.seq)
 
     async def check_proofs(self, node: str) -> ProofCheck:
-        return await check_proofs(self._log, (await self.subject(node)).node)
+        return await check_proofs(self._log, (await self.find_call(node)).node)
 
     async def bundle(self, task: str, destination: IO[bytes]) -> None:
         """See `Ledger.bundle`."""
@@ -194,7 +194,7 @@ class ScopedView:
     async def holds(self) -> list[Hold]:
         """List the holds in force. With a scope, only those that name one of its tasks."""
         holds = await self._led.holds()
-        if not self._is_narrow:
+        if not self._has_scope:
             return holds
         found = []
         for hold in holds:
@@ -203,7 +203,7 @@ class ScopedView:
         return found
 
     async def erasures(self, *, limit: int = 50, before: int | None = None) -> list[ErasureRecord]:
-        if self._is_narrow:
+        if self._has_scope:
             raise ForbiddenError("an erased task is in no scope, so this needs a token with no scope")
         return await self._led.erasures(limit=limit, before=before)
 
@@ -214,15 +214,15 @@ class ScopedView:
         return await self._led.verifier_key()
 
     async def verify(self) -> VerifyReport:
-        return await narrowed(self._led.storage, (await self._verifier.run()).report, self.token.scope)
+        return await limit_to_scope(self._led.storage, (await self._verifier.run()).report, self.token.scope)
 
     async def last_verification(self) -> Verification | None:
-        """Return the last one that this server ran."""
+        """Return the last verification that this server ran."""
         last = self._verifier.last
-        return last and replace(last, report=await narrowed(self._led.storage, last.report, self.token.scope))
+        return last and replace(last, report=await limit_to_scope(self._led.storage, last.report, self.token.scope))
 
     async def log_size(self) -> int:
-        if self._is_narrow:
+        if self._has_scope:
             raise ForbiddenError("this counts every task, so it needs a token with no scope")
         return await self._led.storage.query(LogSize())
 
@@ -238,12 +238,12 @@ class ScopedView:
         return await Trace(own_handle).fork_ask_user(format_id(question.id))
 
     async def _uuid(self, node: str) -> str:
-        """Resolve a name here, where a prefix is never taken for a task."""
+        """Return a node's UUID. `Ledger` would accept a prefix of a task's id, which the server never does."""
         return node if parse_id(node) else format_id((await self._lookup.node(node))[1].id)
 
 
 class ScopedWriter:
-    """What it writes is inside the token's scope, and carries the token's agent."""
+    """The ledger as one token may write to it: only inside the token's scope, and as the token's agent."""
 
     def __init__(self, led: Ledger, token: Token, appender: Appender) -> None:
         self.token, self._led, self._appender = token, led, appender
@@ -252,7 +252,7 @@ class ScopedWriter:
         return await self._appender.append(self.token, new, key)
 
     async def store_spans(self, spans: Sequence[Span]) -> Stored:
-        """Store the spans whose tasks are in the scope, and count the others as `refused`. If that is all, raise."""
+        """Store the spans whose tasks are in the scope, and count the others as `refused`. Raise if all are."""
         token = self.token
         stored = await store_spans(self._led.storage, spans, stamp=token.stamp, admit=token.scope.covers)
         if stored.refused and not stored.tasks:

@@ -18,10 +18,10 @@ class Verification:
 
 
 class Verifier:
-    """A run reads the whole ledger, so only one goes at a time, and all who waited for it share its report."""
+    """Verifies the ledger, one run at a time because each reads all of it. Callers who waited share the next run."""
 
     def __init__(self, log: Log) -> None:
-        self._log, self._turn = log, anyio.Lock()
+        self._log, self._lock = log, anyio.Lock()
         self._runs = 0
         self.last: Verification | None = None
         self._last_run = 0
@@ -30,14 +30,14 @@ class Verifier:
         from ledger.verify.whole import verify
 
         begun_before = self._runs
-        async with self._turn:
+        async with self._lock:
             if self.last is None or self._last_run <= begun_before:
                 self._runs += 1
                 self.last, self._last_run = Verification(datetime.now(UTC), await verify(self._log)), self._runs
             return self.last
 
 
-async def narrowed(storage: Storage, report: VerifyReport, scope: TaskScope) -> VerifyReport:
+async def limit_to_scope(storage: Storage, report: VerifyReport, scope: TaskScope) -> VerifyReport:
     """Keep the verdict, which is on the whole log, and count and name only what is in the scope."""
     if scope.is_everything:
         return report

@@ -1,6 +1,6 @@
 """The site's URLs. Tasks and nodes go by UUID, which stays true, and is safe in a path, whatever their names."""
 
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 from ledger.log.ids import format_id
 
@@ -24,7 +24,3 @@ def node(identifier: bytes | str, page: str = "", /, **query: object) -> str:
 
 def compare(left: bytes | str | None, right: bytes | str) -> str:
     return url("/compare", left=left and uuid(left), right=uuid(right))
-
-
-def encoded(name: str) -> str:
-    return quote(name, safe="", errors="surrogateescape")

@@ -43,17 +43,18 @@ async def _form(request: AnyRequest) -> dict[str, str]:
 
 
 async def _admit(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
+    """Before each page, check the host, a form's origin, the session and a form's CSRF token."""
     request = AnyRequest(connection.scope, connection.receive)
-    sessions, gate, changes = _sessions(request), service_of(request).gate, request.method not in ("GET", "HEAD")
+    sessions, access, changes = _sessions(request), service_of(request).access, request.method not in ("GET", "HEAD")
     sessions.check_host(request)
     if changes:
         sessions.check_origin(request)
     if handler.opt.get("needs") != "nothing":
         session = sessions.find(request)
-        view = gate.view(await gate.tokens.active(session.token_id))
+        view = access.view(await access.tokens.active(session.token_id))
         request.scope["state"]["visit"] = Visit(request, session, view)
         if changes:
-            # In the query, it would stay in the browser's history.
+            # The CSRF token comes in the form, because a query would stay in the browser's history.
             check_csrf(session, (await _form(request)).get("csrf", ""))
 
 
@@ -61,9 +62,8 @@ def error_page(request: AnyRequest, error: Exception) -> Response[Any]:
     if isinstance(error, UnauthenticatedError):
         query = request.scope["query_string"].decode("latin-1")
         back = f"{request.scope['path']}{query and '?'}{query}" if request.method == "GET" else "/"
-        return Response(
-            b"", status_code=303, headers={"location": links.url("/sign-in", next=(back != "/" and back) or None)}
-        )
+        location = links.url("/sign-in", next=None if back == "/" else back)
+        return Response(b"", status_code=303, headers={"location": location})
     status, message = explain(error)
     if isinstance(error, NotFoundException):
         message = "there is no page at this address"
@@ -80,10 +80,10 @@ async def sign_in_page(request: AnyRequest) -> Page:
 
 @post("/sign-in", opt=_OPEN)
 async def sign_in(request: AnyRequest) -> Response[Any]:
-    form, gate = await _form(request), service_of(request).gate
+    form, access = await _form(request), service_of(request).access
     back = form.get("next", "")
     try:
-        token = gate.view(await gate.tokens.authenticate(form.get("token", "").strip())).token
+        token = access.view(await access.tokens.authenticate(form.get("token", "").strip())).token
     except (UnauthenticatedError, ForbiddenError) as error:
         return render("sign_in", None, 403, next=back, problem=str(error))
     cookie = _sessions(request).start(request, token.id)
@@ -99,7 +99,7 @@ async def sign_out(request: AnyRequest) -> Redirect:
 async def static(name: FromPath[str]) -> Response[bytes]:
     if name not in STATIC_TYPES:
         raise NotFoundException
-    # Pages name each file with its hash.
+    # Pages put each file's hash in its URL, so a browser may cache it for good.
     return Response(static_file(name), media_type=STATIC_TYPES[name], headers={"cache-control": "max-age=31536000"})
 
 

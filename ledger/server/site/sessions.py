@@ -26,7 +26,7 @@ class BrowserSession:
 
 
 class BrowserSessions:
-    """They are in memory, so signing out, or stopping the server, ends one for good."""
+    """The open sessions. They are kept in memory, so signing out, or stopping the server, ends one for good."""
 
     def __init__(self, hosts: Iterable[str]) -> None:
         self._hosts = {_host_name(f"//{host}") for host in hosts} - {""}
@@ -53,13 +53,13 @@ class BrowserSessions:
         raise UnauthenticatedError("sign in first")
 
     def check_host(self, request: AnyRequest) -> None:
-        """A name that the server was not given may be another site's, made to resolve to this address."""
+        """Refuse a host name that the server was not given. It may be another site's, pointed here (DNS rebinding)."""
         name = _host_name(f"//{request.headers.get('host', '')}")
         if name != "localhost" and name not in self._hosts and not _is_address(name):
             raise ForbiddenError(f"this server does not answer to the name {name[:200]!r}; start it with --allow-host")
 
     def check_origin(self, request: AnyRequest) -> None:
-        """Browsers say which site a form was on. A proxy may have replaced the Host, so a given name will also do."""
+        """Refuse a form from another site. A proxy may have replaced the Host, so an allowed host name also passes."""
         origin, site = request.headers.get("origin", ""), request.headers.get("sec-fetch-site")
         same = origin.partition("://")[2] == request.headers.get("host")
         if not same and not (site == "same-origin" and _host_name(origin) in self._hosts):
@@ -98,6 +98,6 @@ def _keys(request: AnyRequest) -> list[str]:
 
 
 def _cookie(request: AnyRequest, value: str, seconds: int) -> Cookie:
-    # The origin knows of a TLS proxy in front, which the connection does not.
+    # Behind a TLS proxy the connection is plain HTTP, so only the Origin header shows that the browser uses HTTPS.
     secure = request.headers.get("origin", "").startswith("https:")
     return Cookie(_names(request)[secure], value=value, max_age=seconds, secure=secure, httponly=True, samesite="lax")

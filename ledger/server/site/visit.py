@@ -1,4 +1,4 @@
-"""One request of a signed-in visitor, and the page that answers it."""
+"""What every page uses: the visitor's request, the templates and the static files."""
 
 from functools import cache
 from hashlib import sha256
@@ -35,7 +35,7 @@ def _static_url(name: str) -> str:
     return f"/static/{name}?v={sha256(static_file(name)).hexdigest()[:12]}"
 
 
-def _as_text(value: Any) -> Any:
+def _printable_text(value: Any) -> Any:
     """Every expression of every template passes through here, and is then escaped."""
     if value is None:
         return ""
@@ -47,7 +47,7 @@ def _templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("ledger.server.site"),
         autoescape=True,
-        finalize=_as_text,
+        finalize=_printable_text,
         undefined=StrictUndefined,
         auto_reload=False,
         trim_blocks=True,
@@ -71,12 +71,19 @@ def render(template: str, visit: "Visit | None", status: int = 200, /, **facts: 
     return Response(text, media_type=MediaType.HTML, status_code=status)
 
 
+def saved_as(name: str) -> dict[str, str]:
+    """Return the header that makes a response a download. The name is not escaped."""
+    return {"content-disposition": f'attachment; filename="{name}"'}
+
+
 def fields_of(encoded: bytes) -> list[tuple[str, str]]:
     """Read a query or a form. A file's name need not be UTF-8."""
     return parse_qsl(encoded.decode("latin-1"), errors="surrogateescape")
 
 
 class Visit:
+    """One request of a signed-in visitor: its query, its session, and the ledger as its token may read it."""
+
     def __init__(self, request: AnyRequest, session: BrowserSession, view: ScopedView) -> None:
         self.session, self.view, self.path = session, view, request.scope["path"]
         self.fields = fields_of(request.scope["query_string"])

@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 from ledger.server.site.drawing.code import coloured, marked
 from ledger.server.site.drawing.layers import HEIGHT, WIDTH, lay_out
 from ledger.server.site.drawing.rails import ROW, rails
-from ledger.server.site.drawing.values import Drawing
+from ledger.server.site.drawing.values import ValueRenderer
 from ledger.tasks.tree import Node
 from ledger.values.display import printable
 
@@ -23,7 +23,7 @@ def plain(markup):
 
 @given(VALUES)
 def test_a_value_makes_only_our_own_tags(value):
-    drawn = str(Drawing(lambda *_: "/more").value(value))
+    drawn = str(ValueRenderer(lambda *_: "/more").value(value))
     rest = re.sub(r'</?(div|span|details|summary)( class="[a-z ]+"| open)?>', "", drawn)
     assert not set('<>"') & set(rest)
 
@@ -34,7 +34,7 @@ def test_a_drawing_of_a_huge_value_is_small():
         deep = [deep]
     message = {"role": "user", "content": [{"type": "text", "text": "x" * 5000}] * 100}
     for value in (deep, [list(range(100))] * 100, [message] * 100, {"k" * 10**6: "v" * 10**6}):
-        drawn = Drawing(lambda *_: "/more").value(value)
+        drawn = ValueRenderer(lambda *_: "/more").value(value)
         assert len(drawn) < 250_000 and 'href="/more"' in drawn
 
 

@@ -104,7 +104,7 @@ def marked(left: str, right: str) -> tuple[Markup, Markup]:
 
 
 def _stretches(left: str, right: str) -> Iterator[tuple[bool, str, str]]:
-    # Stopping short of the first and last difference keeps their words whole.
+    # The shared head and tail stop short of the first and last difference, so that no differing word is split.
     head = max(Prefix.similarity(left, right) - _CONTEXT, 0)
     tail = max(Postfix.similarity(left[head:], right[head:]) - _CONTEXT, 0)
     middles = left[head : len(left) - tail], right[head : len(right) - tail]

@@ -46,7 +46,7 @@ def _columns(nodes: Sequence[str], edges: Sequence[tuple[str, str]]) -> dict[str
 
 
 def lay_out(nodes: Sequence[str], edges: Sequence[tuple[str, str]]) -> Layout:
-    """Nodes of one column keep their given order where no edge says otherwise."""
+    """Place the nodes and route the edges. Nodes of one column keep their given order unless an edge moves them."""
     column: dict[Hashable, int] = dict(_columns(nodes, edges).items())
     routes: list[list[Hashable]] = []
     for source, target in edges:

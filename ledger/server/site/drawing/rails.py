@@ -1,4 +1,4 @@
-"""A stretch of a task's tree as rails beside its rows, in the order of the log. The cost is that of the stretch."""
+"""Branch lines (rails) beside a page of a task's nodes, as in `git log --graph`. The cost is that of the page."""
 
 from bisect import bisect_left
 from collections import deque
@@ -18,14 +18,16 @@ class Stroke(NamedTuple):
 
 
 class Rail(NamedTuple):
+    """The dot and the lines that are drawn beside one row."""
+
     x: int
-    """Of the node's dot."""
+    """Where the node's dot is, in pixels from the left."""
     strokes: list[Stroke]
 
 
 @dataclass(eq=False)
 class _Wire:
-    """Runs down a lane from one node to those of its children, or to the merges, that are yet to be drawn."""
+    """A line that runs down a lane from one node. `targets` numbers the children or merges that it has yet to reach."""
 
     targets: deque[int]
     merges: bool = False

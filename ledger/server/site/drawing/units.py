@@ -29,7 +29,7 @@ def size(count: int) -> str:
 
 
 def time(when: datetime | int) -> Markup:
-    """It is written in UTC, and the script turns it into the reader's time."""
+    """Write a time in UTC. `site.js` turns it into the reader's local time."""
     utc = moment(when) if isinstance(when, int) else when
     exact = utc.isoformat(timespec="milliseconds")
     return Markup(f'<time datetime="{exact}" title="{exact}">{utc:%Y-%m-%d %H:%M:%S} UTC</time>')

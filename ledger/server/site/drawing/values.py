@@ -1,6 +1,6 @@
 """Recorded values as HTML: JSON that folds, and conversations as conversations.
 
-A drawing has a budget. What does not fit is a link, which names the part by its positions inside the value.
+Only so much HTML is made for one value. A part that does not fit becomes a link, which names the part by its path.
 """
 
 import json
@@ -16,8 +16,9 @@ from ledger.errors import InvalidInputError
 from ledger.values.display import counted, jsonable, one_line, printable
 from ledger.values.masking import TOKEN_PATTERN
 
-Path = tuple[int, ...]
-More = Callable[[Path, int], str]
+ValuePath = tuple[int, ...]
+"""Where a part is inside a value: the position of an item or key at each level."""
+LinkTo = Callable[[ValuePath, int], str]
 """Gives the URL of the part at a path, from some item or character on."""
 
 _MASK = re.compile(TOKEN_PATTERN)
@@ -34,7 +35,7 @@ def text(recorded: str) -> str:
     return _MASK.sub(r'<span class="mask">\g<0></span>', safe) if "[masked:" in safe else safe
 
 
-def part_at(value: Any, path: Path) -> Any:
+def part_at(value: Any, path: ValuePath) -> Any:
     for position in path:
         if not isinstance(value, dict | list) or position >= len(value):
             raise InvalidInputError("the value has no such part")
@@ -50,23 +51,25 @@ def _role_of(value: Any) -> str | None:
     return role if isinstance(role, str) else None
 
 
-class Drawing:
-    def __init__(self, more: More, *, scale: int = 1) -> None:
-        self._more, self._characters = more, _CHARACTERS * scale
+class ValueRenderer:
+    """Draws one value within a budget of characters, which `scale` multiplies."""
+
+    def __init__(self, link_to: LinkTo, *, scale: int = 1) -> None:
+        self._link_to, self._characters = link_to, _CHARACTERS * scale
         self._budget = 60_000 * scale
 
-    def value(self, value: Any, path: Path = (), start: int = 0) -> Markup:
+    def value(self, value: Any, path: ValuePath = (), start: int = 0) -> Markup:
         """Draw the part at `path`. `start` skips that many of its items or characters."""
         return Markup("".join(self._value(jsonable(value), path, 0, start, whole=True)))
 
-    def said(self, role: str, value: dict[str, Any], path: Path = ()) -> Markup:
+    def message(self, role: str, value: dict[str, Any], path: ValuePath = ()) -> Markup:
         """Draw a mapping with `content` as a message, for a node whose role is in its name or kind."""
         return Markup("".join(self._message(role, jsonable(value), path, 0)))
 
-    def _link(self, path: Path, start: int, words: str) -> str:
-        return f'<a class="more" data-expand href="{escape(self._more(path, start))}">{words}</a>'
+    def _link(self, path: ValuePath, start: int, words: str) -> str:
+        return f'<a class="more" data-expand href="{escape(self._link_to(path, start))}">{words}</a>'
 
-    def _value(self, value: Any, path: Path, depth: int, start: int = 0, *, whole: bool = False) -> Iterator[str]:
+    def _value(self, value: Any, path: ValuePath, depth: int, start: int = 0, *, whole: bool = False) -> Iterator[str]:
         self._budget -= 40
         if isinstance(value, str):
             yield from self._string(value, path, start, whole)
@@ -80,7 +83,7 @@ class Drawing:
         else:
             yield from self._items(value, path, depth, start)
 
-    def _string(self, value: str, path: Path, start: int, as_prose: bool) -> Iterator[str]:
+    def _string(self, value: str, path: ValuePath, start: int, as_prose: bool) -> Iterator[str]:
         shown = value[start : start + max(min(self._characters, self._budget), 200)]
         self._budget -= len(shown)
         if not as_prose and len(value) <= 100 and "\n" not in value:
@@ -90,26 +93,26 @@ class Drawing:
         rest = self._link(path, start + len(shown), f"Show {counted(left, 'more character')}") if left > 0 else ""
         yield f'<div class="prose">{text(shown)}{rest}</div>'
 
-    def _items(self, value: dict[str, Any] | list[Any], path: Path, depth: int, start: int) -> Iterator[str]:
-        talk = isinstance(value, list) and any(map(_role_of, value[:_ITEMS]))
-        yield f'<div class="{"talk" if talk else "items"}">'
+    def _items(self, value: dict[str, Any] | list[Any], path: ValuePath, depth: int, start: int) -> Iterator[str]:
+        is_conversation = isinstance(value, list) and any(map(_role_of, value[:_ITEMS]))
+        yield f'<div class="{"talk" if is_conversation else "items"}">'
         entries = value.items() if isinstance(value, dict) else enumerate(value)
         for position, (key, item) in islice(enumerate(entries), start, None):
             if position > start and (self._budget < 0 or position - start == _ITEMS):
                 yield self._link(path, position, f"Show {len(value) - position:,} more")
                 break
-            if talk and (role := _role_of(item)):
+            if is_conversation and (role := _role_of(item)):
                 yield from self._message(role, item, (*path, position), depth + 1)
             else:
                 yield from self._entry(str(key), item, (*path, position), depth)
         yield "</div>"
 
-    def _entry(self, key: str, item: Any, path: Path, depth: int) -> Iterator[str]:
+    def _entry(self, key: str, item: Any, path: ValuePath, depth: int) -> Iterator[str]:
         name = f'<span class="key">{text(key[:_CHARACTERS])}</span>'
         self._budget -= len(name)
         if isinstance(item, dict | list) and item:
-            talks = _role_of(item) or (isinstance(item, list) and _role_of(item[0])) or key == "choices"
-            opened = " open" * bool(talks or (depth < _OPEN_DEPTH and len(item) <= 20))
+            has_messages = _role_of(item) or (isinstance(item, list) and _role_of(item[0])) or key == "choices"
+            opened = " open" * bool(has_messages or (depth < _OPEN_DEPTH and len(item) <= 20))
             glimpse = text(one_line(brief(_start_of(item)), 90))
             yield f'<details{opened}><summary>{name}<span class="count">{_count(item)}</span>'
             yield f'<span class="glimpse">{glimpse}</span></summary>'
@@ -120,7 +123,7 @@ class Drawing:
             yield from self._value(item, path, depth + 1)
             yield "</div>"
 
-    def _message(self, role: str, message: dict[str, Any], path: Path, depth: int) -> Iterator[str]:
+    def _message(self, role: str, message: dict[str, Any], path: ValuePath, depth: int) -> Iterator[str]:
         self._budget -= 100
         yield f'<div class="message {_ROLES.get(role.lower(), "other")}"><div class="role">{text(role[:80])}</div>'
         for position, (key, item) in enumerate(message.items()):
@@ -139,7 +142,7 @@ class Drawing:
                 yield from self._entry(key, item, here, max(depth + 1, _OPEN_DEPTH))
         yield "</div>"
 
-    def _block(self, block: Any, path: Path, depth: int) -> Iterator[str]:
+    def _block(self, block: Any, path: ValuePath, depth: int) -> Iterator[str]:
         if not isinstance(block, dict):
             yield from self._value(block, path, depth + 1, whole=True)
             return

@@ -26,14 +26,14 @@ from ledger.values import same
 from ledger.values.display import json_text, one_line
 
 STEPS = 60
-_SEARCHED_UNASKED = 150
-"""Finding where two runs first differ reads all of both, so for longer ones it waits to be asked."""
+_LONGEST_SEARCHED = 150
+"""Finding where two runs first differ reads all of both. For runs longer than this, the visitor must ask for it."""
 _SUGGESTED = 15
-_FIRST = ("status", "error", "input", "prompt", "model", "parameters", "output")
+_FIELD_ORDER = ("status", "error", "input", "prompt", "model", "parameters", "output")
 _SETTINGS = ("prompt", "model", "parameters", "tools")
 
 
-class Marked(NamedTuple):
+class MarkedDifference(NamedTuple):
     field: str
     left: Markup
     right: Markup
@@ -46,22 +46,22 @@ class ComparedRow(NamedTuple):
 
 
 async def _side(visit: Visit, reference: str) -> NodeInTask:
-    """A task stands for its current node."""
+    """Find one side of the comparison. A task's id means its current node."""
     with suppress(TraceNotInitializedError):
         tree = await (await visit.view.trace(reference)).task.tree()
         reference = format_id(tree.current.id)
     try:
-        return await visit.view.subject(reference)
+        return await visit.view.find_call(reference)
     except InvalidInputError:
         raise NodeNotFoundError(f"there is no task or node {reference[:200]!r}") from None
 
 
-def _marked(difference: Difference) -> Marked:
+def _mark_difference(difference: Difference) -> MarkedDifference:
     sides = difference.left, difference.right
     # A text beside another type keeps its quotes, or "1" would look like 1.
     plain = all(side is None or (isinstance(side, str) and side) for side in sides)
     left, right = ("" if side is None else side if plain else json_text(side, indent=2) for side in sides)
-    return Marked(difference.field, *marked(left, right))
+    return MarkedDifference(difference.field, *marked(left, right))
 
 
 def _by_field(difference: Difference) -> list[Difference]:
@@ -72,12 +72,12 @@ def _by_field(difference: Difference) -> list[Difference]:
     return differences({"error": left}, {"error": right}, ["error"]) or [difference]
 
 
-def _differences(comparison: NodeComparison) -> list[Marked]:
+def _differences(comparison: NodeComparison) -> list[MarkedDifference]:
     def rank(difference: Difference) -> int:
         name = difference.field.partition(".")[0].partition("[")[0]
-        return _FIRST.index(name) if name in _FIRST else len(_FIRST)
+        return _FIELD_ORDER.index(name) if name in _FIELD_ORDER else len(_FIELD_ORDER)
 
-    return [_marked(each) for whole in sorted(comparison.differences, key=rank) for each in _by_field(whole)]
+    return [_mark_difference(each) for whole in sorted(comparison.differences, key=rank) for each in _by_field(whole)]
 
 
 def _aligned(left: list[Node], right: list[Node]) -> Iterator[tuple[Node | None, Node | None]]:
@@ -135,7 +135,7 @@ async def compare(request: AnyRequest) -> Response[Any]:
         return await _choose(visit, right, None)
     good, bad = format_id(left.node.id), format_id(right.node.id)
     comparison = await visit.view.compare(good, bad)
-    searches = visit.text("why") or max(left.node.depth, right.node.depth) <= _SEARCHED_UNASKED
+    searches = visit.text("why") or max(left.node.depth, right.node.depth) <= _LONGEST_SEARCHED
     return visit.page(
         "compare",
         left=left,

@@ -3,6 +3,7 @@
 from collections import Counter
 from itertools import groupby
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import anyio.to_thread
 from litestar import Response, get
@@ -14,7 +15,6 @@ from ledger.log.ids import format_id
 from ledger.server.access.calls import NodeInTask
 from ledger.server.access.evidence import FilePatch
 from ledger.server.service import AnyRequest
-from ledger.server.site import links
 from ledger.server.site.drawing.code import PatchLine, coloured, patch_lines
 from ledger.server.site.pages.node import details
 from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
@@ -41,7 +41,7 @@ async def patches(visit: Visit, old: Node | None, new: Node) -> Patches:
 
 
 async def _with_files(visit: Visit, reference: str) -> NodeInTask:
-    subject = await visit.view.subject(reference)
+    subject = await visit.view.find_call(reference)
     if not subject.finished:
         raise NotFoundError("this call has not finished, so it has no files yet")
     return subject
@@ -75,7 +75,7 @@ async def file(request: AnyRequest, node: FromPath[str]) -> Response[Any]:
     if visit.text("download"):
         if (content := await trace.load_file_bytes(at, path)) is None:
             raise NotFoundError(f"{subject.label} has no file {path!r}")
-        name = links.encoded(path.rpartition("/")[2])
+        name = quote(path.rpartition("/")[2], safe="", errors="surrogateescape")
         saved = {"content-disposition": f"attachment; filename*=UTF-8''{name}"}
         return Response(content, media_type="application/octet-stream", headers=saved)
     versions, lines, problem = await trace.file_history(at, path), [], None

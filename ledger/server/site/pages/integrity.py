@@ -1,4 +1,4 @@
-"""What vouches for the ledger, what was taken out of it, and evidence to take away."""
+"""The integrity page: verification, the checkpoint, holds and erasures, and bundles to download."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,13 +10,9 @@ from litestar.response import Redirect, Stream
 
 from ledger.errors import InvalidInputError
 from ledger.server.service import AnyRequest
-from ledger.server.site.visit import SIGNED_IN, Page, visit_of
+from ledger.server.site.visit import SIGNED_IN, Page, saved_as, visit_of
 
 _ERASURES = 50
-
-
-def _saved_as(name: str) -> dict[str, str]:
-    return {"content-disposition": f'attachment; filename="{name}"'}
 
 
 @get("/integrity", opt=SIGNED_IN)
@@ -45,7 +41,7 @@ async def verify(request: AnyRequest) -> Redirect:
 @get("/integrity/checkpoint", opt=SIGNED_IN)
 async def checkpoint(request: AnyRequest) -> Response[str]:
     note = await visit_of(request).view.checkpoint()
-    return Response(note, media_type=MediaType.TEXT, headers=_saved_as("checkpoint.txt"))
+    return Response(note, media_type=MediaType.TEXT, headers=saved_as("checkpoint.txt"))
 
 
 def _contents(file: IO[bytes]) -> Iterator[bytes]:
@@ -61,11 +57,11 @@ async def bundle(request: AnyRequest) -> Response[Any]:
     if not visit.text("task"):
         raise InvalidInputError("give the id of the task to bundle")
     task = await visit.view.task(visit.text("task"))
-    # Made whole before it is sent, so that a failure is an error page and never half a file.
+    # The bundle is written in full before it is sent, so that a failure is an error page and never half a file.
     with ExitStack() as unless_sent:
         file = unless_sent.enter_context(TemporaryFile())
         await visit.view.bundle(task.id, file)
-        headers = _saved_as(f"{task.id}.zip") | {"content-length": str(file.tell())}
+        headers = saved_as(f"{task.id}.zip") | {"content-length": str(file.tell())}
         unless_sent.pop_all()
     return Stream(_contents(file), media_type="application/zip", headers=headers)
 

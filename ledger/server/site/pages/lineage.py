@@ -11,20 +11,21 @@ from ledger.server.site.drawing.layers import HEIGHT, WIDTH, lay_out
 from ledger.server.site.visit import SIGNED_IN, Page, visit_of
 
 DEPTH, MOST_DEPTH, MOST_NODES = 3, 50, 150
-_SEARCHED_UNASKED = 150
+_MOST_SEARCHED = 150
+"""How many nodes are searched for the root cause, unless the visitor asks for a full search."""
 _DIRECTIONS = {"both": (False, True), "up": (False,), "down": (True,)}
 
 
 @get("/nodes/{node:str}/lineage", opt=SIGNED_IN)
 async def lineage(request: AnyRequest, node: FromPath[str]) -> Page:
     visit = visit_of(request)
-    subject, direction, asked = await visit.view.subject(node), visit.text("show") or "both", visit.number("depth")
+    subject, direction, asked = await visit.view.find_call(node), visit.text("show") or "both", visit.number("depth")
     if direction not in _DIRECTIONS:
         raise InvalidInputError(f"show is one of {', '.join(_DIRECTIONS)}")
     focus, depth = format_id(subject.node.id), DEPTH if asked is None else min(asked, MOST_DEPTH)
     against = visit.text("against") or None
     in_full = bool(against or visit.text("why"))
-    why = await visit.view.why(focus, against=against, limit=None if in_full else _SEARCHED_UNASKED)
+    why = await visit.view.why(focus, against=against, limit=None if in_full else _MOST_SEARCHED)
     found = [
         await visit.view.lineage(focus, down=down, depth=depth, limit=MOST_NODES) for down in _DIRECTIONS[direction]
     ]

@@ -49,7 +49,7 @@ async def _named(visit: Visit, words: str) -> str | None:
     with suppress(TraceNotInitializedError, InvalidInputError):
         return links.task((await visit.view.task(words)).id)
     with suppress(TraceNotInitializedError, NodeNotFoundError, InvalidInputError):
-        return links.node((await visit.view.subject(words)).node.id)
+        return links.node((await visit.view.find_call(words)).node.id)
     return None
 
 

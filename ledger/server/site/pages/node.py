@@ -22,8 +22,8 @@ from ledger.server.access.evidence import ProofCheck
 from ledger.server.service import AnyRequest
 from ledger.server.site import links
 from ledger.server.site.drawing import units
-from ledger.server.site.drawing.values import Drawing, Path, part_at
-from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
+from ledger.server.site.drawing.values import ValuePath, ValueRenderer, part_at
+from ledger.server.site.visit import SIGNED_IN, Page, Visit, saved_as, visit_of
 from ledger.tasks.task import Task, Values
 from ledger.tasks.tree import Node
 from ledger.values.display import jsonable
@@ -43,7 +43,9 @@ class NodeEvent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Details:
+class NodeDetails:
+    """What `detail.html` shows about one node."""
+
     subject: NodeInTask
     sections: list[tuple[str, Digest, Markup]]
     model: ModelCall | None
@@ -54,19 +56,19 @@ class Details:
     can_fork: bool
 
 
-def _drawing(node: Node, digest: Digest, scale: int = 1) -> Drawing:
-    def more(path: Path, start: int) -> str:
+def _renderer(node: Node, digest: Digest, scale: int = 1) -> ValueRenderer:
+    def link_to(path: ValuePath, start: int) -> str:
         return links.node(node.id, f"values/{digest.hex()}", at=".".join(map(str, path)), start=start or None)
 
-    return Drawing(more, scale=scale)
+    return ValueRenderer(link_to, scale=scale)
 
 
 def _draw(node: Node, role: str, digest: Digest, values: Values, large: Mapping[Digest, int]) -> Markup | None:
-    """Return None for a value that says nothing, such as the input of a call with no arguments."""
+    """Draw one of a node's values. Return None if it is empty, as is the input of a call with no arguments."""
     if digest in large:
         link = Markup('<a class="more" data-expand href="{}">Load this value ({})</a>')
         return link.format(links.node(node.id, f"values/{digest.hex()}"), units.size(large[digest]))
-    value, path, drawing = values.get(digest), Path(), _drawing(node, digest)
+    value, path, renderer = values.get(digest), ValuePath(), _renderer(node, digest)
     if role == "input" and type(value) is dict and list(value) == ["type", "arguments"]:
         value, path = value["arguments"], (1,)
     if type(value) is dict:
@@ -74,11 +76,11 @@ def _draw(node: Node, role: str, digest: Digest, values: Values, large: Mapping[
             return None
         speaker = {("message", "input"): node.call.name, ("model", "output"): "assistant"}.get((node.call.kind, role))
         if speaker and "content" in value and "role" not in value and all(type(key) is str for key in value):
-            return drawing.said(speaker, value, path)
-    return drawing.value(value, path)
+            return renderer.message(speaker, value, path)
+    return renderer.value(value, path)
 
 
-async def exchanges(task: Task, nodes: Sequence[Node]) -> list[tuple[Node, dict[str, Markup]]]:
+async def draw_turns(task: Task, nodes: Sequence[Node]) -> list[tuple[Node, dict[str, Markup]]]:
     """Draw what went into and came out of each node."""
     parts = [{role: node.blobs[role] for role in ("input", "output", "error") if role in node.blobs} for node in nodes]
     values, large = await values_up_to(task, (each for own in parts for each in own.values()), _LARGEST_AT_ONCE // 8)
@@ -111,7 +113,7 @@ def _resume_command(subject: NodeInTask) -> str:
     return shlex.join(["nodeledger", "resume", task, "--at", subject.node.label])
 
 
-async def details(visit: Visit, subject: NodeInTask) -> Details:
+async def details(visit: Visit, subject: NodeInTask) -> NodeDetails:
     task, node, is_admin = subject.task, subject.node, visit.view.token.role == "admin"
     parts = [(_TITLES[role], role, node.blobs[role]) for role in _TITLES if role in node.blobs]
     parts += [(name, "", digest) for name, digest in list(node.attachments.items())[-_MOST_LISTED:]]
@@ -121,8 +123,8 @@ async def details(visit: Visit, subject: NodeInTask) -> Details:
     model, prompt = await model_behind(task, subject.calls, node), None
     if model and model.context.get("prompt"):
         place = list(model.context).index("prompt")
-        prompt = _drawing(model.node, model.node.blobs["context"]).value(model.context["prompt"], (place,))
-    return Details(
+        prompt = _renderer(model.node, model.node.blobs["context"]).value(model.context["prompt"], (place,))
+    return NodeDetails(
         subject,
         [(title, digest, markup) for title, digest, markup in drawn if markup],
         model,
@@ -137,17 +139,17 @@ async def details(visit: Visit, subject: NodeInTask) -> Details:
 @get("/nodes/{node:str}", opt=SIGNED_IN)
 async def node_page(request: AnyRequest, node: FromPath[str]) -> Page:
     visit = visit_of(request)
-    subject = await visit.view.subject(node)
+    subject = await visit.view.find_call(node)
     return visit.page("node", subject=subject, detail=await details(visit, subject))
 
 
 @get("/nodes/{node:str}/task", opt=SIGNED_IN)
 async def in_task(request: AnyRequest, node: FromPath[str]) -> Redirect:
-    subject = await visit_of(request).view.subject(node)
+    subject = await visit_of(request).view.find_call(node)
     return Redirect(links.task(subject.task.id, node=format_id(subject.node.id)), status_code=303)
 
 
-def _path(text: str) -> Path:
+def _path(text: str) -> ValuePath:
     positions = text.split(".") if text else []
     if not all(each.isascii() and each.isdigit() and len(each) < 12 for each in positions):
         raise InvalidInputError(f"a part of a value is named by positions, such as 1.0.3, not {text[:40]!r}")
@@ -157,22 +159,20 @@ def _path(text: str) -> Path:
 @get("/nodes/{node:str}/values/{digest:str}", opt=SIGNED_IN)
 async def value_page(request: AnyRequest, node: FromPath[str], digest: FromPath[str]) -> Response[Any]:
     visit, wanted = visit_of(request), Digest(parse_digest(digest))
-    subject = await visit.view.subject(node)
+    subject = await visit.view.find_call(node)
     held = (pair for _, event in reversed(subject.node.changes) for pair in event.blobs.items())
     role = next((role for role, each in held if each == wanted and role not in NON_VALUE_ROLES), None)
     if role is None:
         raise NotFoundError(f"{subject.label} has no such value")
     if visit.text("download"):
         size, parts = await visit.view.blob(digest, format_id(subject.task.id))
-        saved = f'attachment; filename="{digest[:16]}.json"'
-        return Stream(
-            parts, media_type=MediaType.JSON, headers={"content-length": str(size), "content-disposition": saved}
-        )
+        headers = {"content-length": str(size)} | saved_as(f"{digest[:16]}.json")
+        return Stream(parts, media_type=MediaType.JSON, headers=headers)
     path, start = _path(visit.text("at")), visit.number("start") or 0
     values, large = await values_up_to(subject.task, [wanted], _LARGEST_DRAWN)
 
     def draw() -> Markup:
-        return _drawing(subject.node, wanted, 20).value(part_at(jsonable(values.get(wanted)), path), path, start)
+        return _renderer(subject.node, wanted, 20).value(part_at(jsonable(values.get(wanted)), path), path, start)
 
     drawn = None if large else await anyio.to_thread.run_sync(draw)
     return visit.page("value", subject=subject, role=role, digest=wanted, drawn=drawn, size=large.get(wanted))
@@ -180,8 +180,8 @@ async def value_page(request: AnyRequest, node: FromPath[str], digest: FromPath[
 
 @get("/nodes/{node:str}/proof", opt=SIGNED_IN)
 async def proof(request: AnyRequest, node: FromPath[str]) -> Response[str]:
-    saved = {"content-disposition": 'attachment; filename="node.tlog-proof"'}
-    return Response(await visit_of(request).view.prove(node), media_type=MediaType.TEXT, headers=saved)
+    text = await visit_of(request).view.prove(node)
+    return Response(text, media_type=MediaType.TEXT, headers=saved_as("node.tlog-proof"))
 
 
 @post("/nodes/{node:str}/fork", opt=SIGNED_IN)

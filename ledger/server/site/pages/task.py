@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from litestar import MediaType, Response, get
 from litestar.params import FromPath
 
-from ledger.display.phrases import exchange
-from ledger.server.access.calls import Calls, NodeInTask, ancestry, values_up_to
+from ledger.display.phrases import call_summary
+from ledger.server.access.calls import NodeInTask, ancestry, values_up_to
 from ledger.server.service import AnyRequest
 from ledger.server.site.drawing.rails import rails
-from ledger.server.site.pages.node import details, exchanges
+from ledger.server.site.pages.node import details, draw_turns
 from ledger.server.site.visit import SIGNED_IN, Page, Visit, visit_of
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node
@@ -24,6 +24,8 @@ _LARGEST_SUMMARISED = 32_000
 
 
 class Window(NamedTuple):
+    """The rows that one page shows, out of `total`."""
+
     start: int
     stop: int
     total: int
@@ -38,10 +40,10 @@ def _window(visit: Visit, total: int, around: int) -> Window:
 async def _selected(visit: Visit, reference: str) -> NodeInTask:
     """Return the node that the query names, where `fault` is the first that failed, or else the current one."""
     task, wanted = (await visit.view.trace(reference)).task, visit.text("node")
-    calls = Calls.of(task, tree := await task.tree())
-    if wanted == "fault":
-        return NodeInTask(task, tree, calls, next(iter(calls.totals.faults), tree.current))
-    return NodeInTask(task, tree, calls, calls.find(tree, wanted) if wanted else tree.current)
+    if wanted != "fault":
+        return await NodeInTask.find(task, wanted or None)
+    current = await NodeInTask.find(task, None)
+    return current._replace(node=next(iter(current.calls.totals.faults), current.node))
 
 
 async def summaries(task: Task, nodes: Sequence[Node]) -> dict[Node, str]:
@@ -51,7 +53,7 @@ async def summaries(task: Task, nodes: Sequence[Node]) -> dict[Node, str]:
     found = {}
     for node, pair in digests.items():
         given, got = ("…" if digest in large else values.get(digest) for digest in pair)
-        found[node] = exchange(node.call.name, arguments_of(given), got, 110)
+        found[node] = call_summary(node.call.name, arguments_of(given), got, 110)
     return found
 
 
@@ -98,7 +100,7 @@ async def conversation(request: AnyRequest, task: FromPath[str]) -> Page:
     visit = visit_of(request)
     subject = await _selected(visit, task)
     nodes = list(islice(ancestry(subject.node), _TURNS))[::-1]
-    turns, lines = await exchanges(subject.task, nodes), await summaries(subject.task, nodes)
+    turns, lines = await draw_turns(subject.task, nodes), await summaries(subject.task, nodes)
     return _page(visit, "conversation", subject, turns=turns, summaries=lines, first=nodes[0])
 
 
