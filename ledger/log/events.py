@@ -90,6 +90,8 @@ class CallEvent(_Body):
     """Other calls that were running when this one finished."""
     moves_head: bool = True
     replayable: bool = True
+    time_unknown: bool = False
+    """The source gave no time: `started` only keeps the order, though `ended` less `started` is still the duration."""
 
 
 class CallStarted(CallEvent, tag="call"):

@@ -188,6 +188,7 @@ class Change:
             input_fingerprint=spec.input_fingerprint,
             output_fingerprint=spec.output_fingerprint,
             replayable=spec.replayable,
+            time_unknown=spec.time_unknown,
         )
         blobs: dict[str, Digest] = {}
         action = spec.action if spec.arguments is UNSET else {"type": spec.name, "arguments": spec.arguments}

@@ -8,9 +8,9 @@ from typing import Any, TypeGuard
 from ledger.errors import InvalidInputError
 from ledger.values.detectors import normalise_field
 
-_TOTALS = ("total_tokens", "token_used", "tokens_used", "tokens")
+TOTALS = ("total_tokens", "token_used", "tokens_used", "tokens")
 _PARTS = ("input_tokens", "output_tokens", "prompt_tokens", "completion_tokens")
-_MOST_TOKENS = 2**40
+MOST_TOKENS = 2**40
 _ADDS_UP = re.compile(r"(?:^|_)(?:tokens?|duration|elapsed|latency)(?:_|$)")
 _IS_A_RATE_OR_LIMIT = re.compile(r"(?:^|_)(?:per|max|min|avg|mean|limit|rate|ratio|first)(?:_|$)")
 
@@ -25,10 +25,10 @@ def tokens_of(metrics: Mapping[str, Any]) -> int:
         raise InvalidInputError(f"metrics must be a mapping, not {type(metrics).__name__}")
     counts = {
         name: int(value)
-        for name in (*_TOTALS, *_PARTS)
-        if is_number(value := metrics.get(name)) and 0 <= value < _MOST_TOKENS
+        for name in (*TOTALS, *_PARTS)
+        if is_number(value := metrics.get(name)) and 0 <= value < MOST_TOKENS
     }
-    return next((counts[name] for name in _TOTALS if name in counts), sum(counts.values()))
+    return next((counts[name] for name in TOTALS if name in counts), sum(counts.values()))
 
 
 def along_path(steps: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

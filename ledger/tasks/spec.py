@@ -35,6 +35,10 @@ class NodeSpec(Struct, kw_only=True, gc=False):
     version: str | None = None
     started: int | None = None
     ended: int | None = None
+    """A node that ends when it starts has no known duration. So for an unknown duration, give both the same time."""
+    time_unknown: bool = False
+    """The source does not say when this happened. `started` then only keeps the order, and is in no report. A duration
+    that the source does give goes in as `ended = started + duration`."""
     caller: NodeId | None = None
     """Need not be stored yet, or ever."""
     uses: Sequence[NodeId] = ()

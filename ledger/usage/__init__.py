@@ -1,1 +1,1 @@
-"""What tasks used: tokens and time."""
+"""What tasks used and how they did: tokens, money, time and scores."""
