@@ -90,8 +90,11 @@ class CallEvent(_Body):
     """Other calls that were running when this one finished."""
     moves_head: bool = True
     replayable: bool = True
-    time_unknown: bool = False
-    """The source gave no time: `started` only keeps the order, though `ended` less `started` is still the duration."""
+
+    @property
+    def time_unknown(self) -> bool:
+        """The source gave no time: `started` only keeps the order. `ended` less `started` is still the duration."""
+        return UNTIMED in self.terms
 
 
 class CallStarted(CallEvent, tag="call"):
@@ -210,3 +213,7 @@ def _unknown_part(entry: bytes, error: Exception) -> str | None:
 def term(kind: str, *parts: bytes) -> int:
     """Make a search key, such as `term("baggage", key, value)` or `term("uses", node)`."""
     return index_key(blake3(b"\0".join((kind.encode(), *parts))).digest(8))
+
+
+UNTIMED = term("untimed")
+"""Among a node's terms, says that its source gave no time."""

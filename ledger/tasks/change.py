@@ -14,6 +14,7 @@ from ledger.log.commits import BlobsKept, Commit, Committed, Precondition
 from ledger.log.events import (
     KINDS,
     STATUSES,
+    UNTIMED,
     Attached,
     Body,
     CallStarted,
@@ -188,7 +189,6 @@ class Change:
             input_fingerprint=spec.input_fingerprint,
             output_fingerprint=spec.output_fingerprint,
             replayable=spec.replayable,
-            time_unknown=spec.time_unknown,
         )
         blobs: dict[str, Digest] = {}
         action = spec.action if spec.arguments is UNSET else {"type": spec.name, "arguments": spec.arguments}
@@ -211,6 +211,8 @@ class Change:
         if spec.blobs:
             blobs |= spec.blobs
             call.terms, call.tokens = call.terms or spec.terms, call.tokens or spec.tokens
+        if spec.time_unknown:
+            call.terms = tuple(dict.fromkeys((*call.terms, UNTIMED)))
         if spec.snapshot:
             blobs["snapshot"] = spec.snapshot
         if spec.version:

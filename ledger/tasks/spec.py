@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct
 from msgspec.structs import asdict
 
 from blobstore import Digest
-from ledger.log.events import Event, Kind, Status
+from ledger.log.events import UNTIMED, Event, Kind, Status
 from ledger.log.ids import NodeId
 from ledger.values import Premasked
 
@@ -64,6 +64,7 @@ class NodeSpec(Struct, kw_only=True, gc=False):
         """Describe a recorded node or call, in order to record it again with changes. No value is read or unmasked."""
         fields = asdict(event.body)
         del fields["number"]
+        fields["time_unknown"] = UNTIMED in fields["terms"]
         fields |= {name: Premasked(fields[name]) for name in ("name", "agent", "version") if fields[name]}
         fields["blobs"] = {role: digest for role, digest in event.blobs.items() if role != "sealed"}
         return cls(**fields | changes)
