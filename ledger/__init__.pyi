@@ -29,6 +29,7 @@ from .errors import (
     MissingKeyError as MissingKeyError,
     NodeNotFoundError as NodeNotFoundError,
     ReplayError as ReplayError,
+    RunConflictError as RunConflictError,
     TraceAlreadyExistsError as TraceAlreadyExistsError,
     TraceNotInitializedError as TraceNotInitializedError,
     TraceSystemError as TraceSystemError,

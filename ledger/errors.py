@@ -61,6 +61,10 @@ class ReplayError(LedgerError):
     """The record cannot stand in for a call or give a value back exactly."""
 
 
+class RunConflictError(ReplayError):
+    """Another attempt at the same run is going on, so this one has stopped before its next call."""
+
+
 class UnauthenticatedError(LedgerError):
     """The token is missing, unknown, expired or revoked."""
 

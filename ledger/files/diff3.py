@@ -1,7 +1,7 @@
 """Three-way merge of one text."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from ledger.files.lines import Hunk, diff_lines, split_lines
@@ -28,7 +28,7 @@ def merge_text(
     base: bytes, ours: bytes, theirs: bytes, *, labels: tuple[str, str], prefer: Side | None = None
 ) -> MergedText:
     """Combine both sides' edits. Those that overlap or touch get markers, or the preferred side."""
-    pieces = list(_pieces(split_lines(base), split_lines(ours), split_lines(theirs)))
+    pieces = list(_pieces(split_lines(base), split_lines(ours), split_lines(theirs), _narrow))
     if prefer:
         return MergedText(b"".join(line for piece in pieces for line in getattr(piece, prefer)), False)
     newline = b"\r\n" if (ours or theirs).partition(b"\n")[0].endswith(b"\r") else b"\n"
@@ -46,7 +46,19 @@ def merge_text(
     return MergedText(b"".join(parts), conflicted)
 
 
-def _pieces(base: list[bytes], ours: list[bytes], theirs: list[bytes]) -> Iterator[_Piece]:
+def merge_resolving(base: bytes, ours: bytes, theirs: bytes, resolve: Callable[[bytes, bytes, bytes], bytes]) -> bytes:
+    """Combine both sides' edits. Where they overlap or touch, `resolve` is given the three versions of that stretch."""
+
+    def settled(*versions: list[bytes]) -> Iterator[_Piece]:
+        yield _Piece([resolve(*map(b"".join, versions))], [])
+
+    pieces = _pieces(split_lines(base), split_lines(ours), split_lines(theirs), settled)
+    return b"".join(line for piece in pieces for line in piece.ours)
+
+
+def _pieces(
+    base: list[bytes], ours: list[bytes], theirs: list[bytes], on_conflict: Callable[..., Iterator[_Piece]]
+) -> Iterator[_Piece]:
     done = 0
     for start, end, by_side in _regions(diff_lines(base, ours), diff_lines(base, theirs)):
         yield _Piece(base[done:start], base[done:start])
@@ -59,7 +71,7 @@ def _pieces(base: list[bytes], ours: list[bytes], theirs: list[bytes]) -> Iterat
         if len(versions) == 1:
             yield _Piece(versions[0], versions[0], one_sided=True)
         else:
-            yield from _narrow(*versions)
+            yield from on_conflict(base[start:end], *versions)
     yield _Piece(base[done:], base[done:])
 
 
@@ -78,7 +90,7 @@ def _regions(*sides: Sequence[Hunk]) -> Iterator[tuple[int, int, list[list[Hunk]
         yield start, end, by_side
 
 
-def _narrow(ours: list[bytes], theirs: list[bytes]) -> Iterator[_Piece]:
+def _narrow(_: list[bytes], ours: list[bytes], theirs: list[bytes]) -> Iterator[_Piece]:
     """Leave out of a conflict the lines on which both sides agree."""
     done = 0
     for hunk in diff_lines(ours, theirs):

@@ -116,9 +116,12 @@ class OutsideEdits(NamedTuple):
         if self.is_first:
             change.update(change.task.head, blobs={"snapshot": now})
             return None
-        spec = NodeSpec(name="external_edit", arguments={"directory": self.directory}, kind="external", snapshot=now)
+        return change.add_node(self.spec(now))
+
+    def spec(self, root: Digest) -> NodeSpec:
+        spec = NodeSpec(name="external_edit", arguments={"directory": self.directory}, kind="external", snapshot=root)
         spec.caller, spec.key = self.caller, self.key
-        return change.add_node(spec)
+        return spec
 
 
 async def restore_node(

@@ -56,13 +56,26 @@ class FilesUnchanged(_Precondition, frozen=True):
     since: int
 
 
+class RunNotTaken(_Precondition, frozen=True):
+    """From position `since` on, nobody has taken a run over from this attempt, or answered a call that it is making.
+
+    Until the attempt's own `AttemptBegan`, also none of those that it `follows` has gone on or been taken over.
+    An attempt's id is part of the key of each of its calls. The empty id stands for any attempt.
+    """
+
+    task: TaskId
+    since: int
+    attempt: bytes
+    follows: tuple[bytes, ...] = ()
+
+
 class BlobsKept(_Precondition, frozen=True):
     """No collection has run since the blob store was at this generation. If one has, `CollectedError` is raised."""
 
     generation: int
 
 
-Precondition = NameLeadsTo | TaskExists | TaskAt | NoSuchNode | NodeUnchanged | FilesUnchanged | BlobsKept
+Precondition = NameLeadsTo | TaskExists | TaskAt | NoSuchNode | NodeUnchanged | FilesUnchanged | RunNotTaken | BlobsKept
 
 
 class PreconditionError(OutdatedError):

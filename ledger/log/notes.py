@@ -92,6 +92,15 @@ class ValueRevealed(Note):
     mask: str
 
 
+class AttemptBegan(Note):
+    """A resumed run takes over from the attempts that it `follows`, at this node. They may start no more calls."""
+
+    topic = "attempt"
+    attempt: bytes
+    follows: list[bytes]
+    at: bytes
+
+
 class RunEnded(Note):
     """An attempt ended after something went wrong. Ids are in hex."""
 
@@ -115,14 +124,14 @@ class PassedOver(Note):
 
 
 class WorkspaceUsed(Note):
-    """A run took or left a directory. The event's value lists the untracked files that it keeps or has set aside."""
+    """A run took or left a directory. The event's value lists the edits that it has yet to bring back."""
 
     topic = "workspace"
     directory: str
     """A keyed hash of the path."""
     running: bool
     away: bool
-    """Some untracked files may be missing from the directory because of a rewind."""
+    """The directory is being rewound, or is at an earlier step of the record."""
     node: str | None
     """The node whose files the directory last had."""
 

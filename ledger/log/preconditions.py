@@ -13,11 +13,13 @@ from ledger.log.commits import (
     NodeUnchanged,
     NoSuchNode,
     PreconditionError,
+    RunNotTaken,
     TaskAt,
     TaskExists,
 )
-from ledger.log.events import Event, NodeAdded, NodeUpdated
+from ledger.log.events import MATCH_KEY_SIZE, CallEvent, Event, Logged, NodeAdded, NodeUpdated
 from ledger.log.ids import NodeId, TaskId
+from ledger.log.notes import AttemptBegan, note_in
 from ledger.log.state import LogState
 
 
@@ -27,6 +29,10 @@ def check_preconditions(
     index = state.index
     for condition in commit.preconditions:
         match condition:
+            case RunNotTaken(task, since):
+                count = row.events - since if (row := index.task(session, task)) else 0
+                indexes = index.last_events_of(session, row.id, count) if row and count > 0 else []
+                holds = not indexes or not _is_taken(condition, state.events_at(session, indexes))
             case NoSuchNode(node):
                 holds = (found := index.node(session, node)) is None or found.number is None
             case NameLeadsTo(alias, name, task):
@@ -54,6 +60,20 @@ def _later(session: Session, state: LogState, task: TaskId, since: int) -> list[
     row = state.index.task(session, task)
     indexes = state.index.events_of(session, row.id, since) if row else []
     return [event for _, event in state.events_at(session, indexes)] if indexes else []
+
+
+def _is_taken(run: RunNotTaken, later: list[Logged]) -> bool:
+    follows = run.follows
+    for _, event in later:
+        if isinstance(body := event.body, CallEvent) and body.key and len(body.key) >= MATCH_KEY_SIZE:
+            if any(each in body.key for each in follows) or (run.attempt in body.key and "answer" in event.blobs):
+                return True
+        elif isinstance(note := note_in(body), AttemptBegan):
+            if note.attempt == run.attempt:
+                follows = ()
+            elif not {run.attempt, *follows}.isdisjoint(note.follows):
+                return True
+    return False
 
 
 def _have_same_files(nodes: set[NodeId | None], parent: NodeId | None, later: list[Event]) -> bool:

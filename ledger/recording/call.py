@@ -14,7 +14,6 @@ from opentelemetry.trace import Span
 from ledger.errors import InvalidInputError
 from ledger.log.events import Status
 from ledger.log.ids import NodeId, TaskId, format_id, new_node_id
-from ledger.recording.arguments import Watched
 from ledger.recording.capture import Copier
 from ledger.recording.definition import Definition
 from ledger.recording.settings import Settings
@@ -22,12 +21,13 @@ from ledger.recording.steps import Steps
 from ledger.values import Encoded, Originals
 from ledger.values.classes import class_name
 
-_PAUSES = frozenset({"Pause", "GraphInterrupt"})
+_INTERRUPTS = frozenset({"langgraph.errors.GraphInterrupt"})
+"""The frameworks' own ways to wait for a person."""
 _TIMEOUTS = frozenset({"TimeoutError", "TimeoutExpired", "TimeoutException", "Timeout", "APITimeoutError"})
 
 
 class Pause(Exception):
-    """Raise it from a skill that needs a person's answer. The call is recorded as `waiting`, not as failed."""
+    """Raise it from a skill that needs a person's answer. The call is recorded as `waiting`, and the run stops."""
 
 
 @dataclass
@@ -132,9 +132,9 @@ class Call(Scope, Copier):
     input: tuple[Encoded, Originals] | None = None
     match: tuple[object] | None = None
     """What the skill's `key` function gave."""
-    watched: Watched | None = None
-    key: bytes | None = None
-    occurrence = 0
+    receiver: object = None
+    state: Any = None
+    """Whatever its sink keeps of it."""
     is_lost = False
     replayed: Replayed | None = None
     is_async = False
@@ -210,8 +210,10 @@ def status_of(error: BaseException) -> Status:
     """Other libraries' classes are known by name, so that none has to be imported."""
     if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt):
         return "cancelled"
-    names = [kind.__name__ for kind in type(error).__mro__]
-    return "waiting" if _PAUSES.intersection(names) else "timeout" if _TIMEOUTS.intersection(names) else "failed"
+    kinds = type(error).__mro__
+    if isinstance(error, Pause) or _INTERRUPTS.intersection(map(class_name, kinds)):
+        return "waiting"
+    return "timeout" if _TIMEOUTS.intersection(kind.__name__ for kind in kinds) else "failed"
 
 
 active: ContextVar[Scope | None] = ContextVar("ledger.active", default=None)

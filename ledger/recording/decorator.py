@@ -11,7 +11,7 @@ from weakref import WeakSet
 from ledger.errors import InvalidInputError
 from ledger.log.events import Kind
 from ledger.recording.call import Call, Replayed, active
-from ledger.recording.definition import Binder, Definition, source_context
+from ledger.recording.definition import Binder, Definition, owner_of, source_context
 from ledger.recording.generators import Prepare, wrap_async_generator, wrap_generator
 from ledger.recording.lifecycle import Inside, afinish_call, astart, finish, finish_call, new_call, start, start_now
 from ledger.recording.pools import carry_context
@@ -39,14 +39,16 @@ class Skill:
             name=given.name if self._named else getattr(inner, "__name__", type(inner).__name__),
             context={**source_context(inner), **given.context},
             function=inner,
+            owner="" if self._named else owner_of(inner),
         )
         definitions.add(definition)
-        bind, key = Binder(function, definition.exclude).bind, definition.key
+        binder, key = Binder(function, [*definition.exclude, *definition.ignore]), definition.key
 
         def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-            call = new_call(definition, bind(args, kwargs), active.get())
-            if key is not None and call.sink.matches_calls:
-                call.match = (key(*args, **kwargs),)
+            call = new_call(definition, binder.bind(args, kwargs), active.get())
+            if call.sink.matches_calls:
+                call.receiver = binder.receiver(args, kwargs)
+                call.match = None if key is None else (key(*args, **kwargs),)
             return call
 
         forms = (function, type(function).__call__)
@@ -169,6 +171,7 @@ def skill(
     critical: bool = False,
     agent: str | None = None,
     exclude: Collection[str] = (),
+    ignore: Collection[str] = (),
     fingerprints_only: bool = False,
 ) -> Skill: ...
 def skill(
@@ -184,11 +187,13 @@ def skill(
     critical: bool = False,
     agent: str | None = None,
     exclude: Collection[str] = (),
+    ignore: Collection[str] = (),
     fingerprints_only: bool = False,
 ) -> Any:
     """Record each call of a function, coroutine, generator or method, or a `with` block, as a node.
 
-    A replay matches a call by `name`, `version` and its arguments, or by what `key` returns when given them.
+    A replay matches a call by `name`, `version`, its receiver and its arguments, less those that `ignore` names, or
+    else by what `key` returns when given them.
     `idempotent` lets it run a call again whose outcome is unknown. A `critical` skill is kept by any sampling.
     `exclude` names arguments to leave out of the record, and `fingerprints_only` keeps no input or output at all.
     """
@@ -206,6 +211,7 @@ def skill(
         (exclude,) if isinstance(exclude, str) else exclude,
         fingerprints_only,
         agent,
+        (ignore,) if isinstance(ignore, str) else ignore,
     )
     made = Skill(definition, named=name is not None)
     return made if function is None else made(function)

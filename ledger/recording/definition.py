@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -20,10 +20,14 @@ from ledger.values.classes import class_name
 
 _Parameter = inspect.Parameter
 _RECEIVERS = ("self", "cls")
+RECEIVER = "self"
+"""Stands for a method's receiver in `exclude` and `ignore`. `self.NAME` stands for one of its attributes."""
 
 
 @dataclass(eq=False)
 class Definition:
+    """A skill's options, as `ledger.skill` describes them, and its function."""
+
     name: str
     kind: Kind = "tool"
     version: str | None = None
@@ -34,7 +38,10 @@ class Definition:
     exclude: Collection[str] = ()
     fingerprints_only: bool = False
     agent: str | None = None
+    ignore: Collection[str] = ()
     function: Callable[..., Any] | None = None
+    owner: str = ""
+    """The class in which the function was defined, if any."""
     observed: bool = False
     """The code runs whatever the record says, so a replay can neither skip it nor refuse it."""
     revive: Callable[[Mapping[str, Any], Any], BaseException | None] | None = None
@@ -63,20 +70,33 @@ class Definition:
         return {"git_commit": commit, **self.context} if commit else dict(self.context)
 
     @cached_property
+    def return_type(self) -> Any:
+        """None if the skill has no annotation for it that can be read."""
+        return self._annotations.get("return")
+
+    @cached_property
     def classes(self) -> ClassRegistry:
         """Those that the skill's annotations name, and the exceptions that its module can name."""
         if self.function is None:
             return registered
-        function = inspect.unwrap(self.function)
+        return _Families(*_exception_classes(self._names), *self._annotations.values(), parent=registered)
+
+    @cached_property
+    def _names(self) -> dict[str, Any]:
+        function = self.function and inspect.unwrap(self.function)
         names = dict(getattr(function, "__globals__", {}))
         with suppress(TypeError, ValueError):  # It is not a plain function, or a variable has no value yet.
-            names.update(inspect.getclosurevars(function).nonlocals)
-        classes = _Families(*_exception_classes(names), parent=registered)
-        for annotation in getattr(function, "__annotations__", {}).values():
+            names.update(inspect.getclosurevars(function).nonlocals if function else {})
+        return names
+
+    @cached_property
+    def _annotations(self) -> dict[str, Any]:
+        found = {}
+        for name, annotation in getattr(self.function and inspect.unwrap(self.function), "__annotations__", {}).items():
             holder = type("Holder", (), {"__annotations__": {"value": annotation}})
             with suppress(Exception):  # One by one, because a name may exist only for type checkers.
-                classes.add(typing.get_type_hints(holder, names, {})["value"])
-        return classes
+                found[name] = typing.get_type_hints(holder, self._names, {})["value"]
+        return found
 
 
 class _Families(ClassRegistry):
@@ -130,19 +150,30 @@ def _compiled(code: CodeType) -> list[Any]:
     return [code.co_code, code.co_names, constants]
 
 
+def owner_of(function: Callable[..., Any]) -> str:
+    name: str = getattr(function, "__qualname__", "")
+    return name.rpartition("<locals>.")[2].rpartition(".")[0]
+
+
 class Binder:
     """Names a call's arguments, so that `f(1)` and `f(x=1)` are one call. It is much faster than `Signature.bind`."""
 
-    def __init__(self, function: Callable[..., Any], exclude: Collection[str]) -> None:
+    def __init__(self, function: Callable[..., Any], named: Collection[str]) -> None:
+        """`named` are the arguments that the skill's options speak of."""
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
             parameters = [_Parameter("kwargs", _Parameter.VAR_KEYWORD)]
         takes_any = any(each.kind is _Parameter.VAR_KEYWORD for each in parameters)
-        if not takes_any and (unknown := set(exclude).difference(each.name for each in parameters)):
-            raise InvalidInputError(f"exclude= names {', '.join(sorted(unknown))}, which the skill does not take")
+        unknown = {name for name in named if name.partition(".")[0] != RECEIVER} - {each.name for each in parameters}
+        if unknown and not takes_any:
+            raise InvalidInputError(
+                f"exclude= or ignore= names {', '.join(sorted(unknown))}, which the skill does not take"
+            )
         self._positional = [each.name for each in parameters if each.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
         self._rest = next((each.name for each in parameters if each.kind is _Parameter.VAR_POSITIONAL), "args")
+        by_position = (_Parameter.POSITIONAL_ONLY, _Parameter.VAR_POSITIONAL)
+        self._not_keywords = {each.name for each in parameters if each.kind in by_position}
         self._receiver = next((name for name in self._positional[:1] if name in _RECEIVERS), None)
         # A default with no exact form is a marker for "not given", and would only stop the call from matching.
         self._defaults = [
@@ -150,15 +181,32 @@ class Binder:
             for each in parameters
             if each.default is not each.empty and encode(each.default, UNMASKED, {}).exact
         ]
+        self._bound_to = _bound_to(function)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         arguments = dict(zip(self._positional, args))  # noqa: B905 - Passing `strict` costs more than the rest.
         if len(args) > len(arguments):
             arguments[self._rest] = list(args[len(arguments) :])
-        if kwargs:
+        if kwargs and self._not_keywords:  # A keyword with such a parameter's name belongs to `**kwargs`.
+            arguments.update({f"**{name}" if name in self._not_keywords else name: v for name, v in kwargs.items()})
+        elif kwargs:
             arguments.update(kwargs)
         for name, default in self._defaults:
             arguments.setdefault(name, default)
         if self._receiver:
             arguments.pop(self._receiver, None)
         return arguments
+
+    def receiver(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Return the object that a method is called on, or None."""
+        if self._receiver:
+            return args[0] if args else kwargs.get(self._receiver)
+        return self._bound_to
+
+
+def _bound_to(function: Callable[..., Any]) -> object:
+    """A bound method has its receiver already. A callable object is its own, and so is a `partial` of arguments."""
+    if isinstance(function, partial):
+        return function if function.args else _bound_to(function.func)
+    function = inspect.unwrap(function, stop=inspect.ismethod)
+    return function.__self__ if inspect.ismethod(function) else None if inspect.isroutine(function) else function

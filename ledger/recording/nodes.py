@@ -76,8 +76,6 @@ def describe(call: Call, task: Task, originals: Originals, *, finished: bool) ->
         caller=caller.node if caller else None,
         trace_id=call.trace_id,
         span_id=call.span_id,
-        key=call.key,
-        occurrence=call.occurrence,
         moves_head=not call.sink.is_guest,
     )
     # Of a value that is not stored, the originals must not be stored either.

@@ -12,7 +12,6 @@ from typing import Any
 
 from opentelemetry import context
 
-from ledger.errors import InvalidInputError
 from ledger.recording.call import active
 from ledger.recording.cpython import is_pool_worker
 from ledger.recording.propagation import extract, inject
@@ -20,6 +19,10 @@ from ledger.recording.queue import queue
 from ledger.recording.settings import Sampling, Settings, settings, use_settings
 
 Function = Callable[..., Any]
+_RULES_NOT_SENT = (
+    "the masking rules cannot be sent to a worker process, because one is a lambda or a local function. "
+    "Define it at the top of a module, or call ledger.configure() in the pool's initializer"
+)
 
 
 def _for_thread(function: Function) -> Function:
@@ -65,7 +68,8 @@ class _Job:
         if scope := extracted.scope:
             scope.agent = self.agent
         try:
-            with self.handover.join(scope, item) if scope and self.handover else nullcontext(), extracted:
+            handover = None if settings().refusal else self.handover
+            with handover.join(scope, item) if scope and handover else nullcontext(), extracted:
                 return self.function(*args, **kwargs)
         finally:
             queue.flush_or_log()  # A pool may kill its workers as soon as it has their results.
@@ -75,13 +79,11 @@ class _Job:
         # A worker that has the same ledger, and masking rules of its own, inherited them or ran the same `configure`.
         if here.url == self.url and (here.masking or not self.is_configured) and here.sampling == self.sampling:
             return
-        if self.masking is None:
-            raise InvalidInputError(
-                "the masking rules cannot be sent to a worker process, because one is a lambda or a local function. "
-                "Define it at the top of a module, or call ledger.configure() in the pool's initializer"
-            )
+        if self.masking is None:  # The job may have nothing to do with the ledger, so only recording raises.
+            use_settings(Settings(self.url, sampling=self.sampling, refusal=_RULES_NOT_SENT))
+            return
         masking = pickle.loads(self.masking)  # From the parent, like the job itself. Nothing stored is unpickled.
-        if (here.url, here.masking, here.sampling) != (self.url, masking, self.sampling):
+        if here.refusal or (here.url, here.masking, here.sampling) != (self.url, masking, self.sampling):
             use_settings(Settings(self.url, masking, self.sampling))
 
 

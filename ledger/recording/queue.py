@@ -84,6 +84,8 @@ class QueuedTask:
         return self._head or NodeId(self.id[:10] + self.id[10:].translate(_INVERTED))
 
     def prepare(self, call: Call) -> None:
+        if self.settings.refusal:
+            raise InvalidInputError(self.settings.refusal)
         call.arguments = call.capture(shown_arguments(call) if call.definition.exclude else call.arguments)
 
     def start(self, call: Call) -> None:

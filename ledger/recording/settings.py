@@ -31,10 +31,14 @@ class Settings:
     sampling: Sampling = "all"
     environment: tuple[str | None, ...] | None = None
     """What these settings were read from, if the program never called `configure`."""
+    refusal: str | None = None
+    """Why nothing may be recorded with these settings."""
     _ledger: Ledger | None = field(default=None, repr=False)
 
     def ledger(self) -> Ledger:
         """Blocks the first time, while the ledger is opened."""
+        if self.refusal:
+            raise InvalidInputError(self.refusal)
         led = self._ledger
         if led is None or not led.storage.store.is_open:
             with _process.opening:

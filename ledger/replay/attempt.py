@@ -5,31 +5,36 @@ import logging
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from ledger.bridge import run_blocking
 from ledger.errors import ReplayError
 from ledger.files.snapshots import OutsideEdits
-from ledger.log.ids import NodeId, TaskId, now
+from ledger.log.ids import NodeId, now
 from ledger.log.notes import PassedOver, RunEnded
-from ledger.recording.arguments import CHANGED, State, Watched, exact_fingerprint
-from ledger.recording.call import Call, Scope, collector
-from ledger.recording.nodes import describe, encode_input, shown_arguments
+from ledger.recording.call import Call, Handover, Pause, Scope, collector
+from ledger.recording.nodes import describe, shown_arguments
 from ledger.recording.settings import Settings
 from ledger.recording.steps import Steps
-from ledger.replay.directory import RunDirectory
-from ledger.replay.journal import Journal, JournalEntry
+from ledger.replay.arguments import CHANGED, State, Watched
+from ledger.replay.directory import EVERY_AUTHOR, FollowedDirectory, RunDirectory
+from ledger.replay.edits import Author
+from ledger.replay.identity import Identity, Meetings
+from ledger.replay.journal import Journal, JournalEntry, conflict
+from ledger.replay.loading import RECEIVER_CHANGES, classes_for, warn_of_arguments, warn_of_result
 from ledger.replay.lost_step import LostStep
 from ledger.replay.matching import Replay, ReplayOptions
-from ledger.replay.records import DIGEST_SIZE, MatchKey, RecordedCall, RecordedCalls, new_session, slot_of
-from ledger.store.storage import Storage
+from ledger.replay.pausing import Pausing, callers_of
+from ledger.replay.records import JOB_SIZE, MatchKey, RecordedCall, RecordedCalls, new_session, slot_of
 from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
+from ledger.values import Encoded, Originals, encode
+from ledger.values.answers import describe_type
 from ledger.values.classes import class_name
 
 logger = logging.getLogger("ledger")
@@ -44,35 +49,59 @@ def running_tasks() -> set["asyncio.Task[object]"]:
     return set()
 
 
+@dataclass(slots=True)
+class _Placed:
+    """What an attempt keeps of one call, as its `state`."""
+
+    identity: Identity
+    key: MatchKey
+    occurrence: int
+    record: RecordedCall | None
+    watched: Watched | None = None
+
+
 class RunAttempt:
     """The `Sink` inside a run: one attempt at it or, as a guest, one job of it in a worker process."""
 
     closed = is_shared = uses_threads = False
     synchronous = in_run = matches_calls = True
 
-    def __init__(self, settings: Settings, task: Task, name: str, journal: Journal, files: RunDirectory | None) -> None:
-        self.settings, self.task, self.name, self.journal, self.files = settings, task, name, journal, files
+    def __init__(
+        self,
+        settings: Settings,
+        task: Task,
+        name: str,
+        journal: Journal,
+        to_worker: "Callable[[RunAttempt, Scope], Handover]",
+    ) -> None:
+        self.settings, self.task, self.name, self.journal, self._to_worker = settings, task, name, journal, to_worker
         self.id, self.pid = task.id, os.getpid()
         self.session, self.options = new_session(), ReplayOptions()
         self.replay: Replay | None = None
+        self.followed: FollowedDirectory | None = None
+        self.files: RunDirectory | None = None
+        """The same directory, unless the replay is strict."""
         self.lost_step: LostStep | None = None
         """None in a fork, which never does the last step of an interrupted run again."""
-        self.job = b""
-        """Tells the calls of a guest from the same calls in another job."""
+        self.job, self.job_tag = b"", bytes(JOB_SIZE)
+        """They tell the calls of a guest from the same calls in another job."""
         self.moves_current = False
         """The task's current node is elsewhere, and is to follow once this run does something."""
+        self.pausing = Pausing()
+        self.stopped_by_worker: ReplayError | None = None
         self.thread, self.earlier_tasks = threading.get_ident(), running_tasks()
         self._lock = threading.RLock()
+        self._meetings = Meetings(task)
         self._occurrences: Counter[bytes] = Counter()
         self._open: dict[Call, None] = {}
         self._cut_short: dict[Call, int] = {}
-        self._adopted: set[Call] = set()
+        self._around_a_stop: set[Scope] = set()
         self._begun = 0
         self._failures: deque[tuple[BaseException, NodeId, int]] = deque(maxlen=_REMEMBERED_FAILURES)
         self._is_writing = False
         self._other_tasks: list[asyncio.Task[object]] = []
         self._last_head: NodeId | None = None
-        self._replayed_states: dict[int, State] = {}
+        self._replayed_states: dict[object, State] = {}
 
     @property
     def is_guest(self) -> bool:
@@ -82,14 +111,17 @@ class RunAttempt:
     def head(self) -> NodeId:
         return self._last_head or self.task.head
 
+    @property
+    def refusal(self) -> ReplayError | None:
+        """Why the run cannot go on, if it cannot."""
+        if self.journal.claim.is_lost:
+            return conflict(self.name)
+        return (self.replay.refusal if self.replay else None) or self.stopped_by_worker
+
     def resume(self, records: RecordedCalls, options: ReplayOptions, reader: Task | None = None) -> Replay:
         self.session, self.options = records.session, options
-        replay = self.replay = Replay(reader or self.task, records, options, self._is_concurrent, self._deliver)
-        if files := self.files:
-            self.journal.before_scanning = lambda: (
-                None if replay.has_forked else files.catch_up(replay.end, records.path)
-            )
-        return replay
+        self.replay = Replay(reader or self.task, records, options, self._is_concurrent, self._deliver)
+        return self.replay
 
     def count(self, key: bytes) -> int:
         """Return how often this key has come up before."""
@@ -97,165 +129,242 @@ class RunAttempt:
             self._occurrences[key] += 1
             return self._occurrences[key] - 1
 
+    def hand_over(self, scope: Scope) -> Handover:
+        return self._to_worker(self, scope)
+
     def prepare(self, call: Call) -> Steps:
         definition, caller = call.definition, call.caller
         assert caller is not None
         if not definition.observed:
-            self._stay_stopped()
-        fingerprint, is_exact = self._identity(call)
-        digest = self.task.storage.keyed_hash(
-            b"call %b %b %b" % (fingerprint, self.job, ascii((definition.name, definition.version)).encode())
-        )
+            self._stay_stopped(call)
+        identity = Identity(call, self.task, self.job, self._meetings)
         if self.replay and caller.slot == Scope.slot and not definition.observed and not self.is_guest:
-            yield from self._choose_session(self.replay, call, digest[:DIGEST_SIZE])
-        call.key = MatchKey(self.session, caller.slot, definition.observed, digest[:DIGEST_SIZE]).pack()
-        call.occurrence = self.count(call.key)
-        slot = slot_of(call.key, call.occurrence)
+            yield from self._choose_session(self.replay, call, identity)
+        replay = None if caller.is_new else self.replay
+        placed = call.state = yield from self._place(call, identity, replay)
         # A block may be added or removed without changing the place of the calls inside it.
-        call.slot = caller.slot if definition.observed else slot
-        is_matched_whole = is_exact and call.match is None and not definition.fingerprints_only
-        if definition.function and call.chunks is None and is_matched_whole:
-            call.watched = Watched(shown_arguments(call))
+        call.slot = caller.slot if definition.observed else slot_of(placed.key.place, placed.occurrence)
+        if definition.function and not definition.fingerprints_only:
+            placed.watched = Watched(shown_arguments(call))
+            if identity.receiver:
+                identity.receiver.watch()
         self._begun += not definition.observed
-        if self.replay is None or caller.is_new:
-            call.is_new, call.arguments = True, None
-            return
-        try:
-            yield from self.replay.decide(call, slot, is_exact=is_exact)
-        finally:
-            call.is_new &= not definition.observed
-            call.arguments = None
-        if call.replayed and call.chunks is None:
+        if replay is None:
+            call.is_new, call.silent = True, self.journal.claim.is_lost
+        else:
+            try:
+                yield from replay.decide(call, identity, placed.record)
+            finally:
+                call.is_new &= not definition.observed
+        if call.replayed is None and not (definition.observed or call.continues or call.silent):
+            self._stay_stopped(call)
+            self.pausing.check_may_start(call)
+            if not identity.is_exact:
+                warn_of_arguments(call)
+        elif call.replayed and call.chunks is None:
             yield from call.replayed.deliver()
 
-    @property
-    def _refusal(self) -> ReplayError | None:
-        return self.replay.refusal if self.replay else None
+    def _place(self, call: Call, identity: Identity, replay: Replay | None) -> Generator[Any, None, _Placed]:
+        """Give the call its place in the run: that of its record, if it has one."""
+        assert call.caller is not None
+        key = MatchKey(
+            self.session,
+            call.caller.slot,
+            call.definition.observed,
+            identity.digest,
+            job=self.job_tag,
+            unstored=identity.unstored(),
+            attempt=self.journal.claim.attempt,
+        )
+        occurrence = self.count(key.place)
+        if replay is None:
+            return _Placed(identity, key, occurrence, None)
+        # A second look may have given this place to another call.
+        while not (record := replay.claim(slot := slot_of(key.place, occurrence))) and slot in replay.records.by_slot:
+            occurrence = self.count(key.place)
+        if replay.has_first_rules and (digest := identity.first_rules_digest) != key.digest:
+            place = key._replace(digest=digest).place
+            slot = slot_of(place, self.count(place))
+            record = record or replay.claim(slot, rules=1)
+        if record is None and replay.may_have_similar(call, key) and identity.deserves_second_look:
+            found: list[RecordedCall | None] = []
+            yield lambda: found.append(replay.claim_similar(call, identity, key))
+            record = found[0]
+        if record:
+            key, occurrence = key._replace(digest=record.key.digest, rules=record.key.rules), record.call.occurrence
+        return _Placed(identity, key, occurrence, record)
 
-    def _stay_stopped(self) -> None:
+    def _stay_stopped(self, call: Call) -> None:
         """Agents catch any exception and try again. The second try has no record, and must not run for that."""
-        if self._refusal and not self.options.strict:
-            raise ReplayError(f"the run cannot go on, because {self._refusal}") from self._refusal
+        if (refusal := self.refusal) and not self.options.strict:
+            self._around_a_stop.update(callers_of(call))
+            raise type(refusal)(f"the run cannot go on, because {refusal}") from refusal
 
     def _deliver(self, call: Call, record: RecordedCall) -> Steps:
-        replay, replayed, files = self.replay, call.replayed, self.files
-        assert replay is not None and replayed is not None and record.node is not None
-        node = record.node
+        replay, replayed, placed, node = self.replay, call.replayed, call.state, record.node
+        assert replay is not None and replayed is not None and node is not None
         if not collector.running and not self.closed:
             yield from replay.await_turn(call, record)
-            if files and record.call.moves_head:
-                yield lambda: files.advance(node)
-        if call.watched and CHANGED in replayed.context:
-            call.watched.change_again(replayed.context[CHANGED], self._replayed_states)
+            if self.files and replay.is_the_end(node):
+                yield partial(self.files.catch_up, node, self.session, just_returned=True)
+            elif self.followed and record.call.moves_head:
+                yield partial(self.followed.advance, node)
+        with self._lock:
+            if placed.watched and CHANGED in replayed.context:
+                placed.watched.change_again(replayed.context[CHANGED], self._replayed_states)
+            if placed.identity.receiver and RECEIVER_CHANGES in replayed.context:
+                changes, classes = replayed.context[RECEIVER_CHANGES]
+                try:
+                    placed.identity.receiver.change_again(changes, self._replayed_states, classes.get)
+                except ReplayError as reason:
+                    replay.refuse(f"{call.name} ({record.label}) cannot be replayed: {reason}")
         if replayed.error:
             self._failures.append((replayed.error, node.id, self._begun))
+        if isinstance(replayed.error, Pause) and record.key.rules > 1:  # Under rules 1 a run could go on past one.
+            self.pausing.note(replayed.error, call, list(self._open))
         replay.returned(record)
 
     def start(self, call: Call) -> Steps:
-        if not call.continues:
-            yield from self._put_strays_back(call, finished=False)
-        entry = JournalEntry()
-        if call.announced:
-            self._adopted.add(call)
-        else:
-            entry.spec = describe(call, self.task, entry.originals, finished=False)
+        entry = JournalEntry(goes_live=not (call.continues or call.definition.observed))
+        if not call.announced:
+            entry.spec = self._describe(call, entry.originals, finished=False)
+        self._open[call] = None
         if not call.continues:
             self._begin_writing(entry, call)
+            yield from self._bring_files_up_to_date(call, finished=False)
             # While another call runs, a change to the files may be its work.
-            if self.files and all(other.suspended for other in self._others(call)):
+            if self.files and all(
+                other.suspended for other in self._others(call) if other.announced and other is not call
+            ):
                 entry.wants_files, entry.edits = True, self.edits(call.caller)
         call.announced = True
-        self._open[call] = None
-        yield self.journal.add(entry)
+        try:
+            yield self.journal.add(entry)
+        finally:
+            if self.journal.claim.is_lost and entry.goes_live:
+                self._open.pop(call, None)
+                self._around_a_stop.update(callers_of(call))
 
     def finish(self, call: Call, output: Any, error: BaseException | None) -> Steps:
         call.output = output
         self._open.pop(call, None)
-        if call.continues and (self._refusal or isinstance(error, ReplayError)):
+        if not call.definition.observed:
+            self._meetings.leave(call.slot)
+        encloses_the_stop = call.continues or call in self._around_a_stop
+        if (self.refusal and encloses_the_stop) or (call.continues and isinstance(error, ReplayError)):
             if error is None and not call.definition.observed:
-                self._stay_stopped()
+                self._stay_stopped(call)
             return  # The program did not fail. The call stays as the record has it.
-        watched, call.watched = call.watched, None
-        if watched and (changed := watched.changed()):
-            call.annotations = {**(call.annotations or {}), CHANGED: call.capture(changed)}
+        if has_swallowed := self.pausing.has_swallowed(call):
+            call.output = None
+            call.fail(error := self.pausing.again())
         if error is not None:
             self._failures.append((error, call.node, self._begun))
-        elif self.replay and call.continues and not call.definition.observed and not self.replay.is_live:
-            try:
-                yield from self.replay.let_others_catch_up(call)
-            except GeneratorExit:  # The caller was cancelled, but the call has happened.
-                self.journal.add(self._finish_entry(call))
-                raise
-        if call in self._cut_short:
-            if self._cut_short.pop(call) < len(call.chunks or ()) or call.status != "cancelled":
-                yield from self._unless_collecting(self._amendment(call))
-        else:
-            yield from self._unless_collecting(self._finish_entry(call))
-            yield from self._put_strays_back(call, finished=True, failed=error is not None)
+        if isinstance(error, Pause):
+            self.pausing.note(error, call, list(self._open))
+            call.annotate(answer_schema=describe_type(call.definition.return_type))
+        replay, is_entered = self.replay, call.continues and not call.definition.observed
+        try:
+            if error is None and replay and is_entered and not replay.is_live:
+                yield from replay.let_others_catch_up(call)
+            if is_entered or not (replay and replay.outstanding and not replay.is_live):
+                yield from self._catch_up()
+        except GeneratorExit:  # The caller was cancelled, but the call has happened.
+            self._add_finish(call)
+            raise
+        if call not in self._cut_short:
+            yield from self._unless_collecting(self._add_finish(call))
+            if error is None:  # A call that failed is run again by the next attempt, unless the program goes on.
+                yield from self._bring_files_up_to_date(call, finished=True)
+        elif self._cut_short.pop(call) < len(call.chunks or ()) or call.status != "cancelled":
+            yield from self._unless_collecting(self.journal.add(self._amendment(call)))
+        call.state = call.receiver = call.arguments = None
+        if has_swallowed:
+            raise self.pausing.again()
 
-    def _put_strays_back(self, call: Call, *, finished: bool, failed: bool = False) -> Steps:
-        """Between calls, so that blame gives them to an `external` node.
+    def _catch_up(self) -> Steps:
+        files, replay = self.files, self.replay
+        if files and files.is_in_the_past and replay and not collector.running and not self.closed:
+            end = replay.reached if replay.has_forked else replay.end
+            yield partial(files.catch_up, end, self.session, just_returned=False)
 
-        A call that failed is run again by the next attempt, unless the program goes on.
-        """
-        files, step = self.files, self.lost_step
-        if not (files and step and files.has_strays_away) or collector.running:
+    def _bring_files_up_to_date(self, call: Call, *, finished: bool) -> Steps:
+        """Between calls, so that blame gives what comes back to an `external` node."""
+        if not (files := self.files) or collector.running or self.closed:
             return
-        if step.ends_with(call, self.replay, finished=finished) and not failed:
-            if self.journal.before_scanning:
-                yield self.journal.before_scanning
-            yield files.put_back
+        due: list[Author] = []
+        if not finished:
+            yield from self._catch_up()
+            due += ["person"] if call.definition.observed else ["person", "unsure"]
+        if (
+            files.has_edits_of("killed")
+            and self.lost_step
+            and self.lost_step.ends_with(call, self.replay, finished=finished)
+        ):
+            due = list(EVERY_AUTHOR)
+        elif not finished and call.state.record and files.has_edits_of("killed") and not call.definition.observed:
+            yield partial(files.warn_of_rollback, call.name)
+        if files.has_edits_of(*due):
+            yield partial(files.bring_back, due, self.session, call.node if finished else None)
 
     def edits(self, scope: Scope | None) -> OutsideEdits:
         assert self.files is not None
         return OutsideEdits(self.files.directory, caller=scope.node if scope else None, key=self.session)
 
-    def hand_over(self, scope: Scope) -> "_PlaceInRun":
-        resumed = self.replay if self.replay and not self.replay.has_forked and not scope.is_new else None
-        target = resumed.records.target.id if resumed else None
-        return _PlaceInRun(self.session, scope.slot, self.count(b"job" + scope.slot), self.options, target)
-
     def close(self, error: BaseException | None) -> None:
-        """Block while the run's last events are committed."""
+        """Block while the run's last events are committed. Raise if the program has gone past a question or a conflict."""
         self.closed = True
-        replay, files = self.replay, self.files
+        replay, pause = self.replay, self.pausing.pause
+        # A framework may have swallowed the question, and then given up because no further call would start.
+        is_paused = pause is not None and not self.refusal and isinstance(error, Exception | None)
+        is_paused = is_paused and all(isinstance(raised, Pause) for raised, _ in self._fatal(error))
         try:
-            if replay and error is None and not self.is_guest:
+            if replay and error is None and not self.is_guest and not is_paused:
                 replay.check_nothing_is_left()
         finally:
-            if self._refusal and error is None:
-                logger.error("the run was not finished, because %s", self._refusal)
-            error = self._refusal or error
-            has_failed = error is not None and (replay is not None or not self._occurrences)
-            stopped_early = not self._is_writing and (has_failed or bool(replay and replay.outstanding))
-            if files and replay and (stopped_early or self.options.strict):
-                files.advance(replay.records.target)  # The directory must not be left in the past.
             if not self.options.strict:
-                self._write_ending(error, look=files is not None and not stopped_early)
-                if files:
-                    files.leave(is_snapshotted=not stopped_early)
+                self._end(pause if is_paused else self.refusal or error)
             self._last_head = self.task.head
             self._failures.clear()
             self._other_tasks.clear()
+        if is_paused and not isinstance(error, Pause):
+            raise self.pausing.again()
+        if (refusal := self.refusal) and not isinstance(error, ReplayError):
+            if self.journal.claim.is_lost or self.is_guest:
+                raise refusal
+            if error is None:
+                logger.error("the run was not finished, because %s", refusal)
 
-    def _write_ending(self, error: BaseException | None, *, look: bool) -> None:
+    def _end(self, error: BaseException | None) -> None:
+        replay, files, journal = self.replay, self.files, self.journal
+        is_short = replay is not None and not replay.is_live and (replay.outstanding > 0 or self.refusal is not None)
+        looks = (
+            files is not None and not journal.claim.is_lost and (journal.has_written or not (is_short or self.refusal))
+        )
+        if files and looks:
+            if replay:
+                files.catch_up(replay.reached if replay.has_forked else replay.end, self.session, just_returned=False)
+            if error is None:
+                files.bring_back(EVERY_AUTHOR, self.session)
         waits = []
         for call in [call for call in list(self._open) if call.chunks is not None and call.suspended]:
             # A stream that was dropped is closed only when it is collected, which may be never.
             call.status, call.ended, self._cut_short[call] = "cancelled", now(), len(call.chunks or ())
             del self._open[call]
-            waits.append(self.journal.add(self._finish_entry(call)))
-        ending = JournalEntry(wants_files=look, edits=self.edits(None) if look else None)
+            waits.append(self._add_finish(call))
+        ending = JournalEntry(wants_files=looks, edits=self.edits(None) if looks else None)
         # The next attempt has to know which failures the program got past, and which ended it.
         went_wrong = error is not None or (self._is_writing and (self._failures or waits))
         if went_wrong and self._occurrences and not isinstance(error, ReplayError):
-            kind = None if error is None else class_name(type(error))
-            note = RunEnded(self.session.hex(), self.is_guest, kind, [node.hex() for node in self._fatal(error)])
+            kind = None if error is None else class_name(Pause if isinstance(error, Pause) else type(error))
+            note = RunEnded(self.session.hex(), self.is_guest, kind, [node.hex() for _, node in self._fatal(error)])
             ending.prelude = lambda change: change.note(note)
-        for wait in (*waits, self.journal.add(ending)):
+        for wait in (*waits, journal.add(ending)):
             wait()
+        if files:
+            files.leave(is_snapshotted=looks and not journal.claim.is_lost)
 
-    def _fatal(self, error: BaseException | None) -> list[NodeId]:
+    def _fatal(self, error: BaseException | None) -> list[tuple[BaseException, NodeId]]:
         """The calls whose failure ended the run. One whose handler went on to make calls was handled."""
         reached: dict[int, bool] = {}
         waiting = [(error, True)]
@@ -266,31 +375,23 @@ class RunAttempt:
                 members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
                 waiting += [(each.__context__, False), *((cause, is_direct) for cause in (each.__cause__, *members))]
         return [
-            node
+            (raised, node)
             for raised, node, begun in list(self._failures)
             if id(raised) in reached and (reached[id(raised)] or begun == self._begun)
         ]
 
-    def _choose_session(self, replay: Replay, call: Call, digest: bytes) -> Steps:
-        key = MatchKey(self.session, Scope.slot, False, digest).pack()
-        if slot_of(key, self._occurrences[key]) in replay.records.by_slot:
-            return
+    def _choose_session(self, replay: Replay, call: Call, identity: Identity) -> Steps:
+        digests = {identity.digest, identity.first_rules_digest}
+        for digest in digests:
+            place = MatchKey(self.session, Scope.slot, False, digest).place
+            if slot_of(place, self._occurrences[place]) in replay.records.by_slot:
+                return
         if self._begun:
             yield from replay.move_on(call)
-        elif replay.look_back(digest) and (files := self.files):
+        elif replay.look_back(digests) and (followed := self.followed):
             self.session, self._begun = replay.records.session, 1
-            yield lambda: files.restore(replay.reached)
+            yield lambda: followed.follow(replay.records, replay.reached)
         self.session = replay.records.session
-
-    def _identity(self, call: Call) -> tuple[bytes, bool]:
-        """A hash of the unmasked arguments, so that a change of masking rules never changes a match."""
-        action, originals = encode_input(call, self.task)
-        found: bytes | None = action.fingerprint
-        if call.match is not None or originals or not action.exact:
-            found = exact_fingerprint(call.match or {"type": call.name, "arguments": shown_arguments(call)})
-        excluded = sorted(call.definition.exclude) if call.match is None else ()
-        hidden = [exact_fingerprint(call.arguments.get(name)) or b"" for name in excluded]
-        return b"".join([found or action.fingerprint, *hidden]), found is not None
 
     def _is_concurrent(self, call: Call) -> bool:
         """Say whether another part of the program could make its calls while this one waits."""
@@ -307,11 +408,7 @@ class RunAttempt:
         return any(task is not here for task in others)
 
     def _others(self, call: Call) -> Iterator[Call]:
-        callers: set[Scope] = set()
-        scope = call.caller
-        while scope is not None:
-            callers.add(scope)
-            scope = scope.caller
+        callers = set(callers_of(call))
         return (other for other in list(islice(self._open, _MOST_IN_FLIGHT + len(callers))) if other not in callers)
 
     def _begin_writing(self, entry: JournalEntry, call: Call) -> None:
@@ -319,9 +416,9 @@ class RunAttempt:
         replay = self.replay
         passed_over = []
         with self._lock:
-            if replay and replay.has_forked and not self._is_writing:
+            if replay and replay.has_forked and not self._is_writing and not self.journal.has_written:
                 self.journal.continue_from(replay.reached)
-                self.moves_current = True
+                self.moves_current = not self.is_guest
             if replay and replay.passed_over:
                 passed_over, replay.passed_over = replay.passed_over[:_MOST_LISTED], []
             moves, self.moves_current, self._is_writing = self.moves_current, False, True
@@ -336,18 +433,40 @@ class RunAttempt:
         if moves or passed_over:
             entry.prelude = prelude
 
-    def _finish_entry(self, call: Call) -> JournalEntry:
-        replay = self.replay
-        is_in_the_past = replay is not None and replay.outstanding > 0 and not replay.is_live
-        wants_files = self.files is not None and not self.closed and not (is_in_the_past and call.definition.observed)
-        entry = JournalEntry(wants_files=wants_files, adopted=call in self._adopted)
-        self._adopted.discard(call)
-        entry.spec = describe(call, self.task, entry.originals, finished=True)
-        if self._open:
-            entry.spec.in_flight = [other.node for other in self._others(call)]
+    def _describe(self, call: Call, originals: Originals, *, finished: bool) -> NodeSpec:
+        placed: _Placed = call.state
+        spec = describe(call, self.task, originals, finished=finished)
+        spec.key, spec.occurrence = placed.key.pack(), placed.occurrence
+        if met := placed.identity.met:
+            spec.roles = {"receiver": met.stored}
+            originals.update(met.originals)
+        return spec
+
+    def _add_finish(self, call: Call) -> Callable[[], None]:
+        placed: _Placed = call.state
+        record, receiver = placed.record, placed.identity.receiver
+        wants_files = self.files is not None and not self.closed and not self.files.is_in_the_past
+        entry = JournalEntry(wants_files=wants_files, adopted=bool(record and record.is_pending))
         if call.continues:
             self._begin_writing(entry, call)
-        return entry
+        # Under the lock, so that of two calls that change one object, the one that is logged later has seen both changes.
+        with self._lock:
+            if placed.watched and (changed := placed.watched.changed()):
+                call.annotations = {**(call.annotations or {}), CHANGED: call.capture(changed)}
+            spec = entry.spec = self._describe(call, entry.originals, finished=True)
+            if placed.watched and receiver and (changes := receiver.changes()):
+                encoded = encode(
+                    changes, self.task.storage.masker, entry.originals, self.id, fallback=receiver.describe_part
+                )
+                spec.roles = {**(spec.roles or {}), RECEIVER_CHANGES: encoded}
+            if self._open:
+                spec.in_flight = [other.node for other in self._others(call)]
+            if record and record.status == call.status == "waiting" and not call.continues:
+                spec.status, spec.key = "cancelled", self.session  # The question stands where it was first asked.
+            wait = self.journal.add(entry)
+        if isinstance(result := spec.result, Encoded) and call.definition.function and not call.definition.idempotent:
+            warn_of_result(call, result, classes_for(call) if b'"class":' in result.blob.data else None)
+        return wait
 
     def _amendment(self, call: Call) -> JournalEntry:
         """A stream went on after its run had ended."""
@@ -358,49 +477,9 @@ class RunAttempt:
         )
         return entry
 
-    def _unless_collecting(self, entry: JournalEntry) -> Steps:
-        wait = self.journal.add(entry)
+    def _unless_collecting(self, wait: Callable[[], None]) -> Steps:
         if not collector.running:
             yield wait
         elif self.closed:
             with suppress(RuntimeError):  # The interpreter is shutting down.
                 threading.Thread(target=wait, name="nodeledger-late").start()
-
-
-@dataclass(frozen=True)
-class _PlaceInRun:
-    """The `Handover` of a job to a worker process, whose calls are then durable and matched too."""
-
-    session: bytes
-    slot: bytes
-    job: int
-    options: ReplayOptions
-    resumed_to: NodeId | None
-
-    @contextmanager
-    def join(self, scope: Scope, item: int) -> Iterator[None]:
-        link = scope.sink
-        storage = link.settings.ledger().storage
-        task = Task(storage, link.id, link.name, link.head)
-        task.primed = True
-        run = scope.sink = RunAttempt(link.settings, task, link.name, Journal(task, None), None)
-        run.session, run.job, scope.slot = self.session, b"%d.%d" % (self.job, item), self.slot
-        if self.resumed_to:
-            reader = _reader(storage, link.id)
-            tree = run_blocking(reader.tree())
-            records = RecordedCalls(tree, tree.by_id[self.resumed_to], self.session)
-            for record in records.by_slot.values():
-                record.required = False  # The other jobs' calls are not this one's to make.
-            run.resume(records, self.options, reader)
-        try:
-            yield
-        except BaseException as error:
-            run.close(error)
-            raise
-        run.close(None)
-
-
-@lru_cache(maxsize=1)
-def _reader(storage: Storage, task: TaskId) -> Task:
-    """Kept from job to job, so that each reads only the events that are new."""
-    return Task(storage, task, "", NodeId(bytes(16)))

@@ -1,163 +1,291 @@
-"""A run's directory: claimed for as long as the run lasts, and kept in step with the record during a replay."""
+"""A run's directory during a replay.
 
-import fcntl
+It is rewound to where the run began and follows the record, so that code outside skills sees what it first saw. The
+edits that were found in it are saved first, and each kind is merged back as soon as the program cannot make it again:
+
+- a person's, once the last recorded call has returned;
+- those that code between calls may have made, when the first live call starts;
+- those that a killed call may have made, once that call has been done again.
+"""
+
 import logging
 import os
-import threading
-from collections.abc import Collection
-from contextlib import suppress
+import shlex
+from collections.abc import Collection, Iterable
 
+from msgspec import UNSET, to_builtins
+
+from blobstore import Digest
+from blobstore.outdated import retry_if_outdated
 from ledger.bridge import run_blocking
 from ledger.errors import FileSystemStateError, InvalidInputError
-from ledger.files.directory import Scan
-from ledger.files.snapshots import restore_node, workspace_of
-from ledger.replay.untracked import UntrackedFiles
+from ledger.files.directory import Capture, Workspace
+from ledger.files.secrets import FileMasker
+from ledger.files.snapshots import OutsideEdits, keep_unsaved, restore_node
+from ledger.files.tree import EMPTY, Trees
+from ledger.log.events import MATCH_KEY_SIZE
+from ledger.log.ids import now
+from ledger.log.notes import WorkspaceUsed
+from ledger.replay.edits import Author, Edits
+from ledger.replay.found import Stock, is_among, place_of, save_aside
+from ledger.replay.journal import Journal, JournalEntry
+from ledger.replay.locking import DirectoryLock
+from ledger.replay.records import SESSION_SIZE, RecordedCalls, new_session
+from ledger.tasks.change import Change
 from ledger.tasks.task import Task
-from ledger.tasks.tree import Node, TaskTree
+from ledger.tasks.tree import Node, TaskTree, common_ancestor
 
 logger = logging.getLogger("ledger")
-_claims: set[int] = set()
+EVERY_AUTHOR: tuple[Author, ...] = ("person", "unsure", "killed")
+_LISTED = 20
 
 
-def _drop_inherited_claims() -> None:
-    """Or a worker that outlives a crashed run would keep the directory from being resumed."""
-    while _claims:
-        os.close(_claims.pop())
+class FollowedDirectory:
+    """A directory that follows the record. Every method blocks."""
 
-
-os.register_at_fork(after_in_child=_drop_inherited_claims)
-
-
-def _edits_before(node: Node, since: Node) -> list[Node]:
-    """The `external` nodes, later than `since`, that came just before the call began and just before it ended."""
-    at_start = at_end = node.parent or node
-    while at_start.parent and at_start.depth > since.depth and at_start.added.seq > node.changes[0].seq:
-        at_start = at_start.parent
-    before = dict.fromkeys((at_start, at_end))
-    return [each for each in before if each.call.kind == "external" and each.depth > since.depth]
-
-
-class RunDirectory:
-    """Every method blocks."""
-
-    def __init__(self, task: Task, directory: str | os.PathLike[str]) -> None:
-        self._task, self.workspace = task, workspace_of(task, directory)
-        self.directory = self.workspace.directory
-        self.lock = threading.RLock()
+    def __init__(self, task: Task, workspace: Workspace, journal: Journal) -> None:
+        self._task, self.workspace, self._journal, self._lock = task, workspace, journal, journal.lock
+        self.directory = workspace.directory
         self._at: Node | None = None
-        self._strays = UntrackedFiles(task, self.workspace)
-        self._knows_strays = True
-        try:
-            os.makedirs(self.directory, exist_ok=True)
-            self._claim = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
-        except OSError as error:
-            raise InvalidInputError(f"{self.directory!r} cannot be a workspace: {error.strerror}") from error
-        try:
-            fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._claim)
-            raise InvalidInputError(f"another run is using {self.directory!r}; give each its own workspace") from None
-        except OSError as error:  # Some network file systems have no locks.
-            logger.warning("other runs cannot be kept out of %r: %s", self.directory, error.strerror)
-        _claims.add(self._claim)
-
-    def release(self) -> None:
-        if self._claim in _claims:
-            _claims.discard(self._claim)
-            os.close(self._claim)
-
-    def is_unused(self) -> bool:
-        return not os.listdir(self.directory) and run_blocking(self.workspace.synced()).root is None
-
-    def scan(self) -> Scan:
-        scan = run_blocking(self.workspace.scan(self._task.storage.masker))
-        if self._strays.are_away:
-            run_blocking(self._strays.see(run_blocking(self.workspace.synced()).root, scan.root, scan.blobs))
-        return scan
-
-    def enter(self, tree: TaskTree, start: Node | None, keep: Collection[bytes], *, resumes: bool) -> None:
-        """Note that a run has the directory, and give that the files of `start`, if there is one."""
-        strays = self._strays
-        run_blocking(strays.recall(tree, may_have_moved=resumes))
-        if start and start.snapshot:
-            run_blocking(strays.gather(start, keep))
-        elif start:
-            self._knows_strays = False
-        run_blocking(strays.note(running=True))
-        if start:
-            self.restore(start)
-        if strays.are_away:
-            run_blocking(strays.put_back_kept())
-            if not start:
-                self.put_back()
+        """The node whose files it has. None once the run has caught up with its record."""
+        self._path: list[Node] = []
+        self._straight_after: dict[bytes, Node] = {}
+        """By a node's id, a person's edits that an earlier attempt brought back as soon as that call had returned."""
 
     @property
-    def has_strays_away(self) -> bool:
-        return self._strays.are_away
+    def is_in_the_past(self) -> bool:
+        return self._at is not None
 
-    def put_back(self) -> None:
-        with self.lock:
-            if self._strays.are_away:
-                run_blocking(self._strays.put_back())
-                run_blocking(self._strays.note(running=True))
-
-    def leave(self, *, is_snapshotted: bool) -> None:
-        """Note that what appears in the directory from now on is not the run's work."""
-        with self.lock:
-            is_accounted_for = True
-            try:
-                if not is_snapshotted and self._knows_strays:
-                    run_blocking(self._strays.claim_new_files())
-            except (FileSystemStateError, InvalidInputError) as error:  # It must not hide why the run ended.
-                logger.error("the workspace could not be snapshotted: %s", error)
-                is_accounted_for = False
-            if self._strays.are_away:
-                run_blocking(self._strays.put_back(has_run=is_snapshotted))
-            run_blocking(self._strays.note(running=not is_accounted_for))
-
-    def restore(self, node: Node) -> None:
-        """Give the directory the node's files. Unsaved edits are kept in a node of their own first."""
-        with self.lock:
-            if node.snapshot is not None:
-                report = run_blocking(restore_node(self._task, node, self.directory))
-                if report.unsaved:
-                    logger.warning("unsaved edits to %d files are kept in %s", len(report.unsaved), report.undo)
-            if self._strays.are_away:
-                run_blocking(self._strays.see(None, node.snapshot))
-            self._at = node
+    def follow(self, records: RecordedCalls, start: Node) -> None:
+        """Rewind to where a session of the record began."""
+        with self._lock:
+            self._path, last = run_blocking(self._task.node(None)).path(), start
+            expected = {record.node for record in records.by_slot.values() if record.required and not record.retried}
+            for node in self._path[start.depth + 1 :]:
+                if node.call.key and node.call.key[SESSION_SIZE:] == last.id:
+                    self._straight_after[last.id] = node
+                last = node if node in expected or self._is_of_another_session(node, records) else last
+            self._at = self._straight_after.get(start.id, start)
+            if self._at.snapshot is not None:
+                self._restore(self._at, changes_only=False)
 
     def advance(self, node: Node) -> None:
         """Apply what changed on the way to a later node of the same path."""
-        with self.lock:
+        with self._lock:
             if self._at is None or node.depth <= self._at.depth:
                 return
-            # The program has just made the edits between calls again. Passing through them shows they are saved.
-            via = _edits_before(node, self._at)
-            if self._strays.are_away:
-                run_blocking(self._strays.see(self._at.snapshot, node.snapshot))
-                if via:  # Such a node may also hold strays that were back then, so the directory itself has to tell.
-                    with suppress(FileSystemStateError, InvalidInputError):
-                        self.scan()
-            for step in (*via, node):
+            # The program has just made the edits between calls again. Passing through them shows that they are saved.
+            via = [each for each in self._path[self._at.depth + 1 : node.depth] if each.call.kind == "external"]
+            for step in (*via, node, self._straight_after.get(node.id, node)):
                 if step.snapshot not in (None, self._at.snapshot):
-                    run_blocking(restore_node(self._task, step, self.directory, changes_only=True))
+                    self._restore(step, changes_only=True)
                 self._at = step
 
-    def catch_up(self, end: Node, path: list[Node]) -> None:
-        """Go to the record's end, and on through what no call did, such as a merge or a person's edit."""
-        with self.lock:
-            self.advance(end)
-            if self._at is None:
-                return
-            rest = path[self._at.depth + 1 :]
-            if any(node.call.key is None and node.snapshot != path[node.depth - 1].snapshot for node in rest):
-                self.advance(path[-1])
-            elif rest and rest[0].call.kind == "external":
-                if run_blocking(self._strays.is_as(self._at)):
-                    self.advance(rest[0])
-                else:
-                    run_blocking(self._strays.put_back_as_in(rest[0]))
-            self._at = None
+    def _restore(self, node: Node, *, changes_only: bool) -> None:
+        run_blocking(restore_node(self._task, node, self.directory, changes_only=changes_only))
 
-    def stop_following(self) -> None:
-        self._at = None
+    @staticmethod
+    def _is_of_another_session(node: Node, records: RecordedCalls) -> bool:
+        key = node.call.key or b""
+        return len(key) >= MATCH_KEY_SIZE and not key.startswith(records.session) and node.status == "completed"
+
+
+class RunDirectory(FollowedDirectory):
+    """The directory of a run that goes on live."""
+
+    def __init__(self, task: Task, workspace: Workspace, journal: Journal, lock: DirectoryLock) -> None:
+        super().__init__(task, workspace, journal)
+        self._stock, self._holder = Stock(task, workspace, lock), lock
+        self._keep: set[bytes] = set()
+        self._trees = Trees(task.storage.blobs)
+
+    def has_edits_of(self, *authors: Author) -> bool:
+        return any(edits.author in authors for edits in self._stock.edits)
+
+    def enter(
+        self, tree: TaskTree, target: Node, keep: Collection[bytes], *, rewinds: bool, resumes: bool, in_call: bool
+    ) -> bool:
+        """Note that a run has the directory, and save what is in it. Say whether it has to be rewound."""
+        stock = self._stock
+        self._keep = set(map(FileMasker(self._task.storage.masker).mask_path, keep))
+        run_blocking(stock.recall(tree, may_have_moved=resumes))
+        is_unused = not os.listdir(self.directory) and (self._holder.is_new or not self._synced_root())
+        rewinds = target.snapshot is not None and (rewinds or is_unused or stock.was_left_in_the_past)
+        if rewinds:
+            run_blocking(self._take_stock(tree, target, in_call=in_call))
+        else:
+            stock.edits = []  # The last run put them back, and this one takes the directory as it is.
+            run_blocking(self._commit_note(running=True))
+        self._holder.show_life()
+        return rewinds
+
+    def keep_peoples_edits(self, origin: Node, target: Node) -> None:
+        """A resume from an earlier node must not undo what people have done to the directory since."""
+        later = origin.path()[common_ancestor(origin, target).depth + 1 :]
+        theirs = [node for node in later if node.call.kind == "external" and len(node.call.key or b"") != SESSION_SIZE]
+        self._stock.edits[:0] = _edits_along([node for node in theirs if node.call.moves_head], new_session())
+
+    def stay_at(self, node: Node) -> None:
+        """Give the directory a node's files, for a run that replays nothing."""
+        self._restore(node, changes_only=False)
+        self._at, self._path = node, node.path()
+
+    def reassign(self, author: Author, to: Author) -> None:
+        for edits in self._stock.edits:
+            edits.author = to if edits.author == author else edits.author
+
+    def warn_of_rollback(self, call: str) -> None:
+        for edits in (each for each in self._stock.edits if each.author == "killed"):
+            logger.warning(
+                "%s had changed when %s was killed, and %s put back so that the call starts from the files that it "
+                "first saw. Afterwards, any edit that the call has not made again returns. %s",
+                (names := self._names(run_blocking(self._paths(edits)))),
+                call,
+                "are" if "', '" in names else "is",
+                self._way_back(edits.node),
+            )
+
+    def shared_with_others(self, began: int, end: Node, *, unsnapshotted_too: bool) -> str:
+        """Name the files in which the record may hold half-done work of a call that began at this log index."""
+        later = [node for node in self._path[1 : end.depth + 1] if node.added.seq > began and node.parent]
+        paths: set[bytes] = set()
+        if later and later[0].parent:
+            paths |= {c.path for c in run_blocking(self._trees.compare(later[0].parent.snapshot, end.snapshot))}
+        if unsnapshotted_too:
+            found = [edits for edits in self._stock.edits if edits.author != "person"]
+            paths |= {c.path for c in run_blocking(self._trees.compare(end.snapshot, self._path[-1].snapshot))}
+            paths |= {path for edits in found for path in run_blocking(self._paths(edits))}
+        return self._names(path for path in paths if not is_among(path, self._keep))
+
+    def catch_up(self, end: Node, session: bytes, *, just_returned: bool) -> None:
+        """Stop following the record at `end`. If that call has `just_returned`, a person's edits come back now."""
+        with self._lock:
+            self.advance(end)
+            if (at := self._at) is None:
+                return
+            self._at = None
+            self._stock.edits[:0] = _edits_along(self._path[at.depth + 1 :], session)
+            if just_returned and self.has_edits_of("person"):
+                self._merge_back(["person"], at.snapshot, session, session + end.id)
+            else:
+                run_blocking(self._commit_note(running=True))
+
+    def bring_back(self, authors: Collection[Author], session: bytes, after: bytes | None = None) -> None:
+        """Merge edits into the files as they are now. `after` is the id of a call that has only just finished."""
+        with self._lock:
+            if self.has_edits_of(*authors):
+                self._journal.commit_now(
+                    JournalEntry(wants_files=True, edits=OutsideEdits(self.directory, key=session))
+                )
+                self._merge_back(authors, self._journal.snapshot, session, after and session + after)
+
+    def leave(self, *, is_snapshotted: bool) -> None:
+        """Leave the directory with the head's files and every edit, and note that what changes now is not the run's."""
+        with self._lock:
+            try:
+                if self._stock.edits or not is_snapshotted:
+                    run_blocking(self._put_everything_back())
+            except (FileSystemStateError, InvalidInputError) as error:  # It must not hide why the run ended.
+                logger.error("the workspace could not be put back, which the next run will do: %s", error)
+            else:
+                self._at = None
+                run_blocking(self._commit_note(running=False))
+
+    @retry_if_outdated
+    async def _take_stock(self, tree: TaskTree, target: Node, *, in_call: bool) -> None:
+        scan, node = await self._stock.take(tree, target, self._keep, in_call=in_call)
+        # The note first: once the scan is accepted, nothing else tells the edits from the run's own files.
+        self._at = target
+        await self._commit_note(running=True)
+        self.workspace.accept(scan, node.label, unknown=self._stock.staying)
+
+    def _merge_back(self, authors: Collection[Author], ours: Digest | None, session: bytes, key: bytes | None) -> None:
+        journal, trees, stock = self._journal, Trees(self._task.storage.blobs), self._stock
+        due = [edits for edits in stock.edits if edits.author in authors]
+        merged = run_blocking(self._merged(trees, due, ours, report=True))
+        stock.edits = [edits for edits in stock.edits if edits.author not in authors]
+
+        def carry(change: Change) -> None:
+            change.blobs += trees.new_blobs
+            self._add_note(change, running=True)
+
+        entries = [JournalEntry(prelude=carry)]
+        if merged != ours:
+            # First the files without the edits, so that the node for the edits holds nothing else.
+            steps = [(ours, session)] * (journal.snapshot not in (ours, merged)) + [(merged, key)]
+            for root, its_key in steps:
+                spec = OutsideEdits(self.directory, key=its_key).spec(root or EMPTY)
+                spec.ended = now()
+                entries.append(JournalEntry(spec))
+        journal.commit_now(*entries)
+        if journal.claim.is_lost:
+            stock.edits[:0] = due
+        elif merged != ours:
+            self._restore(run_blocking(self._task.node(None)), changes_only=True)
+
+    async def _merged(self, trees: Trees, due: list[Edits], root: Digest | None, *, report: bool) -> Digest | None:
+        for edits in due:
+            before, (root, differing) = root, await edits.apply(trees, root)
+            if report and differing:
+                names, way_back = self._names(differing), self._way_back(edits.node)
+                logger.warning("the run has changed %s too, so it is not as it was found. %s", names, way_back)
+            if report and edits.author == "killed" and (back := await trees.compare(before, root)):
+                names = self._names(change.path for change in back)
+                logger.warning("the edits to %s are back. Undo any that the killed call left behind", names)
+        return root
+
+    @retry_if_outdated
+    async def _put_everything_back(self) -> None:
+        task, workspace = self._task, self.workspace
+        # What the program has made since the last snapshot is saved, so that the restore removes it.
+        scan = await workspace.scan(task.storage.masker)
+        await self._commit_note(running=True, away=True)
+        workspace.accept(scan, (await save_aside(task, workspace, scan)).label)
+        node, trees = await task.node(None), Trees(task.storage.blobs)
+        generation = await task.storage.blobs.current_generation()
+        if (root := await self._merged(trees, self._stock.edits, node.snapshot, report=False)) not in (
+            None,
+            node.snapshot,
+        ):
+            assert root is not None
+            same = next((each for each in reversed((await task.tree()).nodes) if each.snapshot == root), None)
+            capture = Capture(root, trees.new_blobs, {}, generation)
+            node = same or await task.node(await keep_unsaved(task, workspace, capture, node))
+        if node.snapshot is not None:
+            await restore_node(task, node, self.directory, changes_only=True)
+
+    def _synced_root(self) -> Digest | None:
+        return run_blocking(self.workspace.synced()).root
+
+    async def _commit_note(self, *, running: bool, away: bool = False) -> None:
+        change = Change(self._task)
+        self._add_note(change, running=running, away=away, node=(await self.workspace.synced()).node)
+        await change.commit()
+
+    def _add_note(self, change: Change, *, running: bool, away: bool = False, node: str | None = None) -> None:
+        note = WorkspaceUsed(place_of(self._task, self.directory), running, away or self._at is not None, node)
+        change.note(note, {"edits": to_builtins(self._stock.edits)} if self._stock.edits else UNSET)
+
+    async def _paths(self, edits: Edits) -> list[bytes]:
+        return [change.path for change in await edits.changes(self._trees)]
+
+    def _names(self, paths: Iterable[bytes]) -> str:
+        names = sorted(map(os.fsdecode, paths))
+        more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+        return ", ".join(map(repr, names[:_LISTED])) + more
+
+    def _way_back(self, node: str) -> str:
+        return f"To get your version: {shlex.join(['nodeledger', 'restore', self._task.name, node, self.directory])}"
+
+
+def _edits_along(nodes: list[Node], session: bytes) -> list[Edits]:
+    """Of what follows the last recorded call, keep what no call will do again: a merge, say, or a person's edit."""
+    found, is_redone = [], False
+    for node in nodes:
+        key = node.call.key or b""
+        is_the_runs = key.startswith(session) and (len(key) == SESSION_SIZE or len(key) >= MATCH_KEY_SIZE)
+        is_redone |= is_the_runs and node.status != "completed"
+        if node.parent and node.snapshot and node.snapshot != node.parent.snapshot and not (is_the_runs and is_redone):
+            author: Author = "unsure" if is_the_runs else "person"
+            found.append(Edits.between(author, node.parent.snapshot, node.snapshot, node.label))
+    return found

@@ -1,20 +1,23 @@
 """Committing a run's events, with snapshots of its directory. Whatever is waiting goes into one commit."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec.structs import replace
 
 from blobstore import Digest
 from blobstore.outdated import retry_if_outdated
 from ledger.batching import GroupCommit
-from ledger.errors import FileSystemStateError, InvalidInputError
-from ledger.files.directory import Scan
+from ledger.bridge import run_blocking
+from ledger.errors import FileSystemStateError, InvalidInputError, RunConflictError
+from ledger.files.directory import Scan, Workspace
 from ledger.files.snapshots import OutsideEdits, add_capture
-from ledger.log.commits import NoSuchNode, PreconditionError
+from ledger.log.commits import Committed, NoSuchNode, Precondition, PreconditionError, RunNotTaken
 from ledger.log.ids import NodeId, new_node_id
+from ledger.log.notes import AttemptBegan
 from ledger.recording.nodes import add_call
-from ledger.replay.directory import RunDirectory
 from ledger.tasks.change import Change, commit_blocking
 from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
@@ -34,21 +37,42 @@ class JournalEntry:
     edits: OutsideEdits | None = None
     """What to record first, if the files have changed since the last node."""
     prelude: Callable[[Change], None] | None = None
+    goes_live: bool = False
+    """Its call is about to run, which it must not if the run is lost."""
     adopted: bool = False
     """The call's id is that of a start which an earlier attempt left pending."""
+
+
+@dataclass
+class Claim:
+    """An attempt's hold on its run. It needs no lease and no clock: each commit checks that nobody has taken over."""
+
+    attempt: bytes
+    since: int | None = None
+    """The position in the task up to which that has been checked. None while the attempt is not in the record."""
+    takes_over: AttemptBegan | None = None
+    """What a resumed run must note with its first event."""
+    is_lost: bool = False
+
+
+def conflict(task: str) -> RunConflictError:
+    return RunConflictError(
+        f"another attempt at the run {task!r} has gone on, so this one stops before its next call. "
+        "Let the other finish, or resume the run again"
+    )
 
 
 class Journal(GroupCommit[JournalEntry, None]):
     """The entries that wait together share one commit, and one scan of the directory."""
 
-    def __init__(self, task: Task, files: RunDirectory | None) -> None:
-        super().__init__(files.lock if files else None)
-        self._task, self._files = task, files
+    def __init__(self, task: Task, claim: Claim, workspace: Workspace | None = None) -> None:
+        super().__init__()
+        self._task, self._workspace, self.claim = task, workspace, claim
         self.snapshot: Digest | None = None
         """The files of the head."""
         self.last: tuple[NodeId, str] | None = None
         """The id and label of the head, as this journal last knew it."""
-        self.before_scanning: Callable[[], None] | None = None
+        self.has_written = False
 
     def continue_from(self, node: Node) -> None:
         self._task.head = node.id
@@ -58,19 +82,24 @@ class Journal(GroupCommit[JournalEntry, None]):
         """Queue the entry. Return a function that blocks until it is durable."""
         return partial(self.wait, self.post(entry))
 
-    def _scan(self, files: RunDirectory) -> Scan | None:
-        if self.before_scanning:
-            self.before_scanning()
+    def commit_now(self, *entries: JournalEntry) -> None:
+        """Commit these alone, ahead of any that wait, for a caller that holds the lock while it changes the files."""
+        with self.lock:
+            self._commit_batch(list(entries))
+
+    def _scan(self, workspace: Workspace) -> Scan | None:
         try:
-            return files.scan()
+            return run_blocking(workspace.scan(self._task.storage.masker))
         except (FileSystemStateError, InvalidInputError) as error:  # The call has happened, so it is still recorded.
             logger.error("the workspace could not be snapshotted: %s", error)
             return None
 
     @retry_if_outdated
-    def _commit_batch(self, items: list[JournalEntry]) -> list[None]:
-        files, change = self._files, Change(self._task)
-        scan = self._scan(files) if files and any(entry.wants_files for entry in items) else None
+    def _commit_batch(self, items: list[JournalEntry]) -> Sequence[Exception | None]:
+        if self.claim.is_lost:
+            return self._keep_results_aside(items)
+        workspace, change = self._workspace, Change(self._task)
+        scan = self._scan(workspace) if workspace and any(entry.wants_files for entry in items) else None
         if scan:
             add_capture(change, scan)
         added, snapshot, adopted = None, self.snapshot, {}
@@ -81,22 +110,49 @@ class Journal(GroupCommit[JournalEntry, None]):
             if entry.edits and scan:
                 added, snapshot = entry.edits.record(change, snapshot, scan.root) or added, scan.root
             if spec := entry.spec:
-                if scan and spec.ended:
-                    snapshot = spec.snapshot = scan.root
+                if scan and spec.ended and entry.wants_files:
+                    spec.snapshot = scan.root
                 node = add_call(change, spec)
-                added = node if spec.ended else added
+                if spec.ended:
+                    added, snapshot = node, spec.snapshot or snapshot
                 if entry.adopted:
                     adopted[NoSuchNode(node)] = spec
-        try:
-            if change.events:
-                committed = commit_blocking(change, require=list(adopted))
-        except PreconditionError as error:  # Another attempt has finished the same pending call.
-            assert isinstance(error.failed, NoSuchNode)
-            adopted[error.failed].id, adopted[error.failed].announced = new_node_id(), False
-            raise
+        if change.events or any(entry.goes_live for entry in items):
+            committed = self._commit(change, adopted)
+            if added:
+                self.last = added, committed.label(added)
         self.snapshot = snapshot
-        if added:
-            self.last = added, committed.label(added)
-        if files and scan and scan.root == snapshot and self.last:
-            files.workspace.accept(scan, self.last[1])
+        if workspace and scan and scan.root == snapshot and self.last:
+            workspace.accept(scan, self.last[1])
         return [None] * len(items)
+
+    def _commit(self, change: Change, adopted: dict[NoSuchNode, NodeSpec]) -> Committed:
+        claim, changes, require = self.claim, [change], list[Precondition](adopted)
+        if claim.takes_over:
+            changes.insert(0, Change(self._task))
+            changes[0].note(claim.takes_over)
+        elif not change.events:  # An unfinished call is about to run again, so the check must still be made.
+            change.note(AttemptBegan(claim.attempt, [], self._task.head))
+        if claim.since is not None:
+            follows = tuple(claim.takes_over.follows) if claim.takes_over else ()
+            require.insert(0, RunNotTaken(self._task.id, claim.since, claim.attempt, follows))
+        try:
+            committed = commit_blocking(*changes, require=require)
+        except PreconditionError as error:
+            if isinstance(error.failed, NoSuchNode):  # A fork has finished the same pending call.
+                adopted[error.failed].id, adopted[error.failed].announced = new_node_id(), False
+            claim.is_lost = isinstance(error.failed, RunNotTaken)
+            raise
+        claim.since, claim.takes_over, self.has_written = committed.events[-1].position + 1, None, True
+        return committed
+
+    def _keep_results_aside(self, items: list[JournalEntry]) -> list[Exception | None]:
+        """A call that was under way when the run was lost did happen. Its result is kept, but is no part of the run."""
+        change = Change(self._task)
+        for entry in items:
+            if (spec := entry.spec) and spec.ended and spec.kind != "external":
+                change.originals.update(entry.originals)
+                add_call(change, replace(spec, id=None, key=None, announced=False, moves_head=False, snapshot=None))
+        if change.events:
+            commit_blocking(change)
+        return [conflict(self._task.name) if entry.goes_live else None for entry in items]

@@ -3,25 +3,26 @@
 import difflib
 import logging
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NoReturn, cast
+from typing import Any, Literal, NoReturn
 
 from msgspec import json
 
 from ledger.bridge import run_blocking
 from ledger.errors import ReplayError
-from ledger.recording.arguments import CHANGED, classes_among
-from ledger.recording.call import Call, Pause, Replayed
+from ledger.log.ids import format_id
+from ledger.recording.call import Call, Replayed
 from ledger.recording.steps import Steps, Wait
-from ledger.replay.records import TIMEOUT, RecordedCall, RecordedCalls
+from ledger.replay.arguments import inexact_among
+from ledger.replay.identity import Identity
+from ledger.replay.loading import Loader, has_result
+from ledger.replay.records import TIMEOUT, MatchKey, RecordedCall, RecordedCalls
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node
-from ledger.values import ClassRegistry, StoredObject
-from ledger.values.classes import REBUILDERS, flatten
 from ledger.values.display import printable
 
 OnPending = Literal["raise", "retry"]
@@ -30,7 +31,6 @@ OnMismatch = Literal["raise", "fork"]
 logger = logging.getLogger("ledger")
 _TURN_TIMEOUT = 0.25
 _SHOWN_LINES, _SHOWN_WIDTH = 40, 200
-_OWN_CLASSES = ClassRegistry(Pause)
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,9 @@ class Replay:
         self.divergences: list[Divergence] = []
         self.passed_over: list[RecordedCall] = []
         self.refusal: ReplayError | None = None
+        self.shared_files: Callable[[RecordedCall], str] = lambda record: ""
+        """Names the files in which the record may hold half-done work of a call."""
+        self._loader = Loader(task)
         self._follow(records)
 
     def _follow(self, records: RecordedCalls) -> None:
@@ -87,6 +90,10 @@ class Replay:
         for position, record in enumerate(self._in_order):
             record.position = position
         self._caught_up: Future[None] = Future()
+        self.has_first_rules = any(record.key.rules == 1 for record in records.by_slot.values())
+        self._unclaimed: dict[tuple[bytes, str, bytes], deque[RecordedCall]] = {}
+        for record in records.by_slot.values():
+            self._unclaimed.setdefault((record.key.caller, record.call.name, record.key.job), deque()).append(record)
         self.reached = self._start_node()
         """The furthest node that has been replayed."""
 
@@ -95,10 +102,13 @@ class Replay:
         """The last node that is expected to be replayed."""
         return (self._in_order[-1].node if self._in_order else None) or self.reached
 
-    def look_back(self, digest: bytes) -> bool:
+    def is_the_end(self, node: Node) -> bool:
+        return node is self.end and not self._later and not self.has_forked
+
+    def look_back(self, digests: Collection[bytes]) -> bool:
         """A program whose first call is an earlier session's replays every session from that one on."""
         records = self.records
-        session = records.session_with(digest)
+        session = records.session_with(digests)
         if session is None or session == records.session:
             return False
         earlier = RecordedCalls(records.tree, records.target, session)
@@ -125,28 +135,58 @@ class Replay:
         first = next((node for node in path if node.call.key and node.call.key.startswith(session)), None)
         return first.parent if first and first.parent else path[-1]
 
-    def decide(self, call: Call, slot: bytes, *, is_exact: bool) -> Steps:
-        """Set `call.replayed`, or leave the call to run, or raise `ReplayError`."""
+    def claim(self, slot: bytes, *, rules: int | None = None) -> RecordedCall | None:
+        """Take the record at this place, unless another call has."""
         with self._lock:
             record = self.records.by_slot.get(slot)
-            if record is not None:
-                record.claimed = True
+            if record is None or record.claimed or rules not in (None, record.key.rules):
+                return None
+            record.claimed = True
+            return record
+
+    def may_have_similar(self, call: Call, key: MatchKey) -> bool:
+        return bool(self._similar(call, key))
+
+    def _similar(self, call: Call, key: MatchKey) -> "deque[RecordedCall]":
+        with self._lock:
+            waiting = self._unclaimed.get((key.caller, self._task.storage.as_stored(call.name), key.job), deque())
+            while waiting and (waiting[0].claimed or waiting[0].done):
+                waiting.popleft()
+            return waiting
+
+    def claim_similar(self, call: Call, identity: Identity, key: MatchKey) -> RecordedCall | None:
+        """Block while the records of this skill that are still expected here get a second look."""
+        storage = self._task.storage
+        with self._lock:
+            for record in self._similar(call, key):
+                is_free = not (record.claimed or record.done or record.key.observed) and "input" in record.blobs
+                if is_free and record.call.version == (
+                    call.definition.version and storage.as_stored(call.definition.version)
+                ):
+                    action, receiver = self._stored_inputs(record)
+                    if identity.resembles(action, receiver, record.key.unstored if record.key.rules > 1 else None):
+                        record.claimed = True
+                        return record
+        return None
+
+    def decide(self, call: Call, identity: Identity, record: RecordedCall | None) -> Steps:
+        """Set `call.replayed`, or leave the call to run, or raise `ReplayError`."""
         if record is None:
             call.is_new = True
             if not call.definition.observed:
-                yield from self._unrecorded(call, is_exact=is_exact)
+                yield from self._unrecorded(call, identity)
             call.silent = self._options.strict
             call.continues = call.definition.observed and self.outstanding > 0 and not self.is_live
         elif record.node is None or (record.retried and not self._options.strict):
             yield from self._run_again(call, record)
-        elif call.definition.observed or (call.definition.idempotent and not self._has_result(record)):
+        elif call.definition.observed or (call.definition.idempotent and not has_result(record)):
             call.node, call.silent = record.call.id, True
             self._settle(record)
         elif record.status == "cancelled" and call.is_async and call.chunks is None:
             self._settle(record, inside_too=True)
             yield from record.await_cancellation()
             yield from self._run_again(call, record)
-        elif not is_exact:
+        elif not identity.is_exact:
             self._cannot_match(call, record)
         else:
             yield lambda: self._load(call, record)
@@ -222,13 +262,21 @@ class Replay:
         is_entered = call.definition.observed or self.records.has_begun_others(record)
         if not is_entered:
             if self._options.strict:
-                self._refuse(f"{call.name} never finished when it was recorded, and a strict replay runs nothing")
+                self.refuse(f"{call.name} never finished when it was recorded, and a strict replay runs nothing")
             is_unknown = record.status in ("running", "cancelled")
             if is_unknown and not call.definition.may_repeat and self._options.on_pending != "retry":
                 self._settle(record)
-                self._refuse(
-                    f"{call.name} started and never finished, so its outcome is unknown. Check whether it took "
-                    'effect. To run it again, pass on_pending="retry" or mark the skill idempotent=True'
+                self.refuse(
+                    f"{call.name} started and never finished, so its outcome is unknown. Check whether it took effect, "
+                    f"and that no other worker is still making it. {self._how_to_answer(record)}. To run it again, "
+                    'pass on_pending="retry" or mark the skill idempotent=True'
+                )
+            if not call.definition.may_repeat and record.status != "waiting" and (names := self.shared_files(record)):
+                self._settle(record)
+                self.refuse(
+                    f"{call.name} ran beside other calls and did not finish well, so its edits to {names} cannot be "
+                    "told from theirs, and running it again could make them twice. Undo whatever it did to those "
+                    f"files, and name them in keep=. {self._how_to_answer(record) if is_unknown else ''}".rstrip()
                 )
         if record.is_pending:
             call.node, call.announced = record.call.id, True
@@ -249,7 +297,7 @@ class Replay:
         is_unfinished = (record.node is None or record.retried) and not self.records.has_begun_others(record)
         return is_unfinished and (self._options.on_pending == "retry" or record.call.kind == "model")
 
-    def _unrecorded(self, call: Call, *, is_exact: bool) -> Steps:
+    def _unrecorded(self, call: Call, identity: Identity) -> Steps:
         strict = self._options.strict
         if not strict and (not self.is_live or self._expected(call)):
             yield from self.let_others_catch_up(call)
@@ -257,16 +305,16 @@ class Replay:
         rivals = [record for record in expected if not self._may_be_dropped(record)]
         if rivals or strict:
             rival = min(rivals, key=lambda r: (r.call.name != call.name, r.began), default=None)
-            if rival and not is_exact and rival.call.name == call.name and self._options.on_mismatch != "fork":
+            if rival and not identity.is_exact and rival.call.name == call.name and self._options.on_mismatch != "fork":
                 self._cannot_match(call, rival)  # It may be the same call, so forking is no remedy.
-            yield lambda: self._diverge(call, rival)
+            yield lambda: self._diverge(call, identity, rival)
         else:
             self.passed_over += expected
             for record in expected:
                 self._settle(record)
         self.is_live = True
 
-    def _diverge(self, call: Call, rival: RecordedCall | None) -> None:
+    def _diverge(self, call: Call, identity: Identity, rival: RecordedCall | None) -> None:
         with self._lock:
             if self.has_forked:
                 return
@@ -275,12 +323,17 @@ class Replay:
                 divergence = Divergence(self.reached.label, name, None, None)
             else:
                 node_id = rival.node.label if rival.node else None
-                divergence = Divergence(self.reached.label, name, rival.call.name, node_id, self._compare(call, rival))
+                divergence = Divergence(
+                    self.reached.label, name, rival.call.name, node_id, self._compare(call, identity, rival)
+                )
             self.divergences.append(divergence)
             if self._options.strict:
-                self._refuse(str(divergence))
+                self.refuse(str(divergence))
             if self._options.on_mismatch != "fork":
-                self._refuse(f'{divergence}\nTo go on from here as a new branch, pass on_mismatch="fork"')
+                self.refuse(
+                    f'{divergence}\nTo go on from here as a new branch, pass on_mismatch="fork". If what differs does '
+                    'not matter, name it in the skill\'s ignore=, as in ignore=["request_id", "self.started"]'
+                )
             logger.warning("the run forks here: %s", divergence)
             self._fork()
 
@@ -293,81 +346,44 @@ class Replay:
                 if record.node and record.node.depth > self.reached.depth:
                     del self.records.by_slot[slot]
 
-    def _compare(self, call: Call, rival: RecordedCall) -> str:
+    def _stored_inputs(self, record: RecordedCall) -> tuple[bytes, bytes | None]:
+        digests = [record.blobs[role] for role in ("input", "receiver") if role in record.blobs]
+        stored = run_blocking(self._task.storage.blobs.get_many(digests))
+        return stored[digests[0]], stored[digests[1]] if digests[1:] else None
+
+    def _compare(self, call: Call, identity: Identity, rival: RecordedCall) -> str:
         if call.input is None or "input" not in rival.blobs or call.definition.fingerprints_only:
             return ""
-        stored = run_blocking(self._task.storage.blobs.get(rival.blobs["input"]))
-        then, now = _lines(stored, rival.call.version), _lines(call.input[0].blob.data, call.definition.version)
+        own = call.input[0].blob.data, identity.met.stored.blob.data if identity.met else None
+        then, now = _lines(*self._stored_inputs(rival), rival.call.version), _lines(*own, call.definition.version)
         lines = list(difflib.unified_diff(then, now, "recorded", "now", lineterm="", n=2))
         shown = [printable(line[:_SHOWN_WIDTH]) for line in lines[:_SHOWN_LINES]]
-        return "\n".join(shown) or "They differ in their key, in an excluded argument, or in how often they were made."
+        return (
+            "\n".join(shown) or "They differ in their class, key or excluded arguments, or in how often they were made."
+        )
 
-    def _refuse(self, reason: str) -> NoReturn:
+    def refuse(self, reason: str) -> NoReturn:
         error = ReplayError(reason)
         self.refusal = self.refusal or error
         raise error
 
+    def _how_to_answer(self, record: RecordedCall) -> str:
+        node = format_id(record.node.id if record.node else record.call.id)
+        return f"If it did happen, give its result: nodeledger answer {node} VALUE"
+
     def _cannot_match(self, call: Call, record: RecordedCall) -> NoReturn:
-        self._refuse(
+        self.refuse(
             f"{call.name} takes an argument with no exact form, so it cannot be matched with {record.label}. "
-            "Give the skill key=, a function of its arguments that returns what tells its calls apart, "
-            "or name the argument in exclude=; then record it again"
+            f"If its other arguments tell its calls apart, give the skill ignore={inexact_among(call.arguments)}"
         )
-
-    def _cannot_replay(self, call: Call, record: RecordedCall, reason: str) -> NoReturn:
-        self._refuse(f"{call.name} ({record.label}) cannot be replayed: {reason}")
-
-    def _has_result(self, record: RecordedCall) -> bool:
-        assert record.node is not None
-        answered = record.node.call.status != "completed"
-        return record.status != "completed" or ("output" in record.blobs and (record.call.replayable or answered))
 
     def _load(self, call: Call, record: RecordedCall) -> None:
-        if not self._has_result(record):
-            why = "keeps only fingerprints" if "output" not in record.blobs else "returned a value with no exact form"
-            self._cannot_replay(call, record, f"it {why}. If it is safe to run again, mark the skill idempotent=True")
-        digests = [record.blobs.get(role) for role in ("output", "error", "context")]
-        values = run_blocking(self._task.values(digests, exact=True))
-        classes = ClassRegistry(
-            *classes_among(call.arguments) if call.definition.function else (), parent=call.definition.classes
-        )
-        context = values.get(digests[2], {}, classes=classes)
         try:
-            output = values.get(digests[0], classes=classes, strict=True)
-            if CHANGED in context:
-                values.get(digests[2], classes=classes, strict=True)
-        except ReplayError as error:
-            self._cannot_replay(call, record, str(error))
-        failure = None if record.status == "completed" else values.get(digests[1], classes=classes)
-        raised = None
-        if isinstance(failure, dict) and not (record.status == "cancelled" and call.chunks is not None):
-            revive = call.definition.revive
-            raised = revive(failure, output) if revive else failure.get("exception")
-            if not isinstance(raised, BaseException):
-                raised = values.get(digests[1], classes=_OWN_CLASSES).get("exception")
-            if not isinstance(raised, BaseException):
-                self._cannot_replay(
-                    call, record, f"it raised {failure.get('type')}; pass that class to ledger.register()"
-                )
-            if not revive:
-                raised = _with_message(raised, failure.get("message"))
-        if call.chunks is not None and output is None:
-            output = []
-        call.node = record.call.id
-        deliver = partial(self._deliver, call, record)
-        call.replayed = Replayed(record.status, output, raised, context, deliver, record.await_cancellation)
-
-
-def _with_message(error: BaseException, message: object) -> BaseException:
-    """Agents show an error to their model, so its text must not change, even if a part such as a socket is lost."""
-    with suppress(Exception):
-        if not isinstance(message, str) or str(error) == message:
-            return error
-    kind = type(error)
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__str__": lambda _: message}
-    with suppress(TypeError):  # The class cannot be derived from.
-        error = REBUILDERS["exception"](type(kind.__name__, (kind,), names), cast(StoredObject, flatten(error)))
-    return error
+            output, error, context = self._loader.load(call, record)
+        except ReplayError as reason:
+            self.refuse(f"{call.name} ({record.label}) cannot be replayed: {reason}")
+        call.node, deliver = record.call.id, partial(self._deliver, call, record)
+        call.replayed = Replayed(record.status, output, error, context, deliver, record.await_cancellation)
 
 
 def _finish_of(record: RecordedCall) -> int:
@@ -375,9 +391,9 @@ def _finish_of(record: RecordedCall) -> int:
     return record.node.added.seq
 
 
-def _lines(stored: bytes, version: str | None) -> list[str]:
+def _lines(stored: bytes, receiver: bytes | None, version: str | None) -> list[str]:
     """Long texts are cut at their newlines and then to the width, so that a difference far into one shows."""
-    plain: Any = json.decode(stored)
+    plain: Any = json.decode(stored) | ({"self": json.decode(receiver)} if receiver else {})
     text = json.format(json.encode(plain, order="sorted")).decode().replace("\\n", "\\n\n")
     width = _SHOWN_WIDTH - 1
     lines = [line[start : start + width] for line in text.split("\n") for start in range(0, len(line), width)]

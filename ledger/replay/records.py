@@ -1,19 +1,24 @@
 """Which calls of a task a resumed run can expect, as a pure function of the task's checked tree."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from blobstore import Digest, digest_of
-from ledger.log.events import CallEvent, Logged, Status
-from ledger.log.notes import PassedOver, RunEnded, note_in
+from ledger.log.events import FAULTY, MATCH_KEY_SIZE, CallEvent, Logged, Status
+from ledger.log.notes import AttemptBegan, PassedOver, RunEnded, note_in
+from ledger.recording.call import Pause
 from ledger.recording.steps import Steps, Wait
 from ledger.tasks.tree import Node, TaskTree
+from ledger.values.classes import class_name
 
-SESSION_SIZE, DIGEST_SIZE = 8, 15
+SESSION_SIZE, DIGEST_SIZE, JOB_SIZE, UNSTORED_SIZE, ATTEMPT_SIZE = 8, 15, 4, 6, 6
+_PAUSE = class_name(Pause)
+RULES = 2
+"""The version of the rules by which new records are matched."""
 TIMEOUT = 2.0
 """Seconds for which a replay waits on another task or thread that makes no progress."""
 
@@ -30,14 +35,29 @@ class MatchKey(NamedTuple):
     caller: bytes
     observed: bool
     digest: bytes
+    rules: int = RULES
+    job: bytes = bytes(JOB_SIZE)
+    """Tells which job of a process pool made the call."""
+    unstored: bytes = bytes(UNSTORED_SIZE)
+    """See `Identity.unstored`."""
+    attempt: bytes = b""
+
+    @property
+    def place(self) -> bytes:
+        """What is the same at every attempt."""
+        return self.session + self.caller + bytes([self.observed]) + self.digest
 
     def pack(self) -> bytes:
-        return self.session + self.caller + bytes([self.observed]) + self.digest
+        return self.place + bytes([self.rules]) + self.job + self.unstored + self.attempt
 
     @classmethod
     def of(cls, call: CallEvent) -> "MatchKey | None":
-        key = call.key
-        return cls(key[:8], key[8:16], bool(key[16]), key[17:]) if key and len(key) == 32 else None
+        if not (key := call.key) or len(key) < MATCH_KEY_SIZE:
+            return None
+        place = key[:8], key[8:16], bool(key[16]), key[17:32]
+        if len(key) == MATCH_KEY_SIZE:  # Rules 1 had no attempts, so the session stands in.
+            return cls(*place, rules=1, attempt=key[:8])
+        return cls(*place, key[32], key[33:37], key[37:43], key[43:49])
 
 
 def slot_of(key: bytes, occurrence: int) -> bytes:
@@ -64,7 +84,7 @@ class RecordedCall:
 
     @cached_property
     def slot(self) -> bytes:
-        return slot_of(self.key.pack(), self.call.occurrence)
+        return slot_of(self.key.place, self.call.occurrence)
 
     @cached_property
     def returned(self) -> "Future[None]":
@@ -103,11 +123,18 @@ def _finished(node: Node) -> Iterator[RecordedCall]:
 class RecordedCalls:
     """The calls of one session, by default the last, on the path to `target`."""
 
-    def __init__(self, tree: TaskTree, target: Node, session: bytes | None = None) -> None:
+    def __init__(self, tree: TaskTree, target: Node, session: bytes | None = None, job: bytes | None = None) -> None:
+        """In a worker process, only the calls of its own `job` are expected."""
+        self._job = job
         self.tree, self.target, self.path = tree, target, target.path()
         found = sorted(self._gather(tree), key=lambda record: record.began)
         own = [record.key.session for record in found if not record.key.observed] or [r.key.session for r in found]
+        # A run that made no call may still have edited files, which it will do again.
+        own = own or [
+            node.call.key[:SESSION_SIZE] for node in self.path if node.call.kind == "external" and node.call.key
+        ]
         self.session = session or (own[-1] if own else new_session())
+        self.is_empty = not own
         self.sessions = list(dict.fromkeys(own))
         """Every session on the path, in order."""
         self.by_slot: dict[bytes, RecordedCall] = {}
@@ -128,11 +155,41 @@ class RecordedCalls:
     def has_begun_others(self, record: RecordedCall) -> bool:
         return any(not inner.key.observed for inner in self.inside.get(record.slot, ()))
 
-    def session_with(self, digest: bytes) -> bytes | None:
+    @cached_property
+    def to_redo(self) -> list[RecordedCall]:
+        """The innermost calls that the last attempt left unfinished, or failed on."""
+        last = max(self.by_slot.values(), key=lambda record: record.began, default=None)
+        return [
+            record
+            for record in self.by_slot.values()
+            if record.is_pending or (record.retried and last and record.key.attempt == last.key.attempt)
+            if not record.key.observed and not self.has_begun_others(record)
+        ]
+
+    def attempts_under_way(self) -> list[bytes]:
+        """Those that may still be working on this run. The empty id stands for any, if the run has no record yet."""
+        records = list(self.by_slot.values())
+        finished = [(record.node.added.seq, record.key.attempt) for record in records if record.node]
+        found = {record.key.attempt for record in records if record.is_pending and record.required}
+        found |= {record.key.attempt for record in sorted(records, key=lambda each: each.began)[-1:]}
+        found |= {max(finished)[1]} if finished else set() if records else {b""}
+        on_path = {node.id for node in self.path}
+        for _, event in self.tree.notes:
+            note = note_in(event.body)
+            if isinstance(note, AttemptBegan) and note.at in on_path and not found.isdisjoint(note.follows):
+                found.add(note.attempt)
+        return sorted(found)
+
+    def session_with(self, digests: Collection[bytes]) -> bytes | None:
         """Find the first session that made this call outside any other."""
         keys = (MatchKey.of(node.call) for node in self.path)
         return next(
-            (key.session for key in keys if key and key == MatchKey(key.session, bytes(8), False, digest)), None
+            (
+                key.session
+                for key in keys
+                if key and key.caller == bytes(8) and not key.observed and key.digest in digests
+            ),
+            None,
         )
 
     def _gather(self, tree: TaskTree) -> Iterator[RecordedCall]:
@@ -175,11 +232,14 @@ class RecordedCalls:
         endings = [(seq, note) for seq, note in own if isinstance(note, RunEnded) and not note.worker]
         got_past = max([self._last_new, *(seq for seq, ending in endings if not ending.error)])
         for record in self.by_slot.values():
-            if record.node and record.status in ("cancelled", "waiting"):
+            if record.status == "waiting" and "error" not in record.blobs:
+                record.retried = True  # It is a question that was forked, and has not been asked on this branch.
+            elif record.node and record.status in ("cancelled", "waiting"):
                 record.retried = record.node.added.seq > got_past
             elif record.node and record.status == "failed" and "error" not in record.blobs:
                 record.retried = record.node.added.seq > got_past  # A stream that reported its own failure.
-            if record.key.observed or not record.call.moves_head or (record.retried and record.status != "cancelled"):
+            is_ours = record.key.job == self._job if self._job else record.call.moves_head
+            if record.key.observed or not is_ours or (record.retried and record.status != "cancelled"):
                 record.required = False
         for seq, note in own:
             listed = [by_id[call] for call in map(bytes.fromhex, note.calls) if call in by_id]
@@ -188,10 +248,18 @@ class RecordedCalls:
                     record.required = False
             elif any(at >= seq and ending.error == note.error for at, ending in endings):
                 self._note_fatal(listed, seq)
+                for record in self._last_failures(seq) if note.error not in (None, _PAUSE) and not note.worker else ():
+                    record.retried, record.required = True, False
         for record in self.by_slot.values():
             caller = self.by_slot.get(record.key.caller) if record.required else None
             while caller and not caller.required and caller.retried:
                 caller.required, caller = True, self.by_slot.get(caller.key.caller)
+
+    def _last_failures(self, run_ended: int) -> list[RecordedCall]:
+        """The failures after which the run made no call that went well. It gave up on them, whatever it then raised."""
+        calls = [r for r in self._by_id.values() if r.began < run_ended and not r.key.observed]
+        went_well = max((r.began for r in calls if r.status not in FAULTY), default=-1)
+        return [r for r in calls if r.node and r.status in FAULTY and went_well < r.node.added.seq < run_ended]
 
     def _note_fatal(self, failed: list[RecordedCall], run_ended: int) -> None:
         """Their failure ended a run. Calls that only cleaned up after it need not be made again."""

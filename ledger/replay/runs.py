@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Collection, Mapping
 from contextvars import Context
+from functools import partial
 from typing import Any, Generic, TypeVar, cast, get_args
 
 from opentelemetry import baggage as otel_baggage, context
@@ -13,9 +14,11 @@ from ledger.api.blocking import TraceSystem
 from ledger.api.ledger import Ledger
 from ledger.api.trace import Trace
 from ledger.bridge import run_blocking
-from ledger.errors import InvalidInputError, ReplayError, TraceNotInitializedError
+from ledger.errors import InvalidInputError, ReplayError, RunConflictError, TraceNotInitializedError
 from ledger.files.paths import parse_path
-from ledger.files.snapshots import OutsideEdits
+from ledger.files.revisions import cache_of
+from ledger.files.snapshots import OutsideEdits, origin_of, workspace_of
+from ledger.log.notes import AttemptBegan
 from ledger.recording.call import Scope, active
 from ledger.recording.pools import carry_context
 from ledger.recording.propagation import own_baggage
@@ -24,10 +27,13 @@ from ledger.recording.settings import settings
 from ledger.recording.steps import in_thread
 from ledger.replay.attempt import RunAttempt, running_tasks
 from ledger.replay.directory import RunDirectory
-from ledger.replay.journal import Journal, JournalEntry
+from ledger.replay.journal import Claim, Journal, JournalEntry
+from ledger.replay.locking import DirectoryLock
 from ledger.replay.lost_step import LostStep
-from ledger.replay.matching import Divergence, OnMismatch, OnPending, ReplayOptions
-from ledger.replay.records import RecordedCalls
+from ledger.replay.matching import Divergence, OnMismatch, OnPending, Replay, ReplayOptions
+from ledger.replay.records import ATTEMPT_SIZE, RecordedCall, RecordedCalls
+from ledger.replay.strict import BorrowedDirectory, refuse_if_not_given_back
+from ledger.replay.workers import hand_over
 from ledger.tasks.change import MAX_NAME
 from ledger.tasks.lookup import task_named
 from ledger.tasks.tree import Node, NodeRef, TaskTree
@@ -66,6 +72,8 @@ class Run(Generic[T]):
 
 
 class RunContext:
+    """What `ledger.run` returns. Entering it opens the task, and leaving it ends the attempt."""
+
     def __init__(
         self,
         task_id: str,
@@ -80,6 +88,7 @@ class RunContext:
         self._task_id, self._workspace, self._start, self._options = task_id, workspace, start, options
         self._agent, self._baggage, self._task_input = agent, baggage, task_input
         self._keep = keep
+        self._lock: DirectoryLock | None = None
         self._attempt: RunAttempt | None = None
 
     def __enter__(self) -> Run[TraceSystem]:
@@ -121,37 +130,73 @@ class RunContext:
         needs_tree = options is not None or self._start is not None or self._workspace is not None
         tree = run_blocking(task.tree()) if needs_tree else None
         node = tree and (tree.current if self._start is None else tree.find(self._start))
-        files = None if self._workspace is None else RunDirectory(task, self._workspace)
-        journal = Journal(task, files)
-        attempt = self._attempt = RunAttempt(chosen, task, self._task_id, journal, files)
         task.has_written = True  # From now on the head is this run's own.
+        workspace = None if self._workspace is None else workspace_of(task, self._workspace)
+        journal = Journal(task, Claim(os.urandom(ATTEMPT_SIZE)), None if options and options.strict else workspace)
+        attempt = self._attempt = RunAttempt(chosen, task, self._task_id, journal, hand_over)
         try:
+            if workspace:
+                is_resume = options is not None and self._start is None and not options.strict
+                self._lock = DirectoryLock(
+                    workspace.directory, cache_of(task), RunConflictError if is_resume else InvalidInputError
+                )
+                refuse_if_not_given_back(task, workspace.directory)
             if tree and node:
-                self._begin_at(node, tree, attempt)
+                replay = self._begin_at(node, tree, attempt)
+                if workspace and replay and attempt.options.strict:
+                    attempt.followed = BorrowedDirectory(task, workspace.directory, journal)
+                    attempt.followed.follow(replay.records, replay.reached)
+                elif workspace and self._lock:
+                    attempt.followed = attempt.files = RunDirectory(task, workspace, journal, self._lock)
+                    self._prepare_files(attempt.files, node, tree, attempt)
         except BaseException:
             self._release()
             raise
         return led, trace
 
-    def _begin_at(self, node: Node, tree: TaskTree, attempt: RunAttempt) -> None:
-        options, files = self._options, attempt.files
+    def _begin_at(self, node: Node, tree: TaskTree, attempt: RunAttempt) -> Replay | None:
+        options, claim = self._options, attempt.journal.claim
         attempt.journal.continue_from(node)
-        attempt.moves_current = node is not tree.current
-        resumes = options is not None and node is tree.current
-        attempt.lost_step = LostStep() if resumes else None
-        records = RecordedCalls(tree, node) if options else None
-        if options and records and (records.by_slot or options.strict):
-            start = attempt.resume(records, options).reached
-            if files and options.strict:
-                files.restore(start)
-            elif files:
-                files.enter(tree, start, self._keep, resumes=resumes)
-        elif files:
-            is_first = len(tree.nodes) == 1 and not node.snapshot
-            rewinds = node.snapshot and (options or self._start is not None or files.is_unused())
-            files.enter(tree, node if rewinds else None, self._keep, resumes=resumes)
-            files.stop_following()
-            attempt.journal.add(JournalEntry(wants_files=True, edits=OutsideEdits(files.directory, is_first)))()
+        attempt.moves_current, claim.since = node is not tree.current, tree.last.event.position + 1
+        if options is None:
+            return None
+        attempt.lost_step = LostStep() if node is tree.current else None
+        records = RecordedCalls(tree, node)
+        if self._start is None:  # A resume from a node that is named is a fork, and forks may run side by side.
+            claim.takes_over = AttemptBegan(claim.attempt, records.attempts_under_way(), node.id)
+        attempt.options = options
+        return attempt.resume(records, options) if not records.is_empty or options.strict else None
+
+    def _prepare_files(self, files: RunDirectory, node: Node, tree: TaskTree, attempt: RunAttempt) -> None:
+        replay, resumes = attempt.replay, attempt.lost_step is not None
+        redone = [record for record in replay.records.to_redo if record.call.moves_head] if replay else []
+        was_in_call = "answer" in node.added.event.blobs or any(record.is_pending for record in redone)
+        origin = run_blocking(origin_of(attempt.task, files.workspace))
+        rewinds = files.enter(
+            tree,
+            node,
+            self._keep,
+            rewinds=self._options is not None or self._start is not None,
+            resumes=resumes,
+            in_call=was_in_call if resumes else bool(tree.pending),
+        )
+        if self._start is None and not redone:  # No call is going to make a killed call's edits again.
+            files.reassign("killed", "person")
+        if self._options is None:  # Nor will any code between calls run again.
+            files.reassign("unsure", "person")
+        if rewinds and replay:
+            if not resumes:
+                files.keep_peoples_edits(origin, node)
+            replay.shared_files = partial(_shared_files, files, replay)
+            files.follow(replay.records, replay.reached)
+            if replay.is_the_end(replay.reached):
+                files.catch_up(replay.reached, attempt.session, just_returned=True)
+            return
+        if rewinds:
+            files.stay_at(node)
+            files.catch_up(node, attempt.session, just_returned=True)
+        is_first = len(tree.nodes) == 1 and not node.snapshot
+        attempt.journal.add(JournalEntry(wants_files=True, edits=OutsideEdits(files.directory, is_first)))()
 
     def _require_task(self, led: Ledger) -> None:
         if run_blocking(task_named(led.storage, self._task_id)) is None:
@@ -183,9 +228,20 @@ class RunContext:
             self._release()
 
     def _release(self) -> None:
-        if self._attempt and self._attempt.files:
-            self._attempt.files.release()
-        self._attempt = None
+        attempt, lock, self._attempt, self._lock = self._attempt, self._lock, None, None
+        try:
+            if attempt and isinstance(attempt.followed, BorrowedDirectory) and attempt.pid == os.getpid():
+                attempt.followed.give_back()
+        finally:
+            if lock:
+                lock.release()
+
+
+def _shared_files(files: RunDirectory, replay: Replay, record: RecordedCall) -> str:
+    if record not in replay.records.to_redo:
+        return ""
+    # A worker's calls take no snapshots, so nothing tells one's edits from another's.
+    return files.shared_with_others(record.began, replay.end, unsnapshotted_too=not record.call.moves_head)
 
 
 def run(
@@ -206,8 +262,8 @@ def run(
 
     `resume` replays the record up to the current node, or to a given one, and then runs live; with `strict`,
     nothing runs live. `at` forks from a node and replays nothing. The files of `workspace` are snapshotted around
-    each call, and follow the record during a replay. After a kill, files there that no snapshot has are set aside
-    while the interrupted step is done again, except those that `keep` names.
+    each call, and follow the record during a replay. Edits that were made there since are merged back in. After
+    a kill, what the killed call may have written is put back while it is done again, except the paths in `keep`.
     """
     for name, value, allowed in (("on_pending", on_pending, OnPending), ("on_mismatch", on_mismatch, OnMismatch)):
         if value not in get_args(allowed):

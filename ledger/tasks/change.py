@@ -208,6 +208,8 @@ class Change:
                 call.terms = self.task.storage.baggage_terms(_as_dict(spec.baggage))
         if spec.state is not None:
             blobs["state"] = self._digest(spec.state)
+        if spec.roles:
+            blobs |= {role: self._digest(value) for role, value in spec.roles.items()}
         if spec.blobs:
             blobs |= spec.blobs
             call.terms, call.tokens = call.terms or spec.terms, call.tokens or spec.tokens

@@ -51,6 +51,8 @@ class NodeSpec(Struct, kw_only=True, gc=False):
     occurrence: int = 0
     in_flight: Sequence[NodeId] = ()
     moves_head: bool = True
+    roles: Mapping[str, Any] | None = None
+    """Further values, by role."""
     blobs: Mapping[str, Digest] | None = None
     """Roles whose blobs are stored already, or are among the change's. The next five fields describe them."""
     input_fingerprint: Digest | None = None

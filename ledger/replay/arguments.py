@@ -10,12 +10,13 @@ from typing import Any
 from ledger.errors import LimitError
 from ledger.values import UNMASKED, StoredObject, encode
 from ledger.values.classes import class_name
+from ledger.values.encoding import Fallback
 
 CHANGED = "changed_arguments"
 """The name, in a node's context, of the arguments that the call changed, as it left them."""
 
 
-def _by_name(value: Any) -> StoredObject | None:
+def by_name(value: Any) -> StoredObject | None:
     """Stand for a class or a function, such as a response format. A lambda or a closure has no name of its own."""
     code = inspect.unwrap(value) if inspect.isfunction(value) else value
     is_named = inspect.isfunction(code) and code.__closure__ is None and code.__name__ != "<lambda>"
@@ -28,13 +29,17 @@ def classes_among(arguments: Mapping[str, Any]) -> Iterator[type]:
     return (kind for kind in kinds if kind.__module__ != "builtins")
 
 
-def exact_fingerprint(value: Any) -> bytes | None:
+def exact_fingerprint(value: Any, fallback: Fallback = by_name) -> bytes | None:
     """Of the unmasked value, or None if it has no exact form or is too large."""
     try:
-        encoded = encode(value, UNMASKED, {}, fallback=_by_name)
+        encoded = encode(value, UNMASKED, {}, fallback=fallback)
     except LimitError:
         return None
     return encoded.fingerprint if encoded.exact else None
+
+
+def inexact_among(arguments: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in arguments.items() if exact_fingerprint(value) is None]
 
 
 def _can_change(value: Any) -> bool:
@@ -46,9 +51,9 @@ def _can_change(value: Any) -> bool:
 class State:
     """A value's content at one moment. Built-in data is marshalled, which is much faster than encoding it."""
 
-    def __init__(self, value: Any) -> None:
-        self._marshalled = _marshalled(value)
-        self._fingerprint = None if self._marshalled else exact_fingerprint(value)
+    def __init__(self, value: Any, fallback: Fallback = by_name) -> None:
+        self._marshalled, self._fallback = _marshalled(value), fallback
+        self._fingerprint = None if self._marshalled else exact_fingerprint(value, fallback)
         self.is_known = bool(self._marshalled or self._fingerprint)
 
     def describes(self, value: Any) -> bool:
@@ -56,7 +61,7 @@ class State:
             return True
         # Equal values may be marshalled differently.
         then = exact_fingerprint(marshal.loads(self._marshalled)) if self._marshalled else self._fingerprint
-        return then == exact_fingerprint(value)
+        return then == exact_fingerprint(value, self._fallback)
 
 
 def _marshalled(value: Any) -> bytes | None:
@@ -78,7 +83,7 @@ class Watched:
     def changed(self) -> dict[str, Any]:
         return {name: value for name, (value, state) in self._before.items() if not state.describes(value)}
 
-    def change_again(self, recorded: Mapping[str, Any], replayed: dict[int, State]) -> None:
+    def change_again(self, recorded: Mapping[str, Any], replayed: dict[object, State]) -> None:
         """`replayed` has the state in which replayed calls left each object, by its id."""
         for name, (value, before) in self._before.items():
             # Otherwise another branch of the program changed it while the call ran, and has done so again.

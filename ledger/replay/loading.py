@@ -1,0 +1,134 @@
+"""From a recorded call to the value or exception that the program gets, and saying early when there will be none."""
+
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+from ledger.bridge import run_blocking
+from ledger.errors import InvalidInputError, ReplayError
+from ledger.recording.call import Call, Pause
+from ledger.recording.definition import Definition
+from ledger.replay.arguments import CHANGED, classes_among, inexact_among
+from ledger.replay.receivers import classes_near
+from ledger.replay.records import RecordedCall
+from ledger.tasks.task import Task
+from ledger.values import ClassRegistry, Encoded, StoredObject
+from ledger.values.answers import as_type
+from ledger.values.classes import REBUILDERS, flatten
+
+logger = logging.getLogger("ledger")
+RECEIVER_CHANGES = "receiver_changes"
+"""The role of the value that says what a call changed on its receiver."""
+_OWN_CLASSES = ClassRegistry(Pause)
+_CLASS = re.compile(rb'\{"\$type":"\w+","class":"([^"]+)"')
+_warned: WeakKeyDictionary[Definition, set[str]] = WeakKeyDictionary()
+
+
+def has_result(record: RecordedCall) -> bool:
+    return record.status != "completed" or ("output" in record.blobs and (record.call.replayable or _was_given(record)))
+
+
+def _was_given(record: RecordedCall) -> bool:
+    """Say whether its result is a person's, and not what the skill returned."""
+    assert record.node is not None
+    later = record.node.changes[record.node.changes.index(record.node.added) + 1 :]
+    return "answer" in record.blobs or any("output" in event.blobs for _, event in later)
+
+
+def classes_for(call: Call) -> ClassRegistry:
+    given = classes_among(call.arguments) if call.definition.function else ()
+    return ClassRegistry(*given, *classes_near(call.receiver), parent=call.definition.classes)
+
+
+def warn_of_arguments(call: Call) -> None:
+    names = [
+        name
+        for name in inexact_among(call.arguments)
+        if name not in {*call.definition.exclude, *call.definition.ignore}
+    ]
+    _warn_once(
+        call, "arguments", f"{', '.join(names) or 'its key'} has no exact form. Give the skill ignore={names} or key="
+    )
+
+
+def warn_of_result(call: Call, result: Encoded, classes: ClassRegistry | None) -> None:
+    if not result.exact:
+        _warn_once(call, "result", "its result has no exact form. If it is safe to run again, give it idempotent=True")
+    elif classes is not None:
+        for name in {found.decode() for found in _CLASS.findall(result.blob.data)}:
+            if name not in classes:
+                _warn_once(call, name, f"it returns a {name}. Name that in its annotations, or in ledger.register()")
+
+
+def _warn_once(call: Call, subject: str, reason: str) -> None:
+    if subject not in (said := _warned.setdefault(call.definition, set())):
+        said.add(subject)
+        logger.warning("a resumed run could not replay %s: %s", call.name, reason)
+
+
+class Loader:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._changed_sources: set[str] = set()
+
+    def load(self, call: Call, record: RecordedCall) -> tuple[Any, BaseException | None, Mapping[str, Any]]:
+        """Block while the output, error and context are read. Raises `ReplayError` if they cannot come back exactly."""
+        if not has_result(record):
+            why = "keeps only fingerprints" if "output" not in record.blobs else "returned a value with no exact form"
+            raise ReplayError(f"it {why}. If it is safe to run again, mark the skill idempotent=True")
+        if record.status == "waiting" and "error" not in record.blobs:
+            return None, Pause(f"{record.label} has no answer"), {}
+        output_at, error_at, context_at, changes_at = digests = [
+            record.blobs.get(role) for role in ("output", "error", "context", RECEIVER_CHANGES)
+        ]
+        values, classes = run_blocking(self._task.values(digests, exact=True)), classes_for(call)
+        context = values.get(context_at, {}, classes=classes)
+        if CHANGED in context:
+            values.get(context_at, classes=classes, strict=True)
+        if changes_at:
+            context[RECEIVER_CHANGES] = values.get(changes_at, classes=classes), classes
+        self._note_source(call, record, context)
+        output = values.get(output_at, classes=classes, strict=True)
+        if record.status == "completed" and _was_given(record) and call.chunks is None:
+            try:
+                output = as_type(output, call.definition.return_type)
+            except InvalidInputError as misfit:
+                raise ReplayError(f"{misfit}. Give another answer with `nodeledger answer --fork`") from None
+        failure = None if record.status == "completed" else values.get(error_at, classes=classes)
+        raised = None
+        if isinstance(failure, dict) and not (record.status == "cancelled" and call.chunks is not None):
+            revive = call.definition.revive
+            raised = revive(failure, output) if revive else failure.get("exception")
+            if not isinstance(raised, BaseException):
+                raised = values.get(error_at, classes=_OWN_CLASSES).get("exception")
+            if not isinstance(raised, BaseException):
+                raise ReplayError(f"it raised {failure.get('type')}; pass that class to ledger.register()")
+            if not revive:
+                raised = _with_message(raised, failure.get("message"))
+        return [] if call.chunks is not None and output is None else output, raised, context
+
+    def _note_source(self, call: Call, record: RecordedCall, context: Mapping[str, Any]) -> None:
+        now, then = call.definition.context.get("source_hash"), context.get("source_hash")
+        if now and then and now != then and call.name not in self._changed_sources:
+            self._changed_sources.add(call.name)
+            logger.warning(
+                "the source of %s has changed since %s was recorded, and the record is used all the same. To run the "
+                'new code, give the skill a new version= and pass on_mismatch="fork"',
+                call.name,
+                record.label,
+            )
+
+
+def _with_message(error: BaseException, message: object) -> BaseException:
+    """Agents show an error to their model, so its text must not change, even if a part such as a socket is lost."""
+    with suppress(Exception):
+        if not isinstance(message, str) or str(error) == message:
+            return error
+    kind = type(error)
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__str__": lambda _: message}
+    with suppress(TypeError):  # The class cannot be derived from.
+        error = REBUILDERS["exception"](type(kind.__name__, (kind,), names), cast(StoredObject, flatten(error)))
+    return error
