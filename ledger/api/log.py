@@ -1,9 +1,9 @@
 """The log itself: its events, checkpoints, proofs, keys and blobs."""
 
-import shutil
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import compress
 from typing import Any, Literal
 
 from msgspec.structs import asdict
@@ -12,10 +12,11 @@ from blobstore import BlobNotFoundError, Digest
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.bridge import blocking, iterate_blocking
 from ledger.errors import InvalidInputError
+from ledger.files.cache import TaskCache, cached_tasks
 from ledger.inputs import parse_digest
 from ledger.log.events import Logged, NodeAdded
 from ledger.log.ids import TaskId, format_id, label_of
-from ledger.store.queries import FindTask
+from ledger.store.queries import FindEachTask, FindTask
 from ledger.tasks.lookup import find_node
 from ledger.times import moment
 
@@ -115,7 +116,10 @@ class LogMethods(LedgerBase):
 
         events = await self._log.rebuild()
         await self._log.database.write(forget_text)
-        shutil.rmtree(self.storage.store.home / "cache", ignore_errors=True)
+        cached = cached_tasks(home := self.storage.store.home)  # Other ledgers keep theirs in the same home.
+        rows = await self.storage.query(FindEachTask([FindTask(TaskId(task.bytes)) for task in cached]))
+        for task in compress(cached, rows):
+            TaskCache(home, task).drop()
         return events
 
     async def cat(self, digest: str) -> AsyncIterator[bytes]:

@@ -16,6 +16,7 @@ from blake3 import blake3
 
 from blobstore import digest_of
 from blobstore.blob import DIGEST_SIZE
+from ledger.log.ids import parse_id
 
 T = TypeVar("T")
 
@@ -23,6 +24,11 @@ T = TypeVar("T")
 def short_hash(name: bytes) -> bytes:
     """Hash a name, so that the cache need not hold the name itself."""
     return blake3(name).digest(12)
+
+
+def cached_tasks(home: Path) -> list[UUID]:
+    """List the tasks, of any ledger, that have a cache in this home."""
+    return [UUID(bytes=task) for folder in (home / "cache").glob("*") if (task := parse_id(folder.name))]
 
 
 class TaskCache:

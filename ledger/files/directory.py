@@ -104,7 +104,7 @@ class Workspace:
 
         def walk_all() -> Walked:
             with self._explained(), open_root(self._path) as root:
-                return Walk(intake, self._protected).run(root, self._walked)
+                return Walk(self._path, intake, self._protected).run(root, self._walked)
 
         walked = await run_sync(walk_all)
         blobs, originals = await intake.finish(), intake.masker.originals
@@ -159,7 +159,7 @@ class Workspace:
             if not os.path.lexists(self._path):
                 return RestoreSteps(write=sides[0])
             with self._cursor() as cursor:
-                return Survey(cursor, intake, self._protected).run(*sides)
+                return Survey(self._path, cursor, intake, self._protected).run(*sides)
 
         steps = await run_sync(survey)
         recorded = {entry.digest for side in sides for entry in side.values()}

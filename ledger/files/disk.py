@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ledger.errors import LimitError
-from ledger.files.ignore import GITIGNORE, MAX_RULES_BYTES, TRACECONFIG, Rules
+from ledger.files.ignore import GITIGNORE, MAX_RULES_BYTES, TRACECONFIG, GitRules, Rules
 
 MAX_FILE_BYTES = 64 << 20
 """Larger files are skipped unless `.traceconfig` includes them."""
@@ -51,7 +51,7 @@ def stamps_folders(device: int) -> bool:
     return False
 
 
-def stamp_in(folder: int, name: bytes) -> Stamp | None:
+def stamp_in(folder: int | None, name: bytes) -> Stamp | None:
     try:
         return stamp_of(os.lstat(name, dir_fd=folder))
     except FileNotFoundError:
@@ -71,18 +71,20 @@ def open_root(directory: bytes) -> Iterator[int]:
         os.close(descriptor)
 
 
-def open_file(folder: int, name: bytes) -> FileIO:
+def open_file(folder: int | None, name: bytes) -> FileIO:
     return FileIO(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder))
 
 
-def rules_within(folder: int, prefix: bytes, outer: Rules) -> Rules:
-    """Add a folder's own rule files to the rules that reach it."""
-    rules = outer if prefix else Rules.from_config(_read_rules(folder, prefix, TRACECONFIG))
-    text = _read_rules(folder, prefix, GITIGNORE)
+def rules_within(folder: int, prefix: bytes, outer: Rules, git: GitRules | None) -> Rules:
+    """Add a folder's own rule files, and what its repository says, to the rules that reach it."""
+    rules = outer if prefix else Rules.from_config(read_rules(folder, TRACECONFIG))
+    rules = rules.with_repository(prefix, git) if git else rules
+    text = read_rules(folder, GITIGNORE, prefix)
     return rules.with_gitignore(prefix, text) if text else rules
 
 
-def _read_rules(folder: int, prefix: bytes, name: bytes) -> bytes:
+def read_rules(folder: int | None, name: bytes, prefix: bytes = b"") -> bytes:
+    """Read a small file of rules, if it is a regular file. With no `folder`, the name is a whole path."""
     stamp = stamp_in(folder, name)
     if stamp is None or not stat.S_ISREG(stamp[0]):
         return b""

@@ -1,7 +1,7 @@
-"""What a snapshot takes: the rules of `.gitignore` files and of the root's `.traceconfig`."""
+"""What a snapshot takes: git's ignore rules, and those of the root's `.traceconfig`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -103,19 +103,47 @@ def _translate_class(body: bytes) -> bytes:
     return b"[^/%s]" % members if negated else b"[%s]" % members
 
 
+class IgnoreFile(NamedTuple):
+    """A file of git's patterns. They are matched against `lead + path[start:]`: the path from the file's own folder."""
+
+    start: int
+    lead: bytes
+    text: bytes
+
+
+def is_ignored(files: Iterable[IgnoreFile], path: bytes, is_folder: bool) -> bool | None:
+    """Return the verdict of the first file that has one."""
+    for start, lead, text in files:
+        if pattern := _compile(text).last_match(lead + path[start:], is_folder):
+            return not pattern.negated
+    return None
+
+
+class GitRules(NamedTuple):
+    """What a repository says of one folder, apart from the `.gitignore` files in and below it."""
+
+    files: tuple[IgnoreFile, ...]
+    tracked: frozenset[bytes]
+    """The tracked paths in the folder, and the folders that lead to them."""
+    only_tracked: bool
+    """The folder itself is ignored."""
+
+
 @dataclass(frozen=True, slots=True)
 class Rules:
     """The rules in force in one folder. Equal rules give equal verdicts."""
 
     config: bytes = b""
-    gitignores: Sequence[tuple[int, bytes]] = ()
-    """For each `.gitignore`, innermost first: the length of its folder's prefix, and its text."""
+    gitignores: Sequence[IgnoreFile] = ()
+    """Innermost first."""
+    tracked: tuple[int, frozenset[bytes]] = (0, frozenset())
+    """The length of a folder's prefix, and what the innermost repository tracks in that folder."""
     selected: bool = False
     """`.traceconfig` includes a folder that holds this one."""
     opted_in: bool = False
     """`.traceconfig` includes that folder by its exact name."""
     only_named: Verdict | None = None
-    """Why this folder is left out, when it is entered only for what `.traceconfig` names inside."""
+    """Why this folder is left out, when it is entered only for what git tracks or `.traceconfig` names inside."""
 
     @classmethod
     def from_config(cls, text: bytes) -> "Rules":
@@ -126,7 +154,12 @@ class Rules:
         return cls(b"\n".join(re.sub(rb"^(!?)\./", rb"\1/", line.strip()) for line in text.splitlines()))
 
     def with_gitignore(self, prefix: bytes, text: bytes) -> "Rules":
-        return replace(self, gitignores=((len(prefix), text), *self.gitignores))
+        return replace(self, gitignores=(IgnoreFile(len(prefix), b"", text), *self.gitignores))
+
+    def with_repository(self, prefix: bytes, git: GitRules) -> "Rules":
+        files = (*(file._replace(start=len(prefix)) for file in git.files), *self.gitignores)
+        only_named = "ignored" if git.only_tracked else self.only_named
+        return replace(self, gitignores=files, tracked=(len(prefix), git.tracked), only_named=only_named)
 
     def judge(self, path: bytes, is_folder: bool) -> tuple[Verdict, "Rules | None"]:
         """The verdict on a path in this folder and, for a folder to enter, the rules inside it."""
@@ -135,9 +168,11 @@ class Rules:
             return "ignored", None
         if line and line.is_exact_name:
             return "take at any size", replace(self, selected=True, opted_in=True, only_named=None)
-        if exclusion := self.only_named or self._exclusion(path, is_folder):
-            leads_to_name = is_folder and any(name.startswith(path + b"/") for name in _exact_names(self.config))
-            return exclusion, replace(self, only_named=exclusion) if leads_to_name else None
+        is_tracked = path[self.tracked[0] :] in self.tracked[1]
+        if (is_folder or not is_tracked) and (exclusion := self.only_named or self._exclusion(path, is_folder)):
+            is_entered = is_tracked or any(name.startswith(path + b"/") for name in _exact_names(self.config))
+            inside = replace(self, only_named=exclusion, selected=self.selected or bool(line))
+            return exclusion, inside if is_folder and is_entered else None
         if not (is_folder or line or self.selected) and _selects(self.config):
             return "ignored", None
         any_size = self.opted_in or (line and line.glob.strip(b"*/"))
@@ -148,9 +183,8 @@ class Rules:
         return not self.only_named and (self.selected or not _selects(self.config))
 
     def _exclusion(self, path: bytes, is_folder: bool) -> Verdict | None:
-        for start, text in self.gitignores:
-            if pattern := _compile(text).last_match(path[start:], is_folder):
-                return None if pattern.negated else "ignored"
+        if (ignored := is_ignored(self.gitignores, path, is_folder)) is not None:
+            return "ignored" if ignored else None
         return "generated" if is_folder and path.rpartition(b"/")[2] in _GENERATED else None
 
 

@@ -17,7 +17,8 @@ from ledger.files.disk import (
     stamp_of,
     stamps_folders,
 )
-from ledger.files.ignore import GITIGNORE, TRACECONFIG, Rules, Verdict
+from ledger.files.git import git_rules
+from ledger.files.ignore import GITIGNORE, TRACECONFIG, GitRules, Rules, Verdict
 from ledger.files.intake import CachedStat, Intake
 from ledger.files.paths import MAX_DEPTH, is_safe_name
 from ledger.files.tree import MAX_FILES, Entry, folder_blob
@@ -75,12 +76,15 @@ class Walked:
     """While the watched paths have these stamps, nothing directly in the folder has changed."""
     file_count: int
     skipped: list[Skipped]
+    git: tuple[bytes, GitRules | None] | None
+    """For the root, and a folder with a `.git`: its path, and what git said of it. No stamp here vouches for that."""
 
 
 class Walk:
     """One pass over a directory. It reuses the folders of the previous walk that have not changed."""
 
-    def __init__(self, intake: Intake, protected: Collection[bytes]) -> None:
+    def __init__(self, directory: bytes, intake: Intake, protected: Collection[bytes]) -> None:
+        self._directory = directory
         self._intake = intake
         self._protected = protected
         self._unchanged: set[Walked] = set()
@@ -98,6 +102,8 @@ class Walk:
             unchanged = [stamp_of(lstat(path, dir_fd=root)) for path in walked.watched] == walked.stamps
         except OSError:
             unchanged = False
+        if unchanged and walked.git:
+            unchanged = git_rules(walked.git[0]) == walked.git[1]
         for inner in walked.folders.values():
             unchanged &= self._note_unchanged(root, inner)
         if unchanged:
@@ -112,7 +118,10 @@ class Walk:
         rule_files = [name for name in (GITIGNORE, TRACECONFIG) if name.decode() in listing]
         stamps = [stamp_of(status) if stamps_folders(status.st_dev) else None]
         stamps += [stamp_in(descriptor, name) for name in rule_files]
-        rules = rules_within(descriptor, prefix, outer) if rule_files else outer
+        git = None
+        if not prefix or ".git" in listing:
+            git = (path := os.path.join(self._directory, prefix)), git_rules(path)
+        rules = rules_within(descriptor, prefix, outer, git and git[1]) if rule_files or git else outer
         is_same = before and before.plan.listing == listing and before.plan.rules == rules
         plan = before.plan if before and is_same else self._plan(prefix, listing, rules, before)
         self._files_met += len(plan.files)
@@ -134,7 +143,7 @@ class Walk:
         ]
         watched = [prefix[:-1] or b".", *[prefix + name for name in (*rule_files, *plan.files)]]
         count = len(files.seen) + sum(walked.file_count for walked in folders.values())
-        return Walked(outer, plan, files, folders, entry, watched, stamps + files.stamps, count, skipped)
+        return Walked(outer, plan, files, folders, entry, watched, stamps + files.stamps, count, skipped, git)
 
     def _plan(self, prefix: bytes, listing: dict[str, bool], rules: Rules, before: Walked | None) -> _FolderPlan:
         plan = _FolderPlan(listing, rules)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ledger.files.disk import Stamp, open_folder, rules_within, stamp_in
+from ledger.files.git import git_rules
 from ledger.files.ignore import Rules
 from ledger.files.intake import Intake
 from ledger.files.paths import folders_above
@@ -78,8 +79,8 @@ class Survey:
     Only what a snapshot would take, or what is on record already, is ever displaced.
     """
 
-    def __init__(self, cursor: FolderCursor, intake: Intake, protected: Collection[bytes]) -> None:
-        self._cursor, self._intake, self._protected = cursor, intake, protected
+    def __init__(self, directory: bytes, cursor: FolderCursor, intake: Intake, protected: Collection[bytes]) -> None:
+        self._directory, self._cursor, self._intake, self._protected = directory, cursor, intake, protected
         self._rules: dict[bytes, Rules | str] = {}
         self._steps = RestoreSteps()
         self._in_place: dict[bytes, Stamp] = {}
@@ -176,7 +177,11 @@ class Survey:
                 if prefix and isinstance(rules, Rules):
                     verdict, inner = judge(rules, prefix[:-1], True, self._protected)
                     rules = inner or verdict
-                self._rules[prefix] = rules_within(descriptor, prefix, rules) if isinstance(rules, Rules) else rules
+                if isinstance(rules, Rules):
+                    asks_git = not prefix or stamp_in(descriptor, b".git")
+                    git = git_rules(os.path.join(self._directory, prefix)) if asks_git else None
+                    rules = rules_within(descriptor, prefix, rules, git)
+                self._rules[prefix] = rules
             rules = self._rules[prefix]
         if isinstance(rules, str):
             return rules
