@@ -5,6 +5,20 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
+from ledger.values import blocks
+from ledger.values.names import (
+    KEY_USES,
+    PASS_USES,
+    looks_like_a_key,
+    looks_like_a_password,
+    names_an_identifier,
+    normalise_field,
+)
+from ledger.values.vendors import key_hint, key_pattern
+
+CREDENTIAL_KINDS = frozenset({"key", "password"})
+"""The kinds of token that stand for one credential. `email`, `phone`, `field`, `file` and users' rules do not."""
+
 Finding = tuple[int, int, str]
 """Start, stop and the kind of thing between them."""
 
@@ -16,11 +30,15 @@ class Detector(NamedTuple):
 
     kind: str
     pattern: str
-    """Its first group is the sensitive part."""
+    """The group that matches is the sensitive part."""
     refine: Refiner | None = None
     """Narrows a match, or rejects it, with checks that a pattern expresses badly."""
     before: str = ""
     """What must come just before. The first pass leaves it out, since it would multiply the states of that pass."""
+    hint: str = ""
+    """A short part of every match. The first pass looks for it instead, and the pattern is compiled only if needed."""
+    read: Callable[[bytes, int, int], blocks.Block] | None = None
+    """Finds the sensitive parts of a block that starts with the match."""
 
 
 # Text is often itself JSON, a URL or terminal output, where the character before a word is a letter.
@@ -30,42 +48,44 @@ _NUMBER_START = r"(?:^|[^A-Za-z0-9_.+-]|\\[nrt])"
 _IS = r"""\\*["']?\]?\**(?::[ \t]*(?:str|bytes|string))?[ \t]*(?:=>|:=|[:=]|\xef\xbc\x9a)\**[ \t]*"""
 _QUOTE = r"""[bru]?\\*["'`]"""
 _BARE = r"[A-Za-z0-9._~+/=-]"
-_PASSWORD = r"(?i:pass(?:word|wd|phrase)|[_.;-]pwd|_pass|\bpwd|\xe5\xaf\x86\xe7\xa0\x81)"
-_KEY_KINDS = "api|access|secret|private|account|auth|signing|encryption|license|master|subscription|nodeledger"
-_SECRET = rf"(?i:secret|token|credentials?|auth|(?:{_KEY_KINDS})[_ -]?key(?:_base)?|key-data)"
+_PASSWORD = rf"(?i:pass(?:word|wd|phrase)|[_.;-]pwd|(?:{PASS_USES})_?pass|\bpwd|\xe5\xaf\x86\xe7\xa0\x81)"
+_SECRET = rf"(?i:secret|token|credentials?|auth|(?:{KEY_USES})[_ -]?key(?:_base)?|key-data)"
 _GAP = r"(?:[ .-]|\xc2\xa0|\xe2\x80[\x90-\x93\xaf])"
 _LETTER = r"(?:[A-Za-z0-9]|[\xc3-\xc5\xce-\xd1][\x80-\xbf])"
-_PREFIXED_KEYS = (
-    r"sk-ant-[a-z]+[0-9]{2}-[A-Za-z0-9_-]{16,}",
-    r"sk-(?:proj|svcacct)-[A-Za-z0-9_-]{24,}",
-    r"[sr]k_live_[A-Za-z0-9]{24,}",
-    r"(?:shp(?:at|ss|ca)|do[opr]_v1)_[a-fA-F0-9]{32,}",
-    r"[0-9]{8,10}:AA[A-Za-z0-9_-]{30,}",
-    r"discord(?:app)?\.com/api/webhooks/[0-9]+/[A-Za-z0-9_-]{20,}",
-    r"whsec_[A-Za-z0-9+/]{24,}",
-    r"gh[pousr]_[A-Za-z0-9]{30,}",
-    r"github_pat_[A-Za-z0-9_]{22,}",
-    r"glpat-[A-Za-z0-9_-]{20,}",
-    r"xox[abeprs]-[A-Za-z0-9-]{10,}",
-    r"xapp-[0-9]-[A-Za-z0-9-]{20,}",
-    r"hooks\.slack\.com/services/[A-Za-z0-9/]{20,}",
-    r"AIza[A-Za-z0-9_-]{35}",
-    r"ya29\.[A-Za-z0-9_-]{20,}",
-    r"GOCSPX-[A-Za-z0-9_-]{20,}",
-    r"pypi-AgE[A-Za-z0-9_-]{30,}",
-    r"lsv2_(?:pt|sk)_[A-Za-z0-9_]{30,}",
-    r"SG\.[A-Za-z0-9_-]{20,}\.[A-Za-z0-9_-]{20,}",
-    r"eyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9_-]{4,}\.[A-Za-z0-9_-]*",
-)
-_SHORT_PREFIXED_KEYS = (
-    r"sk-[A-Za-z0-9_-]{20,}",
-    r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
-    r"(?:AKIA|ASIA)[A-Z0-9]{16}",
-    r"(?:hf|gsk|npm|r8|nlt|nls)_[A-Za-z0-9]{30,}",
-    r"(?:xai|pplx|tvly(?:-dev)?|nvapi)-[A-Za-z0-9]{24,}",
-)
+_LINE_START = r"(?m:^|\\n)"
+_LINE_END = r"(?m:\r?$|\\[rn])"
+_WORD = r"([^\s\x22'`\\{$<-][^\s\x22'`\\]{2,})"
+_LITERAL = r"[bN]?\\*(?:\x22([^\s\x22\\{$<][^\n\x22\\]{2,})\\*\x22|'([^\s'\\{$<][^\n'\\]{2,})\\*')"
+_ARGUMENT = rf"(?:{_LITERAL}|{_WORD})"
+# The words of a command are parted by spaces or, where it is written as a list, by quotes and commas.
+_THEN = r"""(?:[ \t]+|\\*["'], *)"""
+_AND_LATER = r"""[ "'\\](?:(?:[^\n|;&\\]|\\[^n])*?[ "'])??"""
+_PASSWORD_OPTIONS = {
+    "login|sshpass|mongo(?:sh|dump|restore|export|import)?|twine|unrar|mqtt": rf"-p{_THEN}",
+    "mysql(?:dump|admin|import|sh)?|mariadb(?:-dump)?|7za?|rar": "-p",
+    "sqlcmd|bcp|ipmitool|(?:un)?zip|mosquitto_[ps]ub": rf"-P{_THEN}",
+    "(?:redis|valkey)-cli": rf"-a{_THEN}",
+    "ldap(?:search|add|modify|delete|whoami|passwd)|add-(?:generic|internet)-password": rf"-w{_THEN}",
+    "keytool|jarsigner": rf"-[a-z]*(?:store|key)pass{_THEN}",
+    "openssl": rf"(?:-k{_THEN}|pass:)",
+    "secret set": rf"(?:-b|--body){_THEN}",
+}
+"""The programs that take a password after an option of their own."""
+_USER_OPTIONS = {
+    "curl": r"(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user)(?:[ =]*|\\*[\x22'], *)",
+    "https?|xh": rf"(?:-a|--auth){_THEN}",
+    "smbclient|rpcclient": rf"-U{_THEN}",
+}
+"""Those that take a user's name and password as one word."""
+_STATED = r"(?: (?:for|of|on|to)(?: \S+){1,4}?)?(?: (?:is|was|to|as)(?: now)?:?|:)"
+_COLUMN = r"(?i:pass(?:word|wd|phrase)|pwd|secret|token|(?:api|access|private)[_ ]?key)"
+_HEADINGS = r"(?:[A-Za-z0-9_ \t,;|#./()\x22\xef\xbb\xbf-]|\\\x22)*"
 _IMAGE_SUFFIXES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp")
 _FILE_SUFFIXES = (*_IMAGE_SUFFIXES, b".js", b".css", b".woff", b".service", b".local")
+_MATRIX_PRODUCT = (
+    rb".*\.(?:shape|size|data|weights?|bias|grad|values|transpose|reshape|view|dot|sum|mean|conj|float|real|flatten)"
+    rb"|\w@\w\.[a-z]{4,}"
+)
 
 
 def _unless(pattern: bytes) -> Refiner:
@@ -81,10 +101,44 @@ _not_a_variable = _unless(rb"\$(?:[A-Z_]+|[{(].*)")
 _not_a_number = _unless(rb"[0-9]+")
 
 
-def _not_code(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
-    is_call = data[stop : stop + 1] in (b"(", b"[")
-    is_attribute = re.fullmatch(rb"[a-z_]{1,12}(?:\.[a-z_][a-z_0-9]{0,24})+", data[start:stop])
-    return None if is_call or is_attribute or not re.search(rb"[0-9]", data[start:stop]) else (start, stop)
+_not_prose = _unless(
+    rb"(?i:options?|flags?|arguments?|parameters?|string|text|value|password|secret|and|for|the|with|when|was|not|from"
+    rb"|instead|will|can|must|true|false|none|null)[.,:;)]*|[A-Z_]+|\W+|\[.*|[0-9.]+:[0-9:]+"
+)
+_not_an_address = _unless(rb"(?:[0-9a-fA-F]{0,4}:)+[0-9a-fA-F]{0,4}(?:/[0-9]+)?|\$[{A-Z].*")
+
+
+def _if(judge: Callable[[str], bool]) -> Refiner:
+    """Return a refiner that keeps a match if it is no call or subscript, and `judge` accepts its text."""
+
+    def refine(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
+        is_code = data[stop : stop + 1] in (b"(", b"[")
+        return (start, stop) if not is_code and judge(data[start:stop].decode("latin-1")) else None
+
+    return refine
+
+
+def _by_name(refine: Refiner) -> Refiner:
+    """Return a refiner that also rejects a value under a name such as `cache_key` or `page_token`."""
+
+    def by_name(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
+        names = re.findall(rb"[A-Za-z0-9_-]+", data[max(start - 48, 0) : start])
+        return None if names and names_an_identifier(normalise_field(names[-1].decode())) else refine(data, start, stop)
+
+    return by_name
+
+
+_a_key, _a_password = _if(looks_like_a_key), _if(looks_like_a_password)
+_not_code = _if(
+    lambda text: bool(re.search("[0-9]", text)) and not re.fullmatch(r"[a-z_]{1,12}(?:\.[a-z_][a-z_0-9]{0,24})+", text)
+)
+
+
+def _after(programs: str, option: str, rest: str, refine: Refiner = _not_prose) -> Detector:
+    """Return a detector for what follows a program's name and an option. A one-letter option is the cheaper hint."""
+    is_one_letter = re.fullmatch(rf"-\w{re.escape(_THEN)}", option)
+    hint = rf"{option[:2]}[ \t\x22'\\]" if is_one_letter else rf"(?:{programs})[ \x22'\\]"
+    return Detector("password", rf"\b(?:{programs}){_AND_LATER}{option}{rest}", refine, hint=hint)
 
 
 def _email(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
@@ -98,7 +152,20 @@ def _email(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
     is_code = b"@self." in address or (
         data[stop : stop + 1] == b"(" and address.index(b"@" if b"@" in address else b"%") < 3
     )
-    return None if is_code or address.startswith((b"@", b"git@")) or address.endswith(_FILE_SUFFIXES) else (start, stop)
+    is_product = re.fullmatch(_MATRIX_PRODUCT, address)
+    is_in_url = before == b":" and re.search(rb"://[^/\s:@]*:$", data[max(start - 80, 0) : start])  # It is a password.
+    is_a_name = address.startswith((b"@", b"git@")) or address.endswith(_FILE_SUFFIXES)
+    return None if is_code or is_product or is_in_url or is_a_name else (start, stop)
+
+
+def _is_row_of_numbers(data: bytes, start: int, stop: int) -> bool:
+    """Judge digits that only spaces part, as they do in a table or a list of sizes."""
+    before, after = data[max(start - 40, 0) : start], data[stop : stop + 4]
+    if re.search(rb"(?i)phone|call|\btel|mobile|\bcell|fax|text|reach|contact|number\b|whatsapp|dial", before):
+        return False
+    has_neighbours = re.search(rb"(?i)(?:[0-9]|\b(?:rows?|shape|sizes?|counts?)\b\W*)[ \t]+$", before)
+    is_no_area = re.match(rb"(?:[2-7]00|[2-9]11|[2-9]9[0-9]) |[0-9]{3} [01]", data[start:stop])
+    return bool(has_neighbours or is_no_area or re.match(rb"[ \t]+[0-9]", after))
 
 
 def _phone(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
@@ -113,18 +180,21 @@ def _phone(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
         and parts[-1] % (2**20 if len(parts) == 1 else 1024) == 0
         and b"-" not in number
     )
+    if re.fullmatch(rb"[0-9]+(?: [0-9]+)+", number) and _is_row_of_numbers(data, start, stop):
+        return None
     digits = len(re.findall(rb"[0-9]", number))
     return None if runs_on or is_date_or_decimal or is_sizes or not 9 <= digits <= 15 else (start, stop)
 
 
 CREDENTIALS = (
-    Detector("key", f"({'|'.join(_PREFIXED_KEYS)})"),
-    Detector("key", f"({'|'.join(_SHORT_PREFIXED_KEYS)})", _not_words, _START),
+    Detector("key", key_pattern(ambiguous=False), hint=key_hint()),
+    Detector("key", key_pattern(ambiguous=True), _not_words, _START),
     Detector(
         "key",
         r"(-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:[A-Za-z0-9+/=\s\\:,.\x22']|-[A-Za-z0-9]){16,}"
         r"(?:-----END [A-Z ]*-----)?)",
     ),
+    Detector("key", r"(-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----)", read=blocks.private_key),
     # Headers and URLs.
     Detector("key", rf"(?i:bearer)[ \t]+({_BARE}{{16,}})", _not_words),
     Detector("key", rf"(?i:authorization){_IS}(?:{_QUOTE})?(?i:basic|token|bearer)[ \t]+({_BARE}{{6,}})"),
@@ -142,13 +212,17 @@ CREDENTIALS = (
     ),
     Detector("password", rf"{_PASSWORD}{_IS}[bru]?\\*['`]([^\s'`\\{{<)\],][^\n'`\\]{{3,}})\\*['`]", _not_a_variable),
     Detector("password", rf"{_PASSWORD}{_IS}([^\s\x22'`\\{{$<(\[*][^\s\x22'\\,;&()\[\]]{{3,}})", _not_code),
-    Detector("key", rf"{_SECRET}{_IS}{_QUOTE}([^\s\x22'`\\{{$<][^\s\x22'`\\{{]{{11,}}){_QUOTE}", _not_words),
-    Detector("key", rf"{_SECRET}{_IS}({_BARE}{{12,}})", _not_code),
+    Detector("key", rf"{_SECRET}{_IS}{_QUOTE}([^\s\x22'`\\{{$<][^\s\x22'`\\{{]{{11,}}){_QUOTE}", _by_name(_not_words)),
+    Detector("key", rf"{_SECRET}{_IS}({_BARE}{{12,}})", _by_name(_not_code)),
     Detector("key", rf"(?:{_SECRET}|{_PASSWORD})\\*[\x22'], *{_QUOTE}({_BARE}{{12,}}){_QUOTE}\)", _not_code),
     Detector("key", rf"(?:{_SECRET}|{_PASSWORD})>([^<\s{{$]{{4,}})</", before="<[A-Za-z_-]*"),
-    Detector("key", r"(?:PASSWORD|PASSWD|_PASS)=([^\s\x22'\\{$<(][^\s\x22'\\]{3,})"),
+    Detector(
+        "key",
+        rf"(?:PASSWORD|PASSWD|PASSPHRASE|_PWD|(?:{PASS_USES.upper()})_?PASS)=([^\s\x22'\\{{$<(][^\s\x22'\\]{{3,}})",
+    ),
     Detector("key", r"(?:SECRET|_TOKEN|(?:API|SECRET|ACCESS)_KEY)=([^\s\x22'\\{$<(][^\s\x22'\\]{3,})", _not_a_number),
-    Detector("key", rf"[A-Z]_KEY{_IS}(?:{_QUOTE})?({_BARE}{{16,}})", _not_code),
+    Detector("key", rf"[A-Za-z0-9]_(?:KEY|key){_IS}(?:{_QUOTE})?({_BARE}{{16,}})", _by_name(_a_key)),
+    Detector("password", rf"(?i:_pass|[\x22']pass|\bpw){_IS}(?:{_QUOTE})?([^\s\x22'`\\,;()\[\]]{{6,}})", _a_password),
     Detector(
         "password",
         rf"{_PASSWORD}(?:=|: )([^\s\x22'`\\{{$<(\[*|>/][^\s\\]{{5,}})(?m:\r?$|\\n)",
@@ -160,17 +234,119 @@ CREDENTIALS = (
         rf"name: [A-Za-z_]*(?:{_PASSWORD}|{_SECRET})(?:\s|\\n)+value: (?:{_QUOTE})?"
         r"([^\s\x22'\\{$<][^\s\x22'\\]{3,})",
     ),
-    Detector("password", r"(?i:password is):? +([^\s\x22'\\]{5,}[^\s\x22'\\.,])", _not_code),
+    # Connection strings. In code, commas would part the settings.
+    Detector(
+        "password",
+        r"(?:[A-Za-z]=[^\s,;=]*(?:; ?|[ &])|\?)(?i:password|pwd)=([^\s\x22'\\{$<%(][^\s\x22'\\;&]{2,})",
+        hint="[ ;&?](?i:password|pwd)=",
+    ),
+    Detector(
+        "password",
+        r"(?i:password|pwd)=([^\s\x22'\\{$<%(][^\s\x22'\\;&,]{2,})(?:; ?|[ &])[A-Za-z_]+(?: [A-Za-z]+)?=",
+        hint="(?i:password|pwd)=",
+    ),
+    Detector("password", r"[A-Za-z0-9_]:([^\s\x22'{$<%:][^\s\x22']*)@(?:tcp|unix)\(", hint=r"@(?:tcp|unix)\("),
+    Detector("password", rf"(?:sqlplus|jdbc:oracle:[a-z]+:)[ a-zA-Z-]*?\w+/{_WORD}@", hint="sqlplus |jdbc:oracle"),
+    # SQL, and files of credentials.
+    Detector(
+        "password",
+        rf"(?i:identified (?:with \w+ )?by(?: password)? +|set password for \S+ *= *){_LITERAL}",
+        hint=r"(?i:identified (?:with \w+ )?by(?: password)? +\\*[\x22']|set password for)",
+    ),
+    Detector("password", r"IDENTIFIED BY +([A-Za-z][\w#$]+)", _not_prose, hint="IDENTIFIED BY"),
+    Detector(
+        "password",
+        r"(?i:password)(?: +E?|\()\\*[\x22']([^\s\x22'\\{$<%,)+:.][^\s\x22'\\]{3,})\\*[\x22']",
+        hint=r"(?i:password)(?: +E?|\()\\*[\x22']",
+    ),
+    Detector(
+        "password",
+        rf"(\([^()]*{_COLUMN}[^()]*\)(?:\s|\\n)*(?i:values))",
+        hint=r"\)(?:\s|\\n)*(?i:values)",
+        read=blocks.inserted_rows,
+    ),
+    Detector(
+        "password",
+        r"(?:machine +[\w-]+\.\S+|(?:machine +\S+|default)(?:\s|\\n)[^a-z]*login +\S+)"
+        rf"(?:\s|\\n)[^a-z]*password +{_ARGUMENT}",
+        hint=r"(?:machine|login) +\S+(?:\s|\\n)[^a-z]*password ",
+    ),
+    Detector(
+        "password",
+        rf"{_LINE_START}[^:\n]*:(?:[0-9]{{4,5}}|\*):[A-Za-z*_][\w*-]*:[A-Za-z*_][\w*.@-]*:"
+        rf"([^\s\x22']+?)(?:{_LINE_END}|[\x22'])",
+        _not_an_address,
+        hint=r":(?:[0-9]{4,5}|\*):[A-Za-z*_][\w*-]*:[A-Za-z*_]",
+    ),
+    Detector(
+        "password",
+        rf"(?:{_LINE_START}|: \x22)((?: *[0-9]+(?:\xe2\x86\x92|:))?{_HEADINGS}{_COLUMN}{_HEADINGS})(?:\r?\n|\\[rn])",
+        hint=rf"{_COLUMN}\\?\x22?(?:[,;\t][^ \n]| *\|| {{2}})"
+        rf"|(?:(?i:password|access key)|(?:[,;\t|\x22]|[| ] |[a-z]_){_COLUMN})\\?\x22? *(?:\r?\n|\\[rn])",
+        read=blocks.table,
+    ),
+    # Calls that take a user's name and then a password.
+    Detector(
+        "password",
+        rf"(?:(?i:auth|login|credentials?|authenticate|sign_?in)(?:{_IS})?[(\[]|getConnection\([^,()]+,)"
+        rf"\s*[^\s,()]+,\s*{_LITERAL}\s*[,)\]]",
+        _not_prose,
+        hint=rf"(?i:auth|login|credentials?|authenticate|sign_?in)(?:{_IS})?[(\[]\s*[^\s,()]+,\s*\\*[\x22']|getConnection\(",
+    ),
+    Detector(
+        "password",
+        rf"{_PASSWORD}\]?\\*[\x22'], *{_LITERAL}\)",
+        _a_password,
+        hint=rf"{_PASSWORD}\]?\\*[\x22'],",
+    ),
+    # What people say.
+    Detector(
+        "password",
+        rf"(?i:pass(?:word|phrase|code))(?:{_STATED}| -)? +"
+        rf"(?:{_QUOTE}|\*\*)?([^\s\x22'`\\*]{{5,}}[^\s\x22'`\\.,;:)*])",
+        _a_password,
+        hint="(?i:pass(?:word|phrase|code)):? ",
+    ),
+    Detector(
+        "password",
+        rf"(?i:pass(?:word|phrase|code)) is:? +(?:{_LITERAL}|([0-9]{{4,}}))",
+        hint="(?i:pass(?:word|phrase|code)) is",
+    ),
+    Detector(
+        "key",
+        rf"(?i:\bkey|api_?key|token|secret){_STATED} +"
+        rf"(?:{_QUOTE}|\*\*)?({_BARE}{{15,}}[A-Za-z0-9=])",
+        _by_name(_a_key),
+        r"(?i:\b(?:my|our|your|the|this|new|api|access|secret)\b(?: \w+){0,2} )",
+        hint=r"(?i:key|token|secret)(?: (?:for|of|on) |(?: (?:is|was|to|as|now):?|:) +[\x22'`\\*]*[A-Za-z._/=+~-]*[0-9]| is now)",
+    ),
     # Commands.
     Detector(
         "key",
-        rf"--[a-z-]*(?:password|token|secret|api-?key) +(?:{_QUOTE})?([^\s\x22'\\{{$<-][^\s\x22'\\]{{5,}})",
-        _not_code,
+        rf"--[a-z-]*(?:token|secret|(?:{KEY_USES})-?key)(?:{_THEN}|=)(?:{_QUOTE})?{_WORD}",
+        _by_name(_not_code),
+        hint="--[a-z-]*(?:token|secret|key)",
     ),
-    Detector("key", rf"(?:{_SECRET}|{_PASSWORD}) +({_BARE}{{16,}})", _not_code),
-    Detector("password", rf"curl [^\n|;]*(?:-u|--user) *(?:{_QUOTE})?[^\s:]+:([^\s\x22'\\{{$<][^\s\x22'\\]{{3,}})"),
     Detector(
-        "password", rf"(?:mysql|mysqldump|mariadb) (?:[^\n|;]* )?-p(?:{_QUOTE})?([^\s\x22'\\{{$<][^\s\x22'\\]{{3,}})"
+        "password",
+        rf"(?:--(?:[a-z-]*(?:password|passwd|passphrase)|pass|requirepass)|\s-[Pp]assword|requirepass"
+        rf"|ConvertTo-SecureString)(?:{_THEN}|=){_ARGUMENT}",
+        _not_prose,
+        hint="-[Pp]ass|requirepass|ConvertTo-Sec",
+    ),
+    Detector("key", rf"(?:{_SECRET}|{_PASSWORD}) +({_BARE}{{16,}})", _by_name(_not_code)),
+    *(_after(programs, option, _ARGUMENT) for programs, option in _PASSWORD_OPTIONS.items()),
+    *(
+        _after(programs, option, rf"(?:{_QUOTE})?[^\s:%\x22']*[:%]{_WORD}", _not_a_variable)
+        for programs, option in _USER_OPTIONS.items()
+    ),
+    _after("htpasswd", "-[a-zA-Z]*b[a-zA-Z]* +", rf"(?:\S+ +){{1,2}}{_ARGUMENT}(?:{_LINE_END}| *[|;&>])"),
+    _after("rabbitmqctl", "(?:add_user|change_password)", rf" +\S+ +{_ARGUMENT}"),
+    Detector(
+        "password",
+        rf"(?:echo|printf) +(?:-n +)?(?:{_QUOTE})?(?:[\w-]+:)?{_WORD}(?:{_QUOTE})? *\|"
+        r"[^\n|;]*(?:-stdin|sudo -S|chpasswd|--with-token)",
+        hint="-stdin|sudo -S|chpasswd|--with-token",
     ),
 )
 _DOMAIN = rf"(?:(?:{_LETTER}|-)+\.)+(?:[a-z]{{2,}}|[A-Z]{{2,}}|Com|Org|Net|Edu|Gov)"
@@ -195,36 +371,6 @@ PERSONAL = (
 LOOKALIKE = Detector("lookalike", r"\[masked(:)")
 SURROGATE = Detector("surrogate", r"(\xed[\xa0-\xbf][\x80-\xbf])")
 
-MAYBE_KEY = "maybe"
-_SECRET_FIELD = re.compile(
-    rf".*(?:pass(?:word|wd|phrase)(?:[0-9]|_confirm[a-z]*)?|(?:{_KEY_KINDS})_?keys?)"
-    r"|(?:.*_)?(?:secrets?|authorization|cookies?|credentials?|passwords)|.+_(?:pwd|pass)"
-    r"|(?:.*_)?(?:access|refresh|id|auth|api|session|bearer|bot|github|hf|csrf)_?token"
-)
-_MAYBE_SECRET_FIELD = re.compile(r".*token|pwd|pass|auth|.+_key")
-_PHONE_FIELD = re.compile(r"(?:.*_)?(?:phones?|mobile|telephone|tel)(?:_numbers?|_no)?")
-
-
-def normalise_field(name: str) -> str:
-    """Make `X-Api-Key`, `xApiKey` and `x_api_key` the same name."""
-    return re.sub(r"[-. ]|(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
-
-
-def field_kind(normalised: str) -> str | None:
-    if _SECRET_FIELD.fullmatch(normalised):
-        return "key"
-    if _MAYBE_SECRET_FIELD.fullmatch(normalised):
-        return MAYBE_KEY
-    return "phone" if _PHONE_FIELD.fullmatch(normalised) else None
-
-
-def looks_like_a_key(text: str) -> bool:
-    """Judge a value under a name, such as `token`, that as often holds a word, a path or an id."""
-    is_opaque = re.fullmatch(r"[^\s/][^\s]{11,}", text) and re.search(r"[0-9]", text) and re.search(r"[A-Za-z]", text)
-    return bool(is_opaque) and not re.match(
-        r"[a-z]{1,14}[0-9]{0,4}(?:[-_./:][a-z]{0,14}[0-9]{0,4})*+$|[0-9a-f]{8}-[0-9a-f]{4}-", text
-    )
-
 
 def _options() -> Any:
     import re2
@@ -242,6 +388,13 @@ def _compiled(pattern: str) -> Any:
     return re2.compile(pattern.encode(), _options())
 
 
+def _shortened(pattern: str) -> str:
+    """Keep only the ends of names. Each way for a match to begin adds to the cost of each state of the first pass."""
+    password = r"(?i:p(?:ass(?:word|wd|phrase)?|wd)|\xe5\xaf\x86\xe7\xa0\x81)"
+    secret = r"(?i:secret|token|credentials?|auth|[a-z][_ -]?key(?:_base)?|key-data)"
+    return pattern.replace(_PASSWORD, password).replace(_SECRET, secret)
+
+
 class Scanner:
     """Runs many detectors in one pass."""
 
@@ -251,16 +404,20 @@ class Scanner:
         self._detectors = detectors
         patterns = re2.Set.SearchSet(_options())
         for detector in detectors:
-            patterns.Add(detector.pattern.encode())
+            patterns.Add(_shortened(detector.hint or detector.pattern).encode())
         patterns.Compile()
         self.candidates: Callable[[bytes], list[int] | None] = patterns.Match
 
     def spans(self, data: bytes, candidates: list[int]) -> Iterator[Finding]:
-        for kind, pattern, refine, before in (self._detectors[number] for number in candidates):
-            for match in _compiled(before + pattern).finditer(data):
-                span = refine(data, *match.span(1)) if refine else match.span(1)
-                if span:
-                    yield span[0], span[1], kind
+        for kind, pattern, refine, before, _, read in (self._detectors[number] for number in candidates):
+            compiled, position = _compiled(before + pattern), 0
+            while match := compiled.search(data, position):
+                span, position = match.span(match.lastindex), match.end()
+                if read:
+                    found, position = read(data, *span)
+                    yield from ((start, stop, kind) for start, stop in found)
+                elif kept := refine(data, *span) if refine else span:
+                    yield kept[0], kept[1], kind
 
 
 @cache

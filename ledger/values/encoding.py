@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from math import isfinite
 from typing import Any
 
@@ -11,15 +11,22 @@ from msgspec import Struct, json
 from blobstore import Blob, Digest, digest_of
 from ledger.errors import LimitError
 from ledger.values.classes import StoredObject, class_name, flatten
-from ledger.values.detectors import MAYBE_KEY, looks_like_a_key
+from ledger.values.context import CONTEXT_KEYS, Clue, clues_in
 from ledger.values.masking import Masker, MaskingRules, Originals
+from ledger.values.names import (
+    MAYBE_KEY,
+    MAYBE_LOGIN,
+    MAYBE_PASSWORD,
+    is_secret,
+    looks_like_a_key,
+    looks_like_a_password,
+)
 from ledger.values.scalars import standard_for
 
 TAG = "$type"
 MAX_VALUE_SIZE = 512 * 2**20
 MAX_NESTING = 200
 _UNWATCHED = 4  # Levels that are not checked for cycles. A cycle always goes deeper.
-_TEXTS = (str, bytes)
 _ITEM_COST = 16
 _REPR_LENGTH = 500
 
@@ -96,30 +103,40 @@ class _Walk(Struct, gc=False):
             self.active.discard(identity)
         return plain
 
-    def container(self, value: Any, depth: int) -> Any:
+    def container(self, value: Any, depth: int, clues: dict[Any, Clue] | None = None) -> Any:
         kind = type(value)
+        if clues and kind is tuple:
+            return {TAG: "tuple", "value": self.container(list(value), depth + 1, clues)}
         if kind is not dict and kind is not list:
             return self.tagged(value, depth)
         self.size += _ITEM_COST * len(value)
         if self.size > MAX_VALUE_SIZE:
             raise _too_large()
-        if kind is list:
-            if len(value) == 2 and type(value[1]) in _TEXTS and (hidden := self.field_kind(value[0])):  # A header, say.
-                hidden = hidden if hidden == "field" else MAYBE_KEY
-                return [self.plain(value[0], depth), self.field(hidden, value[1], depth)]
-            return [self.plain(item, depth) for item in value]
         result = value.copy()  # Another thread may change the original.
-        plain_keys, clean = self.masker.plain_keys, self.masker.clean
-        for key in result:
-            if type(key) is not str or (key not in plain_keys and not self.is_plain_key(key)):
+        if kind is list:
+            if clues := clues or clues_in(result, self.masker):
+                return [self.item(clues.get(index), item, depth) for index, item in enumerate(result)]
+            items: Iterable[tuple[Any, Any]] = enumerate(result)
+        else:
+            plain_keys = self.masker.plain_keys
+            for key in result:
+                if type(key) is not str or (key not in plain_keys and not self.is_plain_key(key)):
+                    return self.mapping(result, depth)
+            if not CONTEXT_KEYS.isdisjoint(result) and clues_in(result, self.masker):
                 return self.mapping(result, depth)
-        if "value" in result and self.field_kind(result.get("name", result.get("key"))):
-            return self.mapping(result, depth)
-        for key, item in result.items():
-            if type(item) is str and item in clean:
-                self.size += len(item)
-            else:
+            items = result.items()
+        # Most items are texts and small scalars, and a call of `plain` for each would double the cost of the walk.
+        masker, size = self.masker, 0
+        for key, item in items:
+            kind = type(item)
+            if kind is str and (size := size + len(item)) <= MAX_VALUE_SIZE:
+                if item not in masker.clean:
+                    result[key] = masker.text(item, self.originals)
+            elif item is not None and kind is not bool and not (kind is int and -(2**63) <= item < 2**63):
                 result[key] = self.plain(item, depth)
+        self.size += size
+        if self.size > MAX_VALUE_SIZE:
+            raise _too_large()
         return result
 
     def is_plain_key(self, key: str) -> bool:
@@ -130,13 +147,11 @@ class _Walk(Struct, gc=False):
 
     def mapping(self, value: dict[Any, Any], depth: int) -> Any:
         """Encode a dict that has a sensitive, reserved or non-text key."""
-        pairs = []
-        for key, item in value.items():
-            kind = self.field_kind(key)
-            is_named_value = type(key) is str and key == "value" and not kind
-            if is_named_value and (named := self.field_kind(value.get("name", value.get("key")))):
-                kind = named if named == "field" else MAYBE_KEY
-            pairs.append((self.plain(key, depth), self.field(kind, item, depth) if kind else self.plain(item, depth)))
+        clues, kind_of = clues_in(value, self.masker) or {}, self.masker.field_kind
+        pairs = [
+            (self.plain(key, depth), self.item(kind_of(key) or clues.get(key), item, depth))
+            for key, item in value.items()
+        ]
         if all(type(key) is str and key != TAG for key, _ in pairs):
             return dict(pairs)
         # Keys are written as JSON text, so that sorting them makes the fingerprint ignore their order.
@@ -148,15 +163,22 @@ class _Walk(Struct, gc=False):
             keyed[text] = item
         return {TAG: "dict", "value": keyed}
 
-    def field_kind(self, name: object) -> str | None:
-        if type(name) is bytes and len(name) < 128:
-            name = name.decode("latin-1")
-        return self.masker.field_kind(name) if isinstance(name, str) and name not in self.masker.plain_keys else None
+    def item(self, clue: Clue | None, value: Any, depth: int) -> Any:
+        if not clue:
+            return self.plain(value, depth)
+        if isinstance(clue, str):
+            return self.field(clue, value, depth)
+        if isinstance(clue, dict):
+            return self.container(value, depth + 1, clue)
+        self.size += len(value)
+        return self.masker.text_with(value, clue, self.originals)
 
     def field(self, kind: str, value: Any, depth: int) -> Any:
-        if kind == MAYBE_KEY:
+        if kind in (MAYBE_KEY, MAYBE_PASSWORD, MAYBE_LOGIN):
             text = value.decode("latin-1") if type(value) is bytes else value
-            if type(text) is not str or not looks_like_a_key(text):
+            if kind == MAYBE_LOGIN and _is_login(value):
+                return self.container(value, depth + 1, {1: "key"})
+            if type(text) is not str or not is_secret(kind, text):
                 return self.plain(value, depth)
             kind = "key"
         if type(value) is str and value:
@@ -211,6 +233,12 @@ class _Walk(Struct, gc=False):
         # Masked before it is cut, so that a cut cannot leave half a key unrecognised.
         text = self.masker.text(description, self.originals)
         return {TAG: "opaque", "class": self.plain(class_name(type(value)), 0), "value": text[:_REPR_LENGTH]}
+
+
+def _is_login(value: Any) -> bool:
+    """Recognise `auth=(user, password)`. A list of two words under such a name is more often something else."""
+    is_pair = type(value) in (tuple, list) and len(value) == 2 and all(type(each) is str for each in value)
+    return is_pair and (type(value) is tuple or looks_like_a_password(value[1]))
 
 
 def describe(value: object) -> str:

@@ -10,7 +10,8 @@ from blake3 import blake3
 from msgspec import msgpack
 
 from ledger.errors import InvalidInputError, MissingKeyError
-from ledger.values.detectors import Finding, Scanner, field_kind, normalise_field, scanner
+from ledger.values.detectors import CREDENTIAL_KINDS, Finding, Scanner, scanner
+from ledger.values.names import field_kind, normalise_field
 
 Originals = dict[str, bytes]
 """What each token stands for, by the token's hex id. Masking fills it; the trace seals it."""
@@ -96,6 +97,18 @@ class Masker:
         originals.update(known[1])
         return known[0]
 
+    def text_with(self, text: str, known: list[Finding], originals: Originals) -> str:
+        """Mask a text, and also these spans of its UTF-8."""
+        data = text.encode("utf-8", "surrogatepass")
+        spans = self._spans(data, self._text_scanner, self._text_scanner.candidates(data))
+        return self._replace(data, _merged([*spans, *known]), originals).decode()
+
+    def command_spans(self, line: str) -> list[Finding]:
+        """Return the credentials in a command line."""
+        data, found = line.encode("utf-8", "surrogatepass"), self._text_scanner
+        candidates = found.candidates(data)
+        return [span for span in found.spans(data, candidates) if span[2] in CREDENTIAL_KINDS] if candidates else []
+
     def label(self, text: str, originals: Originals) -> str:
         """Mask a name that is stored in an event and in SQL columns, which cannot hold NUL."""
         return self.text(text, originals).replace("\0", "[masked:char:00]")
@@ -111,14 +124,14 @@ class Masker:
         found = scanner(credentials=self.rules.credentials, personal=personal and self.rules.personal, text=False)
         return self._spans(data, found, found.candidates(data))
 
-    def field_kind(self, name: str) -> str | None:
+    def field_kind(self, name: object) -> str | None:
         """Say why the value under this key is masked whole: "field" for the user's rule, or a built-in kind."""
-        if len(name) > 128:
+        if not isinstance(name, str | bytes) or len(name) > 128 or name in self.plain_keys:
             return None
-        normalised = normalise_field(name)
-        if normalised in self._fields:
+        name = name if isinstance(name, str) else name.decode("latin-1")
+        if self._fields and normalise_field(name) in self._fields:
             return "field"
-        kind = field_kind(normalised)
+        kind = field_kind(name)
         return kind if (self.rules.personal if kind == "phone" else self.rules.credentials) else None
 
     def token(self, kind: str, original: bytes, originals: Originals) -> str:
@@ -140,14 +153,7 @@ class Masker:
         return scanner(credentials=self.rules.credentials, personal=self.rules.personal, text=True)
 
     def _spans(self, data: bytes, found: Scanner, candidates: list[int] | None) -> list[Finding]:
-        spans = [*found.spans(data, candidates or []), *self._user_spans(data)]
-        merged: list[Finding] = []
-        for start, stop, kind in sorted(spans, key=lambda span: (span[0], span[2] in _ESCAPES, -span[1], span[2])):
-            if not merged or start >= merged[-1][1]:
-                merged.append((start, stop, kind))
-            elif stop > merged[-1][1]:
-                merged[-1] = (merged[-1][0], stop, kind if merged[-1][2] in _ESCAPES else merged[-1][2])
-        return merged
+        return _merged([*found.spans(data, candidates or []), *self._user_spans(data)])
 
     def _user_spans(self, data: bytes) -> Iterator[Finding]:
         if not self._finders or not data:
@@ -178,6 +184,16 @@ class Masker:
             parts += (data[position:start], replacement.encode())
             position = stop
         return b"".join([*parts, data[position:]]) if parts else data
+
+
+def _merged(spans: list[Finding]) -> list[Finding]:
+    merged: list[Finding] = []
+    for start, stop, kind in sorted(spans, key=lambda span: (span[0], span[2] in _ESCAPES, -span[1], span[2])):
+        if not merged or start >= merged[-1][1]:
+            merged.append((start, stop, kind))
+        elif stop > merged[-1][1]:
+            merged[-1] = (merged[-1][0], stop, kind if merged[-1][2] in _ESCAPES else merged[-1][2])
+    return merged
 
 
 def token_ids(data: bytes) -> set[str]:

@@ -22,7 +22,7 @@ from ledger.integrations.langgraph.records import (
 )
 from ledger.integrations.langgraph.stamps import Stamp, can_be_stamped, copy_from, stamp_of, starts_with
 from ledger.tasks.change import Change
-from ledger.values import Originals, token_ids
+from ledger.values import Originals, clues_in, token_ids
 
 _SHORT = 64
 _MANY_KEYS = 8
@@ -35,13 +35,6 @@ _WORTH_A_READ = (16, 8 * 1024)
 _MANY_RECORDS = 16
 
 _join = json.Encoder().encode
-
-
-def _may_be_named_value(value: Any) -> bool:
-    """Masking knows some secrets only by the name beside them, as in `["password", ...]`, so it must see both."""
-    if type(value) is dict:
-        return "value" in value and ("name" in value or "key" in value)
-    return type(value) is list and len(value) == 2 and all(isinstance(each, str | bytes) for each in value)
 
 
 class RecordBuilder:
@@ -69,10 +62,10 @@ class RecordBuilder:
         kind = type(value)
         if value is None or kind in (bool, int, float) or (kind is str and len(value) <= _SHORT):
             self._cells.append({channel: value})
-        elif channel not in self._masker.plain_keys and self._masker.field_kind(channel):
+        elif self._masker.field_kind(channel):
             self._add_whole(channel, "field", {channel: value})
-        elif _may_be_named_value(value.value if kind is DeltaSnapshot else value):
-            self._add_whole(channel, "value", value)
+        elif clues_in(value.value if kind is DeltaSnapshot else value, self._masker):
+            self._add_whole(channel, "value", value)  # Masking must see the parts together.
         elif kind is DeltaSnapshot and type(value.value) is list:
             self._add_list(channel, "snapshot", value.value.copy())
         elif kind is list and not (value and type(value[0]) in (int, float)):
