@@ -14,6 +14,7 @@ from ledger.api.investigation import BlockingInvestigationMethods
 from ledger.api.ledger import Ledger
 from ledger.api.log import BlockingLogMethods
 from ledger.api.maintenance import BlockingMaintenanceMethods
+from ledger.api.questions import BlockingQuestionMethods
 from ledger.api.tasks import BlockingTaskMethods
 from ledger.api.trace import Trace
 from ledger.api.transfer import BlockingTransferMethods
@@ -121,6 +122,7 @@ def _giving_a_trace_system(
 
 class BlockingLedger(
     BlockingTaskMethods,
+    BlockingQuestionMethods,
     BlockingLogMethods,
     BlockingVerificationMethods,
     BlockingInvestigationMethods,

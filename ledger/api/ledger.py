@@ -7,6 +7,7 @@ from ledger.api.formats import FormatMethods
 from ledger.api.investigation import InvestigationMethods
 from ledger.api.log import LogMethods
 from ledger.api.maintenance import MaintenanceMethods
+from ledger.api.questions import QuestionMethods
 from ledger.api.tasks import TaskMethods
 from ledger.api.transfer import TransferMethods
 from ledger.api.verification import VerificationMethods
@@ -20,6 +21,7 @@ from ledger.values import MaskingRules
 
 class Ledger(
     TaskMethods,
+    QuestionMethods,
     LogMethods,
     VerificationMethods,
     InvestigationMethods,

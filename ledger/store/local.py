@@ -24,9 +24,10 @@ from ledger.store.queries import (
     ListTasks,
     LogSize,
     Query,
+    StoppedCalls,
     TaskEvents,
 )
-from ledger.store.sql import list_tasks
+from ledger.store.sql import list_tasks, stopped_calls
 from ledger.store.storage import Storage
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class LocalStore:
         return await self.log.database.run(partial(self.query_blocking, query))
 
     def query_blocking(self, query: Query[T]) -> T:
-        read = self.log.query_blocking if type(query) is ListTasks else self.log.read_blocking
+        read = self.log.query_blocking if type(query) in (ListTasks, StoppedCalls) else self.log.read_blocking
         return cast(T, read(partial(self._answer, cast(AnyQuery, query))))
 
     def sealing_key(self, task: TaskId) -> bytes:
@@ -97,6 +98,8 @@ class LocalStore:
             return {node: copy(row) for node, row in state.index.nodes_among(session, query.nodes).items()}
         if isinstance(query, ListTasks):
             return list_tasks(session, query)
+        if isinstance(query, StoppedCalls):
+            return stopped_calls(session, query)
         if isinstance(query, LogSize):
             return state.size
         assert_never(query)

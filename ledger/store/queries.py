@@ -78,6 +78,13 @@ class FindNodes(Query[dict[NodeId, NodeRow]], frozen=True):
     nodes: Sequence[NodeId]
 
 
+class StoppedCalls(Query[list[tuple[TaskRow, list[NodeRow]]]], frozen=True, kw_only=True):
+    """The calls that are waiting, were cancelled or have not finished, by task. Only their trees say which matter."""
+
+    scope: TaskScope = EVERY_TASK
+    only_unfinished: bool = False
+
+
 class EventPage(NamedTuple):
     task: TaskRow
     events: list[Logged]
@@ -100,4 +107,4 @@ class LogSize(Query[int], frozen=True):
     """The number of events in the whole log."""
 
 
-AnyQuery = FindTask | FindEachTask | ListTasks | FindNodes | TaskEvents | LogSize
+AnyQuery = FindTask | FindEachTask | ListTasks | FindNodes | StoppedCalls | TaskEvents | LogSize

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from blobstore.sql import Session
-from ledger.log.rows import TaskRow
-from ledger.store.queries import ListTasks, TaskScope
+from ledger.log.rows import NodeRow, TaskRow
+from ledger.store.queries import ListTasks, StoppedCalls, TaskScope
 
 _ALL = 2**62
 
@@ -68,3 +68,16 @@ def list_tasks(session: Session, query: ListTasks) -> list[TaskRow]:
     if query.failed is not None:
         wanted.append(Condition("t.faults > 0" if query.failed else "t.faults = 0"))
     return list(map(TaskRow.stored, select_last(session, "SELECT t.* FROM tasks t", wanted, "t.id DESC", query.limit)))
+
+
+def stopped_calls(session: Session, query: StoppedCalls) -> list[tuple[TaskRow, list[NodeRow]]]:
+    statuses = "'running'" if query.only_unfinished else "'running', 'waiting', 'cancelled'"
+    # The index of statuses is partial, and is used only by a query that repeats its condition.
+    stopped = Condition(f"t.id = n.task AND n.status IN ({statuses}) AND n.status != 'completed'")
+    where, parameters = all_of([stopped, LISTED, *within(query.scope)])
+    width = len(TaskRow.__struct_fields__)
+    found: dict[int, tuple[TaskRow, list[NodeRow]]] = {}
+    for row in session.execute(f"SELECT t.*, n.* FROM nodes n CROSS JOIN tasks t WHERE {where}", parameters):
+        task = TaskRow.stored(row[:width])
+        found.setdefault(task.id, (task, []))[1].append(NodeRow.stored(row[width:]))
+    return list(found.values())

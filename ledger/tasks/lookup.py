@@ -87,15 +87,21 @@ def split_reference(reference: str) -> tuple[str, str]:
     return name, label
 
 
-async def find_node(storage: Storage, reference: str, *, reveal: bool = True) -> tuple[Task, Node]:
-    """Find a node of any task by its UUID, or as `TASK:ID`."""
+async def find_call(storage: Storage, reference: str, *, reveal: bool = True) -> tuple[Task, NodeId]:
+    """Find a node of any task by its UUID or as `TASK:ID`, or a call that has not finished by its UUID."""
     if uuid := parse_id(reference):
         if (row := await storage.query(FindTask(node=NodeId(uuid)))) is None:
             raise NodeNotFoundError(f"there is no node {reference}")
-        tree = await (task := Task.of(storage, row, reveal=reveal)).tree()
-        if uuid in tree.pending:
-            raise NodeNotFoundError(f"call {reference} of task {task.name} started and has not finished")
-        return task, tree.find(NodeId(uuid))
+        return Task.of(storage, row, reveal=reveal), NodeId(uuid)
     name, label = split_reference(reference)
     task = await find_task(storage, name, reveal=reveal)
-    return task, await task.node(label)
+    return task, (await task.node(label)).id
+
+
+async def find_node(storage: Storage, reference: str, *, reveal: bool = True) -> tuple[Task, Node]:
+    """Find a node of any task by its UUID, or as `TASK:ID`."""
+    task, call = await find_call(storage, reference, reveal=reveal)
+    tree = await task.tree()
+    if call in tree.pending:
+        raise NodeNotFoundError(f"call {reference} of task {task.name} started and has not finished")
+    return task, tree.find(call)

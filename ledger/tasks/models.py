@@ -282,6 +282,10 @@ class TraceNode(Model):
     replayable: bool = True
     overlapped: bool = False
     """Other calls were running when this one finished, so its files may include their work."""
+    result_changed_at: datetime | None = None
+    """When the result was last given or replaced afterwards, as by `answer` or `update_node_result`."""
+    result_changed_by: str | None = None
+    """Who did that, if it is known."""
 
 
 class TraceTree(Model):

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from ledger.bridge import blocking
-from ledger.errors import InvalidInputError, InvalidNodeStateError, LimitError
+from ledger.errors import InvalidInputError, LimitError
 from ledger.tasks.amending import amend
 from ledger.tasks.base import BlockingTraceBase, TraceBase
 from ledger.tasks.change import Change
 from ledger.tasks.models import MetricsLike, TraceNode, TraceTree, flat_metrics
+from ledger.tasks.questions import ask_again
 from ledger.tasks.spec import NodeSpec
 from ledger.tasks.tree import Node, NodeRef
-from ledger.tasks.views import name_of, trace_nodes
-from ledger.values import Premasked
+from ledger.tasks.views import name_of, trace_node, trace_nodes
 
 MAX_PARALLEL_FORKS = 10_000
 
@@ -20,8 +20,7 @@ MAX_PARALLEL_FORKS = 10_000
 class NodeMethods(TraceBase):
     async def get_node(self, id: NodeRef) -> TraceNode:
         """Return one node, with its values."""
-        tree = await self.task.tree()
-        return (await trace_nodes(self.task, tree, [tree.find(id)]))[0]
+        return await trace_node(self.task, id)
 
     async def get_tree(self) -> TraceTree:
         """Return every node, with its values."""
@@ -56,24 +55,7 @@ class NodeMethods(TraceBase):
 
     async def fork_ask_user(self, id: NodeRef) -> str:
         """Ask a question again: add a waiting sibling with no answer, and move there."""
-        node = await self.task.node(id)
-        if node.call.name != "ask_user" or node.parent is None:
-            raise InvalidNodeStateError(
-                f"only an ask_user node can be asked again, and {node.label} is {node.call.name}"
-            )
-        change, call = Change(self.task), node.call
-        question = NodeSpec(
-            name="ask_user",
-            kind=call.kind,
-            status="waiting",
-            parent=node.parent.id,
-            agent=call.agent and Premasked(call.agent),
-            # The stored question is reused as it is, so this works on a masked view too.
-            blobs={role: node.blobs[role] for role in ("input", "context") if role in node.blobs},
-            input_fingerprint=call.input_fingerprint,
-        )
-        added = change.add_node(question)
-        return (await change.commit()).label(added)
+        return await ask_again(self.task, await self.task.node(id))
 
     async def create_parallel_forks(self, n: int, action_template: Mapping[str, Any]) -> list[str]:
         """Add `n` pending children of the current node, which stays current. Finish each with `complete_fork`."""

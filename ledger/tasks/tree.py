@@ -74,6 +74,14 @@ class Node(Struct, eq=False):
         ends = (event.body.ended for _, event in reversed(self.changes) if isinstance(event.body, NodeUpdated))
         return next(filter(None, ends), None) or self.call.ended or self.added.event.time
 
+    @property
+    def result_change(self) -> Event | None:
+        """The last event that gave the node a result which the call itself did not return, such as an answer."""
+        for _, event in reversed(self.changes):
+            if "answer" in event.blobs or (isinstance(event.body, NodeUpdated) and "output" in event.blobs):
+                return event
+        return None
+
     def fingerprint(self, role: Literal["input", "output"]) -> Digest | None:
         return next(filter(None, (event.fingerprint(role) for _, event in reversed(self.changes))), None)
 

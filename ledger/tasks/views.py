@@ -9,7 +9,7 @@ from ledger.log.events import NON_VALUE_ROLES
 from ledger.log.ids import format_id
 from ledger.tasks.models import ActionRecord, TraceNode
 from ledger.tasks.task import Task, Values
-from ledger.tasks.tree import Node, TaskTree
+from ledger.tasks.tree import Node, NodeRef, TaskTree
 from ledger.times import moment
 
 _SHORT = reprlib.Repr()
@@ -47,8 +47,13 @@ async def trace_nodes(task: Task, tree: TaskTree, nodes: Sequence[Node]) -> list
     return [_trace_node(task, tree, node, values) for node in nodes]
 
 
+async def trace_node(task: Task, reference: NodeRef) -> TraceNode:
+    tree = await task.tree()
+    return (await trace_nodes(task, tree, [tree.find(reference)]))[0]
+
+
 def _trace_node(task: Task, tree: TaskTree, node: Node, values: Values) -> TraceNode:
-    call, blobs, ended = node.call, node.blobs, node.ended
+    call, blobs, ended, changed = node.call, node.blobs, node.ended, node.result_change
     given = values.get(blobs.get("input"))
     fingerprints = node.fingerprint("input"), node.fingerprint("output")
     return TraceNode(
@@ -84,6 +89,8 @@ def _trace_node(task: Task, tree: TaskTree, node: Node, values: Values) -> Trace
         span_id=call.span_id.hex() if call.span_id else None,
         replayable=call.replayable,
         overlapped=bool(call.in_flight),
+        result_changed_at=moment(changed.time) if changed else None,
+        result_changed_by=values.get(changed.blobs.get("answer"), {}).get("by") if changed else None,
     )
 
 

@@ -22,11 +22,12 @@ from ledger.log.events import Event, NodeAdded
 from ledger.log.ids import NodeId, format_id
 from ledger.log.notes import GraphHidden, GraphMark, GraphWrites, Note, note_in
 from ledger.store.queries import TaskEvents
+from ledger.tasks.interrupts import GRAPH_KEY
 from ledger.tasks.task import Task
 from ledger.values import unmask_text
 
 AGENT = "langgraph"
-KEY = b"lg"
+KEY = GRAPH_KEY
 MARK_EVERY = 48
 FIRST_READ = 128
 _LONGEST_READ = 32768

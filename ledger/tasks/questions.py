@@ -1,0 +1,185 @@
+"""Listing and answering questions, and settling calls of unknown outcome."""
+
+import getpass
+from contextlib import suppress
+from typing import Any
+
+from blobstore.outdated import retry_if_outdated
+from ledger.errors import InvalidInputError, InvalidNodeStateError
+from ledger.log.commits import NodeUnchanged, NoSuchNode, Precondition
+from ledger.log.ids import NodeId
+from ledger.log.rows import NodeRow, TaskRow
+from ledger.store.queries import StoppedCalls, TaskScope
+from ledger.store.storage import Storage
+from ledger.tasks.change import MAX_NAME, Change
+from ledger.tasks.interrupts import is_interrupt
+from ledger.tasks.spec import NodeSpec
+from ledger.tasks.task import Task
+from ledger.tasks.tree import Node, TaskTree
+from ledger.tasks.unsettled import CallHistory, Occasion, is_block, is_question, keyed_call, unfinished_calls
+from ledger.values import Encoded
+from ledger.values.answers import fit_to
+
+SCHEMA = "answer_schema"
+"""The key, in a call's context, of what `describe_type` made of its return annotation."""
+
+
+async def list_waiting(storage: Storage, scope: TaskScope) -> list[tuple[TaskRow, NodeRow]]:
+    """Return what a person can settle, oldest first. The index names the tasks to read, and their trees decide."""
+    found = []
+    for task, rows in await storage.query(StoppedCalls(scope=scope)):
+        unsettled = {each.call.id for each in CallHistory(await Task.of(storage, task).tree()).unsettled()}
+        found += [(task, row) for row in rows if row.id in unsettled]
+    return sorted(found, key=lambda pair: pair[1].seq)
+
+
+async def count_unfinished(storage: Storage, tasks: list[TaskRow]) -> dict[int, int]:
+    """Count the unfinished calls of those of these tasks that have any, by the task's `id`."""
+    wanted = {task.id for task in tasks}
+    return {
+        task.id: len(unfinished_calls(await Task.of(storage, task).tree()))
+        for task, _ in await storage.query(StoppedCalls(only_unfinished=True))
+        if task.id in wanted
+    }
+
+
+def local_user() -> str | None:
+    with suppress(KeyError, OSError):  # A container may run as a user who has no name.
+        return getpass.getuser()
+    return None
+
+
+@retry_if_outdated
+async def answer(task: Task, call: NodeId, value: Any, *, by: str | None, fork: bool = False) -> NodeId:
+    """Give a call its result, once or, with `fork`, on a new branch. Return the node that has the result."""
+    if by is not None and not (isinstance(by, str) and 0 < len(by) <= MAX_NAME):
+        raise InvalidInputError(f"`by` is a name of 1 to {MAX_NAME} characters, not {by!r:.80}")
+    tree = await task.tree()
+    history, seen = CallHistory(tree), tree.last.seq
+    asked = history.by_id[call]
+    _check_answerable(history, asked)
+    occasions = [] if fork else _to_answer(tree, history, asked)
+    change = Change(task)
+    result, note = await _result(change, asked, value), change.encode({"by": by})
+    require: list[Precondition] = []
+    if fork:
+        call = change.add_node(_sibling(asked))
+        change.update(call, status="completed", result=result, answer=note)
+    for each in occasions:
+        if each.node:
+            change.update(call := each.call.id, status="completed", result=result, answer=note)
+            require.append(NodeUnchanged(task.id, call, seen))
+        else:
+            call = _finish(change, tree, each, result, note)
+            require.append(NoSuchNode(call))
+    await change.commit(*require)
+    return call
+
+
+async def ask_again(task: Task, node: Node) -> str:
+    """Add a waiting sibling of a question, move there, and return its label."""
+    if not is_question(node):
+        raise InvalidNodeStateError(
+            f"only a question or an ask_user node can be asked again, and {node.label} is {node.call.name}"
+        )
+    history, change = CallHistory(await task.tree()), Change(task)
+    _check_answerable(history, asked := history.by_id[node.id])
+    added = change.add_node(_sibling(asked))
+    return (await change.commit()).label(added)
+
+
+def _check_answerable(history: CallHistory, asked: Occasion) -> None:
+    node = asked.node
+    if node and not (is_question(node) or node.status in ("waiting", "cancelled") or "answer" in node.blobs):
+        raise InvalidNodeStateError(f"{asked.label} is {node.status}: it is no question, and its outcome is known")
+    if node and is_interrupt(node):
+        raise InvalidNodeStateError(
+            f"{asked.label} is a LangGraph interrupt: answer it by invoking the graph with Command(resume=...)"
+        )
+    if is_block(asked.call):
+        raise InvalidNodeStateError(f"{asked.label} is a block, which has no result: resume the run to enter it again")
+    if inner := history.stopped_inside(asked):
+        raise InvalidNodeStateError(
+            f"{asked.label} only stopped because {inner.label} did. "
+            "Answer what `nodeledger waiting` lists, and resume the run"
+        )
+
+
+def _to_answer(tree: TaskTree, history: CallHistory, asked: Occasion) -> list[Occasion]:
+    """A resumed run goes by the last time that it made the call, so that gets the answer too."""
+    occasions = [asked]
+    if asked.node:
+        anchor = _on_a_path(asked.node)
+        for each in history.later(asked):
+            place = each.node or tree.by_id.get(each.call.parent or tree.current.id)
+            occasions += [each] if place and anchor in place.path() else []
+    for each in occasions:
+        if each.node and each.node.status not in ("waiting", "cancelled"):
+            raise InvalidNodeStateError(
+                f"{each.label} is already {'answered' if each.node.result_change else each.node.status}. "
+                "To give another answer on a new branch, use --fork or fork=True"
+            )
+    return occasions
+
+
+def _on_a_path(node: Node) -> Node:
+    """The calls of worker processes hang beside a path. Return the node of the path that they hang from."""
+    while node.parent and not node.call.moves_head:
+        node = node.parent
+    return node
+
+
+async def _result(change: Change, asked: Occasion, value: Any) -> Encoded:
+    context = await change.task.revealing().value(asked.blobs.get("context"))
+    result = change.encode(fit_to(value, context.get(SCHEMA) if isinstance(context, dict) else None))
+    if not result.exact:
+        raise InvalidInputError(f"this {type(value).__name__} has no exact form, so a resumed run could not get it")
+    return result
+
+
+def _sibling(asked: Occasion) -> NodeSpec:
+    """Stored values are reused as they are, so this works on a masked view too."""
+    node = asked.node
+    if node is None or node.parent is None:
+        raise InvalidNodeStateError(f"{asked.label} has no answer yet, so there is none to fork from: just answer it")
+    original, named = keyed_call(node), NodeSpec.of(asked.began.event)
+    return NodeSpec(
+        name=named.name,
+        kind=named.kind,
+        agent=named.agent,
+        terms=named.terms,
+        status="waiting" if is_question(node) else "completed",
+        parent=node.parent.id,
+        key=original.key,
+        occurrence=original.occurrence,
+        caller=original.caller,
+        version=named.version,
+        blobs={role: node.blobs[role] for role in ("input", "context", "baggage") if role in node.blobs},
+        input_fingerprint=node.call.input_fingerprint,
+    )
+
+
+def _finish(change: Change, tree: TaskTree, pending: Occasion, result: Encoded, note: Encoded) -> NodeId:
+    """Add the node of a call that never finished, at the tip of the branch on which it began."""
+    start, current = pending.began.event, tree.current
+    tips = (tip for tip in (current, *map(_on_a_path, reversed(tree.leaves()))) if _began_before(tree, pending, tip))
+    tip = next(tips, None) or tree.by_id.get(pending.call.parent or current.id, current)
+    started = pending.call.started or start.time
+    spec = NodeSpec.of(start, status="completed", announced=True, result=result, started=started, ended=started)
+    spec.parent = None if tip is current else tip.id
+    spec.blobs = {role: digest for role, digest in (spec.blobs or {}).items() if role != "snapshot"}
+    spec.blobs["answer"] = note.blob.digest
+    change.uses_head = False
+    change.add_node(spec)
+    if tip is not current and spec.moves_head:
+        change.move_head(current.id)
+    return pending.call.id
+
+
+def _began_before(tree: TaskTree, pending: Occasion, tip: Node) -> bool:
+    """If the path to `tip` had already gone on when the call began, the call belongs to another branch."""
+    if pending.call.parent not in tree.by_id:
+        return True
+    parent = _on_a_path(tree.by_id[pending.call.parent])
+    there, *after = tip.path()[parent.depth : parent.depth + 2] or [tip]
+    return there is parent and (not after or not pending.call.moves_head or after[0].added.seq > pending.began.seq)
