@@ -80,7 +80,7 @@ async def ask_again(task: Task, node: Node) -> str:
     """Add a waiting sibling of a question, move there, and return its label."""
     if not is_question(node):
         raise InvalidNodeStateError(
-            f"only a question or an ask_user node can be asked again, and {node.label} is {node.call.name}"
+            f"only an ask_user node or a question can be asked again, and {node.label} is {node.call.name}"
         )
     history, change = CallHistory(await task.tree()), Change(task)
     _check_answerable(history, asked := history.by_id[node.id])
