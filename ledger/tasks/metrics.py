@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, TypeGuard
 
 from ledger.errors import InvalidInputError
-from ledger.values.detectors import normalise_field
+from ledger.values.names import normalise_field
 
 TOTALS = ("total_tokens", "token_used", "tokens_used", "tokens")
 _PARTS = ("input_tokens", "output_tokens", "prompt_tokens", "completion_tokens")

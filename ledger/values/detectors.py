@@ -318,7 +318,8 @@ CREDENTIALS = (
         rf"(?:{_QUOTE}|\*\*)?({_BARE}{{15,}}[A-Za-z0-9=])",
         _by_name(_a_key),
         r"(?i:\b(?:my|our|your|the|this|new|api|access|secret)\b(?: \w+){0,2} )",
-        hint=r"(?i:key|token|secret)(?: (?:for|of|on) |(?: (?:is|was|to|as|now):?|:) +[\x22'`\\*]*[A-Za-z._/=+~-]*[0-9]| is now)",
+        hint=r"(?i:key|token|secret)(?: (?:for|of|on) |"
+        r"(?: (?:is|was|to|as|now):?|:) +[\x22'`\\*]*[A-Za-z._/=+~-]*[0-9]| is now)",
     ),
     # Commands.
     Detector(
