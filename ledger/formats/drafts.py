@@ -1,7 +1,7 @@
 """The one model that every reader produces: tasks and nodes that are not stored yet."""
 
 from itertools import count
-from typing import Any, NewType
+from typing import Any, NamedTuple, NewType
 
 from msgspec import Struct, field
 
@@ -17,6 +17,23 @@ KEY_BITS = 128
 Json = dict[str, Any]
 
 
+class Anchor(NamedTuple):
+    """A name by which another file may refer to a node, such as the id of the sub-agent that a call started."""
+
+    scope: str
+    """The name of the node's task or, where files refer to each other by path, a folder."""
+    alias: str
+    agent: str | None = None
+    """What the call names its sub-agent."""
+
+
+class Reference(NamedTuple):
+    """A node of another file: the one that has an anchor for the first of these aliases that any has."""
+
+    scope: str
+    aliases: tuple[str, ...]
+
+
 class TaskDraft(Struct, kw_only=True, eq=False):
     """A run found in a file. Its identity finds it again under any file name."""
 
@@ -24,6 +41,9 @@ class TaskDraft(Struct, kw_only=True, eq=False):
     identity: str
     agent: str | None = None
     metadata: Json = {}
+    title: str | None = None
+    has_request: bool = False
+    """A node has the run's first request already, or the run began in another file."""
     anonymous: bool = False
     """The format gives no id, so `identity` is only how the run opens, and other runs may share it."""
     joins: bool = False
@@ -47,18 +67,25 @@ class NodeDraft(Struct, eq=False):
     key: Key
     name: str
     kind: Kind
-    parent: Key | None = None
+    parent: Key | Reference | None = None
     """None is the root, unless `follows_head` is set."""
     follows_head: bool = False
     in_subagent: bool = False
     """The node is a sub-agent's work, so the task's head does not move to it."""
-    caller: Key | None = None
+    caller: Key | Reference | None = None
+    anchors: tuple[Anchor, ...] = ()
     status: Status = "completed"
     agent: str | None = None
     start: int | None = None
     end: int | None = None
+    duration: int | None = None
+    """How long it took, where the source gives that and no times."""
     arguments: Any = None
     result: Any = None
+    tool_calls: tuple[Json, ...] = ()
+    """The id and name of each call that a reply asked for. They are stored in its result."""
+    request: str | None = None
+    """The user's words, if this is the run's first request."""
     error: str | None = None
     metrics: Json = {}
     context: Json = {}
@@ -74,9 +101,12 @@ class NodeDraft(Struct, eq=False):
 
 def capture(node: NodeDraft, masker: Masker) -> Captured:
     originals: Originals = {}
-    return node.captured or Captured(
+    if node.captured:
+        return node.captured
+    result = node.result | {"tool_calls": list(node.tool_calls)} if node.tool_calls else node.result
+    return Captured(
         encode({"type": node.name, "arguments": node.arguments or {}}, masker, originals),
-        None if node.result is None else encode(node.result, masker, originals),
+        None if result is None else encode(result, masker, originals),
         encode(node.context, masker, originals) if node.context else None,
         originals,
     )
@@ -89,6 +119,8 @@ class Outbox:
         self.nodes: list[NodeDraft] = []
         self.unread_time: Any = None
         """The first timestamp that was in no known form."""
+        self.left_out: list[str] = []
+        """Why each part of the latest record was left out, when the rest of it was read."""
 
     def revise(self, node: NodeDraft) -> None:
         """Note a change to a node. If the node was already taken to be stored, it is queued again."""

@@ -1,4 +1,4 @@
-"""Field values as many formats spell them: JSON, times, token use and message content."""
+"""Field values as many formats spell them: JSON, times and message content."""
 
 import json
 from collections.abc import Container, Mapping
@@ -16,6 +16,7 @@ _MICROSECOND = timedelta(microseconds=1)
 _LAST_MICROSECOND = (datetime(9999, 1, 1, tzinfo=UTC) - EPOCH) // _MICROSECOND
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _LONG_TEXT = 64
+_LONGEST_SECONDS = 10**8
 _decode = msgspec.json.Decoder().decode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
@@ -73,6 +74,12 @@ def plausible_time(micros: float) -> int | None:
     return round(micros) if 0 < micros < _LAST_MICROSECOND else None
 
 
+def duration_of(seconds: Any) -> int | None:
+    """Microseconds from a number of seconds, unless it is too odd to be how long a call took."""
+    found = number(seconds)
+    return round(found * 1_000_000) if found and 0 < found < _LONGEST_SECONDS else None
+
+
 def iso_time(micros: int) -> str:
     return (EPOCH + micros * _MICROSECOND).isoformat().replace("+00:00", "Z")
 
@@ -120,21 +127,6 @@ def as_text(value: Any) -> str:
     if isinstance(value, list) and all(mapping(part).get("type") in _TEXT_PARTS for part in value):
         return "\n".join(str(part.get("text", "")) for part in value)
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def token_use(usage: Any) -> Json:
-    """Metrics from any provider's usage object. `input_tokens` includes cached tokens."""
-    if not usage or not isinstance(usage, dict):
-        return {}
-    read = whole_number(usage.get("cache_read_input_tokens"))
-    # Anthropic alone counts cached tokens beside `input_tokens` rather than within it.
-    given = whole_number(usage.get("prompt_tokens")) or (
-        whole_number(usage.get("input_tokens")) + read + whole_number(usage.get("cache_creation_input_tokens"))
-    )
-    made = whole_number(usage.get("completion_tokens") or usage.get("output_tokens"))
-    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or usage
-    cached = read or whole_number(mapping(details).get("cached_tokens") or usage.get("cached_input_tokens"))
-    return token_metrics(given, made, cached)
 
 
 def token_metrics(given: int, made: int, cached: int = 0) -> Json:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from ledger.errors import InvalidInputError
@@ -11,10 +12,13 @@ from ledger.formats.readers.base import FormatReader, MalformedRecordError
 from ledger.formats.readers.chat import ChatReader, MessageLinesReader, TauBenchReader, is_message_list
 from ledger.formats.readers.claude_code import ClaudeCodeReader
 from ledger.formats.readers.codex import CodexReader
+from ledger.formats.readers.cursor import CursorReader
+from ledger.formats.readers.gemini import GeminiReader
 from ledger.formats.readers.openhands import OpenHandsReader, is_event_list
 from ledger.formats.readers.otlp import JaegerReader, OtlpReader
 from ledger.formats.readers.swe import MiniSweAgentReader, SweAgentReader
 from ledger.formats.records import SourceRecord
+from ledger.values.display import counted
 
 # The most particular first: many formats hold a plain message list.
 READERS: tuple[type[FormatReader], ...] = (
@@ -26,7 +30,9 @@ READERS: tuple[type[FormatReader], ...] = (
     JaegerReader,
     OpenHandsReader,
     CodexReader,
+    GeminiReader,
     ClaudeCodeReader,
+    CursorReader,
     ChatReader,
     MessageLinesReader,
 )
@@ -47,17 +53,18 @@ class Reading:
     is stored. In a file of many records, each damaged one is noted in `damaged` and the rest are read.
     """
 
-    def __init__(self, records: Iterable[SourceRecord], stem: str, shared: dict[Any, Any] | None = None) -> None:
+    def __init__(self, records: Iterable[SourceRecord], path: Path) -> None:
         self.damaged: list[tuple[int, str]] = []
         self.damaged_count = 0
         self.bytes_read = 0
+        self._left_out: list[str] = []
         self._outbox = Outbox()
         remaining = iter(records)
         head, reader = _recognise(remaining)
         following = next(remaining, None)
         self._lone = following is None and len(head) == 1
         self._records = chain(head, [following] if following else [], remaining)
-        self._reader = reader(stem, self._outbox, {} if shared is None else shared)
+        self._reader = reader(path, self._outbox)
         self.format = reader.format
 
     def __iter__(self) -> Iterator[list[NodeDraft]]:
@@ -81,6 +88,7 @@ class Reading:
         found = [f"line {line} was skipped: {cause}" for line, cause in self.damaged]
         if self.damaged_count > len(self.damaged):
             found.append(f"{self.damaged_count - len(self.damaged)} more damaged lines were skipped")
+        found += self._left_out
         if stamp := self._outbox.unread_time:
             found.append(f"times such as {stamp!r:.60} are not ISO 8601, so they are kept only as `context.timestamp`")
         return found
@@ -93,6 +101,12 @@ class Reading:
         if record.damage:
             self._note(record.line, record.damage)
             return
+        self._read(record)
+        if (causes := self._outbox.left_out) and len(self._left_out) < MAX_REPORTED_LINES:
+            self._left_out.append(f"{counted(len(causes), 'part')} of line {record.line} left out: {causes[0]}")
+        causes.clear()
+
+    def _read(self, record: SourceRecord) -> None:
         values = _members(record.value) if self._lone else [record.value]
         for position, value in enumerate(values, 1):
             before = len(self._outbox.nodes)

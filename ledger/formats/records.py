@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 from ledger.errors import InvalidInputError, LimitError
+from ledger.formats.compressed import ZSTD_MAGIC, DamagedArchiveError, Decompressed
 from ledger.formats.fields import parse
 
 MAX_RECORD_BYTES = 512 * 2**20
@@ -27,15 +28,28 @@ class SourceRecord(NamedTuple):
 def read_records(stream: IO[bytes]) -> Iterator[SourceRecord]:
     """Yield each record. A damaged line is yielded as such; a damaged lone document raises."""
     buffered = io.BufferedReader(stream, 2**18)  # type: ignore[type-var]
+    try:
+        compressed = buffered.peek(4).startswith(ZSTD_MAGIC)
+        yield from _decoded(io.BufferedReader(Decompressed(buffered), 2**18) if compressed else buffered)
+    finally:
+        # Or the wrapper would close the caller's stream when it is collected.
+        with suppress(ValueError):  # It is closed already.
+            buffered.detach()
+
+
+def _decoded(buffered: "io.BufferedReader[Any]") -> Iterator[SourceRecord]:
     encoding = json.detect_encoding(buffered.peek(4)[:4])
     # Bytes that are not text stay visible as damage to their own line only.
-    reader = io.TextIOWrapper(buffered, encoding, errors="surrogateescape", newline="\n")
+    reader, line = io.TextIOWrapper(buffered, encoding, errors="surrogateescape", newline="\n"), 0
     try:
-        yield from _records(reader)
+        for record in _records(reader):
+            line = record.line
+            yield record
+    except DamagedArchiveError as error:
+        yield SourceRecord(line + 1, 0, damage=f"{error}, so nothing from here on can be read")
     finally:
-        # Or the wrappers would close the caller's stream when they are collected.
-        with suppress(ValueError):  # It is closed already.
-            reader.detach().detach()
+        with suppress(ValueError):
+            reader.detach()
 
 
 def _records(reader: IO[str]) -> Iterator[SourceRecord]:

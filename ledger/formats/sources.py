@@ -12,6 +12,7 @@ from ledger.formats.akg import TRACE_FILE
 from ledger.formats.records import SourceRecord, read_records
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
+_NOT_SEARCHED = (".git", "node_modules")
 _EVENT_FILE = re.compile(r"event-(\d+)-.*\.json")
 _NUMBERED_FILE = re.compile(r"(\d+)\.json")
 
@@ -20,7 +21,8 @@ class Source(NamedTuple):
     """One run or file of runs."""
 
     name: str
-    stem: str
+    path: Path
+    """Where the run is, without any suffix. Its last part names runs that have no name."""
     size: int
     files: tuple[Path, ...] = ()
     """One file, or the files of one folder of events."""
@@ -28,6 +30,8 @@ class Source(NamedTuple):
     akg_folder: Path | None = None
     named: bool = True
     """The user named it. A file that was only found in a folder may be in no known format."""
+    skipped: str | None = None
+    """Why something that was found in a folder is not to be read."""
 
     def records(self) -> Generator[SourceRecord, None, None]:
         if self.stream:
@@ -42,16 +46,16 @@ class Source(NamedTuple):
 def find_sources(given: str | os.PathLike[str] | IO[bytes]) -> list[Source]:
     """What a path, `-` or a binary stream stands for. Raises if it does not exist."""
     if not isinstance(given, str | os.PathLike):
-        return [Source("<stream>", "stream", 0, stream=given)]
+        return [Source("<stream>", Path("stream"), 0, stream=given)]
     if given == "-":
-        return [Source("<stdin>", "stdin", 0, stream=sys.stdin.buffer)]
+        return [Source("<stdin>", Path("stdin"), 0, stream=sys.stdin.buffer)]
     path = Path(given)
     if not path.exists():
         raise InvalidInputError(f"{path}: no such file or folder")
     if not path.is_dir():
         return [_akg(path.parent) if path.name == TRACE_FILE and _is_akg(path.parent) else _file(path, named=True)]
     found = list(_walk(path))
-    if not found:
+    if all(source.skipped for source in found):
         raise InvalidInputError(f"{path}: the folder has no {', '.join(_SUFFIXES)} files")
     return found
 
@@ -59,20 +63,31 @@ def find_sources(given: str | os.PathLike[str] | IO[bytes]) -> list[Source]:
 def _walk(top: Path) -> Iterator[Source]:
     for name, folders, names in os.walk(top, onerror=_unreadable):
         folder = Path(name)
-        folders[:] = sorted(each for each in folders if each not in (".git", "node_modules"))
         if _is_akg(folder):
             folders.clear()
             yield _akg(folder)
             continue
+        folders.sort()
+        for each in [each for each in folders if each in _NOT_SEARCHED or (folder / each).is_symlink()]:
+            folders.remove(each)
+            yield _skipped(folder / each, "a folder that is not searched")
         numbered = (_EVENT_FILE, _NUMBERED_FILE) if folder.resolve().name == "events" else (_EVENT_FILE,)
         events = {each: int(match[1]) for each in names for form in numbered if (match := form.fullmatch(each))}
         if events:
             files = tuple(folder / each for each in sorted(events, key=events.__getitem__))
-            yield Source(str(folder), _folder_stem(folder), sum(file.stat().st_size for file in files), files)
-        # A session comes before its sub-agents, so that they find the calls that started them.
-        for each in sorted(names, key=lambda each: (each.startswith("agent-"), each)):
-            if each.lower().endswith(_SUFFIXES) and each not in events and (folder / each).is_file():
+            yield Source(str(folder), _run_folder(folder), sum(file.stat().st_size for file in files), files)
+        # A session comes before its sub-agents, which would otherwise be put off and read again.
+        for each in sorted(set(names).difference(events), key=lambda each: (each.startswith("agent-"), each)):
+            if not each.lower().removesuffix(".zst").endswith(_SUFFIXES):
+                yield _skipped(folder / each, "not named as a JSON file")
+            elif (folder / each).is_file():
                 yield _file(folder / each, named=False)
+            else:
+                yield _skipped(folder / each, "not a regular file")
+
+
+def _skipped(path: Path, reason: str) -> Source:
+    return Source(str(path), path, 0, named=False, skipped=reason)
 
 
 def _unreadable(error: OSError) -> None:
@@ -84,17 +99,21 @@ def _is_akg(folder: Path) -> bool:
 
 
 def _akg(folder: Path) -> Source:
-    return Source(str(folder), _folder_stem(folder), (folder / TRACE_FILE).stat().st_size, akg_folder=folder)
+    return Source(str(folder), _run_folder(folder), (folder / TRACE_FILE).stat().st_size, akg_folder=folder)
 
 
-def _folder_stem(folder: Path) -> str:
+def _run_folder(folder: Path) -> Path:
     folder = folder.resolve()
-    return folder.parent.name if folder.name == "events" else folder.name
+    return folder.parent if folder.name == "events" else folder
+
+
+def run_name(path: Path) -> str:
+    """A file's name without its suffixes."""
+    return Path(path.name.removesuffix(".zst")).stem.removesuffix(".traj").removesuffix(".atif")
 
 
 def _file(path: Path, *, named: bool) -> Source:
-    stem = path.stem.removesuffix(".traj").removesuffix(".atif")
-    return Source(str(path), stem, path.stat().st_size, (path,), named=named)
+    return Source(str(path), path.parent.resolve() / run_name(path), path.stat().st_size, (path,), named=named)
 
 
 def _event(position: int, path: Path) -> SourceRecord:

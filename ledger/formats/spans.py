@@ -19,13 +19,13 @@ from ledger.formats.fields import (
     plausible_time,
     present,
     text,
-    token_metrics,
-    whole_number,
 )
 from ledger.formats.storing import Admit, DraftStore, Stored
 from ledger.formats.targets import name_if_fits
+from ledger.formats.titles import request_in
 from ledger.log.events import KINDS, Kind
 from ledger.store.storage import Storage
+from ledger.usage.reading import reply_context, usage_metrics
 
 TASK_ATTRIBUTE = "nodeledger.task"
 """On a span or its resource, names the task of the span's trace."""
@@ -50,13 +50,26 @@ _FLATTENED = (
     *("llm.input_messages.", "llm.output_messages.", "llm.tools.", "llm.request.functions."),
     *("gen_ai.prompt.", "gen_ai.completion.", "retrieval.documents."),
 )
-_INPUT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
-_OUTPUT_TOKENS = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
-_CACHED_TOKENS = (
-    "gen_ai.usage.cache_read.input_tokens",
-    "gen_ai.usage.cache_read_input_tokens",
-    "llm.token_count.prompt_details.cache_read",
-)
+_USAGE = {
+    "input_tokens": ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
+    "output_tokens": ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"),
+    "total_tokens": ("gen_ai.usage.total_tokens", "llm.usage.total_tokens", "llm.token_count.total"),
+    "cached_tokens": (
+        *("gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_read_input_tokens"),
+        *("gen_ai.usage.details.cache_read_tokens", "llm.token_count.prompt_details.cache_read"),
+    ),
+    "cache_write_tokens": (
+        *("gen_ai.usage.cache_creation.input_tokens", "gen_ai.usage.cache_creation_input_tokens"),
+        *("gen_ai.usage.details.cache_write_tokens", "llm.token_count.prompt_details.cache_write"),
+    ),
+    "reasoning_tokens": (
+        *("gen_ai.usage.reasoning.output_tokens", "gen_ai.usage.reasoning_tokens"),
+        *("gen_ai.usage.details.reasoning_tokens", "llm.token_count.completion_details.reasoning"),
+    ),
+    "cost_usd": ("gen_ai.usage.cost", "llm.cost.total", "operation.cost"),
+}
+_PROVIDERS = ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
+_CALL_IDS = ("gen_ai.tool.call.id", "tool.id", "tool_call.id")
 _BAGGAGE = ("gen_ai.conversation.id", "session.id", "user.id", "enduser.id")
 _INDEX_DIGITS = 9
 
@@ -122,6 +135,10 @@ def draft_spans(spans: Iterable[Span], task: str | None = None) -> list[NodeDraf
             tasks[name] = TaskDraft(name=name, identity=f"otel/{name}", agent=agent, joins=bool(given))
         nodes.append(_node(span, tasks[name]))
     _count_tokens_once(nodes)
+    for node in sorted(nodes, key=lambda node: node.start or 0):
+        if not node.task.has_request and not node.task.joins:
+            node.request = _request(node)
+            node.task.has_request = bool(node.request)
     return nodes
 
 
@@ -156,7 +173,7 @@ def _node(span: Span, task: TaskDraft) -> NodeDraft:
         # An agent's span gives the sum of its model calls, which have spans of their own.
         metrics=_metrics(attributes) if kind == "model" else {},
         baggage={name: str(attributes[name]) for name in _BAGGAGE if name in attributes},
-        context=_context(span, attributes),
+        context=_context(span, attributes) | (_reply_context(attributes, result) if kind == "model" else {}),
         trace_id=span.trace_id,
         span_id=span.span_id,
     )
@@ -187,7 +204,7 @@ def _context(span: Span, attributes: Json) -> Json:
         parameters=parameters,
         prompt=_take(attributes, ("gen_ai.system_instructions", "llm.prompt_template.template")),
         tools=_take(attributes, ("gen_ai.tool.definitions", "llm.tools", "llm.request.functions")),
-        call_id=attributes.pop("gen_ai.tool.call.id", None),
+        call_id=next((attributes.pop(name) for name in _CALL_IDS if name in attributes), None),
         span_name=span.name or "span",
         span_kind=span.kind,
         parent_span_id=span.parent_span_id,
@@ -207,11 +224,32 @@ def _take(attributes: Json, names: tuple[str, ...]) -> Any:
     return None
 
 
-def _metrics(attributes: Json) -> Json:
-    def tokens(names: tuple[str, ...]) -> int:
-        return next((whole_number(attributes[name]) for name in names if name in attributes), 0)
+def _first(attributes: Json, names: tuple[str, ...]) -> Any:
+    return next((attributes[name] for name in names if attributes.get(name) is not None), None)
 
-    return token_metrics(tokens(_INPUT_TOKENS), tokens(_OUTPUT_TOKENS), tokens(_CACHED_TOKENS))
+
+def _metrics(attributes: Json) -> Json:
+    return usage_metrics({count: _first(attributes, names) for count, names in _USAGE.items()})
+
+
+def _reply_context(attributes: Json, output: Any) -> Json:
+    """OpenInference has no attribute for a response's id, but gives the whole response as the output."""
+    response_id = attributes.get("gen_ai.response.id") or ("usage" in mapping(output) and output.get("id"))
+    return reply_context(response_id=response_id, provider=_first(attributes, _PROVIDERS))
+
+
+def _request(node: NodeDraft) -> str | None:
+    """The first user's message that a model was sent, or the text that an agent was given."""
+    if node.kind == "agent" and (given := text(node.arguments.get("input"))):
+        return request_in(given)
+    messages = node.arguments.get("messages") or node.arguments.get("contents")
+    for message in map(mapping, messages if isinstance(messages, list) else ()):
+        if message.get("role") == "user":
+            parts = message.get("content") or message.get("parts")
+            parts = [mapping(part).get("content") or part for part in parts] if isinstance(parts, list) else parts
+            if request := request_in(parts):
+                return request
+    return None
 
 
 def _error(span: Span) -> str:

@@ -1,5 +1,6 @@
 """Storing drafts: what is new is added, what has grown is updated, and the rest is passed over."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ from msgspec import UNSET
 
 from blobstore.blob import index_key
 from blobstore.outdated import retry_if_outdated
-from ledger.formats.drafts import Captured, Json, NodeDraft, TaskDraft, capture
+from ledger.formats.drafts import Captured, Json, Key, NodeDraft, Reference, TaskDraft, capture
 from ledger.formats.fields import key_of
+from ledger.formats.links import Links
 from ledger.formats.targets import Target, choose_names, find_targets, name_if_fits
+from ledger.formats.titles import title_of
 from ledger.log.ids import NodeId
 from ledger.log.rows import NodeRow
 from ledger.store.queries import FindNodes, LogSize
@@ -61,7 +64,10 @@ class _Commit:
 class DraftStore:
     """Stores the batches of one file, in order. `origin` is kept on each new task."""
 
-    def __init__(self, storage: Storage, origin: Json, stored: Stored, admit: Admit | None = None) -> None:
+    def __init__(
+        self, storage: Storage, origin: Json, stored: Stored, admit: Admit | None = None, links: Links | None = None
+    ) -> None:
+        self._links = links or Links(storage)
         self._storage, self._origin, self._stored, self._admit = storage, origin, stored, admit
         self._listed: set[str] = set()
         self._first_event = 0
@@ -117,7 +123,9 @@ class DraftStore:
         shared = [(node, plan.known[each]) for each, node in plan.nodes.items() if each in plan.known]
         # A key covers all that came before its node, so only the last turn's results can differ unseen.
         for node, row in reversed(shared):
-            if "pending" not in (node.status, row.status) and (result := self._result_key(node)) != row.output_key:
+            # The keys of the calls that follow a reply cover it, and release 0.1.0 stored no `tool_calls`.
+            comparable = not node.tool_calls and "pending" not in (node.status, row.status)
+            if comparable and (result := self._result_key(node)) != row.output_key:
                 return key_of([str(node.key), result])
             if node.kind in ("model", "message") and not node.in_subagent:
                 break
@@ -133,6 +141,8 @@ class DraftStore:
         """Say whether the draft has more than the stored node. An older copy of a file must take nothing away."""
         if row.status == "pending" or (node.revised and row.seq >= self._first_event):
             return node.status != "pending"
+        if row.status == "completed" and node.status in ("failed", "cancelled"):
+            return True
         if node.kind != "model" or node.span_id:
             return False
         ended = row.started + (row.duration or 0)
@@ -146,44 +156,62 @@ class DraftStore:
         for plan in plans:
             target, before = plan.target, len(work.added)
             started = min((node.start for node in plan.nodes.values() if node.start), default=None)
+            retitles = self._take_title(plan)
             change = target.begin(self._origin, started)
-            self._encode_nodes(plan, change, work, started)
-            if target.row and target.draft.anonymous and len(work.added) > before:
-                change.update(target.root, context=target.context(self._origin))  # The run's metadata has grown too.
+            self._encode_nodes(plan, change, work, started or time.time_ns() // 1000)
+            # The metadata of a run with no id grows with it.
+            if target.row and (retitles or (target.draft.anonymous and len(work.added) > before)):
+                change.update(target.root, context=target.context(self._origin))
             for blob in change.blobs:
                 blob.group = target.task.id
             if change.events:
                 work.changes.append(change)
         return work
 
-    def _encode_nodes(self, plan: _Plan, change: Change, work: _Commit, clock: int | None) -> None:
+    def _take_title(self, plan: _Plan) -> bool:
+        """Give the run its title, and say whether that is news to a task that exists."""
+        for identifier, node in plan.nodes.items():
+            if node.request:
+                node.task.title = title_of(node.request, self._storage.masker)
+                return not (identifier in plan.known or node.in_subagent or node.span_id)
+        return False
+
+    def _encode_nodes(self, plan: _Plan, change: Change, work: _Commit, clock: int) -> None:
         target, head = plan.target, plan.target.task.head
         ids = {node.key: identifier for identifier, node in plan.nodes.items()}
         for identifier, node in plan.nodes.items():
             clock = node.start or clock
+            self._links.note(node, identifier, target.task.id)
             row = plan.known.get(identifier)
             if row and not self._has_grown(node, row, target):
                 continue
             values = capture(node, self._storage.masker)
             change.originals.update(values.originals)
             if row:
-                _update(change, identifier, node, values)
+                _update(change, row, node, values)
                 work.updated += row.seq < self._first_event
                 continue
-            spec = _spec(node, identifier, values)
-            if spec.ended is None:  # The default is now, which would make an old run seem to last until today.
-                spec.started = spec.ended = clock
-            if node.follows_head:
-                change.uses_head = False
-            else:
-                spec.parent = target.root if node.parent is None else ids.get(node.parent) or target.id_of(node.parent)
-            if node.caller is not None:
-                spec.caller = ids.get(node.caller) or target.id_of(node.caller)
+            spec = _spec(node, identifier, values, clock)
+            self._place(spec, node, target, ids)
+            change.uses_head = change.uses_head and not node.follows_head
             # A sub-agent's file may be all that there is of its task.
-            spec.moves_head = not node.in_subagent or (node.caller is None and spec.parent == head)
+            spec.moves_head = not node.in_subagent or (spec.caller is None and spec.parent == head)
             head = identifier if spec.moves_head else head
             change.add_node(spec)
             work.added.append(node)
+
+    def _place(self, spec: NodeSpec, node: NodeDraft, target: Target, ids: dict[Key, NodeId]) -> None:
+        """Set the parent and the caller. A caller may be in another task, and a parent may not."""
+        if isinstance(node.parent, Reference):
+            found = self._links.find(node.parent)
+            spec.parent = found.node if found and found.task == target.task.id else target.root
+        elif not node.follows_head:
+            spec.parent = target.root if node.parent is None else ids.get(node.parent) or target.id_of(node.parent)
+        if isinstance(node.caller, Reference):
+            if found := self._links.find(node.caller):
+                spec.caller, spec.agent = found.node, name_if_fits(found.agent) or spec.agent
+        elif node.caller is not None:
+            spec.caller = ids.get(node.caller) or target.id_of(node.caller)
 
     def _count(self, plans: list[_Plan], work: _Commit) -> None:
         stored = self._stored
@@ -198,16 +226,19 @@ class DraftStore:
         stored.updated += work.updated
 
 
-def _end(node: NodeDraft) -> int | None:
-    return max(node.end or 0, node.start or 0) or None
+def _end(node: NodeDraft, start: int) -> int:
+    """A node that ends when it starts has no known duration. One with no start of its own cannot go by its end."""
+    return start + node.duration if node.duration else max(node.end or 0, start) if node.start else start
 
 
-def _update(change: Change, identifier: NodeId, node: NodeDraft, values: Captured) -> None:
+def _update(change: Change, row: NodeRow, node: NodeDraft, values: Captured) -> None:
     parts: Json = {"error": node.error, "metrics": node.metrics or None, "context": values.context}
-    change.update(identifier, status=node.status, result=values.result or UNSET, ended=_end(node), **parts)
+    change.update(row.id, status=node.status, result=values.result or UNSET, ended=_end(node, row.started), **parts)
 
 
-def _spec(node: NodeDraft, identifier: NodeId, values: Captured) -> NodeSpec:
+def _spec(node: NodeDraft, identifier: NodeId, values: Captured, clock: int) -> NodeSpec:
+    """A node with no time is put in order by `clock`, the time of the node before it."""
+    start = node.start or node.end or clock
     return NodeSpec(
         name=name_if_fits(node.name) or node.kind,
         action=values.action,
@@ -220,8 +251,9 @@ def _spec(node: NodeDraft, identifier: NodeId, values: Captured) -> NodeSpec:
         context=values.context,
         baggage=node.baggage or None,
         agent=name_if_fits(node.agent),
-        started=node.start,
-        ended=_end(node),
+        started=start,
+        ended=_end(node, start),
+        time_unknown=not (node.start or node.end),
         trace_id=bytes.fromhex(node.trace_id) if node.trace_id else None,
         span_id=bytes.fromhex(node.span_id) if node.span_id else None,
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, count
 
 from ledger.formats.drafts import KEY_BITS, Json, Key, TaskDraft
+from ledger.formats.fields import present
 from ledger.log.commits import NoSuchNode, Precondition, TaskAt
 from ledger.log.ids import NodeId, TaskId, derived_node_id
 from ledger.log.rows import TaskRow
@@ -54,7 +55,7 @@ class Target:
         return change
 
     def context(self, origin: Json) -> Json:
-        return {"imported": origin} | ({"metadata": self.draft.metadata} if self.draft.metadata else {})
+        return {"imported": origin} | present(title=self.draft.title, metadata=self.draft.metadata)
 
 
 def _keyed(storage: Storage, identity: str | bytes) -> bytes:

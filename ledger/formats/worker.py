@@ -1,7 +1,6 @@
 """Reads, masks and encodes a large file in a second process, while the first one stores it."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -13,6 +12,7 @@ from ledger.values import Masker, MaskingRules
 from ledger.worker import Receive, Send, Worker, has_spare_core, serve
 
 WORTH_A_PROCESS = 8 * 2**20
+_DONE = "done"
 
 
 def is_worthwhile(source: Source, rules: MaskingRules) -> bool:
@@ -24,12 +24,11 @@ def is_worthwhile(source: Source, rules: MaskingRules) -> bool:
 class WorkerReading:
     """Like `Reading`, but the nodes come with their values captured. Call `close` when done."""
 
-    def __init__(self, source: Source, shared: dict[Any, Any], masking_key: bytes, rules: MaskingRules) -> None:
+    def __init__(self, source: Source, masking_key: bytes, rules: MaskingRules) -> None:
         self.format, self.bytes_read = "", 0
         self.warnings: list[str] = []
-        self._shared = shared
         plain_rules = MaskingRules(dict(rules.patterns), list(rules.fields), rules.credentials, rules.personal)
-        self._job = source, shared, masking_key, plain_rules
+        self._job = source, masking_key, plain_rules
         self._worker = Worker(__name__)
 
     def __iter__(self) -> Iterator[list[NodeDraft]]:
@@ -39,8 +38,7 @@ class WorkerReading:
             message = self._worker.receive()
             if isinstance(message, Exception):
                 raise message
-            if isinstance(message, dict):
-                self._shared.update(message)
+            if message == _DONE:
                 return
             self.format, self.bytes_read, self.warnings, nodes = message
             # Each batch has its own copy of a run's draft. Keep the first, which the store has matched to a task.
@@ -54,16 +52,16 @@ class WorkerReading:
 
 
 def _work(receive: Receive, send: Send) -> None:
-    source, shared, masking_key, rules = receive()
+    source, masking_key, rules = receive()
     masker = Masker(masking_key, rules)
     try:
-        reading = Reading(source.records(), source.stem, shared)
+        reading = Reading(source.records(), source.path)
         for batch in reading:
             nodes = [replace(n, captured=capture(n, masker), arguments=None, result=None, context={}) for n in batch]
             masker.forget()  # A log seldom repeats its text, so the masker's cache would only take up memory.
             send((reading.format, reading.bytes_read, reading.warnings, nodes))
         send((reading.format, reading.bytes_read, reading.warnings, []))
-        send(shared)
+        send(_DONE)
     except (InvalidInputError, OSError) as error:
         send(error)
 

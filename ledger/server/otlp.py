@@ -5,22 +5,26 @@ from collections.abc import Iterable
 from typing import Any
 
 import anyio.to_thread
-import msgspec
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from litestar import Response, post
 from litestar.exceptions import HTTPException
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope, KeyValue
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from ledger.errors import InvalidInputError, LimitError
+from ledger.formats.fields import parse
 from ledger.formats.readers.otlp import SPAN_KINDS, OtlpReader, otlp_spans
 from ledger.formats.spans import Span
 from ledger.server.responses import PROTOBUF, as_json
 from ledger.server.service import AnyRequest, needs, service_of, writer
 
 MAX_SPANS = 100_000
+_LENGTH_DELIMITED = 2
 REQUEST_BODY = {
     "required": True,
     "description": "An OTLP `ExportTraceServiceRequest`.",
@@ -51,7 +55,10 @@ async def export_traces(request: AnyRequest) -> Response[dict[str, Any]]:
         service_of(request).metrics.spans.labels(outcome).inc(count)
     answer = messages.ExportTraceServiceResponse()
     if rejected:
-        causes = ((invalid, "lack a valid trace or span id"), (stored.refused, "are for tasks outside the scope"))
+        causes = (
+            (invalid, "lack a valid trace or span id, or cannot be read"),
+            (stored.refused, "are for tasks outside the scope"),
+        )
         answer.partial_success.rejected_spans = rejected
         answer.partial_success.error_message = "; ".join(f"{count} spans {cause}" for count, cause in causes if count)
     if media_type != PROTOBUF:
@@ -70,33 +77,49 @@ def _check_count(count: int) -> None:
 
 def _from_json(body: bytes) -> tuple[list[Span], int]:
     try:
-        request = msgspec.json.decode(body, type=dict)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        request = parse(body)
+    except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"the body is not an OTLP JSON request: {error}") from error
-    if any(request.values()) and not OtlpReader.recognises(request):
+    if not isinstance(request, dict) or (any(request.values()) and not OtlpReader.recognises(request)):
         raise InvalidInputError("the body is not an OTLP JSON request: it has no list `resourceSpans`")
-    spans = otlp_spans(request)
-    _check_count(len(spans))
-    return spans, 0
+    left_out: list[str] = []
+    spans = otlp_spans(request, left_out)
+    _check_count(len(spans) + len(left_out))
+    return spans, len(left_out)
 
 
 def _from_protobuf(body: bytes) -> tuple[list[Span], int]:
-    """Return the spans, and how many were left out for their ids. Protobuf itself bounds the nesting."""
+    """Return the spans, and how many were left out. Protobuf itself bounds the nesting.
+
+    Each span is decoded alone, because protobuf refuses a whole message for one string that is not UTF-8.
+    """
+    encoded = []
     try:
-        groups = messages.ExportTraceServiceRequest.FromString(body).resource_spans
+        for group in _field(body, messages.ExportTraceServiceRequest.RESOURCE_SPANS_FIELD_NUMBER):
+            described = b"".join(_field(group, trace_pb2.ResourceSpans.RESOURCE_FIELD_NUMBER))
+            resource = _attributes(Resource.FromString(described).attributes)
+            for scoped in _field(group, trace_pb2.ResourceSpans.SCOPE_SPANS_FIELD_NUMBER):
+                described = b"".join(_field(scoped, trace_pb2.ScopeSpans.SCOPE_FIELD_NUMBER))
+                scope = InstrumentationScope.FromString(described).name or None
+                encoded += [(each, resource, scope) for each in _field(scoped, trace_pb2.ScopeSpans.SPANS_FIELD_NUMBER)]
     except DecodeError as error:
         raise InvalidInputError(f"the body is not an OTLP protobuf request: {error}") from error
-    _check_count(count := sum(len(scoped.spans) for group in groups for scoped in group.scope_spans))
-    spans = []
-    for group in groups:
-        resource = _attributes(group.resource.attributes)
-        for scoped in group.scope_spans:
-            scope = scoped.scope.name or None
-            spans += [span for message in scoped.spans if (span := _span(message, resource, scope))]
-    return spans, count - len(spans)
+    _check_count(len(encoded))
+    spans = [span for each in encoded if (span := _span(*each))]
+    return spans, len(encoded) - len(spans)
 
 
-def _span(span: trace_pb2.Span, resource: dict[str, Any], scope: str | None) -> Span | None:
+def _field(message: bytes, number: int) -> list[bytes]:
+    """The values of a field that holds messages, still encoded."""
+    fields = UnknownFieldSet(Empty.FromString(message))
+    return [each.data for each in fields if each.field_number == number and each.wire_type == _LENGTH_DELIMITED]
+
+
+def _span(encoded: bytes, resource: dict[str, Any], scope: str | None) -> Span | None:
+    try:
+        span = trace_pb2.Span.FromString(encoded)
+    except DecodeError:
+        return None
     trace_id, span_id = _id(span.trace_id, 16), _id(span.span_id, 8)
     if trace_id is None or span_id is None:
         return None

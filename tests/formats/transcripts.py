@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 from ledger.formats.reading import Reading
@@ -15,7 +16,7 @@ def lines(*records):
 def read(content):
     """Read bytes, or one JSON value, into drafts."""
     content = content if isinstance(content, bytes) else json.dumps(content, indent=1).encode()
-    reading = Reading(read_records(io.BytesIO(content)), "sample")
+    reading = Reading(read_records(io.BytesIO(content)), Path("sample"))
     nodes = list({id(node): node for batch in reading for node in batch}.values())
     tools = [node for node in nodes if node.kind == "tool"]
     return SimpleNamespace(format=reading.format, damaged=reading.damaged, nodes=nodes, tools=tools)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def _import_summary(report: "FileReport") -> str:
     if report.skipped:
-        return f"{report.source}: skipped, not in a known format"
+        return f"{report.source}: skipped, {report.reason}"
     tasks = f"task {report.tasks[0]}" if len(report.tasks) == 1 else counted(len(report.tasks), "task")
     if not (report.added or report.updated or report.new_tasks):
         return f"{report.source} ({report.format}): nothing new for {tasks}"
@@ -33,8 +33,9 @@ def _import_summary(report: "FileReport") -> str:
 async def import_command(led: Ledger, files: tuple[str, ...], as_json: bool) -> int:
     """Import other tools' runs from files, folders or - (standard input).
 
-    Recognises ATIF, Claude Code, Codex, SWE-agent, mini-swe-agent, OpenHands, OpenAI and Anthropic messages,
-    tau-bench, OTLP, Tempo and Jaeger JSON, and AKG task folders. Importing again adds only what is new.
+    Recognises ATIF, Claude Code, Codex, Gemini CLI, Cursor, SWE-agent, mini-swe-agent, OpenHands, OpenAI and
+    Anthropic messages, tau-bench, OTLP, Tempo and Jaeger JSON, and AKG task folders. Files may be compressed with
+    zstd. What a folder holds besides is listed as skipped. Importing again adds only what is new.
     """
     from ledger.formats.importing import ImportFailedError
 

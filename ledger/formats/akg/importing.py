@@ -1,6 +1,7 @@
 """Stores a task folder in one commit. Importing it again records only what has changed in it."""
 
 from pathlib import Path
+from time import time_ns
 from typing import Any
 
 import anyio.to_thread
@@ -117,6 +118,7 @@ class _FolderImport:
         fields = node.fields
         extra = {name: fields.get(name) for name in EXTRA_FIELDS}
         context = mapping(extra["context"]) | present(checkpointer_thread=fields.get("checkpointer_thread"))
+        started, now = microseconds(fields.get("timestamp")), time_ns() // 1000
         return NodeSpec(
             name=name_if_fits(name_of(mapping(fields.get("action")))) or "action",
             action=fields.get("action") or {},
@@ -133,8 +135,9 @@ class _FolderImport:
             snapshot=snapshot,
             agent=name_if_fits(text(extra["agent"])),
             version=name_if_fits(text(extra["version"])),
-            started=(started := microseconds(fields.get("timestamp"))),
-            ended=microseconds(fields.get("ended_at")) or started,
+            started=started or now,
+            ended=(started and microseconds(fields.get("ended_at"))) or started or now,
+            time_unknown=started is None,
             merged=self._ids.get(str(fields.get("merged_from"))),
             moves_head=False,
         )

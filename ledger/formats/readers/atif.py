@@ -1,11 +1,15 @@
 """The Agent Trajectory Interchange Format (ATIF), versions 1.x."""
 
+import os
+from pathlib import Path
 from typing import Any
 
-from ledger.formats.drafts import Json, NodeDraft
-from ledger.formats.fields import mapping, number, present, rest, text, token_use
+from ledger.formats.drafts import Anchor, Json, NodeDraft, Reference
+from ledger.formats.fields import mapping, number, present, rest, text
 from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
 from ledger.formats.readers.branch import Branch
+from ledger.formats.sources import run_name
+from ledger.usage.reading import usage_metrics
 
 _STEP_FIELDS = {
     *("step_id", "timestamp", "source", "message", "model_name"),
@@ -30,14 +34,25 @@ class AtifReader(FormatReader):
         ids = (record.get("session_id"), record.get("trajectory_id"))
         agent = text(mapping(record.get("agent")).get("name"))
         with self.anonymous_run((self.format, ids), rest(record, _BODY), name=ids[0] or ids[1], agent=agent) as branch:
-            _Trajectory(record, branch).read()
+            # Nothing in a sub-agent's file says that it is one, so any trajectory may turn out to have a caller.
+            first = len(self.outbox.nodes)
+            _Trajectory(record, branch, self.path.parent).read()
+        nodes = self.outbox.nodes[first:]
+        own = {anchor.alias for node in nodes for anchor in node.anchors}
+        if not own:  # Or the totals may include sub-agents, whose own files count them.
+            totals = {name: mapping(record.get("final_metrics")).get(f"total_{name}") for name in _COUNTED}
+            branch.count_whole_run(nodes, rest(totals, ("cost_usd",)), totals["cost_usd"])
+        aliases = tuple(each for each in (ids[1], ids[0], self.stem) if isinstance(each, str) and each not in own)
+        for node in nodes:
+            node.caller = node.caller or Reference(str(self.path.parent), aliases)
 
 
 class _Trajectory:
     """Reads the steps of one agent into a branch, and each embedded sub-agent into a branch of its own."""
 
-    def __init__(self, document: Json, branch: Branch) -> None:
+    def __init__(self, document: Json, branch: Branch, folder: Path) -> None:
         self._document = document
+        self._folder = folder
         self._branch = branch
         self._unplaced = list(objects(document.get("subagent_trajectories"), "subagent_trajectories"))
 
@@ -62,7 +77,8 @@ class _Trajectory:
             node = branch.reply(step.get("message"), step.get("reasoning_content"), context)
         else:
             node = branch.message(step["source"], step.get("message"), context)
-        node.metrics = token_use(metrics) | present(cost_usd=number(metrics.get("cost_usd")))
+        written = {"cache_write_tokens": mapping(metrics.get("extra")).get("cache_creation_input_tokens")}
+        node.metrics = usage_metrics(written | metrics, cost_usd=number(metrics.get("cost_usd"))) if metrics else {}
         branch.abandon_calls()
         for call in objects(step.get("tool_calls"), "tool_calls"):
             if not text(call.get("function_name")):
@@ -87,13 +103,23 @@ class _Trajectory:
 
     def _answer(self, result: Json) -> None:
         details = rest(result, ("source_call_id", "content"))
-        failed = mapping(result.get("extra")).get("status") == "failed"
+        extra = mapping(result.get("extra"))
+        failed = extra.get("status") == "failed" or extra.get("is_error") is True
         node = self._branch.answer(result.get("source_call_id"), result.get("content"), failed=failed, details=details)
         references = result.get("subagent_trajectory_ref") or []
+        node.anchors = tuple(anchor for each in references for anchor in self._anchors(mapping(each)))
         wanted = [mapping(reference).get("trajectory_id") for reference in references]
         for embedded in [each for each in self._unplaced if each.get("trajectory_id") in wanted]:
             self._unplaced.remove(embedded)
             self._subagent(embedded, node)
+
+    def _anchors(self, reference: Json) -> list[Anchor]:
+        """A sub-agent with a file of its own is known by that file's name or, if it was renamed, by its id."""
+        if not (relative := text(reference.get("trajectory_path"))):
+            return []
+        path = Path(os.path.normpath(self._folder / relative))
+        aliases = (run_name(path), text(reference.get("trajectory_id") or reference.get("session_id")))
+        return [Anchor(str(path.parent), alias) for alias in aliases if alias]
 
     def _subagent(self, document: Json, caller: NodeDraft | None) -> None:
         agent = text(mapping(document.get("agent")).get("name"))
@@ -103,4 +129,4 @@ class _Trajectory:
             branch.tip = branch.caller = branch.key = caller.key
         branch.chain([document.get("trajectory_id"), document.get("agent")])
         branch.caller = branch.add(agent or "subagent", "agent", context=rest(document, _BODY)).key
-        _Trajectory(document, branch).read()
+        _Trajectory(document, branch, self._folder).read()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, ClassVar
 
 from ledger.errors import InvalidInputError
@@ -21,11 +22,11 @@ class FormatReader(ABC):
     whole_runs = True
     """Each record is a run, so a malformed one is dropped whole. If False, its nodes stay: later ones follow them."""
 
-    def __init__(self, stem: str, outbox: Outbox, shared: dict[Any, Any]) -> None:
-        """`stem` names runs that have no name. `shared` lasts for all the files of one import."""
-        self.stem = stem
+    def __init__(self, path: Path, outbox: Outbox) -> None:
+        """`path` is the file's, without its suffixes. Its last part names runs that have no name."""
+        self.path = path
+        self.stem = path.name
         self.outbox = outbox
-        self.shared = shared
 
     @staticmethod
     @abstractmethod

@@ -3,9 +3,12 @@
 from collections import deque
 from typing import Any, Generic, TypeVar
 
-from ledger.formats.drafts import KEY_BITS, Json, Key, NodeDraft, Outbox, TaskDraft
-from ledger.formats.fields import as_arguments, as_text, content_of, key_of, microseconds, present
+from ledger.formats.drafts import KEY_BITS, Json, Key, NodeDraft, Outbox, Reference, TaskDraft
+from ledger.formats.fields import as_arguments, as_text, content_of, key_of, microseconds, number, present
+from ledger.formats.links import anchors_of
+from ledger.formats.titles import request_in
 from ledger.log.events import Kind
+from ledger.usage.reading import usage_metrics
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -55,9 +58,10 @@ class Branch:
         self.outbox = outbox
         self.model = model
         self.agent = task.agent
-        self.tip: Key | None = None
-        self.caller: Key | None = None
+        self.tip: Key | Reference | None = None
+        self.caller: Key | Reference | None = None
         self.in_subagent = False
+        self.last_reply: NodeDraft | None = None
         self.time: int | None = None
         self.key = Key(0)
         self._made = 0
@@ -105,7 +109,16 @@ class Branch:
         return self.add(name, "step", record if isinstance(record, dict) else {"value": record})
 
     def message(self, role: str, content: Any, context: Json | None = None) -> NodeDraft:
-        return self.add(role, "message", {"content": content_of(content)}, context=context)
+        node = self.add(role, "message", {"content": content_of(content)}, context=context)
+        if role == "user" and not node.context.get("isMeta"):
+            self.note_request(node, content)
+        return node
+
+    def note_request(self, node: NodeDraft, content: Any) -> None:
+        """The first thing that the user asks for gives the task its title."""
+        if not self.task.has_request:
+            node.request = request_in(content)
+            self.task.has_request = bool(node.request)
 
     def reply(self, content: Any, reasoning: Any = None, context: Json | None = None) -> NodeDraft:
         """Add a model's turn. The tool calls that it makes follow as nodes of their own."""
@@ -113,7 +126,8 @@ class Branch:
         context = context or {}
         if self.model:
             context.setdefault("model", self.model)
-        return self.add("assistant", "model", result=result, context=context)
+        self.last_reply = self.add("assistant", "model", result=result, context=context)
+        return self.last_reply
 
     def extend(self, reply: NodeDraft, content: Any, reasoning: Any = None) -> None:
         """Add a later part to a reply that spans several records."""
@@ -121,18 +135,23 @@ class Branch:
             if more:
                 earlier = reply.result.get(field)
                 reply.result = reply.result | {field: _joined(earlier, more) if earlier else more}
-        reply.end = self.time or reply.end
+        reply.end, self.last_reply = self.time or reply.end, reply
         self.outbox.revise(reply)
 
-    def call(self, name: Any, arguments: Any, call_id: Any = None, *, kind: Kind = "tool") -> NodeDraft:
-        """Add a call, which is pending until `answer` finds it."""
+    def call(
+        self, name: Any, arguments: Any, call_id: Any = None, *, kind: Kind = "tool", answered_as: Any = None
+    ) -> NodeDraft:
+        """Add a call, which is pending until `answer` finds it by `answered_as`, or else by its id."""
         call_id = None if call_id is None else _id_text(call_id)
         context = {"call_id": call_id} if call_id else {}
         if self.model:
             context["model"] = self.model
         node = self.add(str(name or "tool"), kind, as_arguments(arguments), context=context)
         node.status, node.end = "pending", None
-        self._open.setdefault(call_id, deque()).append(node)
+        if call_id and kind == "tool" and self.last_reply:
+            self.last_reply.tool_calls += ({"id": call_id, "name": node.name},)
+            self.outbox.revise(self.last_reply)
+        self._open.setdefault(call_id if answered_as is None else _id_text(answered_as), deque()).append(node)
         self._open_count += 1
         if self._open_count > _OPEN_CALLS:
             self._claim(next(iter(self._open)))
@@ -156,15 +175,40 @@ class Branch:
         node = self._claim(wanted) if wanted in self._open else None
         node = node or self.add("tool_result", "step", context=present(call_id=call_id))
         node.result, node.end = content_of(result), self.time
-        node.status = "failed" if failed else "completed"
+        node.status = "completed"
         if failed:
-            # A long text is left out, not cut short: masking would not recognise half of a secret.
-            said = as_text(node.result)
-            node.error = said if 0 < len(said) <= _ERROR_CHARACTERS else "the call failed; see its result"
+            self.fail(node, node.result)
         if details:
             node.context = node.context | {"details": details}
         self.outbox.revise(node)
         return node
+
+    def fail(self, node: NodeDraft, cause: Any) -> None:
+        # A long text is left out, not cut short: masking would not recognise half of a secret.
+        said = as_text(cause)
+        node.status = "failed"
+        node.error = said if 0 < len(said) <= _ERROR_CHARACTERS else "the call failed; see its result"
+        self.outbox.revise(node)
+
+    def anchor(self, node: NodeDraft) -> None:
+        """Let other files refer to a node. Call it again whenever its context gains an id."""
+        node.anchors = anchors_of(self.task.name, node.name, node.arguments, node.context)
+        self.outbox.revise(node)
+
+    def count_whole_run(self, nodes: list[NodeDraft], usage: Json, cost_usd: Any) -> None:
+        """Give the last reply the totals that the source states for the run, unless `nodes` have figures already."""
+        counted = [node for node in nodes if "total_tokens" in node.metrics]
+        if self.last_reply is None or any("cost_usd" in node.metrics for node in nodes):
+            return
+        # Programs write a cost of 0 when they know no price.
+        totals = usage_metrics({} if counted else usage, cost_usd=number(cost_usd) or None)
+        if counted and totals:
+            # The other replies would otherwise be priced as well, on top of the run's cost.
+            for node in counted:
+                node.metrics["cost_usd"] = 0.0
+        if totals:
+            self.last_reply.metrics |= totals
+            self.last_reply.context["usage_covers"] = "the whole run"
 
     def _claim(self, call_id: str | None) -> NodeDraft:
         waiting = self._open[call_id]

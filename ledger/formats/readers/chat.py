@@ -3,10 +3,11 @@
 from typing import Any
 
 from ledger.formats.drafts import Json, TaskDraft
-from ledger.formats.fields import mapping, present, rest, text, token_use
+from ledger.formats.fields import mapping, microseconds, present, rest, text
 from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
 from ledger.formats.readers.branch import Branch
 from ledger.formats.readers.messages import Conversation, is_message
+from ledger.usage.reading import reply_context, usage_metrics
 
 _CONVERSATION_FIELDS = {"messages", "input", "system", "instructions", "choices", "output", "usage"}
 
@@ -36,7 +37,7 @@ class ChatReader(FormatReader):
         body = mapping(record)
         if any(map(is_message_list, (record, body.get("messages"), body.get("input"), body.get("output")))):
             return True
-        return body.get("object") == "chat.completion" or ("model" in body and isinstance(body.get("input"), str))
+        return _is_response(body) or ("model" in body and isinstance(body.get("input"), str))
 
     def add(self, record: Any) -> None:
         if not isinstance(record, dict | list):
@@ -45,8 +46,29 @@ class ChatReader(FormatReader):
         model = text(body.get("model"))
         with self.anonymous_run((self.format, model), rest(body, _CONVERSATION_FIELDS), model=model) as branch:
             conversation = _read(_messages(body), branch)
-        if conversation.reply and body.get("usage"):
-            conversation.reply.metrics = token_use(body["usage"])
+            _describe_response(conversation, body)
+
+
+def _is_response(body: Json) -> bool:
+    return body.get("object") in ("chat.completion", "response")
+
+
+def _describe_response(conversation: Conversation, body: Json) -> None:
+    """Give the last reply what the body around it says. A response that failed may have no output at all."""
+    branch, reply = conversation.branch, conversation.reply
+    failed = _is_response(body) and body.get("status") == "failed"
+    if failed and (reply is None or not body.get("output")):
+        branch.chain(body.get("id"))
+        reply = branch.reply(None)
+    if reply is None:
+        return
+    reply.metrics = usage_metrics(body.get("usage")) or reply.metrics
+    if _is_response(body) or "choices" in body:
+        reply.context |= reply_context(response_id=body.get("id"))
+        reply.start = reply.start or microseconds(body.get("created") or body.get("created_at"))
+        reply.end = reply.end or microseconds(body.get("completed_at"))
+    if failed:
+        branch.fail(reply, mapping(body.get("error")).get("message") or "failed")
 
 
 def _messages(body: Json) -> list[Json]:

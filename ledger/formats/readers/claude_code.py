@@ -5,18 +5,20 @@ the notes about them branch too, without being forks, so links are followed betw
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ledger.formats.drafts import Json, Key, NodeDraft, Outbox, TaskDraft
-from ledger.formats.fields import as_text, key_of, mapping, rest, text, token_use, without_copies
+from ledger.formats.drafts import Json, Key, NodeDraft, Outbox, Reference, TaskDraft
+from ledger.formats.fields import as_text, key_of, mapping, rest, text, without_copies
+from ledger.formats.links import DELEGATING_TOOLS, prompt_alias
 from ledger.formats.readers.base import FormatReader, MalformedRecordError
 from ledger.formats.readers.branch import Branch, RecentDict, RecordKeys
 from ledger.formats.readers.messages import split_blocks
+from ledger.usage.reading import reply_context, usage_metrics
 
 _SETTINGS = ("cwd", "gitBranch", "version", "userType", "entrypoint", "slug")
 _ENVELOPE = {*_SETTINGS, "type", "uuid", "parentUuid", "sessionId", "session_id", "isSidechain", "agentId", "timestamp"}
 _MESSAGE_ENVELOPE = _ENVELOPE | {"message", "toolUseResult", "tool_use_result", "sourceToolAssistantUUID", "promptId"}
-_DELEGATING_TOOLS = ("Task", "Agent")
 _NOTES = ("file-history-snapshot", "queue-operation")
 _RECORDS_BEFORE_SESSION = 1_000
 _OPEN_REPLIES = 100
@@ -26,8 +28,8 @@ _OPEN_REPLIES = 100
 class _Turn:
     """A prompt, or a reply with all that it caused. What continues from any of its lines continues from `tip`."""
 
-    tip: Key | None
-    caller: Key | None = None
+    tip: Key | Reference | None
+    caller: Key | Reference | None = None
     agent: str | None = None
     in_subagent: bool = False
 
@@ -45,16 +47,15 @@ class ClaudeCodeReader(FormatReader):
     format = "claude-code"
     whole_runs = False
 
-    def __init__(self, stem: str, outbox: Outbox, shared: dict[Any, Any]) -> None:
-        super().__init__(stem, outbox, shared)
+    def __init__(self, path: Path, outbox: Outbox) -> None:
+        super().__init__(path, outbox)
         self._keys = RecordKeys()
         self._turns: RecentDict[tuple[_Session, str], _Turn] = RecentDict()
         self._replies: RecentDict[tuple[_Session, str], tuple[NodeDraft, _Turn]] = RecentDict(_OPEN_REPLIES)
         self._sessions: RecentDict[str, _Session] = RecentDict(_OPEN_REPLIES)
         self._session: _Session | None = None
         self._early: list[Any] = []
-        # Sub-agents have files of their own, read after the session's.
-        self._delegations: RecentDict[tuple[str, Any], tuple[Key, str]] = shared.setdefault(self.format, RecentDict())
+        self._delegations: RecentDict[tuple[str, str], tuple[Key, str]] = RecentDict()
 
     @staticmethod
     def recognises(record: Any) -> bool:
@@ -109,9 +110,13 @@ class ClaudeCodeReader(FormatReader):
             turn = self._assistant(session, turn, line, message)
         elif line.get("type") == "user" and isinstance(message, dict) and "content" in message:
             turn = self._user(session, turn, line, message)
+        elif line.get("type") == "progress":  # It only says that a hook, a command or a sub-agent is still running.
+            _enter(branch, turn)
         else:
             _enter(branch, turn)
-            branch.add_step(line.get("type"), rest(line, _ENVELOPE) if line else record)
+            node = branch.add_step(line.get("type"), rest(line, _ENVELOPE) if line else record)
+            if line.get("is_error") is True or line.get("level") == "error":
+                branch.fail(node, text(line.get("result") or line.get("content")) or line.get("subtype"))
         turn.tip = branch.tip
         session.latest[speaker] = turn
         if uuid:
@@ -132,11 +137,12 @@ class ClaudeCodeReader(FormatReader):
     def _delegated(self, session: _Session, line: Json, speaker: str) -> _Turn:
         """Start a sub-agent under the call that asked for it, known by the agent's id or by its prompt."""
         task = session.branch.task.name
-        prompt = key_of(as_text(mapping(line.get("message")).get("content")))
+        prompt = prompt_alias(as_text(mapping(line.get("message")).get("content")))
         found = self._delegations.get((task, speaker)) or self._delegations.get((task, prompt))
         if found:
             return _Turn(found[0], found[0], found[1], in_subagent=True)
-        return _Turn(session.latest[None].tip, agent="subagent", in_subagent=True)
+        call = Reference(task, (speaker, prompt))
+        return _Turn(session.latest[None].tip or call, call, "subagent", in_subagent=True)
 
     def _assistant(self, session: _Session, before: _Turn, line: Json, message: Json) -> _Turn:
         branch = session.branch
@@ -151,19 +157,18 @@ class ClaudeCodeReader(FormatReader):
             branch.extend(reply, content, thinking)
         else:
             turn = _enter(branch, _Turn(before.tip, before.caller, before.agent, before.in_subagent))
-            reply = branch.reply(content, thinking, _context(session, line))
+            reply = branch.reply(content, thinking, _context(session, line) | reply_context(response_id=reply_id))
             if reply_id:
                 self._replies.put((session, reply_id), (reply, turn))
         # Every line of a reply repeats its usage, and only the output count grows.
-        metrics = token_use(message.get("usage"))
+        metrics = usage_metrics(message.get("usage"))
         if metrics.get("total_tokens", 0) > reply.metrics.get("total_tokens", 0):
             reply.metrics = metrics
         if line.get("isApiErrorMessage"):
             reply.status, reply.error = "failed", as_text(content)
         for call in calls:
             node = branch.call(call["name"], call.get("input"), call.get("id"))
-            if node.name in _DELEGATING_TOOLS:
-                self._remember(node, key_of(node.arguments.get("prompt")), text(call.get("id")))
+            self._remember(branch, node)
         return turn
 
     def _user(self, session: _Session, before: _Turn, line: Json, message: Json) -> _Turn:
@@ -175,18 +180,19 @@ class ClaudeCodeReader(FormatReader):
         for block in results:
             node = branch.answer(block.get("tool_use_id"), block.get("content"), failed=bool(block.get("is_error")))
             details = mapping(line.get("toolUseResult") or line.get("tool_use_result"))
-            if node.name in _DELEGATING_TOOLS:
-                self._remember(node, text(details.get("agentId")))
             if details := _new_details(details, node) | rest(line, _MESSAGE_ENVELOPE):
                 node.context = node.context | {"details": details}
+            self._remember(branch, node)
         if content or not results:
             branch.message("user", content, _context(session, line))
         return turn
 
-    def _remember(self, call: NodeDraft, *names: Any) -> None:
-        agent = text(mapping(call.arguments).get("subagent_type")) or "subagent"
-        for name in filter(None, names):
-            self._delegations.put((call.task.name, name), (call.key, agent))
+    def _remember(self, branch: Branch, call: NodeDraft) -> None:
+        """Note a call that starts a sub-agent, whose lines may be in this file or in one of their own."""
+        if call.name in DELEGATING_TOOLS or "agentId" in call.context.get("details", ()):
+            branch.anchor(call)
+            for anchor in call.anchors:
+                self._delegations.put((anchor.scope, anchor.alias), (call.key, anchor.agent or "subagent"))
 
 
 def _parent_of(line: Json) -> str | None:

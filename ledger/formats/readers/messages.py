@@ -3,12 +3,14 @@
 Agents mix the three freely, so one reader takes them all.
 """
 
+import re
 from typing import Any
 
 from ledger.formats.drafts import Json, NodeDraft
-from ledger.formats.fields import as_text, mapping, number, parse_embedded, rest, text, token_use
+from ledger.formats.fields import as_text, mapping, number, parse_embedded, rest, text
 from ledger.formats.readers.base import MalformedRecordError, objects
 from ledger.formats.readers.branch import Branch
+from ledger.usage.reading import reply_context, usage_metrics
 
 _CALL_ARGUMENTS = {
     "function_call": "arguments",
@@ -19,6 +21,7 @@ _CALL_ARGUMENTS = {
     "computer_call": "action",
     "apply_patch_call": "operation",
 }
+_CODEX_OUTCOME = re.compile(r"^(?:Exit code:|Process exited with code) (-?\d+)\r?$|^Output:", re.MULTILINE)
 _MESSAGE_FIELDS = {"role", "type", "content", "tool_calls", "function_call", "reasoning_content", "usage", "timestamp"}
 _RESULT_FIELDS = {"role", "type", "content", "output", "name", "tool_call_id", "call_id", "id", "timestamp"}
 
@@ -93,7 +96,10 @@ class Conversation:
             self.branch.abandon_calls()
         reply = self._speak(content, thinking or message.get("reasoning_content"))
         reply.context = reply.context | rest(message, _MESSAGE_FIELDS)
-        reply.metrics = token_use(message.get("usage")) or reply.metrics
+        if message.get("usage"):
+            reply.metrics = usage_metrics(message["usage"])
+            # Only a whole Anthropic reply has its usage, and the id of the response, on the message.
+            reply.context |= reply_context(response_id=message.get("type") == "message" and message.get("id"))
         for call in calls:
             self.branch.call(*call)
 
@@ -116,9 +122,12 @@ class Conversation:
         elif item_type.removesuffix("_output") in _CALL_ARGUMENTS:
             self._replying = False
             output = item.get("output")
-            self.branch.answer(item.get("call_id"), output, failed=_failed(output), details=rest(item, _RESULT_FIELDS))
+            failed = item.get("status") == "failed" or _failed(output)
+            self.branch.answer(item.get("call_id"), output, failed=failed, details=rest(item, _RESULT_FIELDS))
         else:
-            self.branch.add_step(item_type, item)
+            node = self.branch.add_step(item_type, item)
+            if item_type == "error" or item.get("status") == "failed":
+                self.branch.fail(node, item.get("error") or item.get("message") or "failed")
 
 
 def _chat_call(call: Json) -> tuple[Any, Any, Any]:
@@ -133,7 +142,12 @@ def _chat_call(call: Json) -> tuple[Any, Any, Any]:
 
 
 def _failed(output: Any) -> bool:
-    """Codex wraps a command's output in an object that gives its exit code."""
-    if isinstance(output, str) and output.startswith('{"output"'):
+    """Codex gives a command's exit code in an object around its output, or in lines of text above `Output:`."""
+    if isinstance(output, list) and output:
+        output = mapping(output[0]).get("text")
+    if isinstance(output, str):
+        if not output.startswith('{"output"'):
+            outcome = _CODEX_OUTCOME.search(output)
+            return bool(outcome and number(outcome[1])) or output.startswith("apply_patch verification failed")
         output = parse_embedded(output)
     return bool(number(mapping(mapping(output).get("metadata")).get("exit_code")))

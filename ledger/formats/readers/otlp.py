@@ -2,7 +2,9 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from ledger.formats.drafts import Json, Outbox
@@ -21,8 +23,8 @@ _SCOPE_LISTS = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
 class OtlpReader(FormatReader):
     format = "otlp"
 
-    def __init__(self, stem: str, outbox: Outbox, shared: dict[Any, Any]) -> None:
-        super().__init__(stem, outbox, shared)
+    def __init__(self, path: Path, outbox: Outbox) -> None:
+        super().__init__(path, outbox)
         self._spans: list[Span] = []
 
     @staticmethod
@@ -39,7 +41,7 @@ class OtlpReader(FormatReader):
         self._spans = []
 
     def _parse(self, record: Any) -> list[Span]:
-        return otlp_spans(record)
+        return otlp_spans(record, self.outbox.left_out)
 
 
 class JaegerReader(OtlpReader):
@@ -51,20 +53,42 @@ class JaegerReader(OtlpReader):
         return isinstance(traces, list) and any({"traceID", "spans"} <= mapping(each).keys() for each in traces[:1])
 
     def _parse(self, record: Any) -> list[Span]:
-        return [span for trace in objects(record.get("data", [record]), "data") for span in _jaeger_spans(trace)]
+        traces = objects(record.get("data", [record]), "data")
+        return _readable((each for trace in traces for each in _jaeger_spans(trace)), self.outbox.left_out)
 
 
-def otlp_spans(request: Any) -> list[Span]:
-    """The spans of a decoded OTLP JSON export request. Ids may be hex or base64, and enums names or numbers."""
-    spans = []
-    try:
-        for group in _first_list(_unwrapped(request), _RESOURCE_LISTS):
-            resource = _attributes(mapping(group.get("resource")))
-            for scoped in _first_list(group, _SCOPE_LISTS):
-                scope = text(mapping(scoped.get("scope") or scoped.get("instrumentationLibrary")).get("name"))
-                spans += [_otlp_span(span, resource, scope) for span in objects(scoped.get("spans"), "spans")]
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise MalformedRecordError(f"a span cannot be read: {error}") from error
+def otlp_spans(request: Any, left_out: list[str] | None = None) -> list[Span]:
+    """The spans of a decoded OTLP JSON export request. Ids may be hex or base64, and enums names or numbers.
+
+    A span that cannot be read adds its cause to `left_out`. If none can be read, this raises.
+    """
+    return _readable(_otlp_spans(request), [] if left_out is None else left_out)
+
+
+def _readable(readings: Iterator[Callable[[], Span]], left_out: list[str]) -> list[Span]:
+    spans, causes = [], []
+    for read in readings:
+        try:
+            spans.append(read())
+        except (MalformedRecordError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+            causes.append(f"a span cannot be read: {error}")
+    if causes and not spans:
+        raise MalformedRecordError(causes[0])
+    left_out += causes
+    return spans
+
+
+def _otlp_spans(request: Any) -> Iterator[Callable[[], Span]]:
+    for group in _first_list(_unwrapped(request), _RESOURCE_LISTS):
+        resource = cache(partial(_attributes, mapping(group.get("resource"))))
+        for scoped in _first_list(group, _SCOPE_LISTS):
+            scope = text(mapping(scoped.get("scope") or scoped.get("instrumentationLibrary")).get("name"))
+            yield from (partial(_otlp_span, span, resource, scope) for span in _span_list(scoped))
+
+
+def _span_list(owner: Json) -> list[Any]:
+    if not isinstance(spans := owner.get("spans") or [], list):
+        raise MalformedRecordError("`spans` is not a list")
     return spans
 
 
@@ -78,7 +102,7 @@ def _first_list(parent: Json, names: tuple[str, ...]) -> list[Json]:
     return next((objects(parent[name], name) for name in names if name in parent), [])
 
 
-def _otlp_span(span: Json, resource: Json, scope: str | None) -> Span:
+def _otlp_span(span: Json, resource: Callable[[], Json], scope: str | None) -> Span:
     if "trace_id" in span:  # Protobuf's own field names, which its JSON printers can keep.
         span = {re.sub("_(.)", lambda match: match[1].upper(), name): value for name, value in span.items()}
     status, kind = mapping(span.get("status")), span.get("kind")
@@ -97,7 +121,7 @@ def _otlp_span(span: Json, resource: Json, scope: str | None) -> Span:
         status_message=text(status.get("message")),
         kind=kind if kind in SPAN_KINDS else None,
         attributes=_attributes(span),
-        resource=resource,
+        resource=resource(),
         scope=scope,
         events=[_otlp_event(event) for event in objects(span.get("events"), "events")],
         links=[_link(link, "traceId", "spanId", _attributes(link)) for link in objects(span.get("links"), "links")],
@@ -151,39 +175,43 @@ def _value(typed: Any) -> Any:
     if "stringValue" in typed:
         return typed["stringValue"]
     for name, value in typed.items():
-        if name.startswith("int"):
-            return int(value)
-        if name.startswith("double"):
-            return float(value)
+        if name.startswith(("int", "double")):
+            try:
+                return int(value) if name.startswith("int") else float(value)
+            except (TypeError, ValueError, OverflowError):  # JavaScript writes NaN and the infinities as null.
+                return value
         if name.startswith("array"):
             return [_value(item) for item in mapping(value).get("values") or ()]
         return _attributes(mapping(value), "values") if name.startswith("kvlist") else value
     return None
 
 
-def _jaeger_spans(trace: Json) -> Iterator[Span]:
+def _jaeger_spans(trace: Json) -> Iterator[Callable[[], Span]]:
     resources = {name: _jaeger_resource(process) for name, process in mapping(trace.get("processes")).items()}
-    for span in objects(trace.get("spans"), "spans"):
-        tags = _attributes(span, "tags")
-        references = objects(span.get("references"), "references")
-        parent = next((each for each in references if each.get("refType") == "CHILD_OF"), {})
-        start = int(span.get("startTime") or 0)
-        yield Span(
-            trace_id=_required_id(span, "traceID", 32),
-            span_id=_required_id(span, "spanID", 16),
-            parent_span_id=_id(parent.get("spanID") or span.get("parentSpanID"), 16),
-            name=str(span.get("operationName") or ""),
-            start_ns=start * 1000,
-            end_ns=(start + int(span.get("duration") or 0)) * 1000,
-            failed=tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
-            status_message=text(tags.pop("otel.status_description", None)),
-            kind=text(tags.pop("span.kind", None)),
-            scope=text(tags.pop("otel.scope.name", None)),
-            attributes=tags,
-            resource=resources.get(str(span.get("processID"))) or _jaeger_resource(span.get("process")),
-            events=[_jaeger_event(log) for log in objects(span.get("logs"), "logs")],
-            links=[_link(each, "traceID", "spanID", {}) for each in references if each is not parent],
-        )
+    return (partial(_jaeger_span, span, resources) for span in _span_list(trace))
+
+
+def _jaeger_span(span: Json, resources: dict[str, Json]) -> Span:
+    tags = _attributes(span, "tags")
+    references = objects(span.get("references"), "references")
+    parent = next((each for each in references if each.get("refType") == "CHILD_OF"), {})
+    start = int(span.get("startTime") or 0)
+    return Span(
+        trace_id=_required_id(span, "traceID", 32),
+        span_id=_required_id(span, "spanID", 16),
+        parent_span_id=_id(parent.get("spanID") or span.get("parentSpanID"), 16),
+        name=str(span.get("operationName") or ""),
+        start_ns=start * 1000,
+        end_ns=(start + int(span.get("duration") or 0)) * 1000,
+        failed=tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
+        status_message=text(tags.pop("otel.status_description", None)),
+        kind=text(tags.pop("span.kind", None)),
+        scope=text(tags.pop("otel.scope.name", None)),
+        attributes=tags,
+        resource=resources.get(str(span.get("processID"))) or _jaeger_resource(span.get("process")),
+        events=[_jaeger_event(log) for log in objects(span.get("logs"), "logs")],
+        links=[_link(each, "traceID", "spanID", {}) for each in references if each is not parent],
+    )
 
 
 def _jaeger_resource(process: Any) -> Json:

@@ -9,6 +9,7 @@ from typing import Any
 from ledger.formats.drafts import Json
 from ledger.formats.fields import (
     as_text,
+    duration_of,
     mapping,
     microseconds,
     number,
@@ -16,15 +17,16 @@ from ledger.formats.fields import (
     present,
     rest,
     text,
-    token_use,
     without_copies,
 )
 from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
 from ledger.formats.readers.branch import Branch
 from ledger.formats.readers.chat import is_message_list
 from ledger.formats.readers.messages import Conversation
+from ledger.usage.reading import reply_context, usage_metrics
 
 _FENCED_COMMAND = re.compile(r"```(?:mswea_bash_command|bash)[ \t]*\n(.*?)\n```", re.DOTALL)
+_RETURN_CODE = re.compile(r"<returncode>(-?\d+)</returncode>")
 _MINI_COPIES = {"extra", "provider_specific_fields"}
 _MINI_EXTRA = {"actions", "response", "cost", "timestamp"}
 _HISTORY_COPIES = {"thought", "action", "agent", "message_type", "tool_call_ids"}
@@ -44,9 +46,14 @@ class MiniSweAgentReader(FormatReader):
         model = text(mapping(mapping(mapping(run.get("info")).get("config")).get("model")).get("model_name"))
         metadata = rest(run, ("messages",))
         with self.anonymous_run((self.format, model), metadata, agent=self.format, model=model) as branch:
-            conversation = Conversation(branch)
+            conversation, first = Conversation(branch), len(self.outbox.nodes)
             for message in objects(run.get("messages"), "messages"):
                 _mini_message(conversation, message)
+            branch.count_whole_run(self.outbox.nodes[first:], {}, _model_stats(run).get("instance_cost"))
+
+
+def _model_stats(run: Json) -> Json:
+    return mapping(mapping(run.get("info")).get("model_stats"))
 
 
 def _mini_message(conversation: Conversation, message: Json) -> None:
@@ -66,7 +73,8 @@ def _mini_message(conversation: Conversation, message: Json) -> None:
     elif role == "tool" or "output" in message or (role == "user" and _awaits_text(branch)):
         conversation.end_reply()
         call_id = message.get("tool_call_id") or message.get("call_id")
-        failed = bool(number(extra.get("returncode")))
+        written = _RETURN_CODE.match(as_text(content))  # Early releases give it in the text alone.
+        failed = bool(number(extra.get("returncode", written and written[1])))
         branch.answer(call_id, message.get("output", content), failed=failed, details=details)
     else:
         conversation.add(message)
@@ -81,8 +89,10 @@ def _mini_reply(conversation: Conversation, message: Json, extra: Json) -> None:
         conversation.add(item)
     response = message if whole_response else mapping(extra.get("response"))
     if reply := conversation.reply:
-        reply.metrics = token_use(response.get("usage")) | present(cost_usd=number(extra.get("cost")))
-        reply.context |= rest(extra, _MINI_EXTRA) | present(response_id=response.get("id"))
+        reply.metrics = usage_metrics(response.get("usage"), cost_usd=number(extra.get("cost")) or None)
+        reply.context |= rest(extra, _MINI_EXTRA) | reply_context(
+            model=response.get("model"), response_id=response.get("id")
+        )
         reply.start = microseconds(response.get("created")) or reply.start
     if not branch.waiting:
         commands = [mapping(action).get("command") for action in extra.get("actions") or ()]
@@ -110,8 +120,14 @@ class SweAgentReader(FormatReader):
         model = text(mapping(mapping(config.get("agent")).get("model")).get("name"))
         metadata = rest(record, ("history", "trajectory"))
         with self.anonymous_run((self.format, model), metadata, agent=self.format, model=model) as branch:
-            steps = objects(record.get("trajectory"), "trajectory")
+            steps, first = objects(record.get("trajectory"), "trajectory"), len(self.outbox.nodes)
             _Episode(branch, steps).read(objects(record.get("history"), "history"))
+        stats, ending = _model_stats(record), str(mapping(record.get("info")).get("exit_status"))
+        usage = {"input_tokens": stats.get("tokens_sent"), "output_tokens": stats.get("tokens_received")}
+        branch.count_whole_run(self.outbox.nodes[first:], usage, stats.get("instance_cost"))
+        # As in `exit_cost` and `exit_error`. With `exit_command` the model chose to stop.
+        if ending.startswith("exit_") and ending != "exit_command":
+            branch.fail(self.outbox.nodes[-1], ending)
 
 
 class _Episode:
@@ -167,5 +183,5 @@ class _Episode:
         step, self._step = self._step, {}
         details = present(state=parse_embedded(step.get("state")), observation=step.get("observation"))
         node = self._branch.answer(call_id, content, details=without_copies(details, content))
-        if isinstance(step.get("execution_time"), int | float):
-            node.metrics = {"duration_ms": step["execution_time"] * 1000}
+        if duration := duration_of(step.get("execution_time")):
+            node.duration, node.metrics = duration, {"duration_ms": duration / 1000}

@@ -113,7 +113,9 @@ class _Steps:
         return step
 
     def _model(self, row: ExportRow) -> Json:
-        is_reply = isinstance(row.result, dict) and row.result.keys() <= {"content", "reasoning"}
+        # An import gives each of a reply's `tool_calls` a node of its own.
+        parts = {"content", "reasoning", "tool_calls"} if row.imported else {"content", "reasoning"}
+        is_reply = isinstance(row.result, dict) and row.result.keys() <= parts
         said = row.result if is_reply else {"content": row.result}
         step = self._step(row, "agent", said.get("content"))
         step["extra"] |= present(input=row.arguments)

@@ -1,0 +1,78 @@
+"""Links between files: from a sub-agent to the call that started it, and from a reverted thread to its history."""
+
+from typing import Any, NamedTuple
+
+from ledger.formats.drafts import Anchor, Json, NodeDraft, Reference
+from ledger.formats.fields import key_of, mapping, text
+from ledger.log.ids import NodeId, TaskId
+from ledger.store.storage import Storage
+from ledger.tasks.lookup import task_named
+from ledger.tasks.task import Task
+from ledger.tasks.views import arguments_of
+
+DELEGATING_TOOLS = ("Task", "Agent")
+_NODES_AT_ONCE = 256
+
+
+class Linked(NamedTuple):
+    """The stored node that a reference leads to."""
+
+    node: NodeId
+    task: TaskId
+    agent: str | None
+
+
+def prompt_alias(prompt: str) -> str:
+    return f"{key_of(prompt.strip()):x}"
+
+
+def anchors_of(task: str, name: str, arguments: Any, context: Json) -> tuple[Anchor, ...]:
+    """What other files call a node of this task. It goes by the node's values, so it also works on a stored one."""
+    aliases = [mapping(context.get("details")).get("agentId"), context.get("subagent_id"), context.get("position")]
+    if name in DELEGATING_TOOLS and (prompt := text(mapping(arguments).get("prompt"))):
+        aliases += [prompt_alias(prompt), context.get("call_id")]
+    agent = text(mapping(arguments).get("subagent_type"))
+    return tuple(Anchor(task, alias, agent) for alias in aliases if isinstance(alias, str))
+
+
+class Links:
+    """The nodes that files may refer to: those met in one import, and those that earlier imports stored."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._found: dict[tuple[str, str], Linked] = {}
+        self._searched: set[str] = set()
+
+    def note(self, node: NodeDraft, identifier: NodeId, task: TaskId) -> None:
+        if node.parent is None and not node.in_subagent:  # The run is being read from its start.
+            self._searched.add(node.task.name)
+        self._add(node.anchors, identifier, task)
+
+    def find(self, reference: Reference) -> Linked | None:
+        return next(filter(None, (self._found.get((reference.scope, alias)) for alias in reference.aliases)), None)
+
+    async def missing(self, nodes: list[NodeDraft]) -> list[Reference]:
+        """Look in the ledger for what these nodes refer to, and return the references that still lead nowhere."""
+        references = {each for node in nodes for each in (node.parent, node.caller) if isinstance(each, Reference)}
+        for reference in references:
+            if reference.scope not in self._searched and not self.find(reference):
+                self._searched.add(reference.scope)
+                await self._search(reference.scope)
+        return [reference for reference in references if not self.find(reference)]
+
+    def _add(self, anchors: tuple[Anchor, ...], identifier: NodeId, task: TaskId) -> None:
+        for anchor in anchors:
+            self._found[anchor.scope, anchor.alias] = Linked(identifier, task, anchor.agent)
+
+    async def _search(self, name: str) -> None:
+        if (row := await task_named(self._storage, name)) is None:
+            return
+        task = Task.of(self._storage, row)
+        calls = [node for node in (await task.tree()).nodes[1:] if node.call.kind in ("tool", "step")]
+        for start in range(0, len(calls), _NODES_AT_ONCE):
+            page = calls[start : start + _NODES_AT_ONCE]
+            values = await task.values(node.blobs.get(role) for node in page for role in ("input", "context"))
+            for node in page:
+                arguments = arguments_of(values.get(node.blobs.get("input")))
+                context = mapping(values.get(node.blobs.get("context")))
+                self._add(anchors_of(name, node.call.name, arguments, context), node.id, task.id)
