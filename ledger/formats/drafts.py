@@ -88,6 +88,8 @@ class NodeDraft(Struct, eq=False):
     """The user's words, if this is the run's first request."""
     error: str | None = None
     metrics: Json = {}
+    has_run_totals: bool = False
+    """The metrics are those of the whole run, so they change whenever it grows."""
     context: Json = {}
     baggage: Json = {}
     trace_id: str | None = None

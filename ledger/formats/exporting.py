@@ -111,6 +111,7 @@ def _outline(task: Task, node: Node, **values: Any) -> ExportRow:
         agent=call.agent,
         start=node.started,
         end=node.ended,
+        time_unknown=call.time_unknown,
         trace_id=call.trace_id.hex() if call.trace_id else None,
         span_id=call.span_id.hex() if call.span_id else None,
         **values,

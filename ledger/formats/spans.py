@@ -26,11 +26,14 @@ from ledger.formats.titles import request_in
 from ledger.log.events import KINDS, Kind
 from ledger.store.storage import Storage
 from ledger.usage.reading import reply_context, usage_metrics
+from ledger.values import UNMASKED, Masker
 
 TASK_ATTRIBUTE = "nodeledger.task"
 """On a span or its resource, names the task of the span's trace."""
 
 KIND_ATTRIBUTE = "nodeledger.kind"
+UNTIMED_ATTRIBUTE = "nodeledger.time_unknown"
+"""Marks an exported span whose times only keep the order, since OTLP requires some."""
 
 _OPERATION_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("chat", "text_completion", "generate_content", "embeddings"), "model"),
@@ -66,7 +69,7 @@ _USAGE = {
         *("gen_ai.usage.reasoning.output_tokens", "gen_ai.usage.reasoning_tokens"),
         *("gen_ai.usage.details.reasoning_tokens", "llm.token_count.completion_details.reasoning"),
     ),
-    "cost_usd": ("gen_ai.usage.cost", "llm.cost.total", "operation.cost"),
+    "cost_usd": ("gen_ai.usage.cost", "llm.cost.total", "operation.cost", "nodeledger.metrics.cost_usd"),
 }
 _PROVIDERS = ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
 _CALL_IDS = ("gen_ai.tool.call.id", "tool.id", "tool_call.id")
@@ -109,7 +112,7 @@ async def store_spans(
     Batches may be stored at the same time, from any process. `task` takes the spans that name no task themselves,
     and `stamp` turns the agent that a span names into the one to record.
     """
-    nodes, stored = await anyio.to_thread.run_sync(draft_spans, list(spans), task), Stored()
+    nodes, stored = await anyio.to_thread.run_sync(draft_spans, list(spans), task, storage.masker), Stored()
     if stamp:
         for node in nodes:
             node.agent, node.task.agent = stamp(node.agent), stamp(node.task.agent)
@@ -117,13 +120,15 @@ async def store_spans(
     return stored
 
 
-def draft_spans(spans: Iterable[Span], task: str | None = None) -> list[NodeDraft]:
+def draft_spans(spans: Iterable[Span], task: str | None = None, masker: Masker = UNMASKED) -> list[NodeDraft]:
     """Nodes for a batch of spans, of any traces and in any order. They come in the order they finished."""
     ordered = sorted(spans, key=lambda span: (span.end_ns, -span.start_ns))
     names = {
         span.trace_id: name
         for span in ordered
-        if (name := name_if_fits(text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE))))
+        if (
+            name := name_if_fits(text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE)), masker)
+        )
     }
     tasks: dict[str, TaskDraft] = {}
     nodes = []
@@ -155,6 +160,8 @@ def _node(span: Span, task: TaskDraft) -> NodeDraft:
         arguments = {} if arguments is None else {field: arguments}
     tool_name = text(attributes.get("gen_ai.tool.name") or attributes.get("tool.name")) if kind == "tool" else None
     failed = span.failed or "error.type" in attributes
+    start, end = plausible_time(span.start_ns // 1000), plausible_time(span.end_ns // 1000)
+    timed = UNTIMED_ATTRIBUTE not in attributes
     return NodeDraft(
         task=task,
         key=_span_key(span.trace_id, span.span_id),
@@ -165,8 +172,9 @@ def _node(span: Span, task: TaskDraft) -> NodeDraft:
         status="failed" if failed else "completed",
         agent=text(attributes.get("gen_ai.agent.name") or attributes.get("agent.name"))
         or text(span.resource.get("service.name")),
-        start=plausible_time(span.start_ns // 1000),
-        end=plausible_time(span.end_ns // 1000),
+        start=start if timed else None,
+        end=end if timed else None,
+        duration=max(end - start, 0) if start and end and not timed else None,
         arguments=arguments,
         result=result,
         error=_error(span) if failed else None,
@@ -279,5 +287,5 @@ def _count_tokens_once(nodes: list[NodeDraft]) -> None:
     for node in [node for node in nodes if node.metrics]:
         caller = node.caller
         # Each span is passed once, which also ends a loop of parents.
-        while caller is not None and caller != node.key and (outer := by_key.pop(caller, None)):
+        while isinstance(caller, int) and caller != node.key and (outer := by_key.pop(caller, None)):
             outer.metrics, caller = {}, outer.caller

@@ -22,6 +22,7 @@ from ledger.store.queries import FindNodes, LogSize
 from ledger.store.storage import Storage
 from ledger.tasks.change import Change, commit
 from ledger.tasks.spec import NodeSpec
+from ledger.values import Masker
 
 
 @dataclass
@@ -183,7 +184,8 @@ class DraftStore:
             clock = node.start or clock
             self._links.note(node, identifier, target.task.id)
             row = plan.known.get(identifier)
-            if row and not self._has_grown(node, row, target):
+            recounted = node.has_run_totals and len(plan.nodes) > target.nodes
+            if row and not recounted and not self._has_grown(node, row, target):
                 continue
             values = capture(node, self._storage.masker)
             change.originals.update(values.originals)
@@ -191,7 +193,7 @@ class DraftStore:
                 _update(change, row, node, values)
                 work.updated += row.seq < self._first_event
                 continue
-            spec = _spec(node, identifier, values, clock)
+            spec = _spec(node, identifier, values, clock, self._storage.masker)
             self._place(spec, node, target, ids)
             change.uses_head = change.uses_head and not node.follows_head
             # A sub-agent's file may be all that there is of its task.
@@ -209,7 +211,7 @@ class DraftStore:
             spec.parent = target.root if node.parent is None else ids.get(node.parent) or target.id_of(node.parent)
         if isinstance(node.caller, Reference):
             if found := self._links.find(node.caller):
-                spec.caller, spec.agent = found.node, name_if_fits(found.agent) or spec.agent
+                spec.caller, spec.agent = found.node, name_if_fits(found.agent, self._storage.masker) or spec.agent
         elif node.caller is not None:
             spec.caller = ids.get(node.caller) or target.id_of(node.caller)
 
@@ -236,11 +238,11 @@ def _update(change: Change, row: NodeRow, node: NodeDraft, values: Captured) -> 
     change.update(row.id, status=node.status, result=values.result or UNSET, ended=_end(node, row.started), **parts)
 
 
-def _spec(node: NodeDraft, identifier: NodeId, values: Captured, clock: int) -> NodeSpec:
+def _spec(node: NodeDraft, identifier: NodeId, values: Captured, clock: int, masker: Masker) -> NodeSpec:
     """A node with no time is put in order by `clock`, the time of the node before it."""
     start = node.start or node.end or clock
     return NodeSpec(
-        name=name_if_fits(node.name) or node.kind,
+        name=name_if_fits(node.name, masker) or node.kind,
         action=values.action,
         result=values.result or UNSET,
         kind=node.kind,
@@ -250,7 +252,7 @@ def _spec(node: NodeDraft, identifier: NodeId, values: Captured, clock: int) -> 
         metrics=node.metrics or None,
         context=values.context,
         baggage=node.baggage or None,
-        agent=name_if_fits(node.agent),
+        agent=name_if_fits(node.agent, masker),
         started=start,
         ended=_end(node, start),
         time_unknown=not (node.start or node.end),

@@ -10,9 +10,10 @@ from ledger.log.ids import NodeId, TaskId, derived_node_id
 from ledger.log.rows import TaskRow
 from ledger.store.queries import FindEachTask, FindTask
 from ledger.store.storage import Storage
-from ledger.tasks.change import MAX_NAME, Change
+from ledger.tasks.change import MAX_NAME, MAX_STORED_NAME, Change
 from ledger.tasks.lookup import name_leads_to, named
 from ledger.tasks.task import Task
+from ledger.values import UNMASKED, Masker
 
 _SUFFIX_BYTES = 4
 
@@ -43,14 +44,14 @@ class Target:
         """The task's id and agent, masked."""
         if self.row:
             return self.task.name, self.task.agent
-        mask, agent = self.task.storage.masker.label, name_if_fits(self.draft.agent)
+        mask, agent = self.task.storage.masker.label, name_if_fits(self.draft.agent, self.task.storage.masker)
         return mask(self.name, {}), agent and mask(agent, {})
 
     def begin(self, origin: Json, started: int | None, task_input: object = None) -> Change:
         """A change to the task, which creates it if need be."""
         change = Change(self.task)
         if self.row is None:
-            agent, context = name_if_fits(self.draft.agent), self.context(origin)
+            agent, context = name_if_fits(self.draft.agent, self.task.storage.masker), self.context(origin)
             change.start_task(self.name, task_input=task_input, agent=agent, context=context, started=started)
         return change
 
@@ -99,5 +100,7 @@ async def choose_names(storage: Storage, targets: Sequence[Target]) -> None:
         unnamed = clashing
 
 
-def name_if_fits(label: str | None) -> str | None:
-    return label if label and len(label) <= MAX_NAME else None
+def name_if_fits(label: str | None, masker: Masker = UNMASKED) -> str | None:
+    """The label, unless an event would refuse it. Masking can make it much longer."""
+    fits = label and len(label) <= MAX_NAME and len(masker.label(label, {}).encode()) <= MAX_STORED_NAME
+    return label if fits else None

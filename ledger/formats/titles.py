@@ -7,8 +7,13 @@ from ledger.formats.fields import mapping, text
 from ledger.values import Masker
 
 TITLE_CHARACTERS = 80
-# Programs wrap the user's own words in the first of these, and put context of their own around them in other tags.
-_WRAPPER = re.compile(r"<(user_query|pr_description|issue_description|issue)>|## My request for Codex:")
+# Programs put the user's own words after one of these, and context of their own in other tags.
+_LEAD_IN = re.compile(
+    r"<(user_query|pr_description|issue_description|issue)>(?:\s*Consider the following PR description:)?"
+    r"|^(?:## My request for Codex:|ISSUE:$|Task Description:$|# Problem Statement$)",
+    re.MULTILINE,
+)
+_COMMAND_PART = re.compile(r"<command-(?:name|args)>([^<]*)")
 _OPENING_TAG = re.compile(r"\s*<([a-z]+[-_][\w-]+|timestamp)[^<>]*>")
 _NOT_REQUESTS = ("# AGENTS.md instructions", "Caveat: The messages below", "[Request interrupted")
 _MASK = re.compile(r"\[masked:[a-z0-9_]+:[0-9a-f]+\]")
@@ -23,8 +28,10 @@ def request_in(content: Any) -> str | None:
 
 
 def _own_words(said: str) -> str | None:
-    if wrapper := _WRAPPER.search(said):
-        return said[wrapper.end() :].partition(f"</{wrapper[1]}>")[0].strip()
+    if said.startswith("<command-message>"):  # A slash command of Claude Code that the model is to carry out.
+        return " ".join(_COMMAND_PART.findall(said)).strip()
+    if lead_in := _LEAD_IN.search(said):
+        return said[lead_in.end() :].partition(f"</{lead_in[1]}>")[0].strip()
     start = 0
     while (tag := _OPENING_TAG.match(said, start)) and (end := said.find(f"</{tag[1]}>", tag.end())) >= 0:
         start = end + len(f"</{tag[1]}>")

@@ -34,7 +34,7 @@ from ledger.tasks.task import Task
 from ledger.values import Encoded, Originals, Premasked, encode, seal
 
 MAX_NAME = 512
-_MAX_STORED_NAME = 2600  # PostgreSQL cannot index much more.
+MAX_STORED_NAME = 2600  # PostgreSQL cannot index much more.
 _LATEST_TIME = 253_402_300_799_999_999  # The end of the year 9999.
 
 
@@ -73,8 +73,8 @@ class Change:
         if len(text) > MAX_NAME:
             raise LimitError(f"{what} has {len(text)} characters and the limit is {MAX_NAME}")
         stored = self.task.storage.masker.label(str.__str__(text), self.originals)
-        if len(stored) > MAX_NAME and len(stored.encode()) > _MAX_STORED_NAME:
-            raise LimitError(f"{what} takes more than {_MAX_STORED_NAME} bytes once it is masked")
+        if len(stored) > MAX_NAME and len(stored.encode()) > MAX_STORED_NAME:
+            raise LimitError(f"{what} takes more than {MAX_STORED_NAME} bytes once it is masked")
         return stored
 
     def start_task(

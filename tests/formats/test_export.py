@@ -12,6 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 import ledger
 from ledger.errors import InvalidInputError, NodeNotFoundError
 from ledger.formats import EXPORT_FORMATS
+from ledger.formats.readers.otlp import otlp_spans
 from tests.conftest import unavailable
 from tests.formats.transcripts import read
 
@@ -151,3 +152,19 @@ async def test_an_export_cannot_replace_the_ledger(sqlite_url, tmp_path):
             with pytest.raises(ledger.InvalidInputError, match="is not replaced"):
                 await led.export_to("task", "jsonl", path)
         assert (await led.verify()).ok
+
+
+async def test_model_spans_are_clients_of_a_provider(led, trace):
+    for context in (
+        {"model": "claude-sonnet-4-5"},
+        {"model": "gemini-2.5-pro"},
+        {"provider": "groq"},
+        {"model": "mine"},
+    ):
+        await trace.add_node({"type": "ask"}, kind="model", context=context)
+    await trace.add_node({"type": "look"}, kind="tool")
+    spans = otlp_spans(json.loads(await led.export("task", "otlp")))[1:]
+    assert [(span.kind, span.attributes.get("gen_ai.provider.name")) for span in spans] == [
+        *(("client", name) for name in ("anthropic", "gcp.gen_ai", "groq", "unknown")),
+        ("internal", None),
+    ]

@@ -5,9 +5,12 @@ import shutil
 from collections import Counter
 
 import pytest
+import zstandard
+from msgspec.structs import replace
 
 import ledger
-from ledger.formats import reading, worker
+from ledger.formats import reading, storing, worker
+from ledger.formats.drafts import capture
 from ledger.formats.importing import ImportFailedError
 from ledger.formats.readers.otlp import otlp_spans
 from ledger.formats.spans import store_spans
@@ -213,3 +216,77 @@ def test_the_command_names_the_cause_of_a_bad_file(sqlite_url, saved, samples, t
     next(folder.glob("event-00006-*")).write_text("{\n")
     done = run_command(sqlite_url, "import", folder)
     assert (done.exit_code, "event-00006" in done.stderr) == (0, True)
+
+
+def test_a_folder_lists_all_that_it_skipped(cli, saved):
+    for name in ("notes.txt", "old.jsonl.gz", "node_modules/x/package.json", "settings.json"):
+        saved({"theme": "dark"}, name)
+    folder = saved(chat()).parent
+    done = cli("import", str(folder))
+    skipped = [line.removeprefix(f"{folder}/") for line in done.stdout.splitlines() if "skipped," in line]
+    assert skipped == [
+        "node_modules: skipped, a folder that is not searched",
+        "notes.txt: skipped, not named as a JSON file",
+        "old.jsonl.gz: skipped, not named as a JSON file",
+        "settings.json: skipped, not in a known format",
+    ]
+    assert done.exit_code == 0
+
+
+async def test_a_compressed_file_is_the_same_run_and_a_cut_one_says_so(led, saved):
+    frames = [zstandard.compress(lines(record)) for record in claude_session()]
+    [cut] = await led.import_files(saved(b"".join(frames)[:-5], "s.jsonl.zst").parent)
+    assert (cut.added, cut.warnings) == (
+        4,
+        ["line 8 was skipped: the compressed data is cut short, so nothing from here on can be read"],
+    )
+    assert (await led.import_files(saved(b"".join(frames), "s.jsonl.zst")))[0].added == 1
+    assert (await led.import_files(saved(lines(*claude_session()))))[0].added == 0
+    with pytest.raises(ImportFailedError, match="compressed data is damaged"):
+        await led.import_files(saved(frames[0][:4] + b"\xff" * 40))
+
+
+async def test_an_odd_span_in_a_file_is_reported_and_the_rest_are_kept(led, saved):
+    [report] = await led.import_files(saved(otlp(span(1), span(2, trace="not-an-id"))))
+    assert report.added == 1 and "'not-an-id' is not an id" in report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "title"),
+    [
+        (["<environment_context>x</environment_context>", "# AGENTS.md instructions for /w", " Fix\n it"], "Fix it"),
+        (["<command-name>/clear</command-name>", "<ide_opened_file>a</ide_opened_file> <b>Bold</b>?"], "<b>Bold</b>?"),
+        (["<command-message>x</command-message>\n<command-name>/review</command-name><command-args>7"], "/review 7"),
+        (["Some context.\nISSUE:\nIt crashes"], "It crashes"),
+        (["long " * 99], "long " * 15 + "long…"),
+        (["." * 60 + f" {KEY}"], "." * 60 + " [masked]"),
+    ],
+)
+async def test_a_task_is_titled_by_its_first_request_whenever_that_comes(led, saved, prompts, title):
+    records = [claude(str(n), str(n - 1), "user", prompt) for n, prompt in enumerate([*prompts, "And then?"])]
+    for end in range(len(records)):
+        await led.import_files(saved(lines(*records[: end + 1])))
+    assert (await led.get_node("s1:root")).context["title"] == title
+
+
+async def test_a_reply_that_was_stored_without_its_calls_is_still_the_same_run(led, saved, monkeypatch):
+    """Release 0.1.0 kept no `tool_calls` in a reply's result, and a run with no id is matched by its results."""
+    with monkeypatch.context() as patch:
+        patch.setattr(storing, "capture", lambda node, masker: capture(replace(node, tool_calls=()), masker))
+        await led.import_files(saved(chat()[:4]))
+    [report] = await led.import_files(saved(chat()[:4]))
+    assert (report.tasks, report.added, (await led.get_node("run:003")).result) == (["run"], 0, {})
+
+
+async def test_a_stored_reply_names_its_calls(led, saved):
+    await led.import_files(saved(chat()))
+    assert (await led.get_node("run:003")).result == {"tool_calls": [{"id": "c1", "name": "weather"}]}
+
+
+async def test_the_totals_of_a_run_that_grows_are_counted_once(led, saved):
+    for turns in (1, 3, 2):
+        history = [{"role": "user", "content": "go"}, *[{"role": "assistant", "content": "on"}] * turns]
+        stats = {"tokens_sent": 100 * turns, "instance_cost": turns}
+        await led.import_files(saved({"trajectory": [], "history": history, "info": {"model_stats": stats}}))
+    assert [task.tokens for task in await led.tasks()] == [300]
+    assert (await led.get_node("run:002")).metrics["cost_usd"] == 3

@@ -7,6 +7,7 @@ from tests.formats.transcripts import (
     chat,
     claude,
     claude_session,
+    codex,
     lines,
     openai_call,
     otlp,
@@ -134,10 +135,6 @@ def test_claude_stream_json():
     )
     outer, inner = found.tools
     assert (inner.caller, inner.agent, outer.result) == (outer.key, "Explore", "nothing there")
-
-
-def codex(kind, **payload):
-    return {"timestamp": "2026-01-01T00:00:00Z", "type": kind, "payload": payload}
 
 
 def test_codex_counts_repeated_usage_once_and_forks_at_a_rollback():

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 
 async def test_a_record_with_no_time_takes_that_of_its_neighbour(led, tmp_path):
     def prompt(day):
@@ -12,3 +14,13 @@ async def test_a_record_with_no_time_takes_that_of_its_neighbour(led, tmp_path):
     await led.import_files(path)
     days = sorted(str(node.started_at)[:10] for node in await led.search(name="summary"))
     assert days == ["2024-01-01", "2024-01-02"]
+
+
+async def test_a_run_with_no_times_has_only_the_durations_that_it_states(led, samples):
+    path = samples / "swe-agent/marshmallow-1867-fc.traj"
+    [report] = await led.import_files(path)
+    stated = [step["execution_time"] * 1000 for step in json.loads(path.read_bytes())["trajectory"]]
+    nodes = await led.search(limit=0)
+    assert [node.duration_ms for node in nodes if node.duration_ms] == pytest.approx(stated, abs=0.001)
+    steps = json.loads(await led.export(report.tasks[0], "atif"))["steps"]
+    assert not any("timestamp" in step for step in steps)

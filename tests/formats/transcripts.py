@@ -83,3 +83,90 @@ def span(span_id, parent=None, *, name="work", start=1, end=2, trace="ab" * 16, 
 
 def otlp(*spans):
     return {"resourceSpans": [{"scopeSpans": [{"spans": list(spans)}]}]}
+
+
+def codex(kind, ordinal=None, /, **payload):
+    line = {"timestamp": "2026-01-01T00:00:00Z", "type": kind, "payload": payload}
+    return line if ordinal is None else line | {"ordinal": ordinal}
+
+
+def codex_turn(prompt, *, ordinal=None, tokens=100, total=100):
+    """A turn as newer releases write it: the prompt is marked by `item_completed`, and usage is given twice."""
+    used = {"input_tokens": tokens - 10, "output_tokens": 10, "total_tokens": tokens}
+    counts = {"last_token_usage": used, "total_token_usage": {"total_tokens": total}}
+    return [
+        codex("event_msg", ordinal, type="task_started", turn_id=prompt),
+        codex("response_item", type="message", role="user", content=[{"type": "input_text", "text": prompt}]),
+        codex("event_msg", type="item_completed", item={"type": "UserMessage", "id": prompt}),
+        codex("response_item", type="message", role="assistant", content=f"re {prompt}"),
+        codex("token_usage_record", response_id=f"resp_{prompt}", usage=used),
+        codex("event_msg", type="token_count", info=counts),
+    ]
+
+
+def codex_call(call_id, name, output, *events):
+    return [
+        codex("response_item", type="function_call", name=name, arguments="{}", call_id=call_id),
+        *(codex("event_msg", **event) for event in events),
+        codex("response_item", type="function_call_output", call_id=call_id, output=output),
+    ]
+
+
+def gemini(message_id, role, content, **fields):
+    return {"id": message_id, "timestamp": "2026-01-01T00:00:01Z", "type": role, "content": content, **fields}
+
+
+def gemini_call(call_id, name, output, status="success", **fields):
+    result = [{"functionResponse": {"id": call_id, "name": name, "response": {"output": output}}}]
+    return {"id": call_id, "name": name, "args": {"n": 1}, "result": result, "status": status, **fields}
+
+
+def gemini_session():
+    """The reply is written three times: as it arrives, with its tokens, and with its calls."""
+    reply = gemini("g", "gemini", "Reading.", model="gemini-x", thoughts=[{"subject": "Plan", "description": "Read."}])
+    counted = reply | {"tokens": {"input": 100, "output": 10, "cached": 40, "thoughts": 5, "tool": 0, "total": 115}}
+    calls = [
+        gemini_call("c1", "read_file", "oak", agentId="helper"),
+        gemini_call("c2", "run_shell_command", "Output: no\nExit Code: 2\nProcess Group PGID: 7"),
+        gemini_call("c3", "replace", "stopped", "cancelled"),
+    ]
+    return [
+        {"sessionId": "g1", "projectHash": "h", "kind": "main"},
+        {"$set": {"messages": [gemini("0", "user", [{"text": "<session_context>Linux</session_context>"}])]}},
+        gemini("u", "user", [{"text": "List the trees."}]),
+        {"$set": {"lastUpdated": "2026-01-01T00:00:01Z"}},
+        reply,
+        counted,
+        counted | {"toolCalls": calls},
+        gemini("r", "user", calls[0]["result"]),
+    ]
+
+
+def cursor(role, *blocks):
+    content = [{"type": "text", "text": block} if isinstance(block, str) else block for block in blocks]
+    return {"role": role, "message": {"content": content}}
+
+
+def cursor_session():
+    stamp = "<timestamp>Monday, Aug 24, 2026, 3:01 PM (UTC-5)</timestamp>"
+    return [
+        cursor("user", f"{stamp}\n<user_query>\nList the trees.\n</user_query>"),
+        cursor("assistant", "Asking.", {"type": "tool_use", "name": "Task", "input": {"prompt": "look"}}),
+        {"type": "turn_ended", "status": "success"},
+        {"type": "turn_ended", "status": "error", "error": "usage limit"},
+    ]
+
+
+def resolver_output(number=7):
+    history = [
+        {"content": "You are an agent.", "action": "system"},
+        {"content": "Fix the crash.", "wait_for_response": False, "action": "message"},
+        {"command": "pytest", "thought": "Test first.", "action": "run"},
+        {"content": "1 failed", "command": "pytest", "observation": "run", "metadata": {"exit_code": 1}},
+        {"path": "a.py", "thought": "", "action": "read"},
+        {"content": "x = 1", "path": "a.py", "observation": "read"},
+        {"content": "Go on?", "wait_for_response": True, "action": "message"},
+    ]
+    metrics = {"accumulated_cost": 0.25, "accumulated_token_usage": {"prompt_tokens": 90, "completion_tokens": 10}}
+    issue = {"owner": "o", "repo": "r", "number": number}
+    return {"issue": issue, "git_patch": "", "history": history, "metrics": metrics, "success": False}

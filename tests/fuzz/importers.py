@@ -5,11 +5,25 @@ import json
 import shutil
 from contextlib import suppress
 
+import zstandard
+
 import ledger
 from tests.conftest import SAMPLES
 from tests.faults.disk import read_files, write_files
-from tests.formats.transcripts import chat, claude_session, lines, otlp, span
-from tests.fuzz.mutations import mutate_json
+from tests.formats.transcripts import (
+    chat,
+    claude_session,
+    codex,
+    codex_call,
+    codex_turn,
+    cursor_session,
+    gemini_session,
+    lines,
+    otlp,
+    resolver_output,
+    span,
+)
+from tests.fuzz.mutations import mutate_bytes, mutate_json
 from tests.fuzz.specimen import make_specimen, read_task
 
 _LARGEST_SAMPLE = 30_000
@@ -45,9 +59,19 @@ async def transcripts(folder):
         seeds = [(await led.export("task", form)).encode() for form in ("atif", "otlp")]
     spans = otlp(span(1, attributes={"gen_ai.usage.input_tokens": 7}), span(2, 1, attributes={"input.value": "{}"}))
     seeds += [lines(chat()), lines(*claude_session()), lines(spans), *_public_samples()]
+    header = codex("session_meta", id="t", parent_thread_id="p", history_base={"thread_id": "t"})
+    spawn = codex_call(
+        "c", "spawn_agent", '{"agent_id": "a"}', {"type": "exec_command_end", "call_id": "c", "exit_code": 1}
+    )
+    seeds += [lines(header, *codex_turn("one", ordinal=1), *spawn), lines(resolver_output())]
+    seeds += [lines(*gemini_session(), {"$rewindTo": "g"}), lines(*cursor_session())]
 
     async def case(generator):
-        await _import(folder / "ledger", io.BytesIO(mutate_json(generator, generator.choice(seeds))))
+        data = mutate_json(generator, generator.choice(seeds))
+        if generator.random() < 0.1:
+            data = zstandard.compress(data)
+            data = generator.choice([data, mutate_bytes(generator, data)])
+        await _import(folder / "ledger", io.BytesIO(data))
 
     return case
 

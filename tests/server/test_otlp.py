@@ -73,6 +73,26 @@ async def test_a_span_that_cannot_be_taken_does_not_cost_its_neighbours(http):
     assert [(node.task_id, node.agent) for node in await http.led.search()] == [("team-a", "bot")]
 
 
+async def test_an_odd_span_in_json_costs_at_most_itself(http):
+    request = otlp_json(export(*map(span, range(1, 8))))
+    spans = request["resourceSpans"][0]["scopeSpans"][0]["spans"]
+    spans[0]["attributes"] = [{"key": "score", "value": {"doubleValue": None}}]
+    spans[1]["attributes"] = [{"key": "output.value", "value": {"stringValue": "cut \ud83d"}}]
+    spans[2]["name"] = "\0" * 400
+    spans[3]["traceId"], spans[4]["endTimeUnixNano"], spans[5] = "not an id", "soon", None
+    response = await http.post("/v1/traces", content=json.dumps(request), headers={"content-type": "application/json"})
+    assert response.json()["partialSuccess"]["rejectedSpans"] == "3"
+    assert [node.name for node in await http.led.search()] == ["span-1", "span-2", "step", "span-7"]
+    assert (await http.led.get_node(f"trace-{1:032x}:002")).result == "cut \ud83d"
+
+
+async def test_half_an_emoji_in_protobuf_costs_only_its_span(http):
+    body = export(span(1), span(2, attributes={"a": "cut ???"}), span(3)).SerializeToString()
+    response = await http.post("/v1/traces", content=body.replace(b"???", b"\xed\xa0\xbd"), headers=PROTOBUF)
+    assert ExportTraceServiceResponse.FromString(response.content).partial_success.rejected_spans == 1
+    assert [node.name for node in await http.led.search()] == ["span-1", "span-3"]
+
+
 async def test_a_writer_cannot_join_another_agents_trace(http):
     await send(http, export(span(1)), await http.bearer("writer", agents=["one"]))
     refused = await send(http, export(span(2), service="one"), await http.bearer("writer", agents=["two"]))

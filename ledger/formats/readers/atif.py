@@ -7,7 +7,7 @@ from typing import Any
 from ledger.formats.drafts import Anchor, Json, NodeDraft, Reference
 from ledger.formats.fields import mapping, number, present, rest, text
 from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
-from ledger.formats.readers.branch import Branch
+from ledger.formats.readers.branch import Branch, count_whole_run
 from ledger.formats.sources import run_name
 from ledger.usage.reading import usage_metrics
 
@@ -41,7 +41,7 @@ class AtifReader(FormatReader):
         own = {anchor.alias for node in nodes for anchor in node.anchors}
         if not own:  # Or the totals may include sub-agents, whose own files count them.
             totals = {name: mapping(record.get("final_metrics")).get(f"total_{name}") for name in _COUNTED}
-            branch.count_whole_run(nodes, rest(totals, ("cost_usd",)), totals["cost_usd"])
+            count_whole_run(nodes, rest(totals, ("cost_usd",)), totals["cost_usd"])
         aliases = tuple(each for each in (ids[1], ids[0], self.stem) if isinstance(each, str) and each not in own)
         for node in nodes:
             node.caller = node.caller or Reference(str(self.path.parent), aliases)
@@ -77,8 +77,10 @@ class _Trajectory:
             node = branch.reply(step.get("message"), step.get("reasoning_content"), context)
         else:
             node = branch.message(step["source"], step.get("message"), context)
-        written = {"cache_write_tokens": mapping(metrics.get("extra")).get("cache_creation_input_tokens")}
-        node.metrics = usage_metrics(written | metrics, cost_usd=number(metrics.get("cost_usd"))) if metrics else {}
+        extra = mapping(metrics.get("extra"))  # Its counts are part of `prompt_tokens` and `completion_tokens`.
+        parts = {name: extra.get(name) for name in ("cache_write_1h_tokens", "reasoning_tokens", "other_models")}
+        parts["cache_write_tokens"] = extra.get("cache_write_tokens") or extra.get("cache_creation_input_tokens")
+        node.metrics = usage_metrics(parts | metrics, cost_usd=number(metrics.get("cost_usd"))) if metrics else {}
         branch.abandon_calls()
         for call in objects(step.get("tool_calls"), "tool_calls"):
             if not text(call.get("function_name")):

@@ -116,7 +116,8 @@ class Branch:
 
     def note_request(self, node: NodeDraft, content: Any) -> None:
         """The first thing that the user asks for gives the task its title."""
-        if not self.task.has_request:
+        # A sub-agent's prompt will do only if its file is all that there is of the task.
+        if not self.task.has_request and (not self.in_subagent or isinstance(self.tip, Reference)):
             node.request = request_in(content)
             self.task.has_request = bool(node.request)
 
@@ -195,27 +196,29 @@ class Branch:
         node.anchors = anchors_of(self.task.name, node.name, node.arguments, node.context)
         self.outbox.revise(node)
 
-    def count_whole_run(self, nodes: list[NodeDraft], usage: Json, cost_usd: Any) -> None:
-        """Give the last reply the totals that the source states for the run, unless `nodes` have figures already."""
-        counted = [node for node in nodes if "total_tokens" in node.metrics]
-        if self.last_reply is None or any("cost_usd" in node.metrics for node in nodes):
-            return
-        # Programs write a cost of 0 when they know no price.
-        totals = usage_metrics({} if counted else usage, cost_usd=number(cost_usd) or None)
-        if counted and totals:
-            # The other replies would otherwise be priced as well, on top of the run's cost.
-            for node in counted:
-                node.metrics["cost_usd"] = 0.0
-        if totals:
-            self.last_reply.metrics |= totals
-            self.last_reply.context["usage_covers"] = "the whole run"
-
     def _claim(self, call_id: str | None) -> NodeDraft:
         waiting = self._open[call_id]
         if len(waiting) == 1:
             del self._open[call_id]
         self._open_count -= 1
         return waiting.popleft()
+
+
+def count_whole_run(nodes: list[NodeDraft], usage: Json, cost_usd: Any) -> None:
+    """Keep the totals that a source states for a run, where its nodes have no such figures of their own.
+
+    They go on the first reply, which stays the same node while the run and its totals grow.
+    """
+    first = next((node for node in nodes if node.kind == "model"), None)
+    if first is None or any("cost_usd" in node.metrics for node in nodes):
+        return
+    counted = [node for node in nodes if "total_tokens" in node.metrics]
+    # Programs write a cost of 0 when they know no price.
+    if totals := usage_metrics({} if counted else usage, cost_usd=number(cost_usd) or None):
+        for node in counted:  # Or each would be priced as well, on top of the run's cost.
+            node.metrics = node.metrics | {"cost_usd": 0.0}
+        first.metrics, first.has_run_totals = first.metrics | totals, True
+        first.context["run_totals"] = list(totals)
 
 
 def _id_text(call_id: Any) -> str:

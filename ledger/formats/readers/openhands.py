@@ -16,7 +16,7 @@ from ledger.formats.fields import (
     without_copies,
 )
 from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
-from ledger.formats.readers.branch import Branch, RecordKeys
+from ledger.formats.readers.branch import Branch, RecordKeys, count_whole_run
 from ledger.usage.reading import Usage, read_usage, reply_context, usage_metrics
 
 _ENVELOPE = {"id", "timestamp", "kind", "action", "observation", "cause", "tool_call_metadata", "llm_metrics"}
@@ -151,7 +151,7 @@ class _EventStream:
                 node.start = node.start and node.start - (node.duration or 0)
         each_use = (read_usage(mapping(each))[0] for each in metrics.get("token_usages") or ())
         usage = mapping(metrics.get("accumulated_token_usage")) or reduce(Usage.plus, each_use, Usage()).metrics()
-        self._branch.count_whole_run(nodes, usage, metrics.get("accumulated_cost"))
+        count_whole_run(nodes, usage, metrics.get("accumulated_cost"))
 
     def _newly_spent(self, purpose: str, metrics: Json) -> tuple[Usage, float]:
         """OpenHands reports running totals, so a node carries what was used since the last report."""

@@ -20,7 +20,7 @@ from ledger.formats.fields import (
     without_copies,
 )
 from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
-from ledger.formats.readers.branch import Branch
+from ledger.formats.readers.branch import Branch, count_whole_run
 from ledger.formats.readers.chat import is_message_list
 from ledger.formats.readers.messages import Conversation
 from ledger.usage.reading import reply_context, usage_metrics
@@ -49,7 +49,7 @@ class MiniSweAgentReader(FormatReader):
             conversation, first = Conversation(branch), len(self.outbox.nodes)
             for message in objects(run.get("messages"), "messages"):
                 _mini_message(conversation, message)
-            branch.count_whole_run(self.outbox.nodes[first:], {}, _model_stats(run).get("instance_cost"))
+            count_whole_run(self.outbox.nodes[first:], {}, _model_stats(run).get("instance_cost"))
 
 
 def _model_stats(run: Json) -> Json:
@@ -124,7 +124,7 @@ class SweAgentReader(FormatReader):
             _Episode(branch, steps).read(objects(record.get("history"), "history"))
         stats, ending = _model_stats(record), str(mapping(record.get("info")).get("exit_status"))
         usage = {"input_tokens": stats.get("tokens_sent"), "output_tokens": stats.get("tokens_received")}
-        branch.count_whole_run(self.outbox.nodes[first:], usage, stats.get("instance_cost"))
+        count_whole_run(self.outbox.nodes[first:], usage, stats.get("instance_cost"))
         # As in `exit_cost` and `exit_error`. With `exit_command` the model chose to stop.
         if ending.startswith("exit_") and ending != "exit_command":
             branch.fail(self.outbox.nodes[-1], ending)

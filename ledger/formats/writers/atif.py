@@ -107,7 +107,7 @@ class _Steps:
 
     def _step(self, row: ExportRow, source: str, message: Any) -> Json:
         step = {"step_id": len(self.steps) + 1, "source": source, "message": _content(message), "extra": _extra(row)}
-        if row.start:
+        if row.start and not row.time_unknown:
             step["timestamp"] = iso_time(row.start)
         self.steps.append(step)
         return step

@@ -1,5 +1,6 @@
 """A task as one OTLP JSON export request, in the `gen_ai.*` and OpenInference conventions."""
 
+from functools import lru_cache
 from math import isfinite
 from typing import Any
 
@@ -8,14 +9,30 @@ from blake3 import blake3
 from ledger.formats.drafts import Json
 from ledger.formats.fields import as_text, mapping, present, text
 from ledger.formats.readers.otlp import SPAN_KINDS
-from ledger.formats.spans import KIND_ATTRIBUTE
+from ledger.formats.spans import KIND_ATTRIBUTE, UNTIMED_ATTRIBUTE
 from ledger.formats.writers.rows import ExportRow, to_json, whole_metric
 from ledger.log.events import FAULTY
 
 _OPERATIONS = {"model": "chat", "tool": "execute_tool", "agent": "invoke_agent"}
 _OPENINFERENCE_KINDS = {"model": "LLM", "tool": "TOOL", "agent": "AGENT"}
 _STATUS_ERROR = 2
+_USAGE = {
+    "gen_ai.usage.input_tokens": "input_tokens",
+    "gen_ai.usage.output_tokens": "output_tokens",
+    "gen_ai.usage.cache_read.input_tokens": "cached_tokens",
+    "gen_ai.usage.cache_creation.input_tokens": "cache_write_tokens",
+    "gen_ai.usage.reasoning.output_tokens": "reasoning_tokens",
+}
+_PROVIDER_NAMES = {
+    "aws": "aws.bedrock",
+    "azure": "azure.ai.openai",
+    "google": "gcp.gen_ai",
+    "mistral": "mistral_ai",
+    "x-ai": "x_ai",
+}
+"""Where the conventions name a provider otherwise than genai-prices does."""
 _OWN_CONTEXT = {
+    *("provider", "response_id", "response_model"),
     *("model", "parameters", "prompt", "tools", "call_id", "span_name", "span_kind"),
     *("parent_span_id", "attributes", "resource", "scope", "events", "links"),
 }
@@ -75,12 +92,13 @@ def _span(row: ExportRow, references: dict[str, _SpanRef], root: ExportRow) -> J
     if row.trace_id and row.span_id and not was_span:
         linked.append((row.trace_id, row.span_id))
     links = [{"traceId": trace, "spanId": span} for trace, span in linked]
+    kind = SPAN_KINDS.index("client" if row.kind == "model" else "internal")
     start = row.start or row.end or root.start or 0
     return {
         "traceId": trace_id,
         "spanId": span_id,
         "name": text(context.get("span_name")) or row.name,
-        "kind": SPAN_KINDS.index(context["span_kind"]) if context.get("span_kind") in SPAN_KINDS[1:] else 1,
+        "kind": SPAN_KINDS.index(context["span_kind"]) if context.get("span_kind") in SPAN_KINDS[1:] else kind,
         "startTimeUnixNano": str(start * 1000),
         "endTimeUnixNano": str(max(row.end or 0, start) * 1000),
         "attributes": _attributes(_described(row) | mapping(context.get("attributes"))),
@@ -100,26 +118,44 @@ def _described(row: ExportRow) -> Json:
         "gen_ai.operation.name": _OPERATIONS.get(row.kind),
         "openinference.span.kind": _OPENINFERENCE_KINDS.get(row.kind, "CHAIN"),
         "gen_ai.agent.name": row.agent,
+        "gen_ai.provider.name": _provider(context) if row.kind == "model" else context.get("provider"),
         "gen_ai.request.model": context.get("model"),
+        "gen_ai.response.model": context.get("response_model"),
+        "gen_ai.response.id": context.get("response_id"),
         "gen_ai.system_instructions": as_text(context.get("prompt")) or None,
         "gen_ai.tool.definitions": as_text(context.get("tools")) or None,
         "gen_ai.tool.name": row.name if is_tool else None,
         "gen_ai.tool.call.id": context.get("call_id"),
         "gen_ai.tool.call.arguments" if is_tool else "input.value": given,
         "gen_ai.tool.call.result" if is_tool else "output.value": result,
-        "gen_ai.usage.input_tokens": whole_metric(row.metrics, "input_tokens"),
-        "gen_ai.usage.output_tokens": whole_metric(row.metrics, "output_tokens"),
-        "gen_ai.usage.cache_read.input_tokens": whole_metric(row.metrics, "cached_tokens"),
+        **{attribute: whole_metric(row.metrics, name) for attribute, name in _USAGE.items()},
         KIND_ATTRIBUTE: row.kind,
         "nodeledger.id": row.id,
         "nodeledger.node_id": row.node_id,
         "nodeledger.parent": row.parent,
         "nodeledger.status": row.status,
+        UNTIMED_ATTRIBUTE: row.time_unknown or None,
     }
     attributes |= {f"gen_ai.request.{name}": value for name, value in mapping(context.get("parameters")).items()}
     attributes |= {f"nodeledger.metrics.{name}": value for name, value in row.metrics.items()}
     attributes |= {f"nodeledger.baggage.{name}": value for name, value in row.baggage.items()}
     return attributes | {f"nodeledger.context.{name}": context[name] for name in context if name not in _OWN_CONTEXT}
+
+
+def _provider(context: Json) -> str:
+    """The conventions require one. Where none was recorded, it is the maker of the model."""
+    name = text(context.get("provider")) or _maker(text(context.get("response_model") or context.get("model")) or "")
+    return _PROVIDER_NAMES.get(name, name)
+
+
+@lru_cache
+def _maker(model: str) -> str:
+    from genai_prices.data_snapshot import get_snapshot
+
+    try:
+        return get_snapshot().find_provider(model.rpartition("/")[2].lower(), None, None).id
+    except LookupError:
+        return "unknown"
 
 
 def _event(event: Json) -> Json:

@@ -24,6 +24,8 @@ class ExportRow(Struct, kw_only=True):
     agent: str | None = None
     start: int | None = None
     end: int | None = None
+    time_unknown: bool = False
+    """`start` only keeps the order."""
     arguments: Any = None
     result: Any = None
     error: str | None = None
