@@ -4,6 +4,7 @@ import json
 from collections.abc import Container, Mapping
 from datetime import UTC, datetime, timedelta
 from math import isfinite
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -82,6 +83,11 @@ def duration_of(seconds: Any) -> int | None:
 
 def iso_time(micros: int) -> str:
     return (EPOCH + micros * _MICROSECOND).isoformat().replace("+00:00", "Z")
+
+
+def run_name(path: Path) -> str:
+    """A file's name without its suffixes."""
+    return Path(path.name.removesuffix(".zst")).stem.removesuffix(".traj").removesuffix(".atif")
 
 
 def mapping(value: Any) -> Json:

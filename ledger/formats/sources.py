@@ -9,6 +9,7 @@ from typing import IO, NamedTuple
 
 from ledger.errors import InvalidInputError
 from ledger.formats.akg import TRACE_FILE
+from ledger.formats.fields import run_name
 from ledger.formats.records import SourceRecord, read_records
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
@@ -105,11 +106,6 @@ def _akg(folder: Path) -> Source:
 def _run_folder(folder: Path) -> Path:
     folder = folder.resolve()
     return folder.parent if folder.name == "events" else folder
-
-
-def run_name(path: Path) -> str:
-    """A file's name without its suffixes."""
-    return Path(path.name.removesuffix(".zst")).stem.removesuffix(".traj").removesuffix(".atif")
 
 
 def _file(path: Path, *, named: bool) -> Source:

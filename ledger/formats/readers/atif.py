@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ledger.formats.drafts import Anchor, Json, NodeDraft, Reference
-from ledger.formats.fields import mapping, number, present, rest, text
+from ledger.formats.fields import mapping, number, present, rest, run_name, text
 from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
 from ledger.formats.readers.branch import Branch, count_whole_run
-from ledger.formats.sources import run_name
 from ledger.usage.reading import usage_metrics
 
 _STEP_FIELDS = {
