@@ -28,11 +28,11 @@ class InvestigationMethods(LedgerBase):
         return await lineage(self._graph(), node, down=down, depth=depth, limit=check_limit(limit))
 
     async def why(self, node: str, *, against: str | None = None, limit: int | None = None) -> "Explanation":
-        """Find where a failure began, and the path by which it reached `node`.
+        """Find where a failure surfaced, what fed it, and the path by which it reached `node`.
 
-        `against` is the same node of a good run. The answer is then the first node whose input, prompt, model,
-        parameters or version differs, whether or not anything failed. The search stops after `limit`
-        nodes, by default 5,000, and is then `truncated`.
+        `against` is another run, or a node of it. The origin is then the earliest difference that the later ones
+        follow from, whether or not anything failed. Either way it is a cause only if the answer is `certain`.
+        The search stops after `limit` nodes, by default 100,000, and is then `truncated`.
         """
         from ledger.lineage.divergence import explain_difference
         from ledger.lineage.failure import explain_failure

@@ -1,232 +1,217 @@
-"""Lining a bad run up with a good one, to find the first node that differs."""
+"""Where one run left another: the earliest difference that the later ones follow from."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from itertools import pairwise, zip_longest
 
-from ledger.lineage.compare import differences, fields_of, system_prompts
-from ledger.lineage.failure import MAX_LISTED, CauseSearch, Trail, path_and_edges
-from ledger.lineage.flow import Flow, Followed, Link
+from ledger.lineage.files import FILES, differing_files
+from ledger.lineage.findings import CODE, TOOL_CALLS, Finding, examine
+from ledger.lineage.flow import Flow, Link, is_step, tool_calls
 from ledger.lineage.graph import Graph, Vertex
-from ledger.lineage.results import Difference, DifferingNode, Explanation
-from ledger.tasks.tree import Node, common_ancestor
-from ledger.values import same
+from ledger.lineage.pairing import Pair, Pairing
+from ledger.lineage.ranking import Ranking
+from ledger.lineage.results import DifferingNode, Explanation, Step
+from ledger.lineage.trails import MAX_LISTED, Trail, Walk, path_and_edges
+from ledger.lineage.verdicts import label_runs
+from ledger.values.display import counted
 
-# The entries of a context that are compared. Most others, such as a request's id, differ between any two runs.
-_SETTINGS = (
-    *("prompt", "prompt_hash", "system_prompt", "system_prompts", "model", "parameters", "tools", "description"),
-    *("version", "temperature", "top_p", "top_k", "max_tokens", "stop", "seed", "reasoning_effort"),
-)
-_CODE = "source_hash"
 _WORDS = {
     "prompt_hash": "prompt",
     "system_prompt": "system prompt",
     "system_prompts": "system prompt",
-    _CODE: "source code",
+    CODE: "source code",
+    TOOL_CALLS: "tool calls",
 }
 
 
-class Pair(NamedTuple):
-    """The same call in the bad and the good run. One side is None if only the other run made it."""
+class _Spread:
+    """Finds how a difference reached the node that was asked about."""
 
-    bad: Vertex | None
-    good: Vertex | None
+    def __init__(self, flow: Flow, start: Vertex, findings: list[Finding]) -> None:
+        self._flow, self._start = flow, start
+        self._findings = {finding.pair.ours: finding for finding in findings if finding.pair.ours}
+        in_order = sorted(self._findings, key=lambda vertex: self._findings[vertex].pair.ended)
+        siblings = sorted(in_order, key=lambda vertex: vertex.node.call.caller or b"")
+        self._before = {b: a for a, b in pairwise(siblings) if a.node.call.caller == b.node.call.caller}
 
+    async def trail(self, origin: Vertex, *, guessing: bool) -> Trail | None:
+        flow = self._flow
 
-class Finding(NamedTuple):
-    """How the two calls of a pair differ."""
+        async def links(vertex: Vertex) -> list[Link]:
+            sources = [link for link in await flow.sources(vertex) if link.vertex in self._findings]
+            found = [link for link in sources if link.relation != "guess"]
+            callees = [each for each in await flow.graph.callees(vertex) if each in self._findings]
+            last = max(callees, key=lambda each: self._findings[each].pair.ended, default=None)
+            found += await flow.handed_back(vertex, callees)
+            # A caller may rework what it was handed, but the origin's own outcome must be seen to have been used.
+            if last and (last != origin or guessing or self._shows_in_caller(origin)):
+                found.append(Link(last, "returned"))
+            if (caller := await flow.graph.caller(vertex)) and self._has_cause(caller):
+                found.append(Link(caller, "called"))
+            found += flow.parents(vertex)
+            if guessing:
+                found += [*sources, *(Link(each, "guess") for each in [self._before.get(vertex) or caller] if each)]
+            return [link for link in found if link.vertex.node.ended >= origin.node.started or link.vertex.unfinished]
 
-    pair: Pair
-    causes: list[str]
-    """What the node was given, or was set up with, that differs."""
-    effects: list[str]
-    time: int
-
-
-def _match(bad: Sequence[Vertex], good: Sequence[Vertex]) -> list[Pair]:
-    """Pair equal calls, whatever order they ran in. Then pair what is left by name, in start order."""
-    keys: list[Callable[[Vertex], Hashable]] = [
-        lambda vertex: (vertex.node.call.name, vertex.node.fingerprint("input")),
-        lambda vertex: vertex.node.call.name,
-    ]
-    paired: dict[Vertex, Vertex] = {}
-    for key in keys:
-        taken, free = set(paired.values()), defaultdict[Hashable, deque[Vertex]](deque)
-        for vertex in good:
-            if vertex not in taken:
-                free[key(vertex)].append(vertex)
-        for vertex in bad:
-            if vertex not in paired and free[key(vertex)]:
-                paired[vertex] = free[key(vertex)].popleft()
-    taken = set(paired.values())
-    only_good = [Pair(None, vertex) for vertex in good if vertex not in taken]
-    return [Pair(vertex, paired.get(vertex)) for vertex in bad] + only_good
-
-
-def _preceding(bad: Vertex, good: Vertex) -> tuple[list[Vertex], list[Vertex]]:
-    """Return the outermost nodes that came before each of two outermost nodes, in its own run."""
-
-    def outermost(vertex: Vertex, after: Node | None) -> list[Vertex]:
-        path = vertex.node.path()[after.depth + 1 if after else 0 : -1]
-        return [Vertex(vertex.task, node) for node in path if node.call.caller not in vertex.task.by_id]
-
-    if bad.task is not good.task:
-        return outermost(bad, None), outermost(good, None)
-    fork = common_ancestor(bad.node, good.node)
-    if fork is not good.node and fork is not bad.node:
-        return outermost(bad, fork), outermost(good, fork)
-    # One run carried on from the other, so nothing marks where either began. Go back while the names agree.
-    runs = [outermost(vertex, None if vertex.node is fork else fork) for vertex in (bad, good)]
-    count = 0
-    while count < min(map(len, runs)) and runs[0][-1 - count].node.call.name == runs[1][-1 - count].node.call.name:
-        count += 1
-    return runs[0][len(runs[0]) - count :], runs[1][len(runs[1]) - count :]
-
-
-async def _align(flow: Flow, bad: Vertex, good: Vertex) -> tuple[list[Pair], set[Vertex], bool]:
-    """Pair what ran before the two nodes ended. Also return the bad one with its callers, and if pairs are left out."""
-    graph = flow.graph
-    chains = [bad, *await graph.callers(bad)], [good, *await graph.callers(good)]
-    enclosing = [Pair(*vertices) for vertices in zip(*chains, strict=False)]
-    waiting = deque([*enclosing, *_match(*_preceding(chains[0][-1], chains[1][-1]))])
-    pairs, seen = list[Pair](), set[Vertex | None]()
-
-    async def around(vertex: Vertex, end: Vertex, *, alike: bool) -> tuple[list[Vertex], list[Vertex]]:
-        callees = [c for c in await graph.callees(vertex) if end.unfinished or c.node.started <= end.node.ended]
-        if alike:  # No difference came in by way of two equal inputs, so those are not read.
-            links = await flow.declared(vertex)
-        else:
-            links = await (flow.outside_sources(vertex) if vertex.task is end.task else flow.sources(vertex))
-        sources = [link.vertex for link in links if link.relation == "uses" or link.vertex.task is not end.task]
-        return [each for each in callees if each not in placed], sources
-
-    placed = {vertex for pair in enclosing for vertex in pair}
-    while waiting and len(pairs) < graph.reach:
-        pair = waiting.popleft()
-        if (pair.bad or pair.good) in seen or pair.bad == pair.good:
-            continue
-        seen.add(pair.bad or pair.good)
-        pairs.append(pair)
-        if pair.bad and pair.good:
-            alike = pair.bad.node.fingerprint("input") == pair.good.node.fingerprint("input")
-            bad_calls, bad_sources = await around(pair.bad, bad, alike=alike)
-            good_calls, good_sources = await around(pair.good, good, alike=alike)
-            waiting += _match(bad_calls, good_calls)
-            # A value that merely equals one of the other run's outputs did not come from there.
-            ours, theirs = (
-                [s for s in sources if s.task is not other.task or bad.task is good.task]
-                for sources, other in ((bad_sources, good), (good_sources, bad))
-            )
-            waiting += [each for each in _match(ours, theirs) if each.bad and each.good]
-    return pairs, set(chains[0]), bool(waiting)
-
-
-async def _examine(pair: Pair, end: Vertex) -> Finding:
-    if pair.bad is None or pair.good is None:
-        return Finding(pair, [], ["call"], pair.bad.node.started if pair.bad else end.node.ended - 1)
-    bad, good = pair.bad.node, pair.good.node
-    effects = ["status"] * (bad.status != good.status)
-    effects += ["output"] * (bad.fingerprint("output") != good.fingerprint("output"))
-    causes: list[str] = []
-    setups = [(node.blobs.get("context"), node.call.version, system_prompts(node)) for node in (bad, good)]
-    if setups[0] != setups[1]:
-        ours, theirs = await fields_of(pair.bad, contents=False), await fields_of(pair.good, contents=False)
-        causes = [name for name in (*_SETTINGS, _CODE) if not same(ours.get(name), theirs.get(name))]
-    causes += ["input"] * (bad.fingerprint("input") != good.fingerprint("input"))
-    # Any edit changes the hash of the source, so it counts only once the calls inside have been ruled out.
-    return Finding(pair, causes, effects, bad.ended if causes in ([], [_CODE]) else bad.started)
-
-
-async def _differences(finding: Finding) -> list[Difference]:
-    bad, good = finding.pair
-    if bad is None or good is None:
-        return []
-    names = [name for name in finding.causes if name != "prompt_hash" or "prompt" not in finding.causes]
-    names += [*finding.effects, *["error"] * ("status" in finding.effects)]
-    return differences(await fields_of(good), await fields_of(bad), names)
-
-
-async def _trail(flow: Flow, start: Vertex, origin: Vertex, affected: set[Vertex | None]) -> Trail:
-    """Find how a difference spread: by data and returns if it can, and otherwise through a shared caller."""
-    graph, followed, followed_again = flow.graph, Followed(), Followed()
-
-    async def direct(vertex: Vertex, _: Link | None) -> list[Link]:
-        sources = [link for link in await flow.sources(vertex, followed) if link.vertex in affected]
-        callees, among_callees = [each for each in await graph.callees(vertex) if each in affected], Followed()
-        # A call whose output went into a later one reached its caller that way.
-        passed_on = {link.vertex for callee in callees for link in await flow.sources(callee, among_callees)}
-        return [*sources, *(Link(each, "returned") for each in callees if each not in passed_on)]
-
-    async def through_callers(vertex: Vertex, _: Link | None) -> list[Link]:
-        found = await flow.sources(vertex, followed_again)
-        found += [Link(each, "returned") for each in await graph.callees(vertex)]
-        caller = await graph.caller(vertex)
-        return [*found, *([Link(caller, "called")] if caller else []), *flow.parents(vertex)]
-
-    for links in (direct, through_callers):
-        walk = CauseSearch(start, links, graph.reach)
+        walk = Walk(flow, self._start, links)
+        if origin == self._start:
+            return []
         async for vertex in walk:
             if vertex == origin:
                 return walk.trail_to(origin)
-    return [Link(origin, "parent")]
+        return None
+
+    async def absorbed(self, candidates: list[Finding]) -> set[Vertex]:
+        """Return the calls whose output went, before the last candidate ended, into a call with the same outcome."""
+        start, stop = candidates[0].pair.ended, candidates[-1].pair.ended
+        quiet = [call for call, each in self._findings.items() if not each.effects and start < each.pair.started < stop]
+        return {link.vertex for call in quiet[:MAX_LISTED] for link in await self._flow.sources(call)}
+
+    def _has_cause(self, vertex: Vertex) -> bool:
+        return vertex in self._findings and bool(self._findings[vertex].causes)
+
+    def _shows_in_caller(self, origin: Vertex) -> bool:
+        return origin.went_wrong or self._has_cause(origin)
 
 
-def _summary(finding: Finding, where: str, name: str) -> str:
+def _place(finding: Finding, pairs: list[Pair], start: Vertex) -> Vertex:
+    """A call that this run did not make is put down to its caller or, without one, to the node that came before."""
+    pair = finding.pair
+    if place := pair.ours or (pair.caller and pair.caller.ours):
+        return place
+    before = [each for each in pairs if each.ours and each.caller is None and each.ended < pair.started]
+    return (max(before, key=lambda each: each.ended).ours if before else None) or start
+
+
+async def _first_tool_call(pairs: list[Pair]) -> Finding | None:
+    """Go through the calls that models asked for, turn by turn, whatever was said between them."""
+    sides = []
+    for calls in ([pair.ours for pair in pairs if pair.ours], [pair.theirs for pair in pairs if pair.theirs]):
+        asked = {call: (await tool_calls(call.task)).asked_by.get(call.node) for call in calls}
+        turns = {call: model.added.seq for call, model in asked.items() if model}
+        order = {c: (turn, c.node.call.name, c.node.fingerprint("input") or b"") for c, turn in turns.items()}
+        # A transcript has them as the model wrote them. Elsewhere they may have run in any order.
+        sides.append(sorted(turns, key=lambda c: (c.node.added.seq,) if is_step(c.node) else order[c]))
+    for ours, theirs in zip_longest(*sides):
+        for finding in await examine([Pair(ours, theirs, None, (0, 0, 0))], set(), set()):
+            finding.causes = [cause for cause in finding.causes if cause in ("name", "input")]
+            await finding.confirm("input", "output", "error")
+            if finding.is_lone or finding.causes or finding.effects:
+                return finding
+    return None
+
+
+def _what_differs(finding: Finding, steps: dict[Vertex, Step], other: str) -> str:
+    pair = finding.pair
+    ours, theirs = (steps[each] if each else None for each in (pair.ours, pair.theirs))
+    if ours is None:
+        assert theirs is not None
+        if pair.is_trailing:
+            return f"this run stopped early, and {other} went on to {theirs.name} at {theirs.reference}."
+        return f"{other} called {theirs.name} at {theirs.reference}, and this run did not."
+    if theirs is None:
+        if pair.is_trailing:
+            return f"{other} stopped early, and this run went on to {ours.name}."
+        return f"{other} did not call {ours.name}."
+    if "name" in finding.causes:
+        return f"this run has {ours.name} where {other} has {theirs.name}."
+    if ours.node_id is None or theirs.node_id is None:
+        return f"{ours.name} never finished in {'this run' if ours.node_id is None else other}."
     if finding.causes:
         changed = ", ".join(dict.fromkeys(_WORDS.get(cause, cause) for cause in finding.causes))
-        return f"It began at {where}: {name} differs from the good run in its {changed}."
-    if finding.effects != ["call"]:
-        return f"It began at {where}: {name} had the same input and settings, and another {finding.effects[0]}."
-    if finding.pair.bad:
-        return f"It began at {where}: the good run did not call {name}."
-    return f"The good run called {name} at {where}, and this one did not."
+        changed = "content" if ours.kind == "message" and changed == "input" else changed
+        return f"{ours.name} differs from {other} in its {changed}."
+    if "status" in finding.effects:
+        return f"{ours.name} had the same input and settings, and ended as {ours.status}, not {theirs.status}."
+    effect = finding.effects[0]
+    outcome = f"other {_WORDS.get(effect, effect)}" if effect in (FILES, TOOL_CALLS) else f"another {effect}"
+    return f"{ours.name} had the same input and settings, and {outcome}."
+
+
+def _cut_short(pairs: list[Pair]) -> list[Vertex | None]:
+    """Return the call in which each run's record ends, if it ends inside one: this run's, and then the other's."""
+    sides = [pair.ours for pair in pairs], [pair.theirs for pair in pairs]
+    return [max((c for c in calls if c and c.unfinished), key=lambda c: c.order, default=None) for calls in sides]
+
+
+def _stopped(findings: list[Finding], first: Finding | None, ours: Vertex, theirs: Vertex, other: str) -> list[str]:
+    """Say which run ended while the other went on, unless that is the origin."""
+    trailing = [each.pair for each in findings if each.pair.is_trailing]
+    if first and first.pair.is_trailing:
+        return []
+    return [
+        f"{run} stopped early: it lacks {counted(count, 'later call')}."
+        for run, end, count in (
+            ("This run", ours, sum(pair.ours is None for pair in trailing)),
+            (other.capitalize(), theirs, sum(pair.theirs is None for pair in trailing)),
+        )
+        if count and end.went_wrong
+    ]
 
 
 async def explain_difference(graph: Graph, reference: str, against: str) -> Explanation:
-    flow, start, good = Flow(graph), await graph.find(reference), await graph.find(against)
-    pairs, enclosing, truncated = await _align(flow, start, good)
-    findings = [finding for pair in pairs if (finding := await _examine(pair, start)).causes or finding.effects]
-    findings.sort(key=lambda finding: (finding.time, finding.pair.bad.order if finding.pair.bad else (0, 0)))
-    if not findings:
-        step = (await graph.steps([start]))[start]
-        return Explanation(step, "The two runs do not differ up to these nodes.", truncated=truncated)
+    flow, start, baseline = Flow(graph), await graph.find(reference), await graph.find(against)
+    pairing = await Pairing(graph, start, baseline).fill()
+    still_open = set() if start.is_last else set(await graph.callers(start))
+    findings = await examine(pairing.pairs, await differing_files(start, baseline), still_open)
+    ranked = await Ranking(findings, still_open).fill()
 
-    def rank(finding: Finding) -> int:
-        """Causes that changed an outcome come first, then unexplained outcomes, then causes with no visible effect."""
-        bad = finding.pair.bad
-        mattered = finding.effects or bad in enclosing or (bad and bad.node.parent is None)
-        return (0 if mattered else 2) if finding.causes else 1
+    first, trail, is_linked = next(iter(ranked.candidates or ranked.harmless), None), Trail(), False
+    spread = _Spread(flow, start, findings)
+    for candidate in ranked.candidates:
+        if (proven := await spread.trail(_place(candidate, pairing.pairs, start), guessing=False)) is not None:
+            first, trail, is_linked = candidate, proven, True
+            break
+    if not is_linked and ranked.candidates[1:]:
+        absorbed = await spread.absorbed(ranked.candidates)
+        first = next((each for each in ranked.candidates if each.pair.ours not in absorbed), first)
+    origin = _place(first, pairing.pairs, start) if first else None
+    if origin and origin != start and ranked.candidates and not is_linked:
+        trail = await spread.trail(origin, guessing=True) or [Link(origin, "guess")]
+    path, edges = path_and_edges(start, trail) if origin and ranked.candidates else ([], [])
 
-    first = min(findings, key=rank)
-    origin, counterpart = first.pair
-    # Past the origin, other inputs and outputs are only to be expected.
-    others = [
-        finding
-        for finding in findings
-        if finding is not first
-        and (set(finding.causes) - {"input"} or finding.effects == ["call"] or finding.time < first.time)
-    ][:MAX_LISTED]
-    trail: Trail = []
-    if origin and origin != start:
-        trail = await _trail(flow, start, origin, {finding.pair.bad for finding in findings})
-    path, edges = path_and_edges(start, trail)
-    steps = await graph.steps([*path, *(vertex for each in (first, *others) for vertex in each.pair if vertex)])
-    named = steps[origin or counterpart or start]
+    others = [finding for finding in ranked.worth_listing if finding is not first]
+    tool_call = await _first_tool_call(pairing.pairs) if first else None
+    shown = [finding for finding in (first, tool_call, *others[:MAX_LISTED]) if finding]
+    cut_short = _cut_short(pairing.pairs)
+    named = [start, origin, *path, *cut_short, *pairing.reordered[:1]]
+    named += [vertex for finding in shown for vertex in (finding.pair.ours, finding.pair.theirs)]
+    steps, labels = await graph.steps(filter(None, named)), await label_runs(baseline, start)
+    other = f"the {labels[0]} run"
+    certain = is_linked and not ranked.has_rival and not pairing.truncated
+
+    if first is None or origin is None:
+        ids = ", apart from the ids, times and token counts of messages" * any(f.has_other_ids for f in findings)
+        sentences = [f"The two runs do not differ up to these nodes{ids}."]
+    else:
+        opening = (
+            "It began" if certain else "It may have begun" if ranked.candidates else "No outcome differs, but look"
+        )
+        sentences = [f"{opening} at {steps[origin].reference}: {_what_differs(first, steps, other)}"]
+    sentences += [
+        f"{run} crashed or is still running: {steps[call].name} started and never finished."
+        for run, call in zip(("This run", other.capitalize()), cut_short, strict=True)
+        if call
+    ]
+    sentences += _stopped(findings, first, start, baseline, other)
+    sentences += [
+        f"From {steps[call].reference}, the same calls ran in another order." for call in pairing.reordered[:1]
+    ]
+
+    async def described(finding: Finding) -> DifferingNode:
+        ours, theirs = finding.pair.ours, finding.pair.theirs
+        return DifferingNode(ours and steps[ours], theirs and steps[theirs], await finding.differences())
+
     return Explanation(
         steps[start],
-        _summary(first, named.reference, named.name),
-        steps[origin or start],
+        "\n".join(sentences),
+        origin and steps[origin],
         [steps[vertex] for vertex in path],
         edges,
-        counterpart and steps[counterpart],
-        await _differences(first),
-        [
-            DifferingNode(
-                each.pair.bad and steps[each.pair.bad],
-                each.pair.good and steps[each.pair.good],
-                await _differences(each),
-            )
-            for each in others
-        ],
-        truncated=truncated,
+        steps[first.pair.theirs] if first and first.pair.theirs else None,
+        await first.differences() if first else [],
+        [await described(finding) for finding in others[:MAX_LISTED]],
+        truncated=pairing.truncated,
+        certain=certain,
+        first_tool_call=await described(tool_call) if tool_call else None,
+        labels=labels,
+        omitted=len(others[MAX_LISTED:]),
     )

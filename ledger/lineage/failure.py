@@ -1,139 +1,133 @@
-"""Walking back from a failure to where it began."""
+"""Where a failure surfaced, what fed it, and its cause if the record shows one."""
 
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping
 from typing import Any
 
-from ledger.lineage.flow import Flow, Followed, Link
+from ledger.lineage.flow import Flow, Link
 from ledger.lineage.graph import Graph, Vertex
-from ledger.lineage.lineage import edge
-from ledger.lineage.results import Edge, Explanation, Step
+from ledger.lineage.results import Explanation, Source, Step
+from ledger.lineage.trails import MAX_LISTED, Trail, Walk, path_and_edges
 from ledger.log.events import FAULTY
 from ledger.values.display import one_line
 
-MAX_LISTED = 20
-
-Trail = list[Link]
-"""Nodes going upstream, each with how it bears on the one before."""
-_Neighbours = Callable[[Vertex, Link | None], Awaitable[list[Link]]]
+_CHANCE = 8
+"""A message of up to this many characters may be inside another by chance."""
 
 
-class CauseSearch:
-    """A breadth-first walk upstream from one node, which remembers how it reached each other node."""
-
-    def __init__(self, start: Vertex, links: _Neighbours, reach: int) -> None:
-        self._start, self._links, self._reach = start, links, reach
-        self._reached: dict[Vertex, tuple[Vertex, Link]] = {}
-        self.truncated = False
-
-    async def __aiter__(self) -> AsyncIterator[Vertex]:
-        waiting: deque[tuple[Vertex, Link | None]] = deque([(self._start, None)])
-        while waiting and not self.truncated:
-            vertex, arrival = waiting.popleft()
-            for link in await self._links(vertex, arrival):
-                if link.vertex != self._start and link.vertex not in self._reached:
-                    self._reached[link.vertex] = vertex, link
-                    waiting.append((link.vertex, link))
-                    yield link.vertex
-            self.truncated = len(self._reached) > self._reach
-
-    def trail_to(self, vertex: Vertex) -> Trail:
-        trail = []
-        while vertex != self._start:
-            vertex, link = self._reached[vertex]
-            trail.append(link)
-        return trail[::-1]
-
-
-def path_and_edges(start: Vertex, trail: Trail) -> tuple[list[Vertex], list[Edge]]:
-    """Turn a trail round, to run from cause to effect."""
-    links = [Link(start, "parent"), *trail][::-1]
-    return [link.vertex for link in links], [edge(a.vertex, b.vertex, a.relation) for a, b in pairwise(links)]
-
-
-def _went_wrong(vertex: Vertex) -> bool:
-    return vertex.node.status in FAULTY or vertex.node.status == "cancelled" or vertex.unfinished
-
-
-def _without_retried(callees: Sequence[Vertex]) -> list[Vertex]:
-    """Return the calls, latest first, less the failures that a later call with the same input made good."""
-    kept, succeeded = [], set()
-    for vertex in sorted(callees, key=lambda each: (each.node.ended, each.node.added.seq), reverse=True):
-        call = vertex.node.call.name, vertex.node.fingerprint("input")
-        if not _went_wrong(vertex):
-            succeeded.add(call)
-        elif call in succeeded:
-            continue
-        kept.append(vertex)
-    return kept
-
-
-def _error_text(error: Any) -> str:
-    """Return an error's type and message. The traceback is left out, since it differs in each caller."""
-    if isinstance(error, Mapping) and "message" in error:
+def type_and_message(error: Any) -> str:
+    """The traceback is left out, since it differs in each caller."""
+    if isinstance(error, Mapping) and ("message" in error or "type" in error):
         return ": ".join(str(error[key]) for key in ("type", "message") if error.get(key))
-    return "" if error is None else one_line(error, 200)
+    return "" if error is None else error if isinstance(error, str) else one_line(error, 200)
 
 
 def describe_error(step: Step) -> str:
-    return one_line(_error_text(step.error), 200)
+    return one_line(type_and_message(step.error), 200)
 
 
-async def _cause(flow: Flow, vertex: Vertex, passed: set[Vertex]) -> tuple[Trail, bool]:
-    """Return the way to the nearest failure that bears on `vertex`, and whether the search was cut short."""
-    graph = flow.graph
-    calls = _without_retried(await graph.callees(vertex))
-    callees = [each for each in calls if _went_wrong(each) and each not in passed]
-    if callees:
-        steps = await graph.steps([vertex, *callees])
-        error = _error_text(steps[vertex].error)
-        # Prefer the call whose error this node raised, then any to one that was merely cancelled along with it.
-        chosen = min(
-            callees, key=lambda c: (not error or _error_text(steps[c].error) != error, c.node.status == "cancelled")
-        )
-        return [Link(chosen, "returned")], False
+def _passed_on(inner: Step, outer: Step) -> bool:
+    """Whether a caller's error is its callee's, or was raised from it or with its words."""
+    said, raised = type_and_message(inner.error), type_and_message(outer.error)
+    traceback = str(outer.error.get("traceback")) if isinstance(outer.error, Mapping) else ""
+    message = str(inner.error.get("message", "")) if isinstance(inner.error, Mapping) else said
+    return bool(said) and (
+        said == raised or f"\n{said}\n" in traceback or (len(message) > _CHANCE and message in raised)
+    )
 
-    followed = Followed()
 
-    async def links(near: Vertex, arrival: Link | None) -> list[Link]:
-        found = await flow.sources(near, followed)
-        if arrival is None or arrival.relation != "called":
-            found += [Link(callee, "returned") for callee in _without_retried(await graph.callees(near))]
-        found += [link for link in flow.parents(near) if arrival is None and _went_wrong(link.vertex)]
-        return found + ([Link(caller, "called")] if (caller := await graph.caller(near)) else [])
+async def _failed_inside(graph: Graph, vertex: Vertex) -> Link | None:
+    """Return the callee that a node's failure came out of. One whose failure was handled is not that."""
+    callees = sorted(await graph.callees(vertex), key=lambda each: (each.node.ended, each.node.added.seq), reverse=True)
+    failed = [each for each in callees if each.went_wrong]
+    if not failed or not vertex.went_wrong:
+        return None
+    if vertex.unfinished:
+        return next((Link(each, "returned") for each in failed if each.unfinished), None)
+    steps = await graph.steps([vertex, *failed])
+    same_error = [each for each in failed if _passed_on(steps[each], steps[vertex])]
+    if same_error:  # The calls that were cancelled along with it come last.
+        return Link(min(same_error, key=lambda each: each.node.status == "cancelled"), "returned")
+    # Without a traceback, an error that was passed on in other words cannot be told from one that was handled.
+    has_traceback = isinstance(error := steps[vertex].error, Mapping) and "traceback" in error
+    return Link(callees[0], "guess") if callees[0].went_wrong and not has_traceback else None
 
-    walk = CauseSearch(vertex, links, graph.reach)
+
+async def _failed_before(flow: Flow, vertex: Vertex) -> tuple[Trail, bool]:
+    """Return the way to a failed node that this one says it rests on, and whether the search was cut short."""
+    walk = Walk(flow, vertex, flow.declared)
     async for other in walk:
-        # A caller that failed did so later, and is an effect.
-        if _went_wrong(other) and other not in passed and (trail := walk.trail_to(other))[-1].relation != "called":
-            return trail, False
-    return [], walk.truncated
+        if other.went_wrong:
+            return walk.trail_to(other), False
+    before = [Link(each, "guess") for each, _ in flow.parents(vertex) if each.went_wrong and vertex.went_wrong]
+    return before[:1], walk.truncated
+
+
+async def _feeders(flow: Flow, vertex: Vertex) -> list[Link]:
+    """Return what fed a call or, if nothing is known to, what fed the nearest call around it."""
+    for each in (vertex, *await flow.graph.callers(vertex)):
+        if sources := await flow.sources(each):
+            return sources
+    return []
+
+
+def _outcome(step: Step) -> str:
+    if step.node_id is None:
+        return f"{step.name} started and never finished."
+    error = describe_error(step)
+    return f"{step.name} ended as {step.status}" + (f" with {error.removesuffix('.')}." if error else ".")
 
 
 async def explain_failure(graph: Graph, reference: str) -> Explanation:
     flow, start = Flow(graph), await graph.find(reference)
     trail: Trail = []
-    passed, origin = {start}, start
+    passed, origin, surfaced, truncated = {start}, start, start, False
     while True:
-        further, truncated = await _cause(flow, origin, passed)
-        if not further:
+        if inner := await _failed_inside(graph, origin):
+            further, surfaced = [inner], inner.vertex if surfaced == origin else surfaced
+        else:
+            further, truncated = await _failed_before(flow, origin)
+        if not further or further[-1].vertex in passed:
             break
         trail += further
         passed.update(link.vertex for link in further)
         origin = further[-1].vertex
-    earlier = (Vertex(start.task, node) for node in start.node.path())
-    others = [vertex for vertex in earlier if vertex.node.status in FAULTY and vertex not in passed][-MAX_LISTED:]
+
+    fed_by = await _feeders(flow, origin) if origin.went_wrong else []
+    listed = fed_by[:MAX_LISTED]
+    near = {each for link in listed for each in (link.vertex, *await graph.callees(link.vertex))}
+    earlier = [each for node in start.node.path() if (each := Vertex(start.task, node)).node.status in FAULTY]
+    failures = [each for each in earlier if each not in passed]
+    suspects = [each for each in failures if each in near][-MAX_LISTED:]
+    others = [each for each in failures if each not in near][-MAX_LISTED:]
     path, edges = path_and_edges(start, trail)
-    steps = await graph.steps([*path, *others])
-    unlinked = [steps[vertex] for vertex in others]
-    if not _went_wrong(origin):
-        summary = f"Nothing failed in or before {steps[start].reference} that bears on it. Compare it with a good run."
-        return Explanation(steps[start], summary, other_failures=unlinked, truncated=truncated)
-    first = steps[origin]
-    outcome = "started and never finished" if origin.unfinished else f"ended as {first.status}"
-    summary = f"It began at {first.reference}: {first.name} {outcome}" + (
-        f" with {error}" if (error := describe_error(first)) else "."
+    steps = await graph.steps([*path, *suspects, *others, *(link.vertex for link in listed)])
+    common: dict[str, Any] = {
+        "other_failures": [steps[vertex] for vertex in others],
+        "omitted": len(failures) - len(suspects) - len(others) + len(fed_by) - len(listed),
+        "truncated": truncated,
+    }
+    if not origin.went_wrong:
+        summary = f"{steps[start].reference} did not fail, and rests on no failure. Compare it with another run."
+        return Explanation(steps[start], summary, **common)
+
+    is_guess = any(link.relation == "guess" for link in trail)
+    sentences = []
+    if surfaced.went_wrong:
+        sentences.append(f"It surfaced at {steps[surfaced].reference}: {_outcome(steps[surfaced])}")
+    if origin != surfaced:
+        began = "It may have begun" if is_guess else "It began"
+        sentences.append(f"{began} at {steps[origin].reference}: {_outcome(steps[origin])}")
+    if fed_by:
+        sentences.append("The record does not show whether that call is at fault, or what it was given.")
+    return Explanation(
+        steps[start],
+        "\n".join(sentences),
+        steps[origin],
+        [steps[vertex] for vertex in path],
+        edges,
+        certain=not (is_guess or fed_by or truncated or origin.unfinished),
+        surfaced=steps[surfaced] if surfaced.went_wrong else None,
+        fed_by=[Source(steps[vertex], relation) for vertex, relation in listed],
+        suspects=[steps[vertex] for vertex in suspects],
+        **common,
     )
-    path_steps = [steps[vertex] for vertex in path]
-    return Explanation(steps[start], summary, first, path_steps, edges, other_failures=unlinked, truncated=truncated)

@@ -2,18 +2,16 @@
 whose events were checked against the signed log."""
 
 import weakref
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from blobstore import Digest
 from blobstore.sql import Session
 from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError, TraceSystemError
 from ledger.lineage.results import Step
-from ledger.log.events import CallEvent
+from ledger.log.events import FAULTY, CallEvent
 from ledger.log.ids import NodeId, TaskId, format_id, parse_id
 from ledger.log.rows import TaskRow
 from ledger.store.local import log_of
@@ -35,7 +33,7 @@ class LoadedTask:
 
     def __init__(self, handle: Task, tree: TaskTree) -> None:
         self.handle: Task = weakref.proxy(handle)
-        self.last = tree.last
+        self.last, self.current = tree.last, tree.current
         self.nodes, self.unfinished = tree.nodes[:], set(tree.pending)
         self.by_id = dict(tree.by_id)
         """Every node by its id, including the calls that have not finished."""
@@ -47,25 +45,6 @@ class LoadedTask:
             self.by_id[identifier] = Node(call, parent, parent.depth + 1, call.status, 0, blobs, [logged], logged)
 
     @cached_property
-    def outputs(self) -> dict[Node, Digest]:
-        return {node: fingerprint for node in self.nodes if (fingerprint := node.fingerprint("output"))}
-
-    @cached_property
-    def by_output(self) -> dict[Digest, list[Node]]:
-        found: dict[Digest, list[Node]] = {}
-        for node, fingerprint in self.outputs.items():
-            found.setdefault(fingerprint, []).append(node)
-        return found
-
-    @cached_property
-    def ends(self) -> dict[Node, int]:
-        return {node: node.ended for node in self.outputs}
-
-    @cached_property
-    def last_start(self) -> int:
-        return max(node.started for node in self.by_id.values())
-
-    @cached_property
     def merges(self) -> dict[NodeId, list[Node]]:
         """The merge nodes that took in each node."""
         found: dict[NodeId, list[Node]] = {}
@@ -73,12 +52,6 @@ class LoadedTask:
             if node.call.merged:
                 found.setdefault(node.call.merged, []).append(node)
         return found
-
-    def outputs_before(self, fingerprint: Digest, node: Node) -> Iterator[Node]:
-        """Yield the nodes with this output, latest first, that were logged before `node` ended."""
-        nodes = self.by_output[fingerprint]
-        stop = bisect_left(nodes, node.added.seq, key=lambda each: each.added.seq)
-        return (nodes[position] for position in reversed(range(stop)))
 
     @cached_property
     def _spans(self) -> dict[Node, tuple[int, int]]:
@@ -112,6 +85,15 @@ class Vertex(NamedTuple):
         return self.node.id in self.task.unfinished
 
     @property
+    def went_wrong(self) -> bool:
+        return self.node.status in FAULTY or self.node.status == "cancelled" or self.unfinished
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the node stands for its whole run, with the calls that were still open when the record ends."""
+        return self.unfinished or self.node is self.task.current
+
+    @property
     def order(self) -> tuple[int, int]:
         """Sorts by start."""
         return self.node.started, self.node.changes[0].seq
@@ -142,7 +124,7 @@ class Graph:
         self.storage, self.scope, self._handles = storage, within(scope), handles
         self._covers = scope.covers
         self.unavailable: dict[NodeId, None] = {}
-        self.reach = 5000
+        self.reach = 100_000
         """How many nodes a search for a cause may visit."""
         self._tasks: dict[TaskId, tuple[Task, TaskTree, LoadedTask]] = {}
         self._callees: dict[NodeId | None, list[Vertex]] = {}
@@ -199,12 +181,6 @@ class Graph:
         where = all_of([Condition("t.id = n.task"), *self.scope])
         sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} AND {condition}"
         return await self._vertices(lambda session: session.execute_in(sql, values, where.parameters))
-
-    async def newest(self, condition: Condition) -> list[Vertex]:
-        """Return the last visible node that meets a condition, if there is one."""
-        where = all_of([Condition("t.id = n.task"), condition, *self.scope])
-        sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} ORDER BY n.seq DESC LIMIT 1"
-        return await self._vertices(lambda session: session.execute(sql, where.parameters))
 
     async def named(self, near: Vertex, identifiers: Iterable[NodeId | None]) -> list[Vertex]:
         """Return the nodes that `near` names, and note those that cannot be had."""

@@ -1,37 +1,41 @@
-"""Which outputs of a task turn up in which of its inputs. An input is read once, and resolved only as far as asked."""
+"""Which outputs of a task, or parts of them, turn up in which of its inputs."""
 
 import weakref
+from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from blobstore import Digest
+from msgspec import json
+
+from blobstore import Digest, digest_of
 from ledger.lineage.graph import LoadedTask
 from ledger.lineage.parts import Parts, Sizes
-from ledger.store.interface import Blobs
+from ledger.tasks.tool_calls import ended_before
 from ledger.tasks.tree import Node, callers_of
+from ledger.tasks.views import arguments_of
 
 # The shorter a value, the likelier that two nodes have it by chance. These are sizes as stored.
-_ANYWHERE_IN_TASK = 10
+_PLAIN = 3
+_ON_ITS_BRANCH = 10
 _QUOTED = 20
-ACROSS_TASKS = 32
+_ANYWHERE = 32
 _ARGUMENT_DEPTH = 3
-_QUOTING_REACH = 16
-_PRODUCERS_TRIED = 64
+_NEARBY = 16
+_MAKERS_TRIED = 64
+_OUTPUT_BYTES = 8 * 2**20
+"""How much of the outputs before a node is searched for the parts of its input. Whole outputs need no reading."""
 BATCH = 32
 
 
-class _Input(NamedTuple):
-    sizes: Sizes
-    """Of its parts that are the output of some node of the task."""
-    quoted: dict[Digest, Node]
-    """The recent nodes whose text it quotes, by their output."""
+class Sources(NamedTuple):
+    """What fed a node."""
 
-
-def could_be_passed(size: int, depth: int) -> bool:
-    """A very short value is taken for an earlier output only where it is an argument."""
-    return size >= _ANYWHERE_IN_TASK or depth <= _ARGUMENT_DEPTH
+    makers: list[Node]
+    """The nodes whose output, or a part of it, it was given. Latest first."""
+    plain: set[Digest]
+    """The fingerprints of its arguments that are too plain to say where they came from."""
 
 
 def quotation(output: bytes) -> bytes | None:
@@ -39,11 +43,26 @@ def quotation(output: bytes) -> bytes | None:
     return output[1:-1] if len(output) >= _QUOTED and output.startswith(b'"') else None
 
 
-def _recent(node: Node) -> list[Node]:
-    found: list[Node] = []
-    while node.parent is not None and len(found) < _QUOTING_REACH:
-        found.append(node := node.parent)
-    return found
+def nearby(node: Node) -> Iterator[Node]:
+    """Yield the last few nodes with an output that ended before this one began, latest first."""
+    earlier = node.parent
+    for _ in range(_NEARBY):
+        if earlier is None:
+            return
+        if earlier.fingerprint("output") and ended_before(earlier, node):
+            yield earlier
+        earlier = earlier.parent
+
+
+def _plain_arguments(stored: bytes) -> set[Digest]:
+    arguments = arguments_of(json.decode(stored))
+    values = arguments.values() if isinstance(arguments, dict) else [arguments]
+    texts = (json.encode(value) for value in values if not value or isinstance(value, int | float | str))
+    return {digest_of(text) for text in texts if len(text) <= _PLAIN or text in (b"null", b"true", b"false")}
+
+
+def _number(node: Node) -> int:
+    return node.call.number
 
 
 class Inputs:
@@ -51,99 +70,97 @@ class Inputs:
 
     def __init__(self, task: LoadedTask) -> None:
         self._task: LoadedTask = weakref.proxy(task)
-        self._read: dict[Node, _Input] = {}
-        self._holders = defaultdict[Digest, list[Node]](list)
-        self._all_read_after = len(task.nodes)
+        self._sources: dict[Node, Sources] = {}
+        self._makers = defaultdict[Digest, list[Node]](list)
+        """The nodes that have each value as their output or, once that has been read, as a part of it."""
+        self._made: dict[Node, Sizes] = {}
+        self._batch_bytes: dict[int, int] = {}
+        self._outputs = {node: output for node in task.nodes if (output := node.fingerprint("output"))}
+        for node, output in self._outputs.items():
+            self._makers[output].append(node)
 
     @classmethod
     def of(cls, task: LoadedTask) -> "Inputs":
         """What was read lasts as long as the task is loaded, and unchanged."""
         return _KEPT.get(task) or _KEPT.setdefault(task, cls(task))
 
-    async def read(self, blobs: Blobs, parts: Parts, nodes: Sequence[Node]) -> dict[Node, Sizes]:
-        """Read some nodes' inputs, and return their parts. The other methods ask about nodes that were read."""
-        recent = {node: _recent(node) for node in nodes if "input" in node.blobs}
-        outputs = {each: each.blobs["output"] for each in set().union(*recent.values()) if each in self._task.outputs}
-        stored = await blobs.get_many({*(node.blobs["input"] for node in recent), *outputs.values()})
-        texts = {each: text for each, digest in outputs.items() if (text := quotation(stored[digest]))}
-        found: dict[Node, Sizes] = {node: {} for node in nodes}
-        for node, near in recent.items():
-            given = stored[node.blobs["input"]]
-            found[node] = parts.of(given)
-            if node not in self._read:
-                self._note(node, given, found[node], [(each, texts[each]) for each in near if each in texts])
-        return found
+    def __contains__(self, node: Node) -> bool:
+        return node in self._sources
 
-    def producers(self, node: Node, besides: Set[Digest] = frozenset()) -> list[Node]:
-        """Return the nodes whose output this one was given, latest first, leaving out some outputs."""
-        sizes, quoted = self._read.get(node, ({}, {}))
-        found = (self._source(node, output) for output in (sizes.keys() | quoted.keys()) - besides)
-        direct = (each for each in set(found) if each and self._is_direct(each, node))
-        return sorted(direct, key=lambda each: -each.call.number)
+    def __getitem__(self, node: Node) -> Sources:
+        return self._sources[node]
 
-    async def consumers(self, blobs: Blobs, parts: Parts, node: Node, output: Digest) -> list[Node]:
-        task, number = self._task, node.call.number
-        if number < self._all_read_after:
-            later = [*task.nodes[number + 1 : self._all_read_after + 1], *map(task.by_id.__getitem__, task.unfinished)]
-            unread = [each for each in later if each not in self._read]
-            for start in range(0, len(unread), BATCH):
-                await self.read(blobs, parts, unread[start : start + BATCH])
-            self._all_read_after = min(number, self._all_read_after)
-        holders = self._holders.get(output, ())
-        return [each for each in holders if self._source(each, output) is node and self._is_direct(node, each)]
+    async def read(self, reader: "PartReader", nodes: Sequence[Node]) -> None:
+        """Work out the sources of some nodes."""
+        near = {node: list(nearby(node)) for node in nodes if node not in self._sources}
+        wanted = [node.blobs.get("input") for node in near]
+        wanted += [each.blobs.get("output") for nodes in near.values() for each in nodes]
+        stored = await self._task.handle.storage.blobs.get_many(set(filter(None, wanted)))
+        for node, recent in near.items():
+            given = stored[node.blobs["input"]] if "input" in node.blobs else b"null"
+            reader.bytes_read += len(given)
+            if parts := reader.parts.of(given):
+                await self._read_outputs_before(reader, node)
+            texts = {each: quotation(stored[each.blobs["output"]]) for each in recent if "output" in each.blobs}
+            makers, explained = self._find_makers(node, parts, reader.arguments.of(given))
+            for each, text in texts.items():
+                if text and self._outputs[each] not in explained and text in given:
+                    makers.add(each)
+                    explained.add(self._outputs[each])
+            # If a call's caller gave the node its output too, the data came by way of that caller.
+            direct = (m for m in makers if makers.isdisjoint(islice(callers_of(m, self._task.by_id), _NEARBY)))
+            self._sources[node] = Sources(sorted(direct, key=_number, reverse=True), _plain_arguments(given))
 
-    def unexplained(self, node: Node, outputs: Collection[Digest]) -> list[Digest]:
-        """Return those of some large parts of a node's input that no node of its task had made."""
-        made, logged = self._task.by_output, node.added.seq
+    async def _read_outputs_before(self, reader: "PartReader", node: Node) -> None:
+        task, spent = self._task, 0
+        for batch in range((node.call.number or len(task.nodes) - 1) // BATCH, -1, -1):
+            if batch not in self._batch_bytes:
+                makers = [each for each in task.nodes[batch * BATCH : (batch + 1) * BATCH] if "output" in each.blobs]
+                stored = await task.handle.storage.blobs.get_many({each.blobs["output"] for each in makers})
+                for maker in (each for each in makers if each not in self._made):
+                    self._made[maker] = reader.parts.of(stored[maker.blobs["output"]])
+                    for part in self._made[maker].keys() - {self._outputs[maker]}:
+                        insort(self._makers[part], maker, key=_number)
+                self._batch_bytes[batch] = sum(map(len, stored.values()))
+            if (spent := spent + self._batch_bytes[batch]) > _OUTPUT_BYTES:
+                return
 
-        def was_made(output: Digest) -> bool:
-            first = made[output][0]  # The first producer nearly always came before the node.
-            return (first.added.seq < logged and self._came_before(first, node)) or bool(self._producer(node, output))
+    def _find_makers(self, node: Node, parts: Sizes, arguments: Sizes) -> tuple[set[Node], set[Digest]]:
+        """Take the largest parts first: what is inside one of them needs no other maker."""
+        makers, explained = set[Node](), set[Digest]()
+        for part in sorted(parts.keys() & self._makers.keys(), key=lambda each: (-parts[each], each)):
+            if part not in explained and (maker := self._maker(node, part, parts[part], part in arguments)):
+                explained.add(part)
+                if maker not in makers:
+                    makers.add(maker)
+                    explained.update(self._made.get(maker, ()))
+        return makers, explained
 
-        return [output for output in outputs if output not in made or not was_made(output)]
-
-    def _note(self, node: Node, given: bytes, parts: Sizes, texts: list[tuple[Node, bytes]]) -> None:
-        task = self._task
-        sizes, quoted = self._read[node] = _Input({key: parts[key] for key in parts.keys() & task.by_output.keys()}, {})
-        for each, text in texts:
-            output = task.outputs[each]
-            # A long input is not searched for what it is known to hold as a part.
-            if (output in sizes and self._producer(node, output)) or text not in given:
-                continue
-            if self._came_before(each, node):
-                quoted.setdefault(output, each)
-        for output in sizes.keys() | quoted.keys():
-            self._holders[output].append(node)
-
-    def _came_before(self, producer: Node, node: Node) -> bool:
-        """Whether `producer` ended before `node` began: by time, or by log order if `node` has no start time."""
-        started = node.call.started
-        return self._task.ends[producer] <= started if started else producer.added.seq < node.changes[0].seq
-
-    def _producer(self, node: Node, output: Digest) -> Node | None:
-        """Choose the latest node whose output is this part of the input, on the node's own branch if there is one."""
-        task, size = self._task, self._read[node].sizes.get(output)
-        if size is None:
+    def _maker(self, node: Node, part: Digest, size: int, is_argument: bool) -> Node | None:
+        """Choose the latest node that made this part of the input, on the node's own branch if there is one."""
+        if size <= _PLAIN or (size < _ON_ITS_BRANCH and not is_argument):
             return None
-        other_branch, tried = None, 0
-        for each in task.outputs_before(output, node):
-            if self._came_before(each, node) and (size >= _ANYWHERE_IN_TASK or each.call.caller == node.call.caller):
-                if task.is_ancestor(each, node):
-                    return each
-                other_branch, tried = other_branch or each, tried + 1
-                if tried == _PRODUCERS_TRIED:
-                    break
-        return other_branch if size >= ACROSS_TASKS else None
+        makers, other_branch = self._makers[part], None
+        stop = bisect_left(makers, node.added.seq, key=lambda each: each.added.seq)
+        for each in reversed(makers[max(stop - _MAKERS_TRIED, 0) : stop]):
+            if not ended_before(each, node) or (size < _ON_ITS_BRANCH and each.call.caller != node.call.caller):
+                continue
+            # Responses and requests share many short fields, such as a role and the model's name.
+            is_short_field = size < _ANYWHERE and self._outputs[each] != part
+            if is_short_field and (not is_argument or each.call.kind == node.call.kind == "model"):
+                continue
+            if self._task.is_ancestor(each, node):
+                return each
+            other_branch = other_branch or each
+        return other_branch if size >= _ANYWHERE else None
 
-    def _source(self, node: Node, output: Digest) -> Node | None:
-        return self._producer(node, output) or self._read[node].quoted.get(output)
 
-    def _is_direct(self, producer: Node, node: Node) -> bool:
-        """False if a caller of `producer` also gave `node` its output, so that the data came by way of that caller."""
-        for caller in islice(callers_of(producer, self._task.by_id), _QUOTING_REACH):
-            if (output := self._task.outputs.get(caller)) and self._source(node, output) is caller:
-                return False
-        return True
+class PartReader:
+    """Takes values apart for one investigation, and counts the bytes of the inputs that it was given."""
+
+    def __init__(self) -> None:
+        self.parts, self.arguments = Parts(), Parts(deepest=_ARGUMENT_DEPTH)
+        self.bytes_read = 0
 
 
 _KEPT = weakref.WeakKeyDictionary[LoadedTask, Inputs]()

@@ -1,7 +1,5 @@
 """The fingerprints of the parts of a stored value."""
 
-from collections.abc import Callable
-
 from msgspec import Raw, json
 
 from blobstore import Digest, digest_of
@@ -20,9 +18,8 @@ _sorted = json.Encoder(order="sorted").encode
 class Parts:
     """Fingerprints each part of a value. It caches list items, which a conversation repeats at each turn."""
 
-    def __init__(self, counts: Callable[[int, int], bool] = lambda _size, _depth: True) -> None:
-        """`counts` says whether a part of some size and depth is wanted."""
-        self._counts = counts
+    def __init__(self, deepest: int = _DEEPEST) -> None:
+        self._deepest = deepest
         self._forget()
 
     def of(self, stored: bytes) -> Sizes:
@@ -33,7 +30,7 @@ class Parts:
         return found
 
     def _forget(self) -> None:
-        self._known: list[dict[bytes, tuple[bytes, Sizes]]] = [{} for _ in range(_DEEPEST)]
+        self._known: list[dict[bytes, tuple[bytes, Sizes]]] = [{} for _ in range(self._deepest)]
         self._size = 0
 
     def _gather(self, stored: bytes, depth: int, found: Sizes) -> bytes:
@@ -43,7 +40,7 @@ class Parts:
         opening = stored[:1]
         if opening not in (b"[", b"{"):
             text = stored
-        elif depth == _DEEPEST:
+        elif depth == self._deepest:
             text = _sorted(json.decode(stored))
         elif opening == b"{":
             fields = _fields(stored).items()
@@ -55,8 +52,7 @@ class Parts:
                 texts.append(text)
                 found |= inner
             text = b"[%b]" % b",".join(texts)
-        if self._counts(len(stored), depth):
-            found[digest_of(text)] = len(stored)
+        found[digest_of(text)] = len(stored)
         return text
 
     def _item(self, stored: bytes, depth: int) -> tuple[bytes, Sizes]:

@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 from ledger.log.events import Kind, Status
 
-Relation = Literal["called", "returned", "uses", "data", "parent"]
+Relation = Literal["called", "returned", "uses", "asked", "data", "parent", "guess"]
 """How an edge's source bears on its target.
 
 `called`: the target ran inside the source. `returned`: the source ran inside the target, and handed its outcome back.
-`uses`: the target declared that it used the source. `data`: the source's output is in the target's input.
-`parent`: the target carried on from the source.
+`uses`: the target declared that it used the source. `asked`: the source is the model call that asked for the target.
+`data`: the source's output, or a part of it, is in the target's input. `parent`: the target carried on from the source.
+`guess`: the source came just before the target, and the record proves no more.
 """
 
 
@@ -73,16 +74,26 @@ class Difference:
     right: Any
     diff: str | None = None
     """A unified diff, for texts of several lines."""
+    missing: Literal["left", "right"] | None = None
+    """The side that lacks the field, as opposed to having None in it."""
 
 
 @dataclass(frozen=True)
 class DifferingNode:
-    """A node of the bad run beside its counterpart. `left` is the good run's value, and `right` the bad run's."""
+    """A node beside its counterpart. `left` is the value in the run compared against, and `right` this run's."""
 
     node: Step | None
     against: Step | None
     """Either is None for a call that only one run made."""
     differences: list[Difference]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A node that fed another."""
+
+    node: Step
+    relation: Relation
 
 
 @dataclass(frozen=True)
@@ -92,20 +103,34 @@ class Explanation:
     node: Step
     summary: str
     origin: Step | None = None
-    """Where the failure or the difference began. None if there is none."""
+    """The earliest failure or difference that the record leads back to. It is the cause only if `certain`."""
     path: list[Step] = field(default_factory=list)
     """From the origin to `node`."""
     edges: list[Edge] = field(default_factory=list)
     """Between each step of the path and the next."""
     against: Step | None = None
-    """The origin's counterpart in the good run."""
+    """The origin's counterpart in the other run, or the call that only the other run made."""
     differences: list[Difference] = field(default_factory=list)
     """Between `against` (left) and the origin (right)."""
     other_changes: list[DifferingNode] = field(default_factory=list)
     """What else changed between the runs, and does not merely follow from a changed input."""
     other_failures: list[Step] = field(default_factory=list)
-    """Earlier failures that were retried with success, or that no edge links to `node`."""
+    """Earlier failures that the record does not link to `node`."""
     truncated: bool = False
+    certain: bool = False
+    """The record links the origin to `node` without a guess, and shows no other candidate."""
+    surfaced: Step | None = None
+    """The innermost call that raised the error."""
+    fed_by: list[Source] = field(default_factory=list)
+    """The nodes whose output the failed origin was given."""
+    suspects: list[Step] = field(default_factory=list)
+    """Failures of, or handled inside, the nodes of `fed_by`."""
+    first_tool_call: DifferingNode | None = None
+    """In a conversation, the first tool call whose name, arguments or result differs."""
+    labels: tuple[str, str] = ("other", "this")
+    """What to call the run compared against and this one: "good" and "bad" only if a status or a score says so."""
+    omitted: int = 0
+    """How many more items the lists would have, but for their limit of 20 each."""
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,8 @@ class ToolCalls:
         self._blobs = blobs
         self.asked_by: dict[Node, Node] = {}
         """The model call that asked for each tool call. A call that ran inside a tool call is not among them."""
+        self.in_reply: dict[Node, list[Node]] = {}
+        """For each reply in a transcript, the tool calls that it asked for, which its output leaves out."""
         self._answers = defaultdict[str, list[Node]](list)
         self._replies: dict[Node, list[Node]] = {}
         """For each reply in a transcript, the tool calls since the reply before."""
@@ -171,6 +173,7 @@ class ToolCalls:
             is_call = node.call.kind in ("tool", "agent") or (parent is reply and "output" in node.blobs)
             if reply and reply in bare and is_call and node not in bare and node.call.caller == reply.call.caller:
                 self.asked_by.setdefault(node, reply)
+                self.in_reply.setdefault(reply, []).append(node)
         for model in bare:
             since, earlier = list[Node](), model.parent
             while earlier and earlier.call.kind != "model":

@@ -147,18 +147,25 @@ async def shell_command(led: Ledger, task: str) -> int:
     return 0 if failure is None else 1 if isinstance(failure, IntegrityError) else 2
 
 
+def _reference(node: str, label: str | None) -> str:
+    return node if label is None else f"{node}:{label}"
+
+
 @click.command("lineage")
 @click.argument("node")
+@click.argument("label", metavar="[ID]", required=False)
 @click.option("--down", is_flag=True, help="Show what came of it: callees, and consumers of its output.")
 @click.option("-n", "--depth", type=int, metavar="DEPTH", help="Stop this many edges away.")
 @click.option("--limit", type=int, default=200, metavar="N", show_default=True, help="The N nearest nodes; 0 is all.")
 @json_option
 @with_ledger()
-async def lineage_command(led: Ledger, node: str, down: bool, depth: int | None, limit: int, as_json: bool) -> None:
-    """Show the callers and data behind NODE, a UUID or TASK:ID."""
+async def lineage_command(
+    led: Ledger, node: str, label: str | None, down: bool, depth: int | None, limit: int, as_json: bool
+) -> None:
+    """Show the callers and data behind NODE: a UUID, TASK:ID, or a task and then an ID."""
     from ledger.lineage.wording import lineage_lines
 
-    lineage = await led.lineage(node, down=down, depth=depth, limit=limit)
+    lineage = await led.lineage(_reference(node, label), down=down, depth=depth, limit=limit)
     if as_json:
         say_json(lineage)
         return
@@ -169,14 +176,18 @@ async def lineage_command(led: Ledger, node: str, down: bool, depth: int | None,
 
 @click.command("why")
 @click.argument("node")
-@click.option("--against", metavar="NODE", help="The same node of a good run: find the first node that differs.")
+@click.argument("label", metavar="[ID]", required=False)
+@click.option("--against", metavar="NODE", help="Another run, or a node of it: find where this one left it.")
 @json_option
 @with_ledger()
-async def why_command(led: Ledger, node: str, against: str | None, as_json: bool) -> None:
-    """Find where a failure began. NODE is a UUID, TASK:ID, or a task for its current node."""
+async def why_command(led: Ledger, node: str, label: str | None, against: str | None, as_json: bool) -> None:
+    """Show where a failure surfaced, and what fed it.
+
+    NODE is a UUID, TASK:ID, a task and then an ID, or a task alone for its current node.
+    """
     from ledger.lineage.wording import explanation_lines
 
-    explanation = await led.why(node, against=against)
+    explanation = await led.why(_reference(node, label), against=against)
     say_json(explanation) if as_json else say("\n".join(explanation_lines(explanation)))
 
 

@@ -1,0 +1,218 @@
+"""Lining two runs up, so that each call stands beside the same call of the other run."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from ledger.lineage.compare import diff_items
+from ledger.lineage.flow import is_step
+from ledger.lineage.graph import Graph, Vertex
+from ledger.tasks.tree import Node, common_ancestor
+
+Moment = tuple[float, int, int]
+"""A time in this run, a place in its log, and 0 for a start, 1 for an end or 2 for just after one."""
+NEVER = float("inf")
+
+
+@dataclass(eq=False)
+class Pair:
+    """The same call in this run and in the other. One side is None if only one run made it."""
+
+    ours: Vertex | None
+    theirs: Vertex | None
+    caller: "Pair | None"
+    started: Moment
+    """For a call that only the other run made, when this one would have."""
+    is_trailing: bool = False
+    """Only one run made the call, and the other had made its last by then."""
+    is_parallel: bool = False
+    """In either run, it or a call around it ran at the same time as another."""
+
+    @property
+    def ended(self) -> Moment:
+        return _end(self.ours) if self.ours and self.theirs else self.started
+
+
+def _start(vertex: Vertex) -> Moment:
+    return *vertex.order, 0
+
+
+def _end(vertex: Vertex) -> Moment:
+    # Of the calls that never ended, the innermost comes first, as it would have.
+    return (NEVER, -vertex.order[1], 1) if vertex.unfinished else (vertex.node.ended, vertex.node.added.seq, 1)
+
+
+def _key(vertex: Vertex) -> Hashable:
+    return vertex.node.call.name, vertex.node.fingerprint("input")
+
+
+def _overlapping(calls: Sequence[Vertex]) -> set[Vertex]:
+    """Return those of some calls, in start order, that ran at the same time as another."""
+    found: set[Vertex] = set()
+    last: Vertex | None = None
+    for call in (each for each in calls if not is_step(each.node)):
+        if last and call.node.started < _end(last)[0]:
+            found |= {call, last}
+        last = max(last or call, call, key=_end)
+    return found
+
+
+def _equal_calls(ours: Sequence[Vertex], theirs: Sequence[Vertex]) -> Iterator[tuple[Vertex, Vertex]]:
+    """Pair calls of equal name and input in order or, where they raced each other, by their outcome first."""
+    groups = defaultdict[Hashable, tuple[list[Vertex], list[Vertex]]](lambda: ([], []))
+    for side, calls in enumerate((ours, theirs)):
+        for call in calls:
+            groups[_key(call)][side].append(call)
+    for left, right in groups.values():
+        raced = bool(_overlapping(left) or _overlapping(right))
+        free = defaultdict[Hashable, deque[Vertex]](deque)
+        for call in right if raced else ():
+            free[call.node.status, call.node.fingerprint("output")].append(call)
+        alike = {c: same.popleft() for c in left if (same := free[c.node.status, c.node.fingerprint("output")])}
+        taken = set(alike.values())
+        yield from alike.items()
+        yield from zip((c for c in left if c not in alike), (c for c in right if c not in taken), strict=False)
+
+
+class Pairing:
+    """The pairs of two runs, each taken up to a node. `await Pairing(graph, ours, theirs).fill()`."""
+
+    def __init__(self, graph: Graph, ours: Vertex, theirs: Vertex) -> None:
+        self._graph, self._ends = graph, (ours, theirs)
+        self.pairs: list[Pair] = []
+        self.reordered: list[Vertex] = []
+        """The first of each stretch of calls that both runs made one after another, in different orders."""
+        self.truncated = False
+
+    async def fill(self) -> "Pairing":
+        graph, ends = self._graph, self._ends
+        runs = [await _Run.up_to(graph, end) for end in ends]
+        waiting, seen = deque(self._match(*_outermost(*runs), None)), set[Vertex | None]()
+        while waiting and len(self.pairs) < graph.reach:
+            pair = waiting.popleft()
+            if (pair.ours or pair.theirs) in seen or pair.ours == pair.theirs:
+                continue
+            seen.add(pair.ours or pair.theirs)
+            self.pairs.append(pair)
+            if pair.ours and pair.theirs:
+                called = await graph.callees(pair.ours), await graph.callees(pair.theirs)
+                waiting += self._match(runs[0].holding(called[0]), runs[1].holding(called[1]), pair)
+                used = [await graph.named(call, call.node.call.uses) for call in (pair.ours, pair.theirs)]
+                waiting += [each for each in self._match(used[0], used[1], None) if each.ours and each.theirs]
+        self.truncated = bool(waiting)
+        return self
+
+    def _match(self, ours: Sequence[Vertex], theirs: Sequence[Vertex], caller: Pair | None) -> list[Pair]:
+        """Pair the calls of one caller: by input where their order means nothing, and else by name and position."""
+        if not ours and not theirs:
+            return []
+        overlapping = _overlapping(ours) | _overlapping(theirs)
+        parallel = {call.node.call.name for call in overlapping}
+        paired = dict(_equal_calls(*([c for c in calls if c.node.call.name in parallel] for calls in (ours, theirs))))
+
+        def unpaired() -> tuple[list[Vertex], list[Vertex]]:
+            taken = set(paired.values())
+            return [call for call in ours if call not in paired], [call for call in theirs if call not in taken]
+
+        paired |= self._same_stretches(*unpaired())
+        left, right = unpaired()
+        hunks = diff_items(*([call.node.call.name for call in calls] for calls in (left, right)))
+        at_left = at_right = 0
+        for left_start, left_end, right_start, right_end in (*hunks, (len(left), len(left), 0, 0)):
+            paired |= zip(left[at_left:left_start], right[at_right : at_right + left_start - at_left], strict=True)
+            replaced = zip(left[left_start:left_end][:1], right[right_start:right_end][:1], strict=False)
+            paired |= (calls for calls in replaced if parallel.isdisjoint(call.node.call.name for call in calls))
+            at_left, at_right = left_end, right_end
+        for name in parallel:
+            paired |= zip(*([c for c in calls if c.node.call.name == name] for calls in unpaired()), strict=False)
+        pairs = _in_time(ours, theirs, paired, caller)
+        for pair in pairs:
+            pair.is_parallel = bool(caller and caller.is_parallel) or not overlapping.isdisjoint(
+                (pair.ours, pair.theirs)
+            )
+        return pairs
+
+    def _same_stretches(self, ours: list[Vertex], theirs: list[Vertex]) -> dict[Vertex, Vertex]:
+        """Pair the calls for as long as both runs made the same ones. Quick calls in a pool may never overlap."""
+        paired: dict[Vertex, Vertex] = {}
+        balance, start = Counter[Hashable](), 0
+        for stop, calls in enumerate(zip(ours, theirs, strict=False), 1):
+            if is_step(calls[0].node) and _key(calls[0]) != _key(calls[1]):  # Steps are in a known order.
+                break
+            for call, change in zip(calls, (1, -1), strict=True):
+                balance[key := _key(call)] += change
+                if not balance[key]:
+                    del balance[key]
+            if not balance:
+                paired |= _equal_calls(ours[start:stop], theirs[start:stop])
+                self.reordered += [ours[start]] * (stop - start > 1)
+                start = stop
+        return paired
+
+
+def _in_time(
+    ours: Sequence[Vertex], theirs: Sequence[Vertex], paired: dict[Vertex, Vertex], caller: Pair | None
+) -> list[Pair]:
+    """Make the pairs. A call that this run lacks is placed after the calls that the other run had ended by then."""
+    partners = {other: call for call, other in paired.items()}
+    last_ours, last_theirs = (max(map(_start, calls), default=(0, 0, 0)) for calls in (paired, partners))
+    stopped = [all(_start(c) <= last for c in calls) for calls, last in ((ours, last_ours), (theirs, last_theirs))]
+    pairs = [Pair(c, paired.get(c), caller, _start(c), stopped[1] and _start(c) > last_ours) for c in ours]
+    ended, moment = deque(sorted(partners, key=_end)), caller.started if caller else (0, 0, 0)
+    for call in (each for each in theirs if each not in partners):
+        while ended and _end(ended[0]) < _start(call):
+            moment = max(moment, _end(partners[ended.popleft()]))
+        pairs.append(Pair(None, call, caller, (moment[0], moment[1], 2), stopped[0] and _start(call) > last_theirs))
+    return pairs
+
+
+@dataclass
+class _Run:
+    """The nodes of a task up to one of them."""
+
+    end: Vertex
+    path: list[Node]
+    callers: list[Vertex]
+    shared: frozenset[Node] = frozenset()
+    """What both runs have from before they forked."""
+
+    @classmethod
+    async def up_to(cls, graph: Graph, end: Vertex) -> "_Run":
+        return cls(end, end.node.path(), await graph.callers(end))
+
+    def holding(self, calls: Sequence[Vertex]) -> list[Vertex]:
+        last = NEVER if self.end.is_last else self.end.node.ended
+        return [call for call in calls if call.node.started <= last and call.node not in self.shared]
+
+    def outermost(self) -> list[Vertex]:
+        task, path = self.end.task, set(self.path)
+        unfinished = (task.by_id[each] for each in task.unfinished if self.end.is_last)
+        nodes = [*self.path, *(node for node in unfinished if node.parent in path)]
+        found = {Vertex(task, node) for node in nodes if node.call.caller not in task.by_id}
+        found |= {caller for caller in self.callers[-1:] if caller.task is task}
+        ordered = sorted(found, key=lambda each: (each.node.parent is not None, each.order))
+        # A transcript is in the order of its log, whatever its clock says.
+        return sorted(ordered, key=lambda each: each.node.added.seq) if all(is_step(e.node) for e in found) else ordered
+
+
+def _outermost(ours: _Run, theirs: _Run) -> tuple[list[Vertex], list[Vertex]]:
+    """Return the calls of each run that are inside no other call of it."""
+    if ours.end.task is not theirs.end.task:
+        return ours.outermost(), theirs.outermost()
+    chains = [[*reversed(run.callers), run.end] for run in (ours, theirs)]
+    if chains[0][0] == chains[1][0]:  # Two calls inside one run.
+        calls = next((pair for pair in zip(*chains, strict=False) if pair[0] != pair[1]), (ours.end, theirs.end))
+        return [calls[0]], [calls[1]]
+    fork = common_ancestor(ours.end.node, theirs.end.node)
+    before = frozenset(fork.path())
+    if fork is not ours.end.node and fork is not theirs.end.node:
+        ours.shared = theirs.shared = before
+        return ours.holding(ours.outermost()), theirs.holding(theirs.outermost())
+    # One run carried on from the other, so nothing marks where either began. Go back while the names agree.
+    left, right = (
+        [c for c in run.outermost() if run.end.node is fork or c.node not in before] for run in (ours, theirs)
+    )
+    names = zip_longest(*([call.node.call.name for call in reversed(calls)] for calls in (left, right)))
+    count = next((count for count, (one, other) in enumerate(names) if one != other), len(left)) or 1
+    return left[-count:], right[-count:]

@@ -1,0 +1,132 @@
+"""Sorting the differences of two runs into those that may be the origin, those that follow, and the harmless."""
+
+from collections import defaultdict
+
+from ledger.lineage.files import FILES
+from ledger.lineage.findings import CODE, Finding
+from ledger.lineage.flow import is_step
+from ledger.lineage.graph import Vertex
+from ledger.lineage.pairing import Moment, Pair
+from ledger.lineage.trails import MAX_LISTED
+
+
+def _when(finding: Finding) -> Moment:
+    """Any edit changes the hash of the source, so that counts only once the calls inside have been ruled out."""
+    return finding.pair.started if set(finding.causes) - {CODE} else finding.pair.ended
+
+
+def _has_other_settings(finding: Finding) -> bool:
+    return bool(set(finding.causes) - {"input", "name"})
+
+
+def _turns(findings: list[Finding]) -> dict[str, list[Finding]]:
+    """Group the model calls by their name."""
+    found = defaultdict[str, list[Finding]](list)
+    for finding in findings:
+        if finding.pair.ours and finding.pair.ours.node.call.kind == "model":
+            found[finding.pair.ours.node.call.name].append(finding)
+    return found
+
+
+async def _first_with_a_cause(turns: list[Finding]) -> Finding | None:
+    """A changed message is sent again at each later turn. Bisect, since reading them all would take quadratic time."""
+    low, high = 0, len(turns)
+    while low < high:
+        middle = (low + high) // 2
+        await turns[middle].confirm("input")
+        low, high = (low, middle) if turns[middle].causes else (middle + 1, high)
+    return turns[low] if low < len(turns) else None
+
+
+class Ranking:
+    """What the differences of two runs amount to. `await Ranking(findings, still_open).fill()`."""
+
+    def __init__(self, findings: list[Finding], still_open: set[Vertex]) -> None:
+        self._findings, self._still_open = sorted(findings, key=_when), still_open
+        self.candidates: list[Finding] = []
+        """The first difference that changed an outcome, and any others that came before one could follow from it."""
+        self.harmless: list[Finding] = []
+        """The differences before those, after which the call had the same outcome."""
+        self.worth_listing: list[Finding] = []
+        """All but those that follow from another input, or from a call inside."""
+        self.has_rival = False
+        """More than one difference may have been the origin."""
+
+    async def fill(self) -> "Ranking":
+        quiet, later = await self._split_at_the_first()
+        self.harmless = await self._confirmed(quiet)
+        if not later:
+            self.worth_listing = self.harmless
+            return self
+        first = await self._first_sent(later[0])
+        self.candidates, self.worth_listing = [first], [*self.harmless, *[first] * (first not in self.harmless)]
+        # The same input and another outcome may be the side effect of a call that seemed harmless.
+        self.has_rival = any(each is not first for each in self.harmless) and not first.causes
+        self.has_rival |= first.pair.is_parallel and first.effects == [FILES]  # A call beside it may have written them.
+        explained: set[Pair | None] = set()
+        has_spread = files_differ = False
+        for finding in later:
+            ours, causes = finding.pair.ours, set(finding.causes)
+            follows = finding.is_lone or finding.pair in explained or files_differ or bool(causes & {"input", "name"})
+            follows = (follows or bool(ours and is_step(ours.node))) and not causes - {"input", "name", CODE}
+            if finding is later[0] or (follows and has_spread):
+                matters = True
+            else:
+                matters = await self._matters(finding)
+            if matters:
+                explained.add(finding.pair.caller)
+                files_differ |= bool(finding.paths)
+            if finding is later[0]:
+                continue
+            if matters and not follows:
+                self.has_rival = True
+                self.candidates += [finding] * (not has_spread and len(self.candidates) < MAX_LISTED)
+            has_spread |= matters and follows
+            if finding.is_lone or "name" in causes or _has_other_settings(finding) or (matters and not follows):
+                self.worth_listing.append(finding)
+        return self
+
+    async def _matters(self, finding: Finding) -> bool:
+        """Whether the outcome differs. A message has none: what it says is its effect."""
+        await finding.confirm("output", "error")
+        ours = finding.pair.ours
+        if finding.is_lone or finding.effects or "name" in finding.causes:
+            return True
+        if ours and (ours in self._still_open or ours.node.call.kind == "message"):
+            await finding.confirm("input")
+            return bool(set(finding.causes) - {CODE})
+        return False
+
+    async def _split_at_the_first(self) -> tuple[list[Finding], list[Finding]]:
+        """Return the differences before the first that matters, and the rest."""
+        findings, first, quiet = self._findings, None, list[Finding]()
+        for finding in findings:
+            if first and _when(first) < _when(finding):
+                break
+            if not await self._matters(finding):
+                quiet.append(finding)
+                continue
+            await finding.confirm("input")  # If that differs only in ids, the call's turn comes when it ends.
+            first = min(first or finding, finding, key=_when)
+        before = set(quiet)
+        return quiet, sorted((each for each in findings if each not in before), key=_when)
+
+    async def _confirmed(self, quiet: list[Finding]) -> list[Finding]:
+        """Return those that differ in more than the ids of messages."""
+        sent_again: set[Finding] = set()
+        for turns in _turns(quiet).values():
+            if any(turn.has_other_ids for turn in turns):
+                sent_again |= set(turns) - {await _first_with_a_cause(turns)}
+        found = [finding for finding in quiet if finding not in sent_again or _has_other_settings(finding)]
+        for finding in found:
+            await finding.confirm("input")
+        return [finding for finding in found if finding.causes]
+
+    async def _first_sent(self, finding: Finding) -> Finding:
+        """A changed message may show only some turns later. The origin is the first model call that was sent it."""
+        ours = finding.pair.ours
+        for earlier in _turns(self.harmless).get(ours.node.call.name, [])[:1] if ours and finding.causes else ():
+            changes = [[repr(each) for each in await turn.differences()] for turn in (earlier, finding)]
+            if set(changes[0]) <= set(changes[1]):
+                return earlier
+        return finding
