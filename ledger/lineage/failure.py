@@ -78,7 +78,7 @@ def _outcome(step: Step) -> str:
 
 
 async def explain_failure(graph: Graph, reference: str) -> Explanation:
-    flow, start = Flow(graph), await graph.find(reference)
+    flow, start = Flow(graph), await graph.find_ending(reference)
     trail: Trail = []
     passed, origin, surfaced, truncated = {start}, start, start, False
     while True:

@@ -87,7 +87,7 @@ class Pairing:
 
     async def fill(self) -> "Pairing":
         graph, ends = self._graph, self._ends
-        runs = [await _Run.up_to(graph, end) for end in ends]
+        runs = [_Run(graph, end, await graph.callers(end)) for end in ends]
         waiting, seen = deque(self._match(*_outermost(*runs), None)), set[Vertex | None]()
         while waiting and len(self.pairs) < graph.reach:
             pair = waiting.popleft()
@@ -96,8 +96,7 @@ class Pairing:
             seen.add(pair.ours or pair.theirs)
             self.pairs.append(pair)
             if pair.ours and pair.theirs:
-                called = await graph.callees(pair.ours), await graph.callees(pair.theirs)
-                waiting += self._match(runs[0].holding(called[0]), runs[1].holding(called[1]), pair)
+                waiting += self._match(await runs[0].callees(pair.ours), await runs[1].callees(pair.theirs), pair)
                 used = [await graph.named(call, call.node.call.uses) for call in (pair.ours, pair.theirs)]
                 waiting += [each for each in self._match(used[0], used[1], None) if each.ours and each.theirs]
         self.truncated = bool(waiting)
@@ -167,33 +166,47 @@ def _in_time(
     return pairs
 
 
-@dataclass
 class _Run:
-    """The nodes of a task up to one of them."""
+    """The nodes of a task up to one of them. A call that a resumed run made again counts once, as it last ended."""
 
-    end: Vertex
-    path: list[Node]
-    callers: list[Vertex]
-    shared: frozenset[Node] = frozenset()
-    """What both runs have from before they forked."""
+    def __init__(self, graph: Graph, end: Vertex, callers: list[Vertex]) -> None:
+        self._graph, self.end, self.callers = graph, end, callers
+        self.shared = frozenset[Node]()
+        """What both runs have from before they forked."""
+        task, path = end.task, set(end.node.path())
+        unfinished = (task.by_id[each] for each in task.unfinished)
+        started = (node for node in unfinished if node.parent in path and (end.is_last or node not in task.open_calls))
+        self._nodes = sorted(
+            {*path, *started, *(c.node for c in callers if c.task is task)}, key=lambda n: n.changes[0].seq
+        )
+        self._attempts = defaultdict[Hashable, list[Node]](list)
+        for node in self._nodes:
+            self._attempts[_slot(node)].append(node)
 
-    @classmethod
-    async def up_to(cls, graph: Graph, end: Vertex) -> "_Run":
-        return cls(end, end.node.path(), await graph.callers(end))
-
-    def holding(self, calls: Sequence[Vertex]) -> list[Vertex]:
+    async def callees(self, call: Vertex) -> list[Vertex]:
+        attempts = self._attempts.get(_slot(call.node), [call.node])
+        found = [each for node in attempts for each in await self._graph.callees(Vertex(call.task, node))]
         last = NEVER if self.end.is_last else self.end.node.ended
-        return [call for call in calls if call.node.started <= last and call.node not in self.shared]
+        return [each for each in found if each.node.started <= last and self._counts(each.node)]
+
+    def _counts(self, node: Node) -> bool:
+        return node not in self.shared and node not in self._attempts.get(_slot(node), [])[:-1]
 
     def outermost(self) -> list[Vertex]:
-        task, path = self.end.task, set(self.path)
-        unfinished = (task.by_id[each] for each in task.unfinished if self.end.is_last)
-        nodes = [*self.path, *(node for node in unfinished if node.parent in path)]
-        found = {Vertex(task, node) for node in nodes if node.call.caller not in task.by_id}
-        found |= {caller for caller in self.callers[-1:] if caller.task is task}
-        ordered = sorted(found, key=lambda each: (each.node.parent is not None, each.order))
-        # A transcript is in the order of its log, whatever its clock says.
-        return sorted(ordered, key=lambda each: each.node.added.seq) if all(is_step(e.node) for e in found) else ordered
+        task = self.end.task
+        found = [
+            Vertex(task, node) for node in self._nodes if node.call.caller not in task.by_id and self._counts(node)
+        ]
+        if all(
+            is_step(each.node) for each in found
+        ):  # A transcript is in the order of its log, whatever its clock says.
+            return found
+        return sorted(found, key=lambda each: (each.node.parent is not None, each.order))
+
+
+def _slot(node: Node) -> Hashable:
+    """What a replay knows a call by, which is the same in each attempt."""
+    return (node.call.key, node.call.occurrence) if node.call.key else node
 
 
 def _outermost(ours: _Run, theirs: _Run) -> tuple[list[Vertex], list[Vertex]]:
@@ -208,7 +221,7 @@ def _outermost(ours: _Run, theirs: _Run) -> tuple[list[Vertex], list[Vertex]]:
     before = frozenset(fork.path())
     if fork is not ours.end.node and fork is not theirs.end.node:
         ours.shared = theirs.shared = before
-        return ours.holding(ours.outermost()), theirs.holding(theirs.outermost())
+        return ours.outermost(), theirs.outermost()
     # One run carried on from the other, so nothing marks where either began. Go back while the names agree.
     left, right = (
         [c for c in run.outermost() if run.end.node is fork or c.node not in before] for run in (ours, theirs)

@@ -198,7 +198,7 @@ async def lineage(
 async def why(
     request: AnyRequest,
     node: NodePath,
-    against: Annotated[str | None, QueryParameter(description="The same node of a good run.")] = None,
+    against: Annotated[str | None, QueryParameter(description="Another run, or a node of it.")] = None,
 ) -> Response[Explanation]:
     """Where the node's failure began or, with `against`, where two runs first differ."""
     return as_json(await view(request).why(node, against=against))

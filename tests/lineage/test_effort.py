@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 from msgspec import json
 
-from ledger.lineage.inputs import Inputs
 from ledger.lineage.parts import Parts
 from ledger.tasks.change import Change
 from ledger.tasks.spec import NodeSpec
 from ledger.values import fingerprint_of_stored
+from tests.lineage.conversations import record_tool_loop
 
 TURNS = 150
 
@@ -26,16 +26,18 @@ async def converse(led, name, speaker="the model"):
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    counts = Counter()
+def reads(led, monkeypatch):
+    """The number of bytes that the ledger has read as values."""
+    counted, blobs = Counter(), type(led.storage.blobs)
+    get_many = blobs.get_many
 
-    def count(owner, name):
-        method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *arguments: counts.update([name]) or method(*arguments))
+    async def counting(self, digests, *arguments, **options):
+        found = await get_many(self, digests, *arguments, **options)
+        counted["bytes"] += sum(map(len, found.values()))
+        return found
 
-    for owner, name in ((Parts, "of"), (Inputs, "_producer")):
-        count(owner, name)
-    return counts
+    monkeypatch.setattr(blobs, "get_many", counting)
+    return counted
 
 
 def test_a_part_has_the_fingerprint_that_it_would_have_alone():
@@ -54,37 +56,41 @@ def test_a_part_has_the_fingerprint_that_it_would_have_alone():
         assert sizes[fingerprint_of_stored(stored)] == len(stored) and sizes[fingerprint_of_stored(whole)] == len(whole)
 
 
-async def test_a_walk_back_resolves_each_turn_once(led, calls):
-    await converse(led, "chat")
-    assert (await led.why("chat", limit=TURNS - 2)).truncated
-    calls.clear()
-    assert not (await led.why("chat")).truncated
-    assert calls["_producer"] < 2 * TURNS
-
-
-async def test_going_down_reads_only_later_inputs(led, calls):
+async def test_going_down_reaches_each_later_turn(led):
     await converse(led, "chat")
     await converse(led, "rerun")
     found = await led.lineage(f"chat:{TURNS - 5}", down=True)
     assert [step.reference for step in found.nodes] == [f"chat:node_{TURNS - back}" for back in (4, 3, 2, 1, 0)]
-    assert len(found.edges) == 15 and calls["of"] == 5 + 6  # And that of each one's twin in the rerun.
+    assert len(found.edges) == 15
 
 
-async def test_runs_with_equal_inputs_are_compared_unread(led, calls):
+async def test_runs_with_equal_inputs_are_compared_unread(led, reads):
     await converse(led, "good")
     await converse(led, "bad")
     assert (await led.why("bad", against="good")).origin is None
-    assert calls["of"] == 0
+    assert reads["bytes"] == 0
+    assert (await led.why("bad", against="good", limit=TURNS - 2)).truncated
 
 
-async def test_a_conversation_carried_on_in_another_task_leads_back_to_the_maker_of_its_time(led):
+@pytest.mark.parametrize("changed", [0.0, 0.5, 0.98])
+async def test_four_times_the_turns_take_about_four_times_the_reading(led, reads, changed):
+    costs = []
+    for turns in (100, 400):
+        turn = int(turns * changed)
+        await record_tool_loop(led, f"first-{turns}", turns)
+        await record_tool_loop(led, f"second-{turns}", turns, changed=turn)
+        reads.clear()
+        found = await led.why(f"second-{turns}", against=f"first-{turns}")
+        assert found.origin.node_id == f"node_{2 * turn + 2:03}" and found.path[-1] == found.node
+        assert (await led.why(f"second-{turns}")).surfaced == found.node
+        costs.append(reads["bytes"])
+    assert costs[1] < 5.5 * costs[0]
+
+
+async def test_equal_content_never_leads_into_another_task(led):
     reply = {"role": "assistant", "content": "a reply that two tasks gave, word for word"}
-    reader = await led.trace("reader")
-    for name in ("first", "second"):
-        await (await led.trace(name)).add_node({"type": "model"}, reply)
-        await reader.add_node({"type": "model", "messages": [reply]})
-    for label, name in (("001", "first"), ("002", "second")):
-        found = await led.lineage(f"reader:{label}", depth=1)
-        assert [step.task_id for step in found.nodes if step.task_id != "reader"] == [name]
-        found = await led.lineage(f"{name}:001", down=True, depth=1)
-        assert [step.reference for step in found.nodes] == [f"reader:node_{label}"]
+    await (await led.trace("maker")).add_node({"type": "model"}, reply, error="cut short")
+    await (await led.trace("reader")).add_node({"type": "model", "messages": [reply]}, error="no")
+    assert {step.task_id for step in (await led.lineage("reader:001")).nodes} == {"reader"}
+    assert (await led.lineage("maker:001", down=True)).nodes == []
+    assert (await led.why("reader")).origin.task_id == "reader"

@@ -71,7 +71,7 @@ def test_a_changed_prompt_that_raised_nothing_is_named(configured, cli):
     assert [edge.source for edge in found.edges] == [step.id for step in found.path[:-1]]
 
     shown = cli("why", "bad", "--against", "good").stdout
-    assert "ask differs from the good run in its prompt" in shown and "+Answer in feet." in shown
+    assert "ask differs from the other run in its prompt" in shown and "+Answer in feet." in shown
     assert json.loads(cli("why", bad, "--against", good, "--json").stdout)["origin"]["id"] == found.origin.id
 
     inner = configured.why(node(configured, "bad", "polish"), against=node(configured, "good", "polish"))
@@ -149,7 +149,7 @@ def test_an_exception_is_traced_past_a_retry_to_the_call_that_raised_it(configur
     assert "ValueError: bad" in shown and "\x1b" not in shown
 
 
-def test_a_swallowed_failure_is_found_through_the_data_that_it_spoiled(configured):
+def test_a_swallowed_failure_is_a_suspect_and_its_victim_no_cause(configured, cli):
     @ledger.skill
     def download():
         raise TimeoutError("no answer")
@@ -171,8 +171,11 @@ def test_a_swallowed_failure_is_found_through_the_data_that_it_spoiled(configure
     with pytest.raises(ZeroDivisionError), ledger.run("job"):
         agent()
     found = configured.why(node(configured, "job", "agent"))
-    assert names(found.path) == ["download", "fetch", "average", "agent"]
-    assert [edge.relation for edge in found.edges] == ["returned", "data", "returned"]
+    assert names(found.path) == ["average", "agent"] and found.surfaced.name == "average" and not found.certain
+    assert [(source.node.name, source.relation) for source in found.fed_by] == [("fetch", "data")]
+    assert names(found.suspects) == ["download"]
+    shown = cli("why", "job").stdout
+    assert "It surfaced at job:node_003" in shown and "began" not in shown and "TimeoutError: no answer" in shown
 
 
 async def test_a_call_that_never_finished_is_an_origin(led, trace):
@@ -195,6 +198,7 @@ def test_lineage_follows_callers_and_data_both_ways(configured, cli):
     few = configured.lineage("run", down=True, limit=2)
     assert few.truncated and len(few.nodes) == 2
     assert "input from run:" in cli("lineage", node(configured, "run", "polish")).stdout
+    assert cli("lineage", "run", "004").stdout == cli("lineage", "run:004").stdout != ""
     assert cli("lineage", "run:999").exit_code == cli("lineage", "run", "-n", "-1").exit_code == 2
 
 
@@ -211,15 +215,14 @@ async def across(led):
     await writer.add_node(action, "done", uses=[(await source.get_node("002")).id])
 
 
-async def test_lineage_crosses_tasks_without_linking_common_values(led, across):
+async def test_lineage_crosses_tasks_only_where_a_node_declares_it(led, across):
     up = await led.lineage("writer:001", depth=1)
     by_id = {step.id: step.name for step in up.nodes}
     assert {(by_id[e.source], e.relation) for e in up.edges} == {
-        ("table", "data"),
         ("notes", "uses"),
         ("root", "parent"),
     }
-    for label, consumers in (("001", ["write"]), ("002", ["write"]), ("003", [])):
+    for label, consumers in (("001", []), ("002", ["write"]), ("003", [])):
         assert names((await led.lineage(f"source:{label}", down=True)).nodes) == consumers
     assert (await led.why("writer")).origin.name == "notes"
 

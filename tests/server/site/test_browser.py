@@ -45,7 +45,7 @@ async def test_from_a_search_to_the_fault_to_a_comparison_to_blame(local, page):
     await expect(page.locator(".box.cause")).to_have_count(2)
     await expect(page.locator(".box.failed").first).to_contain_text("✕ failed")
     await expect(page.locator("#graph .link.cause")).to_have_count(1)
-    await click(page, "Open the root cause")
+    await click(page, "Open the likely cause")
     await expect(part(page, "error")).to_contain_text("must be an integer")
 
     await click(page, "Compare")
@@ -174,7 +174,7 @@ async def test_the_graph_pans_zooms_and_deepens(local, page):
     await page.locator("#graph").press("+")
     assert (await box.bounding_box())["width"] == pytest.approx(start["width"] * 1.25, abs=2)
     assert page.url == url, "a drag is not a click"
-    await click(page, "validate, node_004, failed, root cause")
+    await click(page, "validate, node_004, failed, likely cause")
     await expect(page.locator("h1")).to_have_text("validate")
 
 

@@ -13,7 +13,8 @@ from rapidfuzz.distance import Indel
 
 from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError
 from ledger.lineage.compare import differences
-from ledger.lineage.results import Difference, NodeComparison
+from ledger.lineage.files import FILES
+from ledger.lineage.results import Difference
 from ledger.log.ids import format_id
 from ledger.server.access.calls import NodeInTask, ancestry
 from ledger.server.service import AnyRequest
@@ -29,6 +30,7 @@ STEPS = 60
 _LONGEST_SEARCHED = 150
 """Finding where two runs first differ reads all of both. For runs longer than this, the visitor must ask for it."""
 _SUGGESTED = 15
+_MOST_DIFFERENCES = 200
 _FIELD_ORDER = ("status", "error", "input", "prompt", "model", "parameters", "output")
 _SETTINGS = ("prompt", "model", "parameters", "tools")
 
@@ -59,8 +61,13 @@ async def _side(visit: Visit, reference: str) -> NodeInTask:
 def _mark_difference(difference: Difference) -> MarkedDifference:
     sides = difference.left, difference.right
     # A text beside another type keeps its quotes, or "1" would look like 1.
-    plain = all(side is None or (isinstance(side, str) and side) for side in sides)
-    left, right = ("" if side is None else side if plain else json_text(side, indent=2) for side in sides)
+    plain = all(isinstance(side, str) and side for side in sides) or (
+        bool(difference.missing) and isinstance(sides[0] or sides[1], str)
+    )
+    left, right = (
+        "(missing)" if name == difference.missing else side if plain else json_text(side, indent=2)
+        for name, side in zip(("left", "right"), sides, strict=True)
+    )
     return MarkedDifference(difference.field, *marked(left, right))
 
 
@@ -72,12 +79,14 @@ def _by_field(difference: Difference) -> list[Difference]:
     return differences({"error": left}, {"error": right}, ["error"]) or [difference]
 
 
-def _differences(comparison: NodeComparison) -> list[MarkedDifference]:
+def _differences(found: list[Difference]) -> list[MarkedDifference]:
     def rank(difference: Difference) -> int:
         name = difference.field.partition(".")[0].partition("[")[0]
         return _FIELD_ORDER.index(name) if name in _FIELD_ORDER else len(_FIELD_ORDER)
 
-    return [_mark_difference(each) for whole in sorted(comparison.differences, key=rank) for each in _by_field(whole)]
+    return [
+        _mark_difference(each) for whole in sorted(found, key=rank)[:_MOST_DIFFERENCES] for each in _by_field(whole)
+    ]
 
 
 def _aligned(left: list[Node], right: list[Node]) -> Iterator[tuple[Node | None, Node | None]]:
@@ -133,15 +142,17 @@ async def compare(request: AnyRequest) -> Response[Any]:
         return await _choose(visit, right, str(error))
     if left is None or right is None:
         return await _choose(visit, right, None)
-    good, bad = format_id(left.node.id), format_id(right.node.id)
-    comparison = await visit.view.compare(good, bad)
+    baseline, compared = format_id(left.node.id), format_id(right.node.id)
+    comparison = await visit.view.compare(baseline, compared)
+    found = [each for each in comparison.differences if not each.field.startswith(f"{FILES}/")]  # Those get patches.
     searches = visit.text("why") or max(left.node.depth, right.node.depth) <= _LONGEST_SEARCHED
     return visit.page(
         "compare",
         left=left,
         right=right,
-        why=await visit.view.why(bad, against=good) if searches else None,
-        differences=await anyio.to_thread.run_sync(_differences, comparison),
+        why=await visit.view.why(compared, against=baseline) if searches else None,
+        differences=await anyio.to_thread.run_sync(_differences, found),
+        omitted=len(found[_MOST_DIFFERENCES:]),
         same=[(field.name, one_line(field.left, 200)) for field in comparison.fields if field.same],
         pairs=await _runs(left, right),
         steps=STEPS,
