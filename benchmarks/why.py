@@ -1,4 +1,4 @@
-"""How often `why --against` is right, and how its cost grows. The programs and the second opinion are the tests' own."""
+"""How often `why --against` is right, and how its cost grows. The programs are those of the tests."""
 
 import asyncio
 import time

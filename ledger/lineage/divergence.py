@@ -4,7 +4,7 @@ from itertools import pairwise, zip_longest
 
 from ledger.lineage.files import FILES, differing_files
 from ledger.lineage.findings import CODE, TOOL_CALLS, Finding, examine
-from ledger.lineage.flow import Flow, Link, is_step, tool_calls
+from ledger.lineage.flow import Flow, Link, is_step, is_turn, tool_calls
 from ledger.lineage.graph import Graph, Vertex
 from ledger.lineage.pairing import Pair, Pairing
 from ledger.lineage.ranking import Ranking
@@ -36,7 +36,7 @@ class _Spread:
         flow = self._flow
 
         async def links(vertex: Vertex) -> list[Link]:
-            sources = [link for link in await flow.sources(vertex) if link.vertex in self._findings]
+            sources = [s for s in await flow.sources(vertex) if s.vertex in self._findings or s.relation == "asked"]
             found = [link for link in sources if link.relation != "guess"]
             callees = [each for each in await flow.graph.callees(vertex) if each in self._findings]
             last = max(callees, key=lambda each: self._findings[each].pair.ended, default=None)
@@ -46,14 +46,12 @@ class _Spread:
                 found.append(Link(last, "returned"))
             if (caller := await flow.graph.caller(vertex)) and self._has_cause(caller):
                 found.append(Link(caller, "called"))
-            found += flow.parents(vertex)
+            found += flow.parents(vertex) if guessing or is_turn(vertex.node) else []
             if guessing:
                 found += [*sources, *(Link(each, "guess") for each in [self._before.get(vertex) or caller] if each)]
             return [link for link in found if link.vertex.node.ended >= origin.node.started or link.vertex.unfinished]
 
         walk = Walk(flow, self._start, links)
-        if origin == self._start:
-            return []
         async for vertex in walk:
             if vertex == origin:
                 return walk.trail_to(origin)
@@ -79,6 +77,23 @@ def _place(finding: Finding, pairs: list[Pair], start: Vertex) -> Vertex:
         return place
     before = [each for each in pairs if each.ours and each.caller is None and each.ended < pair.started]
     return (max(before, key=lambda each: each.ended).ours if before else None) or start
+
+
+async def _choose(
+    spread: _Spread, ranked: Ranking, pairs: list[Pair], start: Vertex
+) -> tuple[Finding | None, Trail, bool]:
+    """Return the origin's finding, the way from it to `start`, and whether the record proves that way."""
+    candidates = {finding: _place(finding, pairs, start) for finding in ranked.candidates}
+    if not candidates:
+        return next(iter(ranked.harmless), None), [], False
+    for finding, place in candidates.items():
+        if place != start and (trail := await spread.trail(place, guessing=False)):
+            return finding, trail, True
+    absorbed = await spread.absorbed(ranked.candidates)
+    finding = min(candidates, key=lambda each: each.pair.ours in absorbed)
+    if (place := candidates[finding]) == start:
+        return finding, [], True
+    return finding, await spread.trail(place, guessing=True) or [Link(place, "guess")], False
 
 
 async def _first_tool_call(pairs: list[Pair]) -> Finding | None:
@@ -154,18 +169,8 @@ async def explain_difference(graph: Graph, reference: str, against: str) -> Expl
     findings = await examine(pairing.pairs, await differing_files(start, baseline), still_open)
     ranked = await Ranking(findings, still_open).fill()
 
-    first, trail, is_linked = next(iter(ranked.candidates or ranked.harmless), None), Trail(), False
-    spread = _Spread(flow, start, findings)
-    for candidate in ranked.candidates:
-        if (proven := await spread.trail(_place(candidate, pairing.pairs, start), guessing=False)) is not None:
-            first, trail, is_linked = candidate, proven, True
-            break
-    if not is_linked and ranked.candidates[1:]:
-        absorbed = await spread.absorbed(ranked.candidates)
-        first = next((each for each in ranked.candidates if each.pair.ours not in absorbed), first)
+    first, trail, is_linked = await _choose(_Spread(flow, start, findings), ranked, pairing.pairs, start)
     origin = _place(first, pairing.pairs, start) if first else None
-    if origin and origin != start and ranked.candidates and not is_linked:
-        trail = await spread.trail(origin, guessing=True) or [Link(origin, "guess")]
     path, edges = path_and_edges(start, trail) if origin and ranked.candidates else ([], [])
 
     others = [finding for finding in ranked.worth_listing if finding is not first]
@@ -176,7 +181,9 @@ async def explain_difference(graph: Graph, reference: str, against: str) -> Expl
     named += [vertex for finding in shown for vertex in (finding.pair.ours, finding.pair.theirs)]
     steps, labels = await graph.steps(filter(None, named)), await label_runs(baseline, start)
     other = f"the {labels[0]} run"
-    certain = is_linked and not ranked.has_rival and not pairing.truncated
+    certain = (
+        (is_linked or len(findings) == len(ranked.candidates) == 1) and not ranked.has_rival and not pairing.truncated
+    )
 
     if first is None or origin is None:
         ids = ", apart from the ids, times and token counts of messages" * any(f.has_other_ids for f in findings)

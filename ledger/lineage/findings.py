@@ -73,8 +73,11 @@ class Finding:
             fields |= {role: without_ids(fields[role]) for role in ("input", "output") if role in fields}
             fields |= {"error": type_and_message(fields["error"])} if "error" in fields else {}
             fields |= {"status": "unfinished"} if vertex.unfinished else {}
+            asked = await _asked_in_transcript(vertex)
+            if asked and isinstance(fields.get("output"), dict):
+                fields["output"].pop(TOOL_CALLS, None)  # It has only their ids and names.
             if TOOL_CALLS in names:
-                calls = [await fields_of(call, ["input"]) for call in await _asked_in_transcript(vertex)]
+                calls = [await fields_of(call, ["input"]) for call in asked]
                 fields[TOOL_CALLS] = [{"name": c["name"], "arguments": arguments_of(c.get("input"))} for c in calls]
             sides.append(fields)
         return sides

@@ -27,6 +27,11 @@ def is_step(node: Node) -> bool:
     return call.caller is None and not call.announced and call.key is None and call.span_id is None
 
 
+def is_turn(node: Node) -> bool:
+    """Whether a node is a turn of a transcript, which is an answer to all that was said before it."""
+    return is_step(node) and node.call.kind in ("message", "model")
+
+
 async def tool_calls(task: LoadedTask) -> ToolCalls:
     if task not in _TOOL_CALLS:
         _TOOL_CALLS[task] = await ToolCalls.read(task.handle.storage.blobs, list(task.by_id.values()))

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 
 from ledger.lineage.compare import diff_items
 from ledger.lineage.flow import is_step
@@ -220,8 +220,12 @@ def _outermost(ours: _Run, theirs: _Run) -> tuple[list[Vertex], list[Vertex]]:
     fork = common_ancestor(ours.end.node, theirs.end.node)
     before = frozenset(fork.path())
     if fork is not ours.end.node and fork is not theirs.end.node:
+        earlier = {_key(call): call for call in ours.outermost() if call.node in before}
         ours.shared = theirs.shared = before
-        return ours.outermost(), theirs.outermost()
+        left, right = ours.outermost(), theirs.outermost()
+        # A fork that starts its program again repeats calls that the other run made before the fork.
+        again = [[earlier[key] for key in takewhile(earlier.__contains__, map(_key, calls))] for calls in (left, right)]
+        return again[1][len(again[0]) :] + left, again[0][len(again[1]) :] + right
     # One run carried on from the other, so nothing marks where either began. Go back while the names agree.
     left, right = (
         [c for c in run.outermost() if run.end.node is fork or c.node not in before] for run in (ours, theirs)

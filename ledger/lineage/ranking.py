@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from ledger.lineage.files import FILES
 from ledger.lineage.findings import CODE, Finding
-from ledger.lineage.flow import is_step
+from ledger.lineage.flow import is_step, is_turn
 from ledger.lineage.graph import Vertex
-from ledger.lineage.pairing import Moment, Pair
+from ledger.lineage.pairing import Moment
 from ledger.lineage.trails import MAX_LISTED
 
 
@@ -63,28 +63,28 @@ class Ranking:
         # The same input and another outcome may be the side effect of a call that seemed harmless.
         self.has_rival = any(each is not first for each in self.harmless) and not first.causes
         self.has_rival |= first.pair.is_parallel and first.effects == [FILES]  # A call beside it may have written them.
-        explained: set[Pair | None] = set()
-        has_spread = files_differ = False
-        for finding in later:
+        await self._sort_the_later(later)
+        return self
+
+    async def _sort_the_later(self, later: list[Finding]) -> None:
+        explained, files_differ, has_spread = {later[0].pair.caller}, bool(later[0].paths), False
+        for finding in later[1:]:
             ours, causes = finding.pair.ours, set(finding.causes)
-            follows = finding.is_lone or finding.pair in explained or files_differ or bool(causes & {"input", "name"})
-            follows = (follows or bool(ours and is_step(ours.node))) and not causes - {"input", "name", CODE}
-            if finding is later[0] or (follows and has_spread):
-                matters = True
-            else:
-                matters = await self._matters(finding)
-            if matters:
+            is_carried_on = ours is not None and is_step(ours.node)
+            is_set_up_alike = causes <= {"input", "name", CODE}
+            is_explained = finding.is_lone or finding.pair in explained or files_differ or bool(causes - {CODE})
+            follows = is_set_up_alike and (is_explained or (ours is not None and is_turn(ours.node)))
+            # What follows from an earlier difference is not read, once that is known to have spread.
+            if (follows and has_spread) or await self._matters(finding):
                 explained.add(finding.pair.caller)
                 files_differ |= bool(finding.paths)
-            if finding is later[0]:
-                continue
-            if matters and not follows:
-                self.has_rival = True
+                has_spread |= follows or is_carried_on
+                self.has_rival |= not follows
                 self.candidates += [finding] * (not has_spread and len(self.candidates) < MAX_LISTED)
-            has_spread |= matters and follows
-            if finding.is_lone or "name" in causes or _has_other_settings(finding) or (matters and not follows):
-                self.worth_listing.append(finding)
-        return self
+                is_news = not follows or finding.is_lone or "name" in causes
+            else:
+                is_news = False
+            self.worth_listing += [finding] * (is_news or _has_other_settings(finding))
 
     async def _matters(self, finding: Finding) -> bool:
         """Whether the outcome differs. A message has none: what it says is its effect."""

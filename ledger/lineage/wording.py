@@ -33,7 +33,7 @@ _VALUE_WIDTH = 200
 _DIFF_LINES = 40
 _SHOWN = 50
 _PASSAGES = 10
-_CONTEXT, _CONTEXT_WORDS, _PASSAGE_WORDS = 40, 12, 24
+_CONTEXT, _CONTEXT_WORDS = 40, 12
 _WORDS = re.compile(r"\s+|[^\s,]+|,")
 
 
@@ -84,7 +84,7 @@ def _passages(left: str, right: str) -> list[tuple[str, str]]:
     old, new, found = _WORDS.findall(left), _WORDS.findall(right), []
     spans: list[list[int]] = []
     for a, b, c, d in diff_items(old, new):
-        if spans and b - spans[-1][0] <= _PASSAGE_WORDS:
+        if spans and a - spans[-1][1] <= _CONTEXT_WORDS:
             spans[-1][1::2] = b, d
         else:
             spans.append([a, b, c, d])
@@ -139,7 +139,7 @@ def _change_lines(heading: str, change: DifferingNode, labels: tuple[str, str]) 
         yield from difference_lines(change.differences, *labels, most=3)
     elif lone := change.node or change.against:
         run = labels[1] if change.node else labels[0]
-        yield f"{heading}, only in {'this' if run == 'this' else f'the {run}'} run: {step_line(lone)}"
+        yield f"{heading}: {step_line(lone)}, only in {'this' if run == 'this' else f'the {run}'} run"
 
 
 def _failure_lines(heading: str, steps: Sequence[Step]) -> Iterator[str]:

@@ -104,7 +104,7 @@ class ToolCalls:
         self.asked_by: dict[Node, Node] = {}
         """The model call that asked for each tool call. A call that ran inside a tool call is not among them."""
         self.in_reply: dict[Node, list[Node]] = {}
-        """For each reply in a transcript, the tool calls that it asked for, which its output leaves out."""
+        """For each reply in a transcript, the tool calls that it asked for, whose arguments its output leaves out."""
         self._answers = defaultdict[str, list[Node]](list)
         self._replies: dict[Node, list[Node]] = {}
         """For each reply in a transcript, the tool calls since the reply before."""
