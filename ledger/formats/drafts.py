@@ -101,13 +101,18 @@ class NodeDraft(Struct, eq=False):
     """It has changed since it was first sent."""
 
 
-def capture(node: NodeDraft, masker: Masker) -> Captured:
-    originals: Originals = {}
+def capture(node: NodeDraft, masker: Masker, bare: dict[str, Encoded] | None = None) -> Captured:
+    """`bare` keeps the actions that have no arguments, by name, since every reply has the same one."""
     if node.captured:
         return node.captured
+    originals: Originals = {}
+    bare = {} if bare is None or node.arguments else bare
+    action = bare.get(node.name) or encode({"type": node.name, "arguments": node.arguments or {}}, masker, originals)
+    if not originals:
+        bare[node.name] = action
     result = node.result | {"tool_calls": list(node.tool_calls)} if node.tool_calls else node.result
     return Captured(
-        encode({"type": node.name, "arguments": node.arguments or {}}, masker, originals),
+        action,
         None if result is None else encode(result, masker, originals),
         encode(node.context, masker, originals) if node.context else None,
         originals,

@@ -13,6 +13,7 @@ from ledger.errors import InvalidInputError
 from ledger.formats.drafts import Reference
 from ledger.formats.links import Links
 from ledger.formats.reading import Reading, UnknownFormatError
+from ledger.formats.records import NothingToImportError
 from ledger.formats.sources import Source, find_sources
 from ledger.formats.storing import DraftStore, Stored
 from ledger.formats.worker import WorkerReading, is_worthwhile
@@ -86,11 +87,12 @@ class _Import:
         try:
             if put_off := await self._read(source, report, may_wait=may_wait):
                 return put_off
-        except UnknownFormatError as error:
+        except (UnknownFormatError, NothingToImportError) as error:
             if source.named:
                 report.error = str(error)
             else:
-                report.skipped, report.reason = True, "not in a known format"
+                report.skipped = True
+                report.reason = "not in a known format" if isinstance(error, UnknownFormatError) else str(error)
         except InvalidInputError as error:
             report.error = str(error)
         except OSError as error:

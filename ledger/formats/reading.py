@@ -17,7 +17,7 @@ from ledger.formats.readers.gemini import GeminiReader
 from ledger.formats.readers.openhands import OpenHandsReader, is_event_list
 from ledger.formats.readers.otlp import JaegerReader, OtlpReader
 from ledger.formats.readers.swe import MiniSweAgentReader, SweAgentReader
-from ledger.formats.records import SourceRecord
+from ledger.formats.records import NothingToImportError, SourceRecord
 from ledger.values.display import counted
 
 # The most particular first: many formats hold a plain message list.
@@ -78,9 +78,10 @@ class Reading:
             self.bytes_read += record.size
         if nodes := self._take():
             yield nodes
+        elif empty and self.damaged:
+            raise InvalidInputError(f"line {self.damaged[0][0]}: {self.damaged[0][1]}")
         elif empty:
-            cause = f"line {self.damaged[0][0]}: {self.damaged[0][1]}" if self.damaged else "it holds nothing to import"
-            raise InvalidInputError(cause)
+            raise NothingToImportError("it holds nothing to import")
 
     @property
     def warnings(self) -> list[str]:

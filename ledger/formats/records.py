@@ -17,6 +17,10 @@ _LINES_THAT_SHOW_JSON_LINES = 3
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
+class NothingToImportError(InvalidInputError):
+    """The file is sound and holds no run. Programs leave such files when a session ends before its first message."""
+
+
 class SourceRecord(NamedTuple):
     line: int
     size: int
@@ -56,7 +60,7 @@ def _records(reader: IO[str]) -> Iterator[SourceRecord]:
     lines = _lines(reader)
     head = list(islice(lines, 1))
     if not head:
-        raise InvalidInputError("the file is empty")
+        raise NothingToImportError("the file is empty")
     first = _record(*head[0])
     if first.damage and not _json_lines_follow(head, lines):
         yield from _documents(head, reader)

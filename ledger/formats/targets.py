@@ -16,6 +16,7 @@ from ledger.tasks.task import Task
 from ledger.values import UNMASKED, Masker
 
 _SUFFIX_BYTES = 4
+_ALWAYS_FITS = 32
 
 
 class Target:
@@ -102,5 +103,6 @@ async def choose_names(storage: Storage, targets: Sequence[Target]) -> None:
 
 def name_if_fits(label: str | None, masker: Masker = UNMASKED) -> str | None:
     """The label, unless an event would refuse it. Masking can make it much longer."""
-    fits = label and len(label) <= MAX_NAME and len(masker.label(label, {}).encode()) <= MAX_STORED_NAME
-    return label if fits else None
+    if not label or len(label) > MAX_NAME:
+        return None
+    return label if len(label) <= _ALWAYS_FITS or len(masker.label(label, {}).encode()) <= MAX_STORED_NAME else None

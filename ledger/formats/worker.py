@@ -1,5 +1,6 @@
 """Reads, masks and encodes a large file in a second process, while the first one stores it."""
 
+import gc
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -8,11 +9,12 @@ from ledger.errors import InvalidInputError
 from ledger.formats.drafts import NodeDraft, TaskDraft, capture
 from ledger.formats.reading import Reading
 from ledger.formats.sources import Source
-from ledger.values import Masker, MaskingRules
+from ledger.values import Encoded, Masker, MaskingRules
 from ledger.worker import Receive, Send, Worker, has_spare_core, serve
 
 WORTH_A_PROCESS = 8 * 2**20
 _DONE = "done"
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # Records hold no cycles, and looking for some took a tenth of the time.
 
 
 def is_worthwhile(source: Source, rules: MaskingRules) -> bool:
@@ -54,10 +56,14 @@ class WorkerReading:
 def _work(receive: Receive, send: Send) -> None:
     source, masking_key, rules = receive()
     masker = Masker(masking_key, rules)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         reading = Reading(source.records(), source.path)
         for batch in reading:
-            nodes = [replace(n, captured=capture(n, masker), arguments=None, result=None, context={}) for n in batch]
+            bare: dict[str, Encoded] = {}
+            nodes = [
+                replace(n, captured=capture(n, masker, bare), arguments=None, result=None, context={}) for n in batch
+            ]
             masker.forget()  # A log seldom repeats its text, so the masker's cache would only take up memory.
             send((reading.format, reading.bytes_read, reading.warnings, nodes))
         send((reading.format, reading.bytes_read, reading.warnings, []))

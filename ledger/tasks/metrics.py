@@ -17,6 +17,8 @@ _IS_A_RATE_OR_LIMIT = re.compile(r"(?:^|_)(?:per|max|min|avg|mean|limit|rate|rat
 
 def is_number(value: object) -> TypeGuard[float]:
     """NumPy's numbers are, and NaN is not."""
+    if value is None or type(value) is int:  # The usual cases, without the slow check against `Real`.
+        return value is not None
     return isinstance(value, int | float | Real) and not isinstance(value, bool) and value == value
 
 

@@ -221,6 +221,8 @@ def test_the_command_names_the_cause_of_a_bad_file(sqlite_url, saved, samples, t
 def test_a_folder_lists_all_that_it_skipped(cli, saved):
     for name in ("notes.txt", "old.jsonl.gz", "node_modules/x/package.json", "settings.json"):
         saved({"theme": "dark"}, name)
+    saved(b"", "unused.jsonl")
+    saved({"sessionId": "s", "projectHash": "h"}, "unused2.jsonl")
     folder = saved(chat()).parent
     done = cli("import", str(folder))
     skipped = [line.removeprefix(f"{folder}/") for line in done.stdout.splitlines() if "skipped," in line]
@@ -229,6 +231,8 @@ def test_a_folder_lists_all_that_it_skipped(cli, saved):
         "notes.txt: skipped, not named as a JSON file",
         "old.jsonl.gz: skipped, not named as a JSON file",
         "settings.json: skipped, not in a known format",
+        "unused.jsonl: skipped, the file is empty",
+        "unused2.jsonl: skipped, it holds nothing to import",
     ]
     assert done.exit_code == 0
 

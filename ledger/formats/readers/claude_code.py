@@ -55,6 +55,8 @@ class ClaudeCodeReader(FormatReader):
         self._sessions: RecentDict[str, _Session] = RecentDict(_OPEN_REPLIES)
         self._session: _Session | None = None
         self._early: list[Any] = []
+        self._usage: tuple[Any, Json] = None, {}
+        """The latest usage object, with its metrics."""
         self._delegations: RecentDict[tuple[str, str], tuple[Key, str]] = RecentDict()
 
     @staticmethod
@@ -161,7 +163,9 @@ class ClaudeCodeReader(FormatReader):
             if reply_id:
                 self._replies.put((session, reply_id), (reply, turn))
         # Every line of a reply repeats its usage, and only the output count grows.
-        metrics = usage_metrics(message.get("usage"))
+        if (usage := message.get("usage")) != self._usage[0]:
+            self._usage = usage, usage_metrics(usage)
+        metrics = self._usage[1]
         if metrics.get("total_tokens", 0) > reply.metrics.get("total_tokens", 0):
             reply.metrics = metrics
         if line.get("isApiErrorMessage"):
