@@ -149,9 +149,9 @@ def _cut_short(pairs: list[Pair]) -> list[Vertex | None]:
 
 def _stopped(findings: list[Finding], first: Finding | None, ours: Vertex, theirs: Vertex, other: str) -> list[str]:
     """Say which run ended while the other went on, unless that is the origin."""
-    trailing = [each.pair for each in findings if each.pair.is_trailing]
     if first and first.pair.is_trailing:
         return []
+    trailing = [each.pair for each in findings if each.pair.is_trailing]
     return [
         f"{run} stopped early: it lacks {counted(count, 'later call')}."
         for run, end, count in (
@@ -190,7 +190,11 @@ async def explain_difference(graph: Graph, reference: str, against: str) -> Expl
         sentences = [f"The two runs do not differ up to these nodes{ids}."]
     else:
         opening = (
-            "It began" if certain else "It may have begun" if ranked.candidates else "No outcome differs, but look"
+            "It began"
+            if certain
+            else "It may have begun"
+            if ranked.candidates
+            else "No outcome differs. There is a change"
         )
         sentences = [f"{opening} at {steps[origin].reference}: {_what_differs(first, steps, other)}"]
     sentences += [

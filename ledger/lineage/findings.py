@@ -116,7 +116,7 @@ async def _causes(ours: Vertex, theirs: Vertex) -> list[str]:
         return ["name"]
     setups = [(node.blobs.get("context"), node.call.version, system_prompts(node)) for node in nodes]
     if setups[0] != setups[1] and not (ours.unfinished or theirs.unfinished):  # A context is recorded at the end.
-        left, right = await fields_of(ours, ()), await fields_of(theirs, ())
+        left, right = [without_ids(await fields_of(vertex, ())) for vertex in (ours, theirs)]
         causes = [name for name in (*_SETTINGS, CODE) if differences(left, right, [name])]
     return causes + ["input"] * (nodes[0].fingerprint("input") != nodes[1].fingerprint("input"))
 

@@ -27,6 +27,7 @@ def _is_message(value: dict[Any, Any]) -> bool:
         or (has("role", *_ROLES) and ("content" in value or "parts" in value))
         or has("type", *_TYPES)
         or has("object", "response")
+        or ("source" in value and str(value.get("type")).endswith(("Message", "Event")))  # AutoGen
         or ("name" in value and ("arguments" in value or "args" in value))
         or "previous_response_id" in value
     )

@@ -12,7 +12,9 @@ from ledger.lineage.trails import MAX_LISTED
 
 def _when(finding: Finding) -> Moment:
     """Any edit changes the hash of the source, so that counts only once the calls inside have been ruled out."""
-    return finding.pair.started if set(finding.causes) - {CODE} else finding.pair.ended
+    ours = finding.pair.ours
+    is_at_start = set(finding.causes) - {CODE} or (ours and is_turn(ours.node))  # A turn comes before its tool calls.
+    return finding.pair.started if is_at_start else finding.pair.ended
 
 
 def _has_other_settings(finding: Finding) -> bool:
@@ -58,6 +60,9 @@ class Ranking:
         if not later:
             self.worth_listing = self.harmless
             return self
+        if later[0].pair.is_trailing:  # A caller that failed says more than the calls that it then left out.
+            failed = [each for each in later if each.pair is later[0].pair.caller and "status" in each.effects]
+            later = [*failed, *(each for each in later if each not in failed)]
         first = await self._first_sent(later[0])
         self.candidates, self.worth_listing = [first], [*self.harmless, *[first] * (first not in self.harmless)]
         # The same input and another outcome may be the side effect of a call that seemed harmless.

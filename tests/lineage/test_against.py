@@ -26,7 +26,8 @@ async def test_real_trials_first_differ_where_a_simple_comparison_says(local, sa
     pairs = list(trial_pairs(path))
     assert len(pairs) > 80
     for bad, good, *expected in pairs:
-        assert list(as_named(await local.why(bad, against=good))) == expected, (bad, good)
+        found = await local.why(bad, against=good)
+        assert list(as_named(found)) == expected and found.labels == ("good", "bad"), (bad, good)
 
 
 def test_another_answer_comes_before_the_calls_that_received_it(configured, cli):
@@ -118,6 +119,25 @@ def test_a_run_that_stopped_early_is_said_to(configured):
     assert "this run stopped early" in found.summary and found.differences == []
     assert (found.origin.node_id, found.against.node_id) == ("node_002", "node_003")
     assert "the other run stopped early" in configured.why("long", against="short").summary
+
+
+def test_a_caller_that_raised_between_its_calls_is_the_origin(configured):
+    step = ledger.skill(name="step")(lambda: None)
+
+    @ledger.skill
+    def job():
+        step()
+        assert name == "passed", "no room"
+        step()
+
+    for name in ("passed", "failed"):
+        with ledger.run(name), suppress(AssertionError):
+            job()
+    found = configured.why("failed", against="passed")
+    assert found.summary.splitlines() == [
+        "It began at failed:node_002: job had the same input and settings, and ended as failed, not completed.",
+        "This run stopped early: it lacks 1 later call.",
+    ]
 
 
 CRASHING = """

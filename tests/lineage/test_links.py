@@ -19,13 +19,13 @@ def sources(led, reference, **options):
     return [(names[e.target if options else e.source], e.relation) for e in found.edges if e.relation != "called"]
 
 
-async def langchain(led):
-    async with ledger.run("loop"):
+async def langchain(led, task="loop"):
+    async with ledger.run(task):
         await create_agent(Scripted(), [add]).ainvoke({"messages": ["2 + 3?"]}, watched())
 
 
-async def autogen(led):
-    async with ledger.run("loop"):
+async def autogen(led, task="loop"):
+    async with ledger.run(task):
         client = scripted(calling("divide", a=6, b=3), "It is 2.")
         await record(AssistantAgent("solver", client, tools=[divide], reflect_on_tool_use=True)).run(task="6 / 3?")
 
@@ -40,6 +40,15 @@ async def test_a_tool_call_lies_between_its_two_model_calls(book, door):
     assert {(first.id, tool.id, "asked"), (tool.id, second.id, "data")} <= {
         (e.source, e.target, e.relation) for e in edges
     }
+
+
+@pytest.mark.parametrize("door", [langchain, autogen])
+async def test_a_framework_that_did_the_same_twice_has_no_difference(book, door):
+    async with ledger.open(book.url) as led:
+        await door(led, "one")
+        await door(led, "two")
+        found = await led.why("two", against="one")
+    assert (found.origin, found.differences) == (None, [])
 
 
 def test_an_element_or_field_links_to_the_output_that_holds_it(configured):
