@@ -28,6 +28,8 @@ class Pair:
     """Only one run made the call, and the other had made its last by then."""
     is_parallel: bool = False
     """In either run, it or a call around it ran at the same time as another."""
+    is_uneven: bool = False
+    """One run made more calls of this name than the other, which made some too. Any of them may be the extra one."""
 
     @property
     def ended(self) -> Moment:
@@ -126,7 +128,10 @@ class Pairing:
         for name in parallel:
             paired |= zip(*([c for c in calls if c.node.call.name == name] for calls in unpaired()), strict=False)
         pairs = _in_time(ours, theirs, paired, caller)
+        counts = [Counter(call.node.call.name for call in calls) for calls in (ours, theirs)]
         for pair in pairs:
+            name = next(call.node.call.name for call in (pair.ours, pair.theirs) if call)
+            pair.is_uneven = 0 != counts[0][name] != counts[1][name] != 0
             pair.is_parallel = bool(caller and caller.is_parallel) or not overlapping.isdisjoint(
                 (pair.ours, pair.theirs)
             )

@@ -8,6 +8,7 @@ from ledger.lineage.flow import is_step, is_turn
 from ledger.lineage.graph import Vertex
 from ledger.lineage.pairing import Moment
 from ledger.lineage.trails import MAX_LISTED
+from ledger.tasks.tool_calls import ended_before
 
 
 def _when(finding: Finding) -> Moment:
@@ -19,6 +20,16 @@ def _when(finding: Finding) -> Moment:
 
 def _has_other_settings(finding: Finding) -> bool:
     return bool(set(finding.causes) - {"input", "name"})
+
+
+def _explains(finding: Finding, first: Finding) -> bool:
+    """Whether a difference that is placed later accounts for the first. A call that was left out has no sure time."""
+    pair, theirs = finding.pair, first.pair.theirs
+    if first.pair.is_trailing:  # A caller that failed says more than the calls that it then left out.
+        return pair is first.pair.caller and "status" in finding.effects
+    if first.causes == ["input"] and pair.ours is None and pair.theirs and theirs:
+        return ended_before(pair.theirs.node, theirs.node)
+    return False
 
 
 def _turns(findings: list[Finding]) -> dict[str, list[Finding]]:
@@ -60,14 +71,14 @@ class Ranking:
         if not later:
             self.worth_listing = self.harmless
             return self
-        if later[0].pair.is_trailing:  # A caller that failed says more than the calls that it then left out.
-            failed = [each for each in later if each.pair is later[0].pair.caller and "status" in each.effects]
-            later = [*failed, *(each for each in later if each not in failed)]
+        lead = next((each for each in later if _explains(each, later[0])), later[0])
+        later = [lead, *(each for each in later if each is not lead)]
         first = await self._first_sent(later[0])
         self.candidates, self.worth_listing = [first], [*self.harmless, *[first] * (first not in self.harmless)]
         # The same input and another outcome may be the side effect of a call that seemed harmless.
         self.has_rival = any(each is not first for each in self.harmless) and not first.causes
         self.has_rival |= first.pair.is_parallel and first.effects == [FILES]  # A call beside it may have written them.
+        self.has_rival |= first.pair.is_uneven and (first.is_lone or "input" in first.causes)
         await self._sort_the_later(later)
         return self
 

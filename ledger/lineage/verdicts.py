@@ -17,10 +17,10 @@ async def _scores(end: Vertex) -> dict[str, float]:
 
 async def label_runs(baseline: Vertex, compared: Vertex) -> tuple[str, str]:
     """Return what to call each run. Its status and its scores must not disagree, and a higher score is better."""
-    marks = []
+    marks: list[dict[str | None, float]] = []
     for end in (baseline, compared):
         has_failed = end.went_wrong or (end.is_last and bool(end.task.open_calls))
-        marks.append({None: float(not has_failed), **await _scores(end)})
+        marks.append(dict([(None, float(not has_failed)), *(await _scores(end)).items()]))
     leads = {
         marks[0][name] > marks[1][name] for name in marks[0] if marks[0][name] != marks[1].get(name, marks[0][name])
     }
