@@ -317,7 +317,7 @@ class _Round:
 
         def fence(session: Session) -> tuple[tuple[int, int], set[str]]:
             self._check_current(session)
-            return self._advance(session, collected=True), _unlisted(session, names)
+            return self._advance(session, collected=True), unlisted(session, names)
 
         if names:
             self._version, names = await self._store.database.write(fence)
@@ -349,10 +349,11 @@ class _Round:
 
 async def unlisted_packs(store: BlobStore, owners: Collection[str]) -> set[str]:
     """List the packs of these owners that hold no frame of the store."""
-    names = {name async for name in store.packs.names() if pack_owner(name) in owners}
-    return await store.database.read(lambda session: _unlisted(session, names))
+    stored = {name async for name in store.packs.names()} | await store.packs.hidden_names()
+    names = {name for name in stored if pack_owner(name) in owners}
+    return await store.database.read(lambda session: unlisted(session, names))
 
 
-def _unlisted(session: Session, names: set[str]) -> set[str]:
+def unlisted(session: Session, names: set[str]) -> set[str]:
     listed = session.execute_in("SELECT DISTINCT pack FROM frames WHERE pack IS NOT NULL AND pack IN (?)", names)
     return names - {name for (name,) in listed}

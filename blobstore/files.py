@@ -1,13 +1,27 @@
 """Writing files so that a power cut leaves either all of one or none of it."""
 
+import errno
+import fcntl
 import os
 from pathlib import Path
+
+
+def sync(descriptor: int) -> None:
+    """Wait until a file is on the medium. On macOS, `fsync` leaves it in the drive's cache."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # Network file systems lack it.
+                raise
+    os.fsync(descriptor)
 
 
 def sync_directory(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -30,7 +44,7 @@ def write_durably(path: Path, data: bytes, *, mode: int = 0o600) -> None:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         temporary.replace(path)
     except BaseException:
         temporary.unlink(missing_ok=True)

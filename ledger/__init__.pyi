@@ -92,4 +92,5 @@ from .tasks.models import (
 from .values import MaskingRules as MaskingRules, StoredObject as StoredObject, register as register
 from .verify.bundle.checking import verify_bundle as verify_bundle, verify_bundle_async as verify_bundle_async
 from .verify.bundle.writing import BundleSummary as BundleSummary
-from .verify.report import Problem as Problem, VerifyReport as VerifyReport
+from .verify.report import Problem as Problem, VerifyReport as VerifyReport, Vouched as Vouched
+from .verify.witnesses.roster import Witness as Witness

@@ -40,6 +40,10 @@ _background = _Background()
 os.register_at_fork(after_in_child=_background.reset)
 
 
+def is_own_thread() -> bool:
+    return threading.current_thread().name.startswith("nodeledger")
+
+
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Wait for `work`. It runs on another thread, so this also works inside a running loop."""
     if threading.current_thread() is _background.thread:

@@ -40,7 +40,7 @@ def _running(service):
 @pytest.fixture(scope="session")
 def postgres():
     # Only a power cut would tell the difference, and each ledger's tables are made several times faster.
-    yield from _running(Postgres("fsync=off"))
+    yield from _running(Postgres("fsync=off", "max_prepared_transactions=1"))
 
 
 @pytest.fixture(scope="session")

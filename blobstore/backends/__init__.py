@@ -19,6 +19,9 @@ class PackBackend(Protocol):
     def names(self) -> AsyncIterator[str]:
         """List every pack, in any order."""
 
+    async def hidden_names(self) -> set[str]:
+        """List the packs that look deleted while their bytes are still kept. `delete` removes those too."""
+
     def forget(self) -> None:
         """Drop any cached bytes: packs may have been deleted or damaged."""
 

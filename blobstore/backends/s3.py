@@ -71,13 +71,18 @@ class S3Packs:
     async def delete(self, name: str) -> None:
         async def attempt(s3: Any) -> None:
             key = self._object(name)
-            answer = await s3.delete_object(**key)
-            if answer.get("DeleteMarker"):  # A bucket with versioning has only hidden the pack.
-                pages = s3.get_paginator("list_object_versions").paginate(Bucket=self._bucket, Prefix=key["Key"])
-                async for page in pages:
-                    for version in (*page.get("Versions", ()), *page.get("DeleteMarkers", ())):
-                        if version["Key"] == key["Key"]:
-                            await s3.delete_object(**key, VersionId=version["VersionId"])
+            # In a bucket with versioning, a plain delete only hides the pack. Deleting by version never does,
+            # so a pack that a failure leaves behind is still listed.
+            version = await _current_version(s3, key)
+            if version:
+                while version:
+                    await s3.delete_object(**key, VersionId=version)
+                    version = await _current_version(s3, key)
+            elif (await s3.delete_object(**key)).get("DeleteMarker"):  # It was hidden, or is older than versioning.
+                async for page in self._version_pages(s3, key["Key"]):
+                    for old in (*page.get("Versions", ()), *page.get("DeleteMarkers", ())):
+                        if old["Key"] == key["Key"]:
+                            await s3.delete_object(**key, VersionId=old["VersionId"])
 
         try:
             await self._request(attempt)
@@ -94,6 +99,22 @@ class S3Packs:
             if not page.get("IsTruncated"):
                 return
             query["ContinuationToken"] = page["NextContinuationToken"]
+
+    async def hidden_names(self) -> set[str]:
+        async def attempt(s3: Any) -> set[str]:
+            try:
+                return {
+                    marker["Key"].removeprefix(self._prefix)
+                    async for page in self._version_pages(s3, self._prefix)
+                    for marker in page.get("DeleteMarkers", ())
+                    if marker["IsLatest"]
+                }
+            except Exception as error:
+                if error_code(error) in ("AccessDenied", "NotImplemented"):  # A plain bucket needs no such right.
+                    return set()
+                raise
+
+        return await self._request(attempt)
 
     def forget(self) -> None:
         self._blocks: OrderedDict[tuple[str, int], asyncio.Task[bytes]] = OrderedDict()
@@ -124,6 +145,9 @@ class S3Packs:
 
     def _object(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + name.rpartition("/")[2]}
+
+    def _version_pages(self, s3: Any, prefix: str) -> Any:
+        return s3.get_paginator("list_object_versions").paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/")
 
     def _block(self, client: S3Client, name: str, number: int) -> "asyncio.Task[bytes]":
         blocks, key = self._blocks, (name, number)
@@ -171,6 +195,16 @@ class S3Packs:
             with suppress(Exception):
                 await s3.abort_multipart_upload(**upload)
             raise
+
+
+async def _current_version(s3: Any, key: dict[str, str]) -> str | None:
+    try:
+        version: str | None = (await s3.head_object(**key)).get("VersionId")
+    except Exception as error:
+        if error_code(error) not in ("404", "NoSuchKey"):
+            raise
+        return None
+    return None if version == "null" else version
 
 
 def _stop(client: S3Client, owner: int) -> None:

@@ -49,6 +49,20 @@ _IDENTITY = (
     "ON n.oid = relnamespace WHERE nspname = ? AND relname = 'commits' AND NOT has_table_privilege(c.oid, 'INSERT')) "
     "FROM pg_control_system()"
 )
+# An unfinished transaction of any database counts, since the snapshot that VACUUM FULL takes reaches back to it.
+# That shows in this query's own row of pg_stat_activity.
+_HOLDERS_OF_OLD_ROWS = (
+    "SELECT cause FROM ("
+    "SELECT 1, format('the replication slot %L needs old rows for its standby', slot_name), age(xmin) "
+    "FROM pg_replication_slots UNION ALL "
+    "SELECT 2, format('the prepared transaction %L is not finished', gid), age(transaction) "
+    "FROM pg_prepared_xacts UNION ALL "
+    "SELECT 3, 'vacuum_defer_cleanup_age is set', "
+    "nullif(CAST(current_setting('vacuum_defer_cleanup_age', true) AS integer), 0) + 1 UNION ALL "
+    "SELECT 4, 'another program keeps a transaction open', age(backend_xmin) FROM pg_stat_activity "
+    "WHERE backend_type IS DISTINCT FROM 'autovacuum worker' AND coalesce(datname = current_database(), true)"
+    ") AS holders (rank, cause, reach) WHERE reach > age(CAST(? AS text)::xid) ORDER BY rank LIMIT 1"
+)
 
 
 class _OutcomeUnknownError(UnavailableError):
@@ -268,17 +282,14 @@ class PostgresDatabase(Database):
                 self._disconnect()
 
     def _wait_for_older_snapshots(self, pipeline: Pipeline) -> None:
-        """Wait for older snapshots to end, because VACUUM keeps every deleted row that one of them could see."""
+        """Wait until nothing needs an older state, because VACUUM keeps every deleted row that one of those has."""
         ((now,),) = pipeline.execute("SELECT pg_current_xact_id()::xid::text")
         deadline = time.monotonic() + self.timeout
-        while pipeline.execute(
-            "SELECT 1 FROM pg_stat_activity WHERE backend_type IS DISTINCT FROM 'autovacuum worker' "
-            "AND coalesce(datname = current_database(), true) AND age(backend_xmin) > age(CAST(? AS text)::xid)",
-            (now,),
-        ):
+        while holders := pipeline.execute(_HOLDERS_OF_OLD_ROWS, (now,)):
             if time.monotonic() > deadline:
                 raise FileSystemStateError(
-                    f"{self._address.label}: another program keeps a transaction open, so deleted rows must stay"
+                    f"{self._address.label}: {holders[0][0]}, so deleted rows must stay. "
+                    "Once that has ended, run `nodeledger compact`"
                 )
             time.sleep(0.05)
 

@@ -18,6 +18,7 @@ from ledger.api.tasks import BlockingTaskMethods
 from ledger.api.trace import Trace
 from ledger.api.transfer import BlockingTransferMethods
 from ledger.api.verification import BlockingVerificationMethods
+from ledger.api.witnesses import BlockingWitnessMethods
 from ledger.bridge import Twin, run_blocking
 from ledger.errors import LedgerNotFoundError, TraceNotInitializedError
 from ledger.files.methods import BlockingFileMethods
@@ -123,6 +124,7 @@ class BlockingLedger(
     BlockingTaskMethods,
     BlockingLogMethods,
     BlockingVerificationMethods,
+    BlockingWitnessMethods,
     BlockingInvestigationMethods,
     BlockingMaintenanceMethods,
     BlockingFormatMethods,

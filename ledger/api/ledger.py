@@ -10,6 +10,7 @@ from ledger.api.maintenance import MaintenanceMethods
 from ledger.api.tasks import TaskMethods
 from ledger.api.transfer import TransferMethods
 from ledger.api.verification import VerificationMethods
+from ledger.api.witnesses import WitnessMethods
 from ledger.errors import FileSystemStateError, IntegrityError
 from ledger.log.locations import Url, resolve_url
 from ledger.log.log import Log
@@ -22,6 +23,7 @@ class Ledger(
     TaskMethods,
     LogMethods,
     VerificationMethods,
+    WitnessMethods,
     InvestigationMethods,
     MaintenanceMethods,
     FormatMethods,

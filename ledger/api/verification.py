@@ -20,6 +20,7 @@ class VerificationMethods(LedgerBase):
         *,
         key: str | None = None,
         checkpoint: str | None = None,
+        witness: str | Sequence[str] = (),
         only_new: bool = False,
         progress: Progress | None = None,
     ) -> VerifyReport:
@@ -27,10 +28,14 @@ class VerificationMethods(LedgerBase):
 
         `key` is a verifier key that you trust, and `checkpoint` a signed note that you kept elsewhere.
         With `only_new`, prove that the log extends that checkpoint, and read only the events that follow it.
+        `witness` is the key of one or more witnesses that you trust. Each must have cosigned the log, and is asked
+        for its newest checkpoint: at the ledger's URL for it or, given as `VKEY@URL`, at yours, where it must answer.
         """
         from ledger.verify.whole import verify
 
-        return await verify(self._log, key=key, checkpoint=checkpoint, only_new=only_new, progress=progress)
+        return await verify(
+            self._log, key=key, checkpoint=checkpoint, witness=witness, only_new=only_new, progress=progress
+        )
 
     async def prove_consistency(self, checkpoint: str) -> str:
         """Prove that the log extends an earlier checkpoint, in the form that a C2SP witness takes."""

@@ -18,6 +18,7 @@ _TOPICS = {
     "maintenance": ("erase", "hold", "retention", "compact", "backup", "copy"),
     "recording": ("exec", "hook", "demo"),
     "serving": ("serve", "tokens"),
+    "witnesses": ("witness",),
 }
 """Each module of `ledger.cli.commands`, and the subcommands that it defines."""
 

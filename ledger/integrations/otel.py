@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import StatusCode, format_span_id, format_trace_id
 
 from ledger.api.blocking import shared_ledger
-from ledger.bridge import run_blocking
+from ledger.bridge import is_own_thread, run_blocking
 from ledger.formats.spans import TASK_ATTRIBUTE, Span, store_spans
 from ledger.integrations import needing
 from ledger.log.locations import Url
@@ -138,7 +138,7 @@ _queue = _SpanQueue("nodeledger-spans")
 def _is_ours(span: ReadableSpan) -> bool:
     """Skills are recorded already, and the ledger's own queries would make spans without end."""
     scope = span.instrumentation_scope
-    return bool(scope and scope.name == TRACER_NAME) or threading.current_thread().name.startswith("nodeledger")
+    return bool(scope and scope.name == TRACER_NAME) or is_own_thread()
 
 
 def _values(attributes: Mapping[str, Any] | None) -> dict[str, Any]:

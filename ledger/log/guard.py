@@ -132,6 +132,7 @@ class SigningGuard:
             secret = self._secret or self.keyring.given or Secret.generate()
             secret, origin = (secret.rotated(), state.key.name) if reason == "rotated" else (secret, new_origin())
         if secret != self.keyring.given:
+            self.keyring.require_lasting_home(self.seen.location)
             path = self.keyring.save(origin, secret)
             logger.warning("Keep this ledger's key, %s: without it, masked values cannot be read back.", path)
         signer = secret.signer(origin)

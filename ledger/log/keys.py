@@ -1,18 +1,20 @@
 """The secret, where it is kept, and the chain of public keys that the log declares."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from blake3 import blake3
 
 from blobstore.files import make_directory, write_durably
-from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
+from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError, MissingKeyError
 from ledger.log.events import KeyDeclared
+from ledger.log.mounts import vanishing_storage
 from ledger.log.signed_notes import Checkpoint, Signer, VerifierKey
 
 _MIN_SECRET = 32
@@ -101,6 +103,18 @@ class Keyring:
             yield self.given
         yield from self._filed(origin)
 
+    def require_lasting_home(self, location: str) -> None:
+        """Refuse to keep a new key on storage that will vanish before the ledger at this location does."""
+        storage = vanishing_storage(self.home / "keys")
+        # A CI job's checkout is often a volume, but goes with the job all the same.
+        is_ci = os.environ.get("CI", "").lower() not in ("", "0", "false") or "JENKINS_URL" in os.environ
+        if storage and not is_ci and ("://" in location or not vanishing_storage(Path(location))):
+            raise MissingKeyError(
+                f"the ledger's new key would be kept in {self.home}, on {storage}, and be lost while the ledger "
+                "lasts. Set NODELEDGER_HOME to a folder on a volume or, for a new ledger, NODELEDGER_KEY to a secret "
+                "that you keep, such as the output of `openssl rand -hex 32`"
+            )
+
     def save(self, origin: str, secret: Secret) -> Path:
         """Add a secret, first in its file. Earlier ones stay: the commit that needs this one may yet fail."""
         path = self.path(origin)
@@ -136,6 +150,17 @@ class DeclaredKey(NamedTuple):
             return cls(at, VerifierKey.parse(event.key), event)
         except InvalidInputError as error:
             raise IntegrityError(f"event {at} declares a malformed key") from error
+
+
+def key_at(chain: Sequence[DeclaredKey], size: int) -> VerifierKey:
+    """Return the key that signs the checkpoint of this size, which is at least 1."""
+    return next(declared.key for declared in reversed(chain) if declared.at < size)
+
+
+def secret_since(declarations: Iterable[tuple[int, KeyDeclared]]) -> int:
+    """Return the log index from which the present secret has masked and matched: 0, unless one was lost."""
+    changes = [at for (_, old), (at, new) in pairwise(declarations) if old.secret_check != new.secret_check]
+    return max(changes, default=0)
 
 
 def endorsement_text(old: VerifierKey, new: VerifierKey, at: int) -> str:

@@ -63,6 +63,17 @@ class RetentionSet(Note):
     seconds: int | None
 
 
+class WitnessAdded(Note):
+    topic = "witness"
+    key: str
+    url: str
+
+
+class WitnessRemoved(Note):
+    topic = "witness_removed"
+    key: str
+
+
 Role = Literal["reader", "writer", "admin"]
 
 

@@ -205,7 +205,10 @@ class LogState:
         stream = self.index.task(session, KEYS)
         self.keys = []
         for index in self.index.events_of(session, stream.id) if stream else ():
-            event = decode_event(segments.read_ranges(session, [index], 1)[index][0])
+            try:
+                event = decode_event(segments.read_ranges(session, [index], 1)[index][0])
+            except FormatVersionError as error:  # Without its keys, nothing shows the log to be a later release's.
+                raise IntegrityError(f"event {index} should declare a key, and cannot be read; {_ADVICE}") from error
             if not isinstance(event.body, KeyDeclared) or event.position != len(self.keys):
                 raise IntegrityError(f"the index of keys does not match the log; {_ADVICE}")
             self.keys.append(DeclaredKey.of(index, event.body))

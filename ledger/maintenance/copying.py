@@ -30,7 +30,7 @@ from ledger.maintenance.sync_tables import BLOBS, EVENTS, copy_packs, packs_in_u
 from ledger.search.text_index import forget_text
 
 T = TypeVar("T")
-_COPIED_SETTINGS = ("origin", "blob_owner")
+_COPIED_SETTINGS = ("origin", "blob_owner", "cosigned", "witnessed")
 # An update that adds no more than this extends the projections. A larger one rebuilds them, in flat memory.
 _FEW_EVENTS, _FEW_FRAMES = 50_000, 1024
 
@@ -230,10 +230,10 @@ class _Transfer:
         """What the source has erased or collected since an earlier run must leave the copy too."""
         settings = await self._database.read(self._own_settings)
         owners = {source.settings.get("blob_owner"), *(file_name(declared.key.name) for declared in source.state.keys)}
-        for name in self._present - source.packs:
+        for name in (self._present | await packs.hidden_names()) - source.packs:
             if pack_owner(name) in owners:
                 await packs.delete(name)
-                self._present.remove(name)
+                self._present.discard(name)
         if settings.get("copy_is_unscrubbed"):
             await anyio.to_thread.run_sync(self._database.scrub)
             await self._database.write(partial(write_settings, copy_is_unscrubbed=False))

@@ -50,7 +50,9 @@ class Erasure:
     held: list[SelectedTask] = field(default_factory=list)
     """Selected, but kept by a legal hold."""
     still_held_by: list[Holder] | None = None
-    """Other tasks that have values or files of these. None if the erasure was deferred, and nobody looked."""
+    """Other tasks that have something that could identify these. None if the erasure was deferred."""
+    common_values: list[str] = field(default_factory=list)
+    """Digests of their values and files that stay because many tasks have them, as they do a system prompt."""
     out_of_reach: list[str] = field(default_factory=lambda: list(OUT_OF_REACH))
     purged: bool = False
     """Whether the bytes have gone. After a deferred erasure, the next `compact` removes them."""
@@ -91,7 +93,8 @@ async def erase(storage: Storage, selection: Selection | None, *, dry_run: bool,
         _refuse_if_held(chosen)
     if not defer:
         going = {tree.row.uuid: None for tree in chosen if not tree.holds}
-        result.still_held_by = await find_holders(log, going) if going else []
+        result.still_held_by, common = await find_holders(log, going) if going else ([], [])
+        result.common_values = [digest.hex() for digest in common]
     if selection and not dry_run:
         chosen = await record_erasures(storage, selection, holds, families)
     result.tasks = [tree.described() for tree in chosen if not tree.holds]
@@ -121,7 +124,7 @@ async def receipt_again(log: Log, task: str, finished: Erasure) -> Erasure | Non
         return None
     record = records[-1]
     tasks = [SelectedTask("", record.task, record.events, record.erased_at, [])]
-    result = replace(finished, tasks=tasks, events=record.events, still_held_by=None)
+    result = replace(finished, tasks=tasks, events=record.events, still_held_by=None, common_values=[])
     if not result.dry_run:
         result.receipt = await sign_receipt(log, _statement(result, record.cause) | {"erased_at": record.erased_at})
     return result
@@ -161,6 +164,7 @@ def _statement(result: Erasure, cause: str) -> dict[str, object]:
         "purged": result.purged,
         "held": [{"task": task.id, "holds": task.holds} for task in result.held],
         "still_held_by": holders and [{"task": h.id, "shared": h.shared, "uses": h.uses} for h in holders],
+        "common_values": None if holders is None else len(result.common_values),
         "out_of_reach": result.out_of_reach,
     }
 

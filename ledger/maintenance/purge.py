@@ -17,7 +17,6 @@ from blobstore.compression import BALANCED
 from blobstore.progress import Progress
 from blobstore.repacking import RepackPolicy
 from blobstore.sql import Session, write_settings
-from blobstore.sql.cells import Count
 from blobstore.sql.settings import read_setting
 from ledger.bridge import Turns
 from ledger.errors import FileSystemStateError, IntegrityError
@@ -32,6 +31,7 @@ from ledger.search.text_index import forget_text
 from ledger.store.baggage import baggage_entries
 from ledger.store.local import log_of
 from ledger.store.storage import Storage
+from ledger.verify.leftovers import erasures_finished
 
 _ROWS_PER_COMMIT = 64
 _turns: weakref.WeakKeyDictionary[Log, Turns] = weakref.WeakKeyDictionary()
@@ -61,18 +61,13 @@ def blank_leaves(log: Log, leaves: Sequence[int], session: Session) -> int:
     return done
 
 
-def _erasures_finished(session: Session) -> int:
-    finished: int = read_setting(session, "erasures_finished", Count, 0)
-    return finished
-
-
 async def purge_events(storage: Storage) -> int | None:
     """Remove erased events and what is cached of them.
 
     Return the log index to pass to `finish` once the blobs are collected, or None if no erasure is unfinished.
     """
     log = log_of(storage)
-    finished = await log.database.read(_erasures_finished)
+    finished = await log.database.read(erasures_finished)
     reached = None
     async for page in pages_of(log, ERASURES, start=finished, length=256):
         erased = [event.body for _, event in page if isinstance(event.body, Erased)]
@@ -144,12 +139,12 @@ async def finish(log: Log, reached: int, collected: Compacted) -> None:
     if not collected.complete:
         raise FileSystemStateError("writers keep building on erased blobs; run `nodeledger compact` to finish erasing")
     log.blobs.reader.forget()
-    if await log.database.read(_erasures_finished) >= reached:
+    if await log.database.read(erasures_finished) >= reached:
         return  # Another program has finished them, and a second scrub would stop every writer again.
     await scrub(log)
 
     def record(session: Session) -> None:
-        write_settings(session, erasures_finished=max(reached, _erasures_finished(session)))
+        write_settings(session, erasures_finished=max(reached, erasures_finished(session)))
 
     await log.database.write(record)
 

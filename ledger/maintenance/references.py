@@ -5,23 +5,22 @@ from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from blobstore import BlobStore, Digest, digest_of
+from blobstore import BlobStore, Digest
 from blobstore.compaction import Roots
 from blobstore.scratch import scratch_tables
 from blobstore.sql import Session, Table
 from ledger.errors import IntegrityError
-from ledger.files.tree import EMPTY, reachable
+from ledger.files.tree import reachable
 from ledger.log import segments
 from ledger.log.events import CallEvent, Event, Logged, TaskStarted, decode_event
 from ledger.log.ids import TaskId, format_id
 from ledger.log.log import PAGE, Log
+from ledger.maintenance.identifying import SharedValues
 
 _REMEMBERED_FOLDERS = 200_000
 _EXAMPLES = 5
 _SIEVE_MASK = 2**22 - 1
 _ERASED = Table("erased", {"key": "bytes"})
-# Empty and trivial values do not count as shared: they reveal nothing, and nearly every task has them.
-_BLANK = {EMPTY, *map(digest_of, (b"", b"null", b"true", b"false", b'""', b"{}", b"[]"))}
 
 
 async def pages_of(log: Log, task: TaskId, *, start: int = 0, length: int = PAGE) -> AsyncIterator[list[Logged]]:
@@ -104,7 +103,7 @@ class Holder:
     """Masked."""
     id: str
     shared: int = 0
-    """How often it refers to a value or file that an erased task also had."""
+    """How often it refers to a value or file that could identify an erased task."""
     digests: list[str] = field(default_factory=list)
     """A few of those, for `cat`."""
     uses: int = 0
@@ -128,8 +127,10 @@ class _ErasedKeys:
         return {key for (key,) in self._scratch.execute_in("SELECT key FROM erased WHERE key IN (?)", likely)}
 
 
-async def find_holders(log: Log, tasks: Collection[TaskId]) -> list[Holder]:
-    """Find the other tasks that share a blob with these, or used their nodes.
+async def find_holders(log: Log, tasks: Collection[TaskId]) -> tuple[list[Holder], list[Digest]]:
+    """Find the other tasks that used these tasks' nodes, or share a blob that could identify them.
+
+    Also return the shared blobs that are too common for that.
 
     This reads the whole log, unchecked: the collection that follows an erasure checks it, before there is a receipt.
     """
@@ -138,6 +139,8 @@ async def find_holders(log: Log, tasks: Collection[TaskId]) -> list[Holder]:
     def holder(task: TaskId) -> Holder:
         return holders.setdefault(task, Holder("", format_id(task)))
 
+    ((count,),) = await log.query(lambda session: session.execute("SELECT count(name) FROM tasks"))
+    values = SharedValues(log.blobs, count)
     with scratch_tables(_ERASED) as scratch:
         erased = _ErasedKeys(scratch)
         await _note_contents(log, tasks, erased)
@@ -146,18 +149,16 @@ async def find_holders(log: Log, tasks: Collection[TaskId]) -> list[Holder]:
             events = [event for event in page if event.task not in tasks]
             shared = erased.among([digest for event in events for digest in event.blobs.values()])
             for event in [event for event in events if shared or "snapshot" in event.blobs]:
-                found = [digest for role, digest in event.blobs.items() if digest in shared and role != "snapshot"]
+                found = [(d, role) for role, d in event.blobs.items() if d in shared and role != "snapshot"]
                 if root := event.blobs.get("snapshot"):
                     try:
                         async for digests in reachable(log.blobs, root, folders.setdefault(event.task, set())):
-                            found += map(Digest, erased.among(digests))
+                            found += [(Digest(digest), "file") for digest in erased.among(digests)]
                     except IntegrityError:
                         if await log.read(lambda session, task=event.task: log.state.index.task(session, task)):  # type: ignore[misc]
                             raise
-                if found:
-                    entry = holder(event.task)
-                    entry.shared += len(found)
-                    entry.digests = [*dict.fromkeys([*entry.digests, *(d.hex() for d in found)])][:_EXAMPLES]
+                for digest, role in found:
+                    await values.add(event.task, digest, role)
             if used := erased.among([node for event in events for node in getattr(event.body, "uses", ())]):
                 for event in events:
                     if count := len(used.intersection(getattr(event.body, "uses", ()))):
@@ -165,13 +166,18 @@ async def find_holders(log: Log, tasks: Collection[TaskId]) -> list[Holder]:
             if sum(map(len, folders.values())) > _REMEMBERED_FOLDERS:
                 folders.clear()
 
+    for digest, task, count in values.identifying():
+        entry = holder(task)
+        entry.shared += count
+        entry.digests = [*entry.digests, digest.hex()][:_EXAMPLES]
+
     def named(session: Session) -> list[Holder]:
         for task, entry in holders.items():
             row = log.state.index.task(session, task)
             entry.task_id = (row.name or "") if row else ""
         return [entry for entry in holders.values() if entry.task_id]
 
-    return await log.read(named)
+    return await log.read(named), values.common
 
 
 async def _note_contents(log: Log, tasks: Collection[TaskId], erased: _ErasedKeys) -> None:
@@ -181,8 +187,8 @@ async def _note_contents(log: Log, tasks: Collection[TaskId], erased: _ErasedKey
             events = [event for _, event in page]
             erased.add({event.body.id for event in events if isinstance(event.body, CallEvent)})
             erased.add({event.body.root for event in events if isinstance(event.body, TaskStarted)})
-            erased.add({digest for event in events for digest in event.blobs.values()} - _BLANK)
+            erased.add({digest for event in events for digest in event.blobs.values()})
             # Damage to a task must not stand in the way of erasing it.
             with suppress(IntegrityError):
                 async for digests in files_of(log.blobs, events, folders):
-                    erased.add(set(digests) - _BLANK)
+                    erased.add(set(digests))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from blobstore.sql import Session
+from ledger.log import keys
 from ledger.log.ids import TaskId
 from ledger.log.rows import TaskRow
 from ledger.log.state import LogState
@@ -16,11 +17,7 @@ from ledger.values import token_ids
 
 def secret_since(state: LogState) -> int:
     """Return the log index from which baggage was hashed with the present secret: 0, unless one was lost."""
-    since = 0
-    for earlier, later in zip(state.keys, state.keys[1:], strict=False):
-        if earlier.event.secret_check != later.event.secret_check:
-            since = later.at
-    return since
+    return keys.secret_since((declared.at, declared.event) for declared in state.keys)
 
 
 class TasksWithBaggage:

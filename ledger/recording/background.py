@@ -11,6 +11,7 @@ from contextlib import suppress
 from contextvars import Context
 
 from ledger.recording.cpython import before_thread_pools_stop
+from ledger.recording.sigterm import flushes, watch_for_sigterm
 from ledger.recording.steps import Steps, Wait
 
 _TIMEOUT, _TIMEOUT_WHILE_FAILING = 600.0, 30.0
@@ -20,7 +21,7 @@ _PAUSE_WHILE_FAILING = 2.0
 
 
 class BackgroundQueue(ABC):
-    """It is bounded, retries while storage fails, is flushed at exit, and starts empty in a forked child.
+    """It is bounded, retries while storage fails, is flushed at exit and on SIGTERM, and is empty after a fork.
 
     A subclass holds the items. It lasts as long as the process, so there is one of each.
     """
@@ -34,6 +35,7 @@ class BackgroundQueue(ABC):
         # Storage registered its handlers earlier, so it closes after this flush, and pauses after this lock.
         atexit.register(self._at_exit)
         before_thread_pools_stop(self._at_exit)
+        watch_for_sigterm()  # Now as well, since work may come only from other threads than the main one.
         os.register_at_fork(
             before=lambda: self.writing.acquire(),
             after_in_parent=lambda: self.writing.release(),
@@ -97,6 +99,8 @@ class BackgroundQueue(ABC):
         self.idle = False
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            flushes.append(self._at_exit)
+            watch_for_sigterm()
             # Children of `multiprocessing` leave without running `atexit`.
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
             with suppress(RuntimeError):  # The interpreter is shutting down, and will flush.

@@ -11,7 +11,7 @@ from contextvars import Context
 from pathlib import Path
 from typing import Any, cast
 
-from ledger.bridge import run_blocking
+from ledger.bridge import is_own_thread, run_blocking
 from ledger.errors import FileSystemStateError, InvalidInputError, LedgerError, TraceSystemError
 from ledger.log.ids import NodeId, TaskId, new_task_id, now
 from ledger.log.notes import CallsLost
@@ -84,6 +84,9 @@ class QueuedTask:
         return self._head or NodeId(self.id[:10] + self.id[10:].translate(_INVERTED))
 
     def prepare(self, call: Call) -> None:
+        # The ledger's own threads, and a finaliser, may be in the middle of what the check would wait for.
+        if not (self.settings.is_checked or collector.running or is_own_thread()):
+            Context().run(self.settings.check)
         call.arguments = call.capture(shown_arguments(call) if call.definition.exclude else call.arguments)
 
     def start(self, call: Call) -> None:

@@ -1,5 +1,6 @@
 """Which ledger calls are recorded to, and which of them are kept."""
 
+import errno
 import os
 import threading
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import Literal
 from ledger.api.blocking import shared_ledger
 from ledger.api.ledger import Ledger
 from ledger.bridge import run_blocking
-from ledger.errors import InvalidInputError, LedgerError
+from ledger.errors import FileSystemStateError, FormatVersionError, InvalidInputError, LedgerError
 from ledger.log.ids import POLICIES
 from ledger.log.locations import Url, resolve_url
 from ledger.log.notes import SamplingSet, note_in
@@ -22,6 +23,7 @@ Sampling = Literal["all", "errors", "critical"] | float
 """Every call, failed calls, critical skills, or each whole trace with this probability."""
 
 _ENVIRONMENT = ("NODELEDGER_URL", "NODELEDGER_HOME", "NODELEDGER_KEY")
+_LASTING_FAULTS = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST)
 
 
 @dataclass(eq=False)
@@ -31,6 +33,7 @@ class Settings:
     sampling: Sampling = "all"
     environment: tuple[str | None, ...] | None = None
     """What these settings were read from, if the program never called `configure`."""
+    is_checked: bool = False
     _ledger: Ledger | None = field(default=None, repr=False)
 
     def ledger(self) -> Ledger:
@@ -45,6 +48,15 @@ class Settings:
                         record_earlier_losses(led.storage, self.url)
                 self._ledger = led
         return led
+
+    def check(self) -> None:
+        """Raise if calls could never be written, as with a missing key. An outage may pass, so it is no error here."""
+        try:
+            self.ledger().storage.store.check_writable()
+        except FileSystemStateError as error:
+            if isinstance(error, FormatVersionError) or getattr(error.__cause__, "errno", None) in _LASTING_FAULTS:
+                raise
+        self.is_checked = True
 
 
 class _Process:
@@ -116,7 +128,7 @@ def configure(
         return use_settings(None)
     base = settings() if url is None else Settings(_pinned(url))
     chosen = Settings(base.url, masking or base.masking, base.sampling if sampling is None else _checked(sampling))
-    chosen.ledger()
+    chosen.ledger().storage.require_keys()
     for kind in kinds:
         registered.add(kind)
     return use_settings(chosen)

@@ -10,7 +10,7 @@ from litestar.middleware import DefineMiddleware
 from litestar.routes import HTTPRoute
 
 from ledger.api.ledger import Ledger
-from ledger.server import api, operations, otlp
+from ledger.server import api, operations, otlp, witnessing
 from ledger.server.limits import Limits
 from ledger.server.middleware import Admission, ServerApp
 from ledger.server.responses import failure
@@ -25,11 +25,17 @@ def _failure(request: AnyRequest, error: Exception) -> Response[Any]:
     return error_page(request, error) if wants_page else failure(request, error)
 
 
-def create_app(led: Ledger, limits: Limits | None = None, hosts: Iterable[str] = ()) -> ServerApp:
-    """Return the ASGI app for an open ledger, which the caller closes. The site answers to the names in `hosts`."""
-    service = Service(led, limits or Limits())
+def create_app(
+    led: Ledger, limits: Limits | None = None, hosts: Iterable[str] = (), witness_for: Iterable[str] = ()
+) -> ServerApp:
+    """Return the ASGI app for an open ledger, which the caller closes. The site answers to the names in `hosts`.
+
+    It is a witness of the logs whose verifier keys are in `witness_for`.
+    """
+    service = Service(led, limits or Limits(), witness_for)
+    witness_routes = witnessing.ROUTES if service.cosigner.log_keys else []
     router = Litestar(
-        [*api.ROUTES, *otlp.ROUTES, *operations.ROUTES, site_router()],
+        [*api.ROUTES, *otlp.ROUTES, *operations.ROUTES, *witness_routes, site_router()],
         middleware=[DefineMiddleware(Admission, service=service)],
         exception_handlers={Exception: _failure},
         state=State({"service": service, "sessions": BrowserSessions(hosts)}),

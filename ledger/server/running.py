@@ -6,7 +6,7 @@ import ipaddress
 import signal
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 import uvicorn
@@ -16,6 +16,8 @@ from ledger.api.tokens import IssuedToken
 from ledger.errors import InvalidInputError
 from ledger.server.app import create_app
 from ledger.server.limits import Limits
+from ledger.server.witnessing import CheckpointSender
+from ledger.store.local import log_of
 
 _GC_THRESHOLD = 20_000  # A batch of spans makes about this many objects, and frees them all.
 _BACKLOG = 2048
@@ -37,6 +39,8 @@ class Server:
     """Made on entry if the ledger has never had a token."""
     is_exposed: bool
     """Whether it speaks plain HTTP to other machines."""
+    witness_key: str | None
+    """The key that checks its cosignatures, if it is a witness of the logs whose keys are in `witness_for`."""
 
     def __init__(
         self,
@@ -48,10 +52,12 @@ class Server:
         tls_key: str | None = None,
         limits: Limits | None = None,
         allow_hosts: Iterable[str] = (),
+        witness_for: Iterable[str] = (),
     ) -> None:
         if tls_key and not tls_cert:
             raise InvalidInputError("a TLS key needs its certificate: give --tls-cert too")
-        self.app, self._address = create_app(led, limits, [host, *allow_hosts]), (host, port)
+        self.app, self._address = create_app(led, limits, [host, *allow_hosts], witness_for), (host, port)
+        self._sender = CheckpointSender(log_of(led.storage))
         self._config = uvicorn.Config(
             self.app,
             interface="asgi3",
@@ -74,6 +80,8 @@ class Server:
             self._config.load()
         except OSError as error:
             raise InvalidInputError(f"cannot use the TLS certificate and key: {error}") from error
+        cosigner = self.app.service.cosigner
+        self.witness_key = str(await cosigner.key()) if cosigner.log_keys else None
         listener = _listen(*self._address)
         try:
             # The token is made after every step that can fail, or its only copy would be lost with the error.
@@ -86,11 +94,17 @@ class Server:
         self.is_exposed = not self._config.is_ssl and not ipaddress.ip_address(host).is_loopback
         self._uvicorn = _Uvicorn(self._config)
         self._serving = asyncio.create_task(self._uvicorn.serve([listener]))
+        self._sending = asyncio.create_task(self._sender.run())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._stop()
-        await self._serving
+        try:
+            await self._serving
+        finally:
+            self._sending.cancel()
+            with suppress(asyncio.CancelledError):
+                await self._sending
 
     async def until_signalled(self) -> None:
         """Wait for SIGINT or SIGTERM. Call it on the main thread of a process that only serves: it also tunes `gc`."""

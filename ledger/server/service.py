@@ -1,5 +1,6 @@
 """What every request shares, and what each route declares that it needs."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from litestar import Request
@@ -9,6 +10,8 @@ from ledger.api.ledger import Ledger
 from ledger.log.notes import Role
 from ledger.server.access.scoped import LedgerAccess, ScopedView, ScopedWriter
 from ledger.server.limits import Limits, ServerLoad
+from ledger.store.local import log_of
+from ledger.verify.witnesses.cosigning import Cosigner
 
 AnyRequest = Request[Any, Any, Any]
 Need = Role | Literal["nothing", "session"]
@@ -39,8 +42,9 @@ class RequestMetrics:
 class Service:
     """The state of one server, which all of its requests share."""
 
-    def __init__(self, led: Ledger, limits: Limits) -> None:
+    def __init__(self, led: Ledger, limits: Limits, witness_for: Iterable[str] = ()) -> None:
         self.access = LedgerAccess(led)
+        self.cosigner = Cosigner(log_of(led.storage), witness_for)
         self.load = ServerLoad(limits)
         self.metrics = RequestMetrics(self.load)
 

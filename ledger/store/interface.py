@@ -67,6 +67,9 @@ class Store(Protocol):
     def sealing_key(self, task: TaskId) -> bytes:
         """Return the key that seals the originals of this task's masked text."""
 
+    def check_writable(self) -> None:
+        """Block, and raise what any commit would, such as for a missing key or a copy. It waits for no writer."""
+
     def missing_key(self) -> MissingKeyError:
         """Explain why `keys` is None."""
 

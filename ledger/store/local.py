@@ -8,7 +8,7 @@ from typing import Any, TypeVar, assert_never, cast
 
 from blobstore.backends.directory import DirectoryPacks
 from blobstore.sql import Session
-from ledger.errors import InvalidInputError, MissingKeyError
+from ledger.errors import AdoptionRequiredError, InvalidInputError, MissingKeyError
 from ledger.log.commits import Commit, Committed
 from ledger.log.ids import TaskId
 from ledger.log.keys import Secret
@@ -60,6 +60,15 @@ class LocalStore:
         if self._secret is None:
             raise self.missing_key()
         return self._secret.sealing_key(task)
+
+    def check_writable(self) -> None:
+        log = self.log
+        if log.database.read_only:
+            raise InvalidInputError(f"{self.location} is read-only, so nothing can be recorded to it")
+        try:
+            log.read_blocking(log.guard.clear_to_sign)
+        except AdoptionRequiredError:  # Without the lock, another writer's newer checkpoint can look like a cut.
+            log.writer.transact(lambda _: None)
 
     def missing_key(self) -> MissingKeyError:
         return self.log.guard.missing_key()

@@ -8,8 +8,9 @@ from blake3 import blake3
 
 from ledger.errors import FileSystemStateError
 from ledger.log.commits import Commit, Precondition
-from ledger.log.events import Logged, new_event
-from ledger.log.ids import TaskId
+from ledger.log.events import KeyDeclared, Logged, new_event
+from ledger.log.ids import KEYS, TaskId
+from ledger.log.keys import secret_since
 from ledger.log.notes import Note
 from ledger.store.baggage import baggage_entries, baggage_term, entry_bytes
 from ledger.store.committer import Committer
@@ -66,6 +67,11 @@ class Storage:
         if self.keys is None:
             raise self.store.missing_key()
         return self.keys
+
+    async def secret_since(self) -> int:
+        """Return the log index before which events were masked and matched with a key that is lost, or 0."""
+        events = await self.task_events(KEYS) or ()
+        return secret_since((seq, event.body) for seq, event in events if isinstance(event.body, KeyDeclared))
 
     def keyed_hash(self, data: bytes) -> bytes:
         """Hash unmasked data so that the result confirms no guess without the secret."""

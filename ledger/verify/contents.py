@@ -83,7 +83,7 @@ class ContentCheck:
             event = logged.event
             for role, digest in event.blobs.items():
                 if digest in errors:
-                    self._fault("blob", f"its {role}, {errors[digest]}", logged)
+                    self._fault("blob", f"its {role} cannot be read: {errors[digest]}", logged)
                 elif role == "input" or role == "output":
                     if event.fingerprint(role) != sound[digest]:
                         self._fault("fingerprint", f"its {role} does not have the fingerprint on record", logged)
@@ -121,6 +121,6 @@ class ContentCheck:
             async for digests in reachable(self._blobs, root, self._folders):
                 wanted = {digest: False for digest in digests if digest not in self._sound}
                 for error in (await self._read(self._sound, wanted)).values():
-                    self._fault("blob", f"in its files, {error}", logged)
+                    self._fault("blob", f"one of its files cannot be read: {error}", logged)
         except IntegrityError as error:
-            self._fault("blob", f"in its files, {error}", logged)
+            self._fault("blob", f"its files cannot be read: {error}", logged)

@@ -1,6 +1,6 @@
 """Verifying only what was added since a checkpoint, in time that does not depend on what came before."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import partial
 
 from blobstore import BlobStore
@@ -11,10 +11,12 @@ from ledger.log import segments
 from ledger.log.events import Logged, decode_event
 from ledger.log.ids import TaskId, format_id
 from ledger.log.keys import DeclaredKey
+from ledger.log.merkle import range_hash
+from ledger.log.signed_notes import Checkpoint
 from ledger.log.state import LogState
 from ledger.verify.contents import ContentCheck
 from ledger.verify.report import VerifyReport
-from ledger.verify.trust import Anchor, LedgerEvents
+from ledger.verify.trust import LedgerEvents, is_signed, report_damaged_signature
 
 _PAGE = 2048
 
@@ -22,11 +24,11 @@ _PAGE = 2048
 class RecentPass:
     """Checks the events from `start` on, by hashing each up to the signed root through the stored hashes."""
 
-    def __init__(self, anchors: Sequence[Anchor], start: int) -> None:
+    def __init__(self, sizes: Collection[int], start: int) -> None:
         self.report = VerifyReport()
         self.roots: dict[int, bytes] = {}
         self.chain: list[DeclaredKey] = []
-        self._anchors, self._start = anchors, start
+        self._sizes, self._start = sizes, start
         self._state, self._ledger = LogState(), LedgerEvents()
 
     async def run(self, store: BlobStore, progress: Progress | None) -> None:
@@ -50,11 +52,13 @@ class RecentPass:
         state.refresh(session)
         self.chain = state.keys
         report.events, report.key, report.checkpoint = state.size, str(state.key), state.note
-        for anchor, _ in self._anchors:
-            if state.extends(session, anchor):
-                self.roots[anchor.size] = anchor.root
-            else:
-                self.roots.setdefault(anchor.size, b"")
+        self.roots = {size: self._root(session, size) for size in self._sizes if size <= state.size}
+
+    def _root(self, session: Session, size: int) -> bytes:
+        """Return the root that the signed tree had at this size, or nothing if the stored hashes do not prove one."""
+        state = self._state
+        root = range_hash(0, size, partial(state.subtree_hash, session))
+        return root if state.extends(session, Checkpoint(state.key.name, size, root)) else b""
 
     def _page(self, start: int, stop: int, session: Session) -> list[Logged]:
         events = []
@@ -65,6 +69,10 @@ class RecentPass:
                 else:
                     events.append(logged := Logged(seq, decode_event(entry)))
                     self._ledger.take(logged)
+            sql = "SELECT stop, signature FROM segments WHERE stop > ? AND stop <= ? AND signature IS NOT NULL"
+            for size, signature in session.execute(sql, (start, stop)):
+                if not is_signed(self.chain, size, self._root(session, size), signature):
+                    report_damaged_signature(self.report, size)
         except IntegrityError as error:
             self.report.add("event", f"among events {start} to {stop - 1}, {error}", start)
         return events

@@ -1,10 +1,11 @@
 """What a verification found."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal
 
 ProblemKind = Literal[
-    "event", "signature", "key", "checkpoint", "blob", "fingerprint", "erasure", "projection", "storage"
+    "event", "signature", "key", "checkpoint", "witness", "blob", "fingerprint", "erasure", "projection", "storage"
 ]
 MAX_PROBLEMS = 1000
 REBUILD_ADVICE = "; `nodeledger rebuild` mends that"
@@ -26,6 +27,19 @@ class Problem:
         return f"{', '.join(where)}: {self.message}" if where else self.message
 
 
+@dataclass(frozen=True)
+class Vouched:
+    """A witness's cosignature that the log bears out."""
+
+    witness: str
+    """Its key."""
+    events: int
+    """It covers the first so many."""
+    time: datetime
+    trusted: bool
+    """Whether the verifier gave this key. If not, it came with the log, and proves nothing."""
+
+
 @dataclass
 class VerifyReport:
     """What a verification proved, what it could not, and the problems that it found."""
@@ -44,6 +58,7 @@ class VerifyReport:
     """Things an auditor should know that are not faults, such as an adoption."""
     key: str | None = None
     checkpoint: str | None = None
+    witnessed: list[Vouched] = field(default_factory=list)
 
     def add(self, kind: ProblemKind, message: str, event: int | None = None, task: str | None = None) -> None:
         """Note a problem."""

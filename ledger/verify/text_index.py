@@ -14,22 +14,28 @@ from ledger.verify.report import REBUILD_ADVICE, VerifyReport
 from ledger.verify.worker import SharedWork, VerifyWorker
 
 
-async def check_text_index(view: Log, report: VerifyReport, work: SharedWork) -> None:
-    """Add to `report` each way in which the index differs from a log and tables that were found sound."""
+async def check_text_index(view: Log, report: VerifyReport, work: SharedWork) -> bool:
+    """Add to `report` each way in which the index differs from a log and tables that were found sound.
+
+    Return whether there is an index.
+    """
 
     async def check(block: tuple[int, int], worker: VerifyWorker | None) -> None:
         is_vouched_for = await worker.ask(_is_sound, block) if worker else False
         if not is_vouched_for:
             await _check_block(view, *block, report)
 
+    blocks = {}
     try:
-        for block in (await view.database.read(partial(_indexed_blocks, report))).items():
+        blocks = await view.database.read(partial(_indexed_blocks, report))
+        for block in blocks.items():
             await work.do(partial(check, block))
         await work.finish()
     except BlobError as error:
         report.add("blob", str(error))
     except IntegrityError as error:
         report.add("projection", f"the index of text cannot be read: {error}{REBUILD_ADVICE}")
+    return bool(blocks)
 
 
 async def _check_block(view: Log, block: int, stop: int, report: VerifyReport) -> None:

@@ -1,15 +1,15 @@
 """Judging a log's keys and signatures against outside keys and checkpoints, and proving that it extends one."""
 
-from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from blobstore.sql import Session
 from ledger.errors import IntegrityError, InvalidInputError
+from ledger.log.cosignatures import AddCheckpoint
 from ledger.log.events import Erased, Event, KeyDeclared, Logged
 from ledger.log.ids import ERASURES, KEYS, POLICIES, TaskId, is_stream
-from ledger.log.keys import DeclaredKey, Keyring, first_unendorsed, handed_over
+from ledger.log.keys import DeclaredKey, Keyring, first_unendorsed, handed_over, key_at
 from ledger.log.log import Log
 from ledger.log.notes import CallsLost, SamplingSet, note_in
 from ledger.log.signed_notes import (
@@ -31,6 +31,8 @@ class Anchor(NamedTuple):
 
     checkpoint: Checkpoint
     source: str
+    is_independent: bool = True
+    """False if it was only ever read from this same log. It can then show a fault, but prove nothing."""
 
 
 class Trusted(NamedTuple):
@@ -39,6 +41,7 @@ class Trusted(NamedTuple):
     key: VerifierKey
     source: str
     advice: str = ""
+    is_independent: bool = True
 
 
 def given_checkpoint(text: str) -> str:
@@ -62,14 +65,28 @@ def extended_checkpoint(log: Log, session: Session, text: str) -> Checkpoint:
 def consistency_proof(log: Log, session: Session, text: str) -> str:
     """Inside `Log.read`, return the body of a C2SP tlog-witness `add-checkpoint` request."""
     old = extended_checkpoint(log, session, text)
-    hashes = "".join(f"{b64encode(value).decode()}\n" for value in log.state.prove_consistency(session, old.size))
-    return f"old {old.size}\n{hashes}\n{log.state.note}"
+    return str(AddCheckpoint(old.size, log.state.prove_consistency(session, old.size), log.state.note))
 
 
 def declared_key(logged: Logged, body: KeyDeclared, due: int) -> DeclaredKey:
     if logged.event.task != KEYS or logged.event.position != due:
         raise IntegrityError("a key is declared out of turn")
     return DeclaredKey.of(logged.seq, body)
+
+
+def is_signed(chain: Sequence[DeclaredKey], size: int, root: bytes, signature: bytes | None) -> bool:
+    key = key_at(chain, size)
+    return key.signed(Checkpoint(key.name, size, root).text, signature)
+
+
+def report_damaged_signature(report: VerifyReport, size: int) -> None:
+    """Report the signature of an earlier commit, in a log whose last signature holds."""
+    report.add("storage", "the signature of the commit that ends here is damaged; a later one covers it", size - 1)
+
+
+def report_unknown_event(report: VerifyReport, seq: int, task: str | None = None) -> None:
+    """Report what looks like a later release's event, in a log whose signature does not hold."""
+    report.add("event", "it is of no known type, and is not what was signed", seq, task)
 
 
 def tells_of_gaps(event: Event) -> bool:
@@ -94,6 +111,7 @@ class LedgerEvents:
     def __init__(self) -> None:
         self.stubs: set[int] = set()
         """The events of which only the hash remains."""
+        self.last_erasure: int | None = None
         self._permitted: set[int] = set()
         self._erased: set[TaskId] = set()
         self._gaps: list[str] = []
@@ -105,6 +123,7 @@ class LedgerEvents:
                 raise IntegrityError("it erases what cannot be erased")
             self._permitted.update(body.leaves)
             self._erased.add(body.task)
+            self.last_erasure = logged.seq
         elif tells_of_gaps(event):
             self._gaps.append(gap_note(logged))
 
@@ -154,32 +173,36 @@ def judge_chain(report: VerifyReport, chain: Sequence[DeclaredKey], roots: Mappi
 
 
 def judge_key(report: VerifyReport, chain: Sequence[DeclaredKey], trusted: Trusted | None) -> None:
-    if trusted is None:
+    if trusted and (unknown := first_unendorsed(chain, trusted.key)):
+        message = f"from here on the log is signed by {unknown.key}, which {trusted.source} does not vouch for"
+        report.add("key", f"{message}{trusted.advice}", unknown.at)
+    elif trusted is None or not trusted.is_independent:
         report.not_proved.append(
             "Who signed it: the key came with the log itself, so anyone could have rewritten and signed it again. "
             "Pass a key that you trust with --key."
         )
-    elif unknown := first_unendorsed(chain, trusted.key):
-        message = f"from here on the log is signed by {unknown.key}, which {trusted.source} does not vouch for"
-        report.add("key", f"{message}{trusted.advice}", unknown.at)
     elif not report.found("event", "signature", "key"):
         report.proved.append(f"The signing key matches {trusted.source}.")
 
 
-def judge_anchors(report: VerifyReport, anchors: Iterable[Anchor], roots: Mapping[int, bytes]) -> None:
-    anchored = 0
-    for checkpoint, source in anchors:
+def judge_anchors(report: VerifyReport, anchors: Iterable[Anchor], roots: Mapping[int, bytes], witnessed: int) -> None:
+    """`witnessed` is how many events a trusted witness vouches for."""
+    extended = []
+    for anchor in anchors:
+        checkpoint, source, _ = anchor
         if checkpoint.size > report.events:
             message = f"the log has {report.events} events, but {source} had {checkpoint.size}"
             report.add("checkpoint", f"{message}: its tail was cut, or it is an older copy", report.events)
         elif roots.get(checkpoint.size) == checkpoint.root:
-            report.proved.append(f"The log extends {source}, of {checkpoint.size} events.")
-            anchored = max(anchored, checkpoint.size)
+            extended += [anchor] * anchor.is_independent
         elif checkpoint.size in roots:
             report.add("checkpoint", f"the first {checkpoint.size} events are not those of {source}")
-    if anchored < report.events and not report.found("checkpoint"):
+    if report.found("checkpoint", "witness"):
+        return
+    report.proved += [f"The log extends {source}, of {checkpoint.size} events." for checkpoint, source, _ in extended]
+    if (anchored := max([witnessed, *(anchor.checkpoint.size for anchor in extended)])) < report.events:
         reach = f"after event {anchored - 1}" if anchored else "from the end"
         report.not_proved.append(
             f"That nothing was cut or rewritten {reach} by someone with the key, or with an older copy: "
-            "only a checkpoint kept elsewhere can show that. See `nodeledger checkpoint` and --checkpoint."
+            "only a witness or a checkpoint kept elsewhere can show that. See --witness and --checkpoint."
         )

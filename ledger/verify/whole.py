@@ -21,6 +21,7 @@ from ledger.log.segments import Segment
 from ledger.log.signed_notes import Checkpoint, VerifierKey, format_note, open_checkpoint, unchecked_checkpoint
 from ledger.log.state import BLOCK_LEVEL, PROJECTIONS, read_watermark
 from ledger.verify.contents import ContentCheck
+from ledger.verify.leftovers import check_leftovers
 from ledger.verify.recent import RecentPass
 from ledger.verify.report import ALWAYS_UNPROVED, REBUILD_ADVICE, VerifyReport
 from ledger.verify.tables import TableCheck
@@ -32,10 +33,15 @@ from ledger.verify.trust import (
     declared_key,
     given_checkpoint,
     held_key,
+    is_signed,
     judge_anchors,
     judge_chain,
     judge_key,
+    report_damaged_signature,
+    report_unknown_event,
 )
+from ledger.verify.witnesses.judging import WitnessCheck, Witnesses
+from ledger.verify.witnesses.roster import cosigned_notes, witness_urls
 from ledger.verify.worker import SharedWork
 
 _PAGE = 2048
@@ -54,11 +60,15 @@ class _FullPass:
         self.whole = True
         """No entry has been unreadable, so the tree can still be computed."""
         self.total = 0
+        self.has_text_index = False
+        self.ledger_events = LedgerEvents()
+        self._last_good = 0
+        """The size at the last signature that held, before any that did not."""
+        self._badly_signed: list[int] = []
         self._sizes = set(sizes)
         self._watermark = 0
         self._tables = TableCheck(self._table_fault)
         self._comparing = True
-        self._ledger = LedgerEvents()
         self._session: Session | None = None
         self._too_new: tuple[int, FormatVersionError] | None = None
 
@@ -107,7 +117,7 @@ class _FullPass:
                 self._stop_comparing("the tables cannot be read")
         if report.events < self._watermark:
             report.add("event", f"the log ends here, but its tables reflect {self._watermark} events", report.events)
-        self._ledger.judge(report, self._task_at)
+        self.ledger_events.judge(report, self._task_at)
         if not self.chain or self.chain[0].at != 0:
             report.add("key", "the log does not begin by declaring a key", 0)
             self.chain = []
@@ -116,13 +126,17 @@ class _FullPass:
             text = Checkpoint(key.name, self.frontier.size, self.frontier.root).text
             if self.signature and key.signed(text, self.signature):
                 report.key, report.checkpoint = str(key), format_note(text, key, self.signature)
+                for size in self._badly_signed:
+                    report_damaged_signature(report, size)
             elif not report.found("event"):
-                self._locate_bad_signature(session)
+                good, bad = self._last_good, min(self._badly_signed, default=report.events)
+                message = f"events {good} to {bad - 1} do not match their signature"
+                report.add("signature", message, good, self._task_at(good, bad))
         if self._too_new:  # Only the signature tells a later release's work from damage.
             seq, error = self._too_new
             if report.checkpoint:
                 raise error
-            report.add("event", "it is of no known type, and is not what was signed", seq, self._task_at(seq))
+            report_unknown_event(report, seq, self._task_at(seq))
 
     def _segment(self, segment: Segment, stop: int, events: list[Logged], hashes: dict[Subtree, bytes]) -> None:
         report = self.report
@@ -146,7 +160,7 @@ class _FullPass:
                 ):
                     raise IntegrityError("it is not the event that was written there")
                 if segments.is_erased(entry):
-                    self._ledger.stubs.add(seq)
+                    self.ledger_events.stubs.add(seq)
                     continue
                 logged = Logged(seq, decode_event(entry))
                 body = logged.event.body
@@ -154,7 +168,7 @@ class _FullPass:
                     self.chain.append(declared_key(logged, body, len(self.chain)))
                     self._sizes.add(seq)
                 elif type(body) in (Erased, Noted):
-                    self._ledger.take(logged)
+                    self.ledger_events.take(logged)
                 events.append(logged)
             except FormatVersionError as error:
                 self._too_new, self._comparing = self._too_new or (seq, error), False
@@ -166,6 +180,8 @@ class _FullPass:
                 self.frontier.extend(leaves[self.frontier.size - start : size - start], hashes, BLOCK_LEVEL)
                 self.roots[size] = self.frontier.root
             self.frontier.extend(leaves[self.frontier.size - start :], hashes, BLOCK_LEVEL)
+            if stop == segment.stop and segment.signature is not None and self.chain:
+                self._check_signature(segment)
         report.events, self.signature = stop, segment.signature
 
     def _fold(self, session: Session, events: list[Logged]) -> None:
@@ -177,24 +193,16 @@ class _FullPass:
                 index.tasks[event.task] = task
             expected = task.events if task and type(event.body) is not TaskStarted else 0
             # The first events of a task whose erasure is under way may already be gone.
-            if event.position != expected and (task is not None or not self._ledger.stubs):
+            if event.position != expected and (task is not None or not self.ledger_events.stubs):
                 message = f"it has position {event.position} in its task, where {expected} was due"
                 self.report.add("event", message, seq, self._task_name(event.task))
             index.apply(session, seq, event)
 
-    def _locate_bad_signature(self, session: Session) -> None:
-        """Go through the signatures of earlier commits, to find the first one that fails."""
-        frontier, good, bad = Frontier(), 0, self.report.events
-        for segment, entries in segments.scan(session, 0):
-            frontier.extend(segments.leaves_of(entries))
-            key = [declared.key for declared in self.chain if declared.at < frontier.size][-1]
-            if key.signed(Checkpoint(key.name, frontier.size, frontier.root).text, segment.signature):
-                good = frontier.size
-            elif segment.signature:
-                bad = frontier.size
-                break
-        message = f"events {good} to {bad - 1} do not match their signature"
-        self.report.add("signature", message, good, self._task_at(good, bad))
+    def _check_signature(self, segment: Segment) -> None:
+        if not is_signed(self.chain, segment.stop, self.frontier.root, segment.signature):
+            self._badly_signed.append(segment.stop)
+        elif not self._badly_signed:
+            self._last_good = segment.stop
 
     def _stop_comparing(self, reason: str) -> None:
         self._comparing = False
@@ -230,6 +238,19 @@ def _remembered(log: Log, session: Session) -> SeenCheckpoint | None:
         return log.guard.seen.last_here()
 
 
+async def _gather_cosignatures(log: Log, witnesses: WitnessCheck) -> None:
+    def addresses(session: Session) -> tuple[set[str], dict[str, str]]:
+        log.state.refresh(session)
+        return {declared.key.name for declared in log.state.keys}, witness_urls(session, log.state)
+
+    try:
+        witnesses.take(await log.database.read(cosigned_notes))
+        if witnesses.trusted:
+            await witnesses.ask(*await log.database.read(addresses))
+    except (IntegrityError, TypeError) as error:
+        witnesses.problems.append(f"the witnesses and their cosignatures cannot be read: {error}")
+
+
 async def _scan(view: Log, scan: _FullPass, progress: Progress | None) -> None:
     database, contents = view.database, ContentCheck(view.blobs)
     await database.read(scan.begin)
@@ -241,7 +262,9 @@ async def _scan(view: Log, scan: _FullPass, progress: Progress | None) -> None:
         await work.finish()
         await database.read(lambda session: scan.finish(session, contents))
         if scan.report.ok:  # The index of text is compared with the log and its tables, so they come first.
-            await check_text_index(view, scan.report, work)
+            scan.has_text_index = await check_text_index(view, scan.report, work)
+        if scan.report.ok and (erasure := scan.ledger_events.last_erasure):
+            await check_leftovers(view, scan.report, scan.chain, erasure)
 
 
 async def _check_structure(database: Database, report: VerifyReport) -> None:
@@ -290,10 +313,11 @@ async def verify(
     *,
     key: str | None = None,
     checkpoint: str | None = None,
+    witness: Witnesses = (),
     only_new: bool = False,
     progress: Progress | None = None,
 ) -> VerifyReport:
-    """Check signatures, tree, blobs, fingerprints and tables. `key` and `checkpoint` come from outside."""
+    """Check signatures, tree, blobs, fingerprints and tables. `key`, `checkpoint` and `witness` come from outside."""
     given_key = None if key is None else VerifierKey.parse(key)
     checkpoint = None if checkpoint is None else given_checkpoint(checkpoint)
     anchors = [Anchor(unchecked_checkpoint(checkpoint), "the given checkpoint")] if checkpoint else []
@@ -302,23 +326,28 @@ async def verify(
     start = anchors[0].checkpoint.size if only_new else 0
     # Before the snapshot is taken, so that the snapshot cannot be the older of the two.
     seen = await log.database.read(lambda session: _remembered(log, session))
-    known = anchors + ([Anchor(seen.checkpoint, "")] if seen else [])
+    await _gather_cosignatures(log, witnesses := WitnessCheck(witness))
+    known = [anchor.checkpoint for anchor in anchors] + ([seen.checkpoint] if seen else [])
+    sizes = {checkpoint.size for checkpoint in known} | witnesses.sizes
     for _ in range(_ATTEMPTS):
         version = await log.database.read(_blob_version)
-        scan = RecentPass(known, start) if only_new else _FullPass([anchor.checkpoint.size for anchor in known])
+        scan = RecentPass(sizes, start) if only_new else _FullPass(sizes)
         await _run(log, scan, progress)
         report = scan.report
         # A compaction may have deleted packs that the snapshot still names.
         if not report.found("blob") or version == await log.database.read(_blob_version):
             break
 
-    text_is_sound = report.ok and not only_new
+    text_is_sound = report.ok and isinstance(scan, _FullPass) and scan.has_text_index
     chain = scan.chain
     trusted = Trusted(given_key, "the given key") if given_key else None
     if seen and (given_key is None or (chain and str(chain[0].key) == seen.first_key)):
-        anchors.append(Anchor(seen.checkpoint, "the checkpoint last seen on this machine"))
+        written = log.guard.seen.last_written(seen.checkpoint.origin)
+        is_own = written is not None and written.checkpoint == seen.checkpoint
+        anchors.append(Anchor(seen.checkpoint, "the checkpoint last seen on this machine", is_own))
+        is_held = written is not None or held_key(chain, log.guard.keyring) is not None
         advice = f". If the ledger was replaced on purpose, delete {log.guard.seen.path}"
-        trusted = trusted or Trusted(seen.verifier_key, "the key seen here before", advice)
+        trusted = trusted or Trusted(seen.verifier_key, "the key seen here before", advice, is_held)
     if chain:
         judge_chain(report, chain, {} if only_new else scan.roots)
         if not report.found("event", "signature", "key", "storage"):
@@ -331,8 +360,9 @@ async def verify(
             except IntegrityError as error:
                 report.add("checkpoint", f"the given checkpoint is not this log's: {error}")
                 del anchors[0]
+    witnessed = witnesses.judge(report, chain, scan.roots, report.events) if chain else 0
     if chain or not only_new:  # With no chain, the short pass could not even begin.
-        judge_anchors(report, anchors, scan.roots)
+        judge_anchors(report, anchors, scan.roots, witnessed)
     if not report.found("blob", "fingerprint", "event", "storage"):
         which = "a newer" if only_new else "an"
         report.proved.append(

@@ -120,3 +120,56 @@ async def test_a_bad_location_is_refused(sqlite_url, s3_url, blobs):
     with pytest.raises(InvalidInputError, match="s3://bucket/prefix") as caught:
         await ledger.open(sqlite_url, blobs=blobs)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.fixture
+async def versioned(minio, s3_url, sqlite_url):
+    """A ledger with a pack in a bucket with versioning, and a function that lists all that the bucket keeps."""
+    bucket = s3_url.rpartition("/")[2]
+    minio.client.create_bucket(Bucket=bucket)
+    minio.client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+
+    def kept():
+        found = minio.client.list_object_versions(Bucket=bucket)
+        return [each["Key"] for each in (*found.get("Versions", ()), *found.get("DeleteMarkers", ()))]
+
+    async with ledger.open(sqlite_url, blobs=f"s3://{bucket}/packs") as led:
+        await led.trace("doomed", Random(3).randbytes(1_200_000))
+        assert kept()
+        yield led, bucket, kept
+
+
+async def test_an_erasure_that_may_not_delete_versions_fails_until_it_may(versioned, monkeypatch):
+    from aiobotocore.client import AioBaseClient
+
+    led, _, kept = versioned
+    call = AioBaseClient._make_api_call
+
+    async def refusing(client, operation, parameters):
+        if operation == "ListObjectVersions" or (operation == "DeleteObject" and "VersionId" in parameters):
+            raise client.exceptions.ClientError({"Error": {"Code": "AccessDenied"}}, operation)
+        return await call(client, operation, parameters)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AioBaseClient, "_make_api_call", refusing)
+        for attempt in (lambda: led.erase("doomed"), led.compact, led.finish_erasures):
+            with pytest.raises(FileSystemStateError, match="AccessDenied"):
+                await attempt()
+        assert "may still be stored" in " ".join((await led.verify()).notes)
+    await led.compact()
+    assert kept() == []
+
+
+async def test_a_pack_that_was_only_hidden_is_found_and_deleted(minio, versioned, monkeypatch):
+    led, bucket, kept = versioned
+
+    async def hide(_, name):
+        minio.client.delete_object(Bucket=bucket, Key=f"packs/{name}")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(S3Packs, "delete", hide)
+        await led.erase("doomed")
+    (problem,) = (await led.verify()).problems
+    assert problem.kind == "erasure" and "old versions of 1 deleted pack" in problem.message
+    assert (await led.compact()).packs_removed == 1
+    assert kept() == [] and (await led.verify()).ok

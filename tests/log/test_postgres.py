@@ -1,7 +1,9 @@
 import asyncio
 import os
 import sys
+import time
 import traceback
+from contextlib import contextmanager
 
 import pytest
 
@@ -18,8 +20,8 @@ NOTES = Table("notes", {"id": "integer", "body": "text"})
 
 
 class Standby(Postgres):
-    def __init__(self, primary):
-        super().__init__()
+    def __init__(self, primary, *settings):
+        super().__init__("max_prepared_transactions=1", *settings)
         self._primary = primary
 
     def making(self, programs, data):
@@ -234,3 +236,40 @@ def test_a_command_does_not_create_a_ledger_to_read_it(postgres, postgres_url):
     assert result.exit_code == 2
     assert "there is no ledger" in result.stderr
     assert postgres.password not in result.stderr
+
+
+@contextmanager
+def a_stopped_standby(server):
+    server.sql("SELECT pg_create_physical_replication_slot('lagging')")
+    with Standby(server, "primary_slot_name=lagging", "hot_standby_feedback=on", "wal_receiver_status_interval=1"):
+        while server.sql("SELECT 1 FROM pg_replication_slots WHERE xmin IS NULL"):
+            time.sleep(0.05)
+    yield "replication slot 'lagging'"
+    server.sql("SELECT pg_drop_replication_slot('lagging')")
+
+
+@contextmanager
+def a_prepared_transaction(server):
+    server.sql("BEGIN; CREATE TABLE other (); PREPARE TRANSACTION 'forgotten'", database="template1")
+    yield "prepared transaction 'forgotten'"
+    server.sql("ROLLBACK PREPARED 'forgotten'", database="template1")
+
+
+@pytest.mark.parametrize("holder", [a_stopped_standby, a_prepared_transaction])
+async def test_no_receipt_is_signed_while_the_server_keeps_old_rows(postgres, postgres_url, monkeypatch, holder):
+    monkeypatch.setattr(PostgresDatabase, "timeout", 0.3)
+    name = os.urandom(8).hex().translate(str.maketrans("0123456789", "ghijklmnop"))
+
+    def is_on_disk():
+        postgres.sql("CHECKPOINT")
+        ((path,),) = postgres.sql("SELECT pg_relation_filepath(%s)", f"{schema_of(postgres_url)}.tasks")
+        return name.encode() in (postgres.folder / "data" / path).read_bytes()
+
+    async with ledger.open(postgres_url) as led:
+        doomed = await led.trace(name)
+        await led.tasks()
+        with holder(postgres) as cause:
+            with pytest.raises(FileSystemStateError, match=cause):
+                await led.erase(name)
+            assert is_on_disk()
+        assert (await led.erase(doomed.id)).purged and not is_on_disk()

@@ -325,3 +325,32 @@ def test_the_commands(cli, url, tmp_path):
     assert "Would remove" in cli("compact", "--dry-run").stdout
     assert json.loads(cli("compact", "--json").stdout)["complete"]
     assert "2 erased" in cli("verify").stdout
+
+
+async def test_only_tasks_that_could_identify_an_erased_one_are_named(led):
+    async def converse(name, *values, **options):
+        trace = await led.trace(name, **options)
+        await trace.add_node({"type": "assistant", "arguments": {}}, "ok", metrics={"reward": 0.5})
+        for value in values:
+            await trace.add_node({"type": "say"}, value)
+
+    prompt, profile = "You are an airline's agent.", f"Ada Lovelace, {ADDRESS}"
+    await converse("doomed", prompt, profile, "booking HXDUBJ")
+    await converse("bystander")
+    assert (await led.erase("doomed", dry_run=True)).still_held_by == []
+    await converse("booking", "booking HXDUBJ")
+    await asyncio.gather(*(converse(f"ada-{number}", prompt, profile) for number in range(12)))
+    await asyncio.gather(*(converse(f"other-{number}", prompt) for number in range(14)))
+    result = await led.erase("doomed")
+    assert {holder.task_id for holder in result.still_held_by} == {"booking", *(f"ada-{n}" for n in range(12))}
+    (common,) = result.common_values
+    assert prompt.encode() in b"".join([part async for part in led.cat(common)])
+    assert (await led.check_receipt(result.receipt))["common_values"] == 1
+
+
+async def test_verify_tells_of_an_erasure_that_is_not_finished(led):
+    await led.trace("doomed", MARKER)
+    await led.erase("doomed", defer=True)
+    assert "may still be stored" in " ".join((await assert_verifies(led)).notes)
+    await led.compact()
+    assert "may still be stored" not in " ".join((await assert_verifies(led)).notes)

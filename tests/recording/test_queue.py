@@ -9,7 +9,9 @@ from contextlib import contextmanager, nullcontext, suppress
 import pytest
 
 import ledger
+from ledger.log.notes import CallsLost
 from ledger.recording import background, configured_ledger, queue
+from ledger.recording.losses import leave_word
 from tests.support import everything_stored, python, run_python
 
 KEY = "sk-ant-api03-Zq8xW2mN5vB7kL9pR4tY6uH3"
@@ -302,8 +304,9 @@ def test_word_of_a_loss_keeps_until_the_ledger_can_be_signed_again(sqlite_url, t
     script = "import sys, ledger; ledger.configure(sys.argv[1]); ledger.skill(len)([])"
     run_python(script, sqlite_url)
     copy = shutil.copytree(sqlite_url, tmp_path / "copy")
-    for _ in range(2):
-        run_python(script, copy)
+    for number in range(2):
+        leave_word(str(copy), CallsLost(1, 0, 0, f"{number:016x}"))
+        run_python("import sys, ledger; ledger.configure(sys.argv[1])", copy)
     with ledger.open(copy) as led:
         led.adopt()
     run_python(script, copy)

@@ -31,31 +31,42 @@ def _say_verification(report: VerifyReport) -> None:
                 say(f"  - {line}")
 
 
-async def _verify_ledger(key: str | None, note: str | None, only_new: bool) -> VerifyReport:
+async def _verify_ledger(key: str | None, note: str | None, witness: tuple[str, ...], only_new: bool) -> VerifyReport:
     async with open_ledger() as led:
         with progress_bar("Verifying") as progress:
-            return await led.verify(key=key, checkpoint=note, only_new=only_new, progress=progress)
+            return await led.verify(key=key, checkpoint=note, witness=witness, only_new=only_new, progress=progress)
 
 
 @click.command("verify")
 @click.argument("bundle", required=False, type=click.Path(exists=True, dir_okay=False))
 @click.option("--key", metavar="VKEY", help="A verifier key that you trust, from `keys show`.")
 @click.option("--checkpoint", type=note_file, help="A checkpoint kept elsewhere, which the log must extend.")
+@click.option(
+    "--witness",
+    multiple=True,
+    metavar="VKEY[@URL]",
+    help="A witness that you trust, which must have cosigned the log. With a URL, it must also answer there.",
+)
 @click.option("--only-new", is_flag=True, help="Read only the events that follow --checkpoint.")
 @json_option
 def verify_command(
-    bundle: str | None, key: str | None, checkpoint: TextIO | None, only_new: bool, as_json: bool
+    bundle: str | None,
+    key: str | None,
+    checkpoint: TextIO | None,
+    witness: tuple[str, ...],
+    only_new: bool,
+    as_json: bool,
 ) -> None:
     """Check the ledger's signatures, tree, blobs and projections, or check BUNDLE with no ledger."""
     note = checkpoint.read() if checkpoint else None
     if bundle is None:
-        report = asyncio.run(_verify_ledger(key, note, only_new))
+        report = asyncio.run(_verify_ledger(key, note, witness, only_new))
     elif only_new:
         raise click.UsageError("--only-new is for a ledger: a bundle is always checked whole.")
     else:
         from ledger.verify.bundle.checking import verify_bundle
 
-        report = verify_bundle(bundle, key=key, checkpoint=note)
+        report = verify_bundle(bundle, key=key, checkpoint=note, witness=witness)
     say_json(report) if as_json else _say_verification(report)
     click.get_current_context().exit(0 if report.ok else 1)
 

@@ -47,9 +47,11 @@ def _say_erasure(result: Erasure, task: str | None, receipt: Path | None) -> Non
             say(f"Out of reach: {line}")
         return
     if holders := result.still_held_by:
-        say("Other tasks keep values or files that these also had, or used their output:")
+        say("Other tasks keep values or files that could identify these, or used their output:")
         say_table(("TASK", "SHARED", "USES"), ((h.task_id, h.shared or "", h.uses or "") for h in holders[:_MOST_ROWS]))
         _say_rest(holders)
+    if common := result.common_values:
+        say(f"Common to many other tasks, and kept: {counted(len(common), 'value')}. --json lists them, for `cat`.\n")
     say("Out of reach:")
     for line in result.out_of_reach:
         say(f"  - {line}")

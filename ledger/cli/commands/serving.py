@@ -25,6 +25,7 @@ _EXISTING_FILE = click.Path(exists=True, dir_okay=False)
 @click.option("--tls-key", type=_EXISTING_FILE, help="Its private key, if that is in another file.")
 @click.option("--max-body", type=click.IntRange(1), default=64, show_default=True, metavar="MIB", help="Unzipped.")
 @click.option("--max-requests", type=click.IntRange(2), default=256, show_default=True, metavar="N", help="At once.")
+@click.option("--witness-for", multiple=True, metavar="VKEY", help="Cosign the log that has this verifier key.")
 @run_async
 async def serve_command(max_body: int, max_requests: int, **options: Any) -> None:
     """Serve the audit site, the HTTP API and OTLP ingest. The first start prints an admin token."""
@@ -35,6 +36,8 @@ async def serve_command(max_body: int, max_requests: int, **options: Any) -> Non
         say(f"Serving {led.storage.store.location} at {server.url}")
         say(f"  Site       {server.url}/")
         say(f"  OTLP/HTTP  {server.url}/v1/traces\n  OpenAPI    {server.url}/openapi.json")
+        if server.witness_key:
+            say(f"  Witness    {server.url}, with the key\n  {server.witness_key}")
         if first := server.first_token:
             kept = "shown only once" if first.token.role == "admin" else "for this run, as the ledger is read-only here"
             say(f"First token ({first.token.role}, {kept}):\n  {first.secret}")

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import anyio
-from msgspec import json
+from msgspec import DecodeError, json
 
 from blobstore import Digest
-from ledger.errors import FormatVersionError, IntegrityError
+from ledger.errors import IntegrityError, InvalidInputError
 from ledger.files.paths import is_safe_name
 from ledger.log.events import KeyDeclared, Logged, NodeAdded
 from ledger.log.ids import format_id, is_stream
@@ -18,7 +18,17 @@ from ledger.tasks.tree import TaskTree
 from ledger.verify.bundle import format
 from ledger.verify.bundle.reading import ShownBlobs, ShownLog, open_bundle, read_blobs, read_log, read_note
 from ledger.verify.report import ALWAYS_UNPROVED, VerifyReport
-from ledger.verify.trust import Trusted, declared_key, gap_note, given_checkpoint, judge_chain, judge_key, tells_of_gaps
+from ledger.verify.trust import (
+    Trusted,
+    declared_key,
+    gap_note,
+    given_checkpoint,
+    judge_chain,
+    judge_key,
+    report_unknown_event,
+    tells_of_gaps,
+)
+from ledger.verify.witnesses.judging import WitnessCheck, Witnesses
 
 _MOST_LISTED = 50
 
@@ -48,6 +58,15 @@ def _signed_statement(
         report.key, report.checkpoint = str(key), note
         return statement
     return None
+
+
+def _cosigned_notes(archive: zipfile.ZipFile) -> dict[str, str]:
+    """Read them before the statement is checked, since the log is read only once. Each has its own signature."""
+    text = read_note(archive, format.STATEMENT).removeprefix(format.HEADING).partition("\n")[0]
+    try:
+        return json.decode(text, type=format.Statement).cosigned
+    except DecodeError:
+        return {}  # Checking the statement will say what is wrong with it.
 
 
 def _trees(statement: format.Statement, events: Sequence[Logged], report: VerifyReport) -> dict[str, TaskTree]:
@@ -156,8 +175,11 @@ def _judge_anchor(note: str, log: ShownLog, chain: Sequence[DeclaredKey], report
     report.add("checkpoint", problem)
 
 
-def _check(archive: zipfile.ZipFile, key: VerifierKey | None, anchor: str | None, report: VerifyReport) -> None:
-    log = read_log(archive, {unchecked_checkpoint(anchor).size} if anchor else set())
+def _check(
+    archive: zipfile.ZipFile, key: VerifierKey | None, anchor: str | None, witnesses: WitnessCheck, report: VerifyReport
+) -> None:
+    witnesses.take(_cosigned_notes(archive))
+    log = read_log(archive, witnesses.sizes | ({unchecked_checkpoint(anchor).size} if anchor else set()))
     report.events = sum(not is_stream(event.task) for _, event in log.events)
     chain: list[DeclaredKey] = []
     for logged in log.events:
@@ -169,11 +191,16 @@ def _check(archive: zipfile.ZipFile, key: VerifierKey | None, anchor: str | None
     statement = _signed_statement(archive, log, chain[-1].key, report)
     judge_chain(report, chain, log.roots)
     judge_key(report, chain, Trusted(key, "the given key") if key else None)
-    if statement is None or report.found("key", "signature"):
+    if log.too_new:
+        if report.ok:
+            raise log.too_new[1]
+        report_unknown_event(report, log.too_new[0])
+    if statement is None or log.too_new or report.found("key", "signature"):
         return  # Nothing that an untrusted signer packed is worth expanding.
     trees = _trees(statement, log.events, report)
     if anchor:
         _judge_anchor(anchor, log, chain, report)
+    witnessed = witnesses.judge(report, chain, log.roots, log.frontier.size)
     names = {end.task: trees[end.task].started.name if end.task in trees else end.task for end in statement.tasks}
     blobs = _check_blobs(archive, statement, log.events, names, report)
     report.notes += _notes(statement, log, trees, blobs)
@@ -188,31 +215,42 @@ def _check(archive: zipfile.ZipFile, key: VerifierKey | None, anchor: str | None
     report.not_proved.append(
         f"That the tasks ended there, or have not gone on since {statement.time}: only the key's holder says so."
     )
-    if not anchor:
+    unwitnessed = [names[end.task] for end in statement.tasks if end.last >= witnessed]
+    if not unwitnessed:
+        report.proved.append("A witness that you trust vouches for every event of these tasks.")
+    elif not anchor:
         report.not_proved.append(
-            "That the key's holder did not rewrite the log: only a checkpoint kept elsewhere can show that."
+            f"That the key's holder did not rewrite {_listed(unwitnessed)}: "
+            "only a witness or a checkpoint kept elsewhere can show that."
         )
 
 
-def verify_bundle(source: format.BundleFile, *, key: str | None = None, checkpoint: str | None = None) -> VerifyReport:
+def verify_bundle(
+    source: format.BundleFile, *, key: str | None = None, checkpoint: str | None = None, witness: Witnesses = ()
+) -> VerifyReport:
     """Check a bundle, given as a path or an open binary file.
 
     `key` is a verifier key that you trust, and `checkpoint` a signed note that the bundle's log has to extend.
+    `witness` is the key of one or more witnesses that you trust, whose cosignatures the bundle must have.
     """
     trusted = None if key is None else VerifierKey.parse(key)
     anchor = None if checkpoint is None else given_checkpoint(checkpoint)
-    report = VerifyReport()
+    report, witnesses = VerifyReport(), WitnessCheck(witness)
+    if any(witnesses.trusted.values()):
+        raise InvalidInputError("a bundle is checked offline, so give the witness's key without a URL")
     try:
         with open_bundle(source) as archive:
-            _check(archive, trusted, anchor, report)
-    except (IntegrityError, FormatVersionError) as error:
+            _check(archive, trusted, anchor, witnesses, report)
+    except IntegrityError as error:
         report.add("storage", str(error))
     report.not_proved.append(ALWAYS_UNPROVED)
     return report
 
 
 async def verify_bundle_async(
-    source: format.BundleFile, *, key: str | None = None, checkpoint: str | None = None
+    source: format.BundleFile, *, key: str | None = None, checkpoint: str | None = None, witness: Witnesses = ()
 ) -> VerifyReport:
     """Like `verify_bundle`, on a worker thread."""
-    return await anyio.to_thread.run_sync(lambda: verify_bundle(source, key=key, checkpoint=checkpoint))
+    return await anyio.to_thread.run_sync(
+        lambda: verify_bundle(source, key=key, checkpoint=checkpoint, witness=witness)
+    )

@@ -43,6 +43,8 @@ class Statement(Struct):
     """The expanded length of `blobs.zst`."""
     erased_tasks: int
     """In the whole ledger."""
+    cosigned: dict[str, str] = {}
+    """By witness key, the newest checkpoint that it cosigned. The proof stops at each of their sizes."""
 
 
 class Line(Struct, omit_defaults=True):

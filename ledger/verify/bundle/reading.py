@@ -14,7 +14,7 @@ from blake3 import blake3
 from msgspec import DecodeError, json
 
 from blobstore import Digest
-from ledger.errors import IntegrityError, InvalidInputError
+from ledger.errors import FormatVersionError, IntegrityError, InvalidInputError
 from ledger.files.tree import Folder, decode_folder
 from ledger.log.events import MAX_EVENT_SIZE, Logged, decode_event
 from ledger.log.merkle import Frontier, leaf_hash
@@ -79,6 +79,8 @@ class ShownLog:
     """The tree's root before each change of key, and at each size asked for that the proof stops at."""
     masks: set[tuple[bytes, bytes]] = field(default_factory=set)
     sha256: str = ""
+    too_new: tuple[int, FormatVersionError] | None = None
+    """The first event that looks like a later release's. Only the signature tells that from damage."""
 
 
 def read_log(archive: zipfile.ZipFile, sizes: Set[int]) -> ShownLog:
@@ -91,10 +93,13 @@ def read_log(archive: zipfile.ZipFile, sizes: Set[int]) -> ShownLog:
             if line.event is None:
                 format.graft(frontier, -1 if line.level is None else line.level, line.hash or b"")
             else:
-                shown.events.append(logged := Logged(frontier.size, decode_event(line.event)))
+                try:
+                    shown.events.append(logged := Logged(frontier.size, decode_event(line.event)))
+                    if logged.event.type == "key":
+                        shown.roots[frontier.size] = frontier.root
+                except FormatVersionError as error:
+                    shown.too_new = shown.too_new or (frontier.size, error)
                 shown.masks.update(masks_in(line.event))
-                if logged.event.type == "key":
-                    shown.roots[frontier.size] = frontier.root
                 format.graft(frontier, 0, leaf_hash(line.event))
             if frontier.size in sizes:
                 shown.roots[frontier.size] = frontier.root

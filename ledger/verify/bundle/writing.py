@@ -16,18 +16,19 @@ import zstandard
 from msgspec import json
 
 from blobstore import BlobError, BlobStore, Digest
-from blobstore.files import sync_directory
+from blobstore.files import sync, sync_directory
 from blobstore.sql import Session
 from ledger.errors import InvalidInputError
 from ledger.files.tree import reachable
 from ledger.lineage.graph import Graph
 from ledger.log.events import NodeAdded
 from ledger.log.locations import refuse_own_file
-from ledger.log.signed_notes import Checkpoint, Signer
+from ledger.log.signed_notes import Checkpoint, Signer, unchecked_checkpoint
 from ledger.store.local import log_of
 from ledger.verify.bundle import format
 from ledger.verify.bundle.gathering import BundleEvents, proof_lines, select
 from ledger.verify.trust import extended_checkpoint
+from ledger.verify.witnesses.roster import cosigned_notes
 
 Destination = format.BundleFile
 _SKIPPABLE_FRAME = struct.Struct("<II")
@@ -64,7 +65,7 @@ def _opened(destination: Destination) -> Iterator[IO[bytes]]:
         with temporary.open("xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         temporary.replace(path)
         sync_directory(path.parent)
     finally:
@@ -123,11 +124,13 @@ async def write_bundle(
     if not rows:
         raise InvalidInputError("a bundle needs at least one task")
 
-    def read_checkpoint(session: Session) -> tuple[Signer, Checkpoint, str, list[int]]:
+    def read_checkpoint(session: Session) -> tuple[Signer, Checkpoint, str, list[int], dict[str, str]]:
         cuts = [] if extends is None else [extended_checkpoint(log, session, extends).size]
-        return log.guard.signer(), log.state.checkpoint, log.state.note, cuts
+        cosigned = cosigned_notes(session)
+        cuts += [min(unchecked_checkpoint(note).size, log.state.size) for note in cosigned.values()]
+        return log.guard.signer(), log.state.checkpoint, log.state.note, cuts, cosigned
 
-    signer, checkpoint, note, cuts = await log.read(read_checkpoint)
+    signer, checkpoint, note, cuts, cosigned = await log.read(read_checkpoint)
     chosen = await select(graph, rows, checkpoint.size, lineage=lineage)
     digests, folders = await _needed_blobs(log.blobs, chosen)
     indexes = [seq for seq, _ in (*chosen.own, *chosen.lineage, *chosen.ledger)]
@@ -148,7 +151,7 @@ async def write_bundle(
             expanded = await _write_blobs(member, log.blobs, digests, folders)
         time = now.isoformat(timespec="seconds")
         statement = format.Statement(
-            checkpoint.text, time, chosen.ends, log_hash.hexdigest(), expanded, chosen.erased_tasks
+            checkpoint.text, time, chosen.ends, log_hash.hexdigest(), expanded, chosen.erased_tasks, cosigned
         )
         archive.writestr(entry(format.CHECKPOINT), note)
         archive.writestr(entry(format.STATEMENT), signer.note(f"{format.HEADING}{json.encode(statement).decode()}\n"))
