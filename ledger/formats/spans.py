@@ -19,18 +19,21 @@ from ledger.formats.fields import (
     plausible_time,
     present,
     text,
-    token_metrics,
-    whole_number,
 )
 from ledger.formats.storing import Admit, DraftStore, Stored
 from ledger.formats.targets import name_if_fits
+from ledger.formats.titles import request_in
 from ledger.log.events import KINDS, Kind
 from ledger.store.storage import Storage
+from ledger.usage.reading import reply_context, usage_metrics
+from ledger.values import UNMASKED, Masker
 
 TASK_ATTRIBUTE = "nodeledger.task"
 """On a span or its resource, names the task of the span's trace."""
 
 KIND_ATTRIBUTE = "nodeledger.kind"
+UNTIMED_ATTRIBUTE = "nodeledger.time_unknown"
+"""Marks an exported span whose times only keep the order, since OTLP requires some."""
 
 _OPERATION_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("chat", "text_completion", "generate_content", "embeddings"), "model"),
@@ -50,13 +53,26 @@ _FLATTENED = (
     *("llm.input_messages.", "llm.output_messages.", "llm.tools.", "llm.request.functions."),
     *("gen_ai.prompt.", "gen_ai.completion.", "retrieval.documents."),
 )
-_INPUT_TOKENS = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
-_OUTPUT_TOKENS = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
-_CACHED_TOKENS = (
-    "gen_ai.usage.cache_read.input_tokens",
-    "gen_ai.usage.cache_read_input_tokens",
-    "llm.token_count.prompt_details.cache_read",
-)
+_USAGE = {
+    "input_tokens": ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
+    "output_tokens": ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"),
+    "total_tokens": ("gen_ai.usage.total_tokens", "llm.usage.total_tokens", "llm.token_count.total"),
+    "cached_tokens": (
+        *("gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cache_read_input_tokens"),
+        *("gen_ai.usage.details.cache_read_tokens", "llm.token_count.prompt_details.cache_read"),
+    ),
+    "cache_write_tokens": (
+        *("gen_ai.usage.cache_creation.input_tokens", "gen_ai.usage.cache_creation_input_tokens"),
+        *("gen_ai.usage.details.cache_write_tokens", "llm.token_count.prompt_details.cache_write"),
+    ),
+    "reasoning_tokens": (
+        *("gen_ai.usage.reasoning.output_tokens", "gen_ai.usage.reasoning_tokens"),
+        *("gen_ai.usage.details.reasoning_tokens", "llm.token_count.completion_details.reasoning"),
+    ),
+    "cost_usd": ("gen_ai.usage.cost", "llm.cost.total", "operation.cost", "nodeledger.metrics.cost_usd"),
+}
+_PROVIDERS = ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
+_CALL_IDS = ("gen_ai.tool.call.id", "tool.id", "tool_call.id")
 _BAGGAGE = ("gen_ai.conversation.id", "session.id", "user.id", "enduser.id")
 _INDEX_DIGITS = 9
 
@@ -96,7 +112,7 @@ async def store_spans(
     Batches may be stored at the same time, from any process. `task` takes the spans that name no task themselves,
     and `stamp` turns the agent that a span names into the one to record.
     """
-    nodes, stored = await anyio.to_thread.run_sync(draft_spans, list(spans), task), Stored()
+    nodes, stored = await anyio.to_thread.run_sync(draft_spans, list(spans), task, storage.masker), Stored()
     if stamp:
         for node in nodes:
             node.agent, node.task.agent = stamp(node.agent), stamp(node.task.agent)
@@ -104,13 +120,15 @@ async def store_spans(
     return stored
 
 
-def draft_spans(spans: Iterable[Span], task: str | None = None) -> list[NodeDraft]:
+def draft_spans(spans: Iterable[Span], task: str | None = None, masker: Masker = UNMASKED) -> list[NodeDraft]:
     """Nodes for a batch of spans, of any traces and in any order. They come in the order they finished."""
     ordered = sorted(spans, key=lambda span: (span.end_ns, -span.start_ns))
     names = {
         span.trace_id: name
         for span in ordered
-        if (name := name_if_fits(text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE))))
+        if (
+            name := name_if_fits(text(span.attributes.get(TASK_ATTRIBUTE) or span.resource.get(TASK_ATTRIBUTE)), masker)
+        )
     }
     tasks: dict[str, TaskDraft] = {}
     nodes = []
@@ -122,6 +140,10 @@ def draft_spans(spans: Iterable[Span], task: str | None = None) -> list[NodeDraf
             tasks[name] = TaskDraft(name=name, identity=f"otel/{name}", agent=agent, joins=bool(given))
         nodes.append(_node(span, tasks[name]))
     _count_tokens_once(nodes)
+    for node in sorted(nodes, key=lambda node: node.start or 0):
+        if not node.task.has_request and not node.task.joins:
+            node.request = _request(node)
+            node.task.has_request = bool(node.request)
     return nodes
 
 
@@ -138,6 +160,8 @@ def _node(span: Span, task: TaskDraft) -> NodeDraft:
         arguments = {} if arguments is None else {field: arguments}
     tool_name = text(attributes.get("gen_ai.tool.name") or attributes.get("tool.name")) if kind == "tool" else None
     failed = span.failed or "error.type" in attributes
+    start, end = plausible_time(span.start_ns // 1000), plausible_time(span.end_ns // 1000)
+    timed = UNTIMED_ATTRIBUTE not in attributes
     return NodeDraft(
         task=task,
         key=_span_key(span.trace_id, span.span_id),
@@ -148,15 +172,16 @@ def _node(span: Span, task: TaskDraft) -> NodeDraft:
         status="failed" if failed else "completed",
         agent=text(attributes.get("gen_ai.agent.name") or attributes.get("agent.name"))
         or text(span.resource.get("service.name")),
-        start=plausible_time(span.start_ns // 1000),
-        end=plausible_time(span.end_ns // 1000),
+        start=start if timed else None,
+        end=end if timed else None,
+        duration=max(end - start, 0) if start and end and not timed else None,
         arguments=arguments,
         result=result,
         error=_error(span) if failed else None,
         # An agent's span gives the sum of its model calls, which have spans of their own.
         metrics=_metrics(attributes) if kind == "model" else {},
         baggage={name: str(attributes[name]) for name in _BAGGAGE if name in attributes},
-        context=_context(span, attributes),
+        context=_context(span, attributes) | (_reply_context(attributes, result) if kind == "model" else {}),
         trace_id=span.trace_id,
         span_id=span.span_id,
     )
@@ -187,7 +212,7 @@ def _context(span: Span, attributes: Json) -> Json:
         parameters=parameters,
         prompt=_take(attributes, ("gen_ai.system_instructions", "llm.prompt_template.template")),
         tools=_take(attributes, ("gen_ai.tool.definitions", "llm.tools", "llm.request.functions")),
-        call_id=attributes.pop("gen_ai.tool.call.id", None),
+        call_id=next((attributes.pop(name) for name in _CALL_IDS if name in attributes), None),
         span_name=span.name or "span",
         span_kind=span.kind,
         parent_span_id=span.parent_span_id,
@@ -207,11 +232,32 @@ def _take(attributes: Json, names: tuple[str, ...]) -> Any:
     return None
 
 
-def _metrics(attributes: Json) -> Json:
-    def tokens(names: tuple[str, ...]) -> int:
-        return next((whole_number(attributes[name]) for name in names if name in attributes), 0)
+def _first(attributes: Json, names: tuple[str, ...]) -> Any:
+    return next((attributes[name] for name in names if attributes.get(name) is not None), None)
 
-    return token_metrics(tokens(_INPUT_TOKENS), tokens(_OUTPUT_TOKENS), tokens(_CACHED_TOKENS))
+
+def _metrics(attributes: Json) -> Json:
+    return usage_metrics({count: _first(attributes, names) for count, names in _USAGE.items()})
+
+
+def _reply_context(attributes: Json, output: Any) -> Json:
+    """OpenInference has no attribute for a response's id, but gives the whole response as the output."""
+    response_id = attributes.get("gen_ai.response.id") or ("usage" in mapping(output) and output.get("id"))
+    return reply_context(response_id=response_id, provider=_first(attributes, _PROVIDERS))
+
+
+def _request(node: NodeDraft) -> str | None:
+    """The first user's message that a model was sent, or the text that an agent was given."""
+    if node.kind == "agent" and (given := text(node.arguments.get("input"))):
+        return request_in(given)
+    messages = node.arguments.get("messages") or node.arguments.get("contents")
+    for message in map(mapping, messages if isinstance(messages, list) else ()):
+        if message.get("role") == "user":
+            parts = message.get("content") or message.get("parts")
+            parts = [mapping(part).get("content") or part for part in parts] if isinstance(parts, list) else parts
+            if request := request_in(parts):
+                return request
+    return None
 
 
 def _error(span: Span) -> str:
@@ -241,5 +287,5 @@ def _count_tokens_once(nodes: list[NodeDraft]) -> None:
     for node in [node for node in nodes if node.metrics]:
         caller = node.caller
         # Each span is passed once, which also ends a loop of parents.
-        while caller is not None and caller != node.key and (outer := by_key.pop(caller, None)):
+        while isinstance(caller, int) and caller != node.key and (outer := by_key.pop(caller, None)):
             outer.metrics, caller = {}, outer.caller
