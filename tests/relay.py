@@ -15,6 +15,8 @@ class Relay:
         self._trigger = None
         self.cuts = 0
         self.requests = []
+        self.on_request = lambda: None
+        """Called for each request. It returns None to pass it on, or whether to deliver it before the break."""
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self, marker, *, delivered):
@@ -37,8 +39,10 @@ class Relay:
             answers.start()
             while data := client.recv(2**20):
                 self.requests.append(data)
+                delivered = self.on_request()
                 if self._trigger and self._trigger[0] in data:
                     (_, delivered), self._trigger = self._trigger, None
+                if delivered is not None:
                     self.cuts += 1
                     if not delivered:
                         break

@@ -14,8 +14,8 @@ from ledger.values import token_ids
 MOST_HOLDERS = 10
 """A value that more other tasks have, such as a system prompt, is common. It singles out none of them."""
 _EXAMINED = 2**20
-_SAYS_NOTHING = re.compile(rb'[\s"\[\]{}]*(null|true|false|[a-zA-Z0-9.]{0,2})[\s"\[\]{}]*+')
-_CALL_WITHOUT_ARGUMENTS = re.compile(rb'\{"type":"[\w.-]*"(,"arguments":\{\})?\}')
+_SAYS_NOTHING = re.compile(rb'[\s"\[\]{}]*(null|true|false|[a-zA-Z0-9.]{0,2})[\s"\[\]{}]*')
+_CALL_WITHOUT_ARGUMENTS = re.compile(rb'\{"type":"[\w.-]*","arguments":\{\}\}')
 
 
 class SharedValues:

@@ -11,7 +11,13 @@ from typing import Literal
 from ledger.api.blocking import shared_ledger
 from ledger.api.ledger import Ledger
 from ledger.bridge import run_blocking
-from ledger.errors import FileSystemStateError, FormatVersionError, InvalidInputError, LedgerError
+from ledger.errors import (
+    AdoptionRequiredError,
+    FileSystemStateError,
+    FormatVersionError,
+    InvalidInputError,
+    LedgerError,
+)
 from ledger.log.ids import POLICIES
 from ledger.log.locations import Url, resolve_url
 from ledger.log.notes import SamplingSet, note_in
@@ -128,7 +134,10 @@ def configure(
         return use_settings(None)
     base = settings() if url is None else Settings(_pinned(url))
     chosen = Settings(base.url, masking or base.masking, base.sampling if sampling is None else _checked(sampling))
-    chosen.ledger().storage.require_keys()
+    chosen.ledger()
+    # A copy, or a ledger that is read-only, can still be replayed from. The first call that is queued raises.
+    with suppress(AdoptionRequiredError, InvalidInputError):
+        chosen.check()
     for kind in kinds:
         registered.add(kind)
     return use_settings(chosen)

@@ -13,7 +13,7 @@ from ledger.api.blocking import TraceSystem
 from ledger.api.ledger import Ledger
 from ledger.api.trace import Trace
 from ledger.bridge import run_blocking
-from ledger.errors import InvalidInputError, ReplayError, TraceNotInitializedError
+from ledger.errors import InvalidInputError, MissingKeyError, ReplayError, TraceNotInitializedError
 from ledger.files.paths import parse_path
 from ledger.files.snapshots import OutsideEdits
 from ledger.recording.call import Scope, active
@@ -141,6 +141,7 @@ class RunContext:
         attempt.lost_step = LostStep() if resumes else None
         records = RecordedCalls(tree, node) if options else None
         if options and records and (records.by_slot or options.strict):
+            self._require_same_secret(records, attempt)
             start = attempt.resume(records, options).reached
             if files and options.strict:
                 files.restore(start)
@@ -152,6 +153,15 @@ class RunContext:
             files.enter(tree, node if rewinds else None, self._keep, resumes=resumes)
             files.stop_following()
             attempt.journal.add(JournalEntry(wants_files=True, edits=OutsideEdits(files.directory, is_first)))()
+
+    def _require_same_secret(self, records: RecordedCalls, attempt: RunAttempt) -> None:
+        since = run_blocking(attempt.task.storage.secret_since())
+        if since and any(recorded.began < since for recorded in records.by_slot.values()):
+            raise MissingKeyError(
+                f"run {self._task_id!r} was recorded with a key that was lost before the ledger was adopted, so its "
+                "calls cannot be matched or unmasked. `nodeledger trace` still shows what it did. To run it from the "
+                "start, which repeats its effects, leave out resume= or give it a new id"
+            )
 
     def _require_task(self, led: Ledger) -> None:
         if run_blocking(task_named(led.storage, self._task_id)) is None:

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections import Counter
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from tests.faults.campaign import FAULTS, Campaign
@@ -12,6 +13,7 @@ from tests.faults.child import SYNCS
 from tests.faults.damage import TARGETS, Damage
 from tests.faults.operations import OPERATIONS
 from tests.faults.reporting import isolate, show_once, summary
+from tests.faults.servers import SERVER_FAULTS, SERVER_OPERATIONS, ServerCampaign, running_servers
 
 
 def parse_arguments():
@@ -23,6 +25,7 @@ def parse_arguments():
     parser.add_argument("--at", nargs="+", default=(), help="only at these calls, such as fsync or pwrite64:12")
     parser.add_argument("--kills", type=int, default=170, help="kills in each operation")
     parser.add_argument("--bytes", type=int, default=2000, help="bytes to change in each of database, WAL and packs")
+    parser.add_argument("--servers", action="store_true", help="instead, break connections to PostgreSQL and S3")
     parser.add_argument("--no-sync", action="store_true", help="make syncs do nothing, which power-cut must notice")
     return parser.parse_args()
 
@@ -36,38 +39,51 @@ def tally(title, trials):
         except Exception as error:
             outcomes["FAILED"] += 1
             show_once(seen, f"{title}: {what}", error)
-    print(f"{title:22}{summary(outcomes)}", flush=True)
+    print(f"{title:30}{summary(outcomes)}", flush=True)
     return outcomes
+
+
+def on_files(options, folder, totals):
+    sabotage = [f"{name}:retval=0" for name in SYNCS if options.no_sync]
+    for name in options.operations:
+        seed = f"{options.seed} {name}"
+        campaign = Campaign(
+            OPERATIONS[name],
+            folder / name,
+            seed,
+            limit=options.limit,
+            kills=options.kills,
+            at=options.at,
+            sabotage=sabotage,
+        )
+        for fault in options.faults:
+            trials = ((what, partial(campaign.judge, reports)) for what, reports in FAULTS[fault](campaign))
+            totals.setdefault(fault, Counter()).update(tally(f"{name} {fault}", trials))
+    if options.bytes:
+        damage = Damage(folder / "damage", options.seed)
+        for target in TARGETS:
+            trials = ((what, damage.judge) for what in damage.change(target, options.bytes))
+            totals.setdefault("changed-byte", Counter()).update(tally(f"{target} changed-byte", trials))
+
+
+def on_servers(options, folder, totals):
+    with running_servers() as servers:
+        for name in (name for name in options.operations if name in SERVER_OPERATIONS):
+            campaign = ServerCampaign(OPERATIONS[name], folder / name, servers, f"{options.seed} {name}", options.limit)
+            for server, fault in product(("postgres", "s3"), SERVER_FAULTS):
+                outcomes = tally(f"{name} {server} {fault}", campaign.trials(server, fault))
+                totals.setdefault(fault, Counter()).update(outcomes)
 
 
 def main():
     options, totals = parse_arguments(), {}
     isolate()
     sys.dont_write_bytecode = True
-    sabotage = [f"{name}:retval=0" for name in SYNCS if options.no_sync]
     with tempfile.TemporaryDirectory(prefix="nodeledger-faults-") as scratch:
         folder = Path(scratch).resolve()
-        for name in options.operations:
-            seed = f"{options.seed} {name}"
-            campaign = Campaign(
-                OPERATIONS[name],
-                folder / name,
-                seed,
-                limit=options.limit,
-                kills=options.kills,
-                at=options.at,
-                sabotage=sabotage,
-            )
-            for fault in options.faults:
-                trials = ((what, partial(campaign.judge, reports)) for what, reports in FAULTS[fault](campaign))
-                totals.setdefault(fault, Counter()).update(tally(f"{name} {fault}", trials))
-        if options.bytes:
-            damage = Damage(folder / "damage", options.seed)
-            for target in TARGETS:
-                trials = ((what, damage.judge) for what in damage.change(target, options.bytes))
-                totals.setdefault("changed-byte", Counter()).update(tally(f"{target} changed-byte", trials))
+        (on_servers if options.servers else on_files)(options, folder, totals)
     for fault, outcomes in totals.items():
-        print(f"{f'all {fault}':22}{summary(outcomes)}")
+        print(f"{f'all {fault}':30}{summary(outcomes)}")
     return any(outcomes["FAILED"] for outcomes in totals.values())
 
 

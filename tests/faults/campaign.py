@@ -13,6 +13,23 @@ from tests.faults.child import CHANGES, REPORT, SYNCS, WRITES, one_thread, run_c
 from tests.faults.disk import Disk, everything, nothing, read_files, write_files
 
 
+def judge(operation, reports):
+    """Raise unless the storage keeps what was acknowledged, and the operation can be finished."""
+
+    async def work():
+        await operation.check(reports)
+        more = []
+        await operation.finish(lambda *facts: more.append(list(facts)))
+        await operation.check([*reports, *more])
+        await operation.check_can_be_written()
+
+    asyncio.run(work())
+
+
+def some(trials, limit, seed):
+    return trials if limit is None or len(trials) <= limit else sorted(random.Random(seed).sample(trials, limit))
+
+
 class Campaign:
     """One operation, from one starting state. `limit` caps the trials of each fault; without it all are made."""
 
@@ -28,17 +45,8 @@ class Campaign:
         self.judge([])  # This also imports, once, what each child will need.
 
     def judge(self, reports):
-        """Raise unless the files keep what was acknowledged, and the operation can be finished."""
-
-        async def judge():
-            await self.operation.check(reports)
-            more = []
-            await self.operation.finish(lambda *facts: more.append(list(facts)))
-            await self.operation.check([*reports, *more])
-            await self.operation.check_can_be_written()
-
         with one_thread():
-            asyncio.run(judge())
+            judge(self.operation, reports)
 
     def fail_once(self):
         for index in self._some(self._places(CHANGES)):
@@ -114,9 +122,7 @@ class Campaign:
         return Counter(call.name for call in self._calls[:index])
 
     def _some(self, trials):
-        if self._limit is None or len(trials) <= self._limit:
-            return trials
-        return sorted(random.Random(self._seed).sample(trials, self._limit))
+        return some(trials, self._limit, self._seed)
 
     def _fail_from(self, names, error):
         for index in self._some(self._places(names)):

@@ -48,8 +48,10 @@ async def attempt(step):
 class Operation:
     erases = False
 
-    def __init__(self, root):
-        self.root, self.url, self.copy = root, root / "ledger", root / "copy"
+    def __init__(self, root, url=None, stored=None):
+        """`stored` returns the contents of all that holds the ledger, by name. By default that is `root`."""
+        self.root, self.url, self.copy = root, url or root / "ledger", root / "copy"
+        self._stored = stored or (lambda: read_files(root))
         self.kept, self.doomed, self.traces = {}, None, []
 
     async def prepare(self):
@@ -140,7 +142,7 @@ class Operation:
             await (await led.trace("afterwards")).add_node({"type": "step"}, "bob@example.com")
 
     def check_bytes_are_gone(self):
-        for path, data in read_files(self.root).items():
+        for path, data in self._stored().items():
             for stored in _raw_and_expanded(data or b""):
                 assert not any(trace in stored for trace in self.traces), f"erased bytes are in {path.name}"
 
@@ -221,7 +223,7 @@ class Compact(Operation):
 
     async def check_more(self, said, found):
         if "purged" in said:
-            assert not list(self.url.rglob("*.tmp")), "compaction left an unfinished pack"
+            assert not list(self.root.glob("ledger/**/*.tmp")), "compaction left an unfinished pack"
 
 
 class Rotate(Operation):

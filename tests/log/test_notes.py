@@ -1,5 +1,7 @@
 """Typed notes keep the bytes of format 1, and what a later release writes is not taken for damage."""
 
+from functools import partial
+
 import pytest
 from msgspec import msgpack
 
@@ -62,10 +64,11 @@ NOVELTIES = {
 async def test_an_event_of_a_later_release_asks_for_an_upgrade(url, monkeypatch, what):
     async with ledger.open(url) as led:
         trace = await led.trace("task")
+        old = await led.checkpoint()
         monkeypatch.setattr(sequencing, "encode_event", lambda event: encode_event(event).replace(*NOVELTIES[what]))
         await trace.add_node({"type": "step"})
     async with ledger.open(url) as led:
-        for work in (led.verify, led.tasks, led.rebuild):
+        for work in (led.verify, partial(led.verify, checkpoint=old, only_new=True), led.tasks, led.rebuild):
             with pytest.raises(ledger.FormatVersionError, match=f"{what}, so a later release"):
                 await work()
 
@@ -78,9 +81,11 @@ async def test_the_same_bytes_are_damage_if_they_are_not_signed(url, what):
         segments.write(session, row.start, entries, segments.checks_of(segments.leaves_of(entries)), row.signature)
 
     async with ledger.open(url) as led:
+        old = await led.checkpoint()
         await (await led.trace("task")).add_node({"type": "step"})
         await led._log.database.write(tamper)
     async with ledger.open(url) as led:
         assert (await led.verify()).found("signature")
+        assert (await led.verify(checkpoint=old, only_new=True)).found("event")
         with pytest.raises(ledger.IntegrityError, match="signature"):
             await led.tasks()

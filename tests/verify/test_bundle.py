@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import zstandard
+from msgspec import msgpack
 
 import ledger
 from blobstore import digest_of
-from ledger.log.events import decode_event
+from ledger.log import events, sequencing
+from ledger.log.events import decode_event, encode_event
 from ledger.log.ids import POLICIES
 from ledger.log.merkle import leaf_hash
 from ledger.log.notes import SamplingSet
@@ -251,3 +253,22 @@ async def test_a_bundle_cannot_replace_the_ledger(sqlite_url):
         with pytest.raises(ledger.LedgerError, match="is not replaced"):
             await led.bundle("task", led._log.database.location)
         assert (await led.verify()).ok
+
+
+async def test_an_event_of_a_later_release_needs_an_upgrade_if_signed_and_is_damage_if_not(local, monkeypatch):
+    trace, key = await local.trace("case"), await local.verifier_key()
+    await trace.add_node({"type": "step"})
+    await local.bundle("case", file := io.BytesIO())
+    opened = Opened(file.getvalue(), key)
+    ((at, entry),) = opened.events("node")
+    opened.lines[at] = {"event": b64encode(entry.replace(b"completed", b"postponed")).decode()}
+    assert "no known type, and is not what was signed" in str(verify_bundle(opened.packed(), key=key).problems[-1])
+
+    with monkeypatch.context() as later_release:
+        later_release.setattr(sequencing, "encode_event", lambda e: encode_event(e).replace(b"completed", b"postponed"))
+        later_release.setattr(events, "_decode_event", lambda e: read(e.replace(b"postponed", b"completed")))
+        read = msgpack.Decoder(events.Event).decode
+        await trace.add_node({"type": "step"})
+        await local.bundle("case", file := io.BytesIO())
+    with pytest.raises(ledger.FormatVersionError, match="upgrade"):
+        verify_bundle(file, key=key)

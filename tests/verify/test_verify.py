@@ -335,3 +335,48 @@ def test_a_new_kind_of_problem_is_listed_even_past_the_limit():
         report.add("blob", "is missing")
     report.add("signature", "does not match")
     assert report.found("signature") and report.more_problems == 1
+
+
+def test_a_changed_signature_of_any_commit_is_found(sqlite_url, filled):
+    with ledger.open(sqlite_url) as led:
+        old = led.checkpoint()
+        led.rotate_key()
+        for number in range(2):
+            led.trace("alpha").add_node({"type": "later"}, number)
+    *earlier, _ = sql(sqlite_url, "SELECT stop, signature FROM segments WHERE signature IS NOT NULL ORDER BY stop")
+    assert len(earlier) > 4
+    for stop, signature in earlier:
+        sql(sqlite_url, "UPDATE segments SET signature = ? WHERE stop = ?", signature[::-1], stop)
+        assert faults(sqlite_url) == {("storage", stop - 1, None)}
+        assert verify(sqlite_url, checkpoint=old, only_new=True).ok == (stop <= 80)
+        sql(sqlite_url, "UPDATE segments SET signature = ? WHERE stop = ?", signature, stop)
+
+
+def test_having_read_a_copy_before_proves_nothing_of_it(sqlite_url, filled, tmp_path, monkeypatch):
+    copy = shutil.copytree(sqlite_url, tmp_path / "copy")
+    with ledger.open(sqlite_url) as led:
+        led.trace("later")
+        newer = led.checkpoint()
+    for home in (None, tmp_path / "stranger"):
+        if home:
+            monkeypatch.setenv("NODELEDGER_HOME", str(home))
+        first, second, cut = verify(copy), verify(copy), verify(copy, checkpoint=newer)
+        assert second.not_proved == first.not_proved and "extends" not in " ".join(second.proved)
+        assert cut.found("checkpoint") and "extends" not in " ".join(cut.proved)
+
+
+def test_nothing_is_claimed_of_a_text_index_that_does_not_exist(sqlite_url, filled):
+    assert "index of text" not in " ".join(verify(sqlite_url).proved)
+
+
+def test_a_missing_blob_is_put_plainly(sqlite_url, filled):
+    edit_blob(sqlite_url, b'"the beta result"', None)
+    assert any(
+        str(each).startswith("event 5, task beta: its output cannot be read: blob ")
+        for each in verify(sqlite_url).problems
+    )
+
+
+def test_a_damaged_key_event_is_not_taken_for_a_later_release(sqlite_url, filled):
+    edit_entries(sqlite_url, lambda entries: entries.__setitem__(0, entries[0].replace(b"created", b"cremate")))
+    assert not verify(sqlite_url).ok and not verify(sqlite_url, checkpoint=filled[1], only_new=True).ok
