@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import anyio
 
+from blobstore.backends import hidden_packs
 from blobstore.backends.database import DatabasePacks
 from blobstore.backoff import backoff
 from blobstore.blob import Digest
@@ -349,7 +350,7 @@ class _Round:
 
 async def unlisted_packs(store: BlobStore, owners: Collection[str]) -> set[str]:
     """List the packs of these owners that hold no frame of the store."""
-    stored = {name async for name in store.packs.names()} | await store.packs.hidden_names()
+    stored = {name async for name in store.packs.names()} | await hidden_packs(store.packs)
     names = {name for name in stored if pack_owner(name) in owners}
     return await store.database.read(lambda session: unlisted(session, names))
 

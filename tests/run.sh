@@ -55,8 +55,17 @@ if [ -n "$conda" ] && has micromamba; then
         >"$venv/conda.log" 2>&1 || echo "That failed: see $venv/conda.log" >&2
 fi
 
+# A witness that others wrote. It needs Python 3.12, so it has an environment of its own.
+if ! has aics-witness; then
+    { { uv venv --quiet --allow-existing --no-python-downloads --python '>=3.12' "$venv/witness" ||
+        micromamba create --yes --quiet --prefix "$venv/witness" --override-channels --channel conda-forge python=3.12; } &&
+        uv pip install --quiet --python "$venv/witness" aics-witness==0.1.0 aics-tlog==0.2.1 &&
+        ln -sf "$venv/witness/bin/aics-witness" "$venv/bin/"; } \
+        >"$venv/witness.log" 2>&1 || echo "Installing aics-witness failed: see $venv/witness.log" >&2
+fi
+
 has_postgres || echo "PostgreSQL is not installed, so its tests cannot run." >&2
-for program in minio redis-server git go dot strace chromium; do
+for program in minio redis-server git go dot strace chromium aics-witness; do
     has $program || echo "$program is not installed, so the tests that use it cannot run." >&2
 done
 

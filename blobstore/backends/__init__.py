@@ -1,7 +1,7 @@
 """Places to keep packs. A backend only moves bytes: checks are written once, above it."""
 
 from collections.abc import AsyncIterator
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 
 class PackBackend(Protocol):
@@ -19,10 +19,18 @@ class PackBackend(Protocol):
     def names(self) -> AsyncIterator[str]:
         """List every pack, in any order."""
 
-    async def hidden_names(self) -> set[str]:
-        """List the packs that look deleted while their bytes are still kept. `delete` removes those too."""
-
     def forget(self) -> None:
         """Drop any cached bytes: packs may have been deleted or damaged."""
 
     async def aclose(self) -> None: ...
+
+
+@runtime_checkable
+class VersionedPackBackend(Protocol):
+    """A backend that can keep the bytes of a pack that looks deleted. Its `delete` removes those too."""
+
+    async def hidden_names(self) -> set[str]: ...
+
+
+async def hidden_packs(packs: PackBackend) -> set[str]:
+    return await packs.hidden_names() if isinstance(packs, VersionedPackBackend) else set()

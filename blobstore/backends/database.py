@@ -34,9 +34,6 @@ class DatabasePacks:
         for (name,) in await self._database.read(lambda session: session.execute("SELECT name FROM packs")):
             yield name
 
-    async def hidden_names(self) -> set[str]:
-        return set()
-
     def forget(self) -> None:
         """Nothing is cached."""
 

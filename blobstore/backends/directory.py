@@ -57,9 +57,6 @@ class DirectoryPacks:
         for name in await self._in_thread(work):
             yield name
 
-    async def hidden_names(self) -> set[str]:
-        return set()
-
     def forget(self) -> None:
         """Nothing is cached."""
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import anyio
 
 from blobstore import PackBackend, PackNotFoundError
+from blobstore.backends import hidden_packs
 from blobstore.catalog import Catalog
 from blobstore.progress import Progress
 from blobstore.sql import Database, Session, read_settings, write_settings
@@ -230,7 +231,7 @@ class _Transfer:
         """What the source has erased or collected since an earlier run must leave the copy too."""
         settings = await self._database.read(self._own_settings)
         owners = {source.settings.get("blob_owner"), *(file_name(declared.key.name) for declared in source.state.keys)}
-        for name in (self._present | await packs.hidden_names()) - source.packs:
+        for name in (self._present | await hidden_packs(packs)) - source.packs:
             if pack_owner(name) in owners:
                 await packs.delete(name)
                 self._present.discard(name)

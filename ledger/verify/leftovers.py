@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from blobstore.backends import hidden_packs
 from blobstore.compaction import unlisted
 from blobstore.sql import Session
 from blobstore.sql.cells import Count
@@ -33,7 +34,7 @@ async def check_leftovers(view: Log, report: VerifyReport, chain: Sequence[Decla
         )
         return
     owners = {file_name(declared.key.name) for declared in chain}
-    hidden = {name for name in await view.blobs.packs.hidden_names() if pack_owner(name) in owners}
+    hidden = {name for name in await hidden_packs(view.blobs.packs) if pack_owner(name) in owners}
     if count := len(await view.database.read(lambda session: unlisted(session, hidden))):
         message = f"{view.packs_url} keeps old versions of {counted(count, 'deleted pack')}"
         report.add("erasure", f"{message}, which may hold erased bytes: run `nodeledger compact`")

@@ -260,7 +260,7 @@ async def test_an_event_of_a_later_release_needs_an_upgrade_if_signed_and_is_dam
     await trace.add_node({"type": "step"})
     await local.bundle("case", file := io.BytesIO())
     opened = Opened(file.getvalue(), key)
-    ((at, entry),) = opened.events("node")
+    at, entry = opened.events("node")[-1]
     opened.lines[at] = {"event": b64encode(entry.replace(b"completed", b"postponed")).decode()}
     assert "no known type, and is not what was signed" in str(verify_bundle(opened.packed(), key=key).problems[-1])
 

@@ -308,7 +308,7 @@ def test_the_commands(sqlite_url, tmp_path):
 
 
 async def test_a_witness_that_others_wrote_cosigns(local, sqlite_url, tmp_path):
-    if not (program := shutil.which("aics-witness", path=f"{os.environ['PATH']}:{sys.prefix}/tools/bin")):
+    if not (program := shutil.which("aics-witness", path=f"{os.environ['PATH']}:{sys.prefix}/bin")):
         unavailable("aics-witness is not installed; tests/run.sh installs it where it can")
 
     def theirs(*words):
