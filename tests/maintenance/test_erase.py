@@ -343,7 +343,7 @@ async def test_only_tasks_that_could_identify_an_erased_one_are_named(led):
     await asyncio.gather(*(converse(f"other-{number}", prompt) for number in range(14)))
     result = await led.erase("doomed")
     assert {holder.task_id for holder in result.still_held_by} == {"booking", *(f"ada-{n}" for n in range(12))}
-    common = {part async for digest in result.common_values for part in led.cat(digest)}
+    common = {part for digest in result.common_values async for part in led.cat(digest)}
     assert common == {f'"{prompt}"'.encode(), b'{"type":"say"}'}
     assert (await led.check_receipt(result.receipt))["common_values"] == 2
 
