@@ -9,7 +9,7 @@ from ledger.bridge import blocking
 from ledger.errors import InvalidInputError
 from ledger.inputs import check_limit
 from ledger.search.filters import Filters, node_query
-from ledger.search.nodes import NodeSummary, TaskSummary, find_nodes
+from ledger.search.nodes import NodeSummary, TaskSummary, find_nodes, summarise_tasks
 from ledger.store.queries import ListTasks
 from ledger.tasks.lookup import find_node, find_task, open_task
 from ledger.tasks.models import TraceNode
@@ -60,7 +60,7 @@ class TaskMethods(LedgerBase):
     async def tasks(self, prefix: str = "", *, limit: int = 0, before: int | None = None) -> list[TaskSummary]:
         """List the last `limit` tasks, oldest first, with their names masked. `before` takes a `cursor`."""
         query = ListTasks(prefix=self.storage.as_stored(prefix), limit=check_limit(limit), before=before)
-        return [TaskSummary.of(row) for row in await self.storage.query(query)]
+        return await summarise_tasks(self.storage, await self.storage.query(query))
 
     async def search(
         self,

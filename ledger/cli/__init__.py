@@ -16,6 +16,7 @@ _TOPICS = {
     "formats": ("import", "export", "migrate"),
     "integrity": ("verify", "checkpoint", "prove", "bundle", "cat", "keys", "adopt", "rebuild"),
     "maintenance": ("erase", "hold", "retention", "compact", "backup", "copy"),
+    "questions": ("waiting", "answer"),
     "recording": ("exec", "hook", "demo"),
     "serving": ("serve", "tokens"),
 }

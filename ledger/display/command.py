@@ -9,12 +9,14 @@ from ledger.bridge import run_blocking
 from ledger.display.actions import DEFAULT_NODES, history_view
 from ledger.display.detail import detail_view
 from ledger.display.outline import DEFAULT_DEPTH
-from ledger.display.phrases import ANSWER, DEFAULT_WIDTH, QUESTION, View, question_of
+from ledger.display.phrases import DEFAULT_WIDTH, View, question_of
 from ledger.display.request import TraceRequest, parse_line
 from ledger.display.terminal import ask_user, ask_user_async
 from ledger.display.tree import tree_view
 from ledger.display.visualize import AnyTrace, async_trace
+from ledger.tasks.questions import fork_question, local_user
 from ledger.tasks.trace import TreeTrace
+from ledger.tasks.unsettled import is_question
 from ledger.tasks.views import arguments_of
 from ledger.values.display import json_text, printable
 
@@ -55,10 +57,9 @@ async def run_request(
 async def _question(trace: TreeTrace, request: TraceRequest) -> str | None:
     if request.form != "fork" or request.node is None:
         return None
-    node = await trace.get_node(request.node)
-    if node.name != QUESTION:
+    if not is_question(await trace.task.node(request.node)):
         return None
-    question = question_of(arguments_of(node.action))
+    question = question_of(arguments_of((await trace.get_node(request.node)).action))
     return printable(question) if isinstance(question, str) else json_text(question)
 
 
@@ -73,10 +74,8 @@ async def _respond(
         return await tree_view(trace, node, depth, width)
     if form == "show":
         return await detail_view(trace, node)
-    source, label = (await trace.task.node(node)).label, await trace.fork_ask_user(node)
-    answer = answer if answer and answer.strip() else None
-    if answer is not None:
-        await trace.update_node_result(label, {"status": "responded", ANSWER: answer})
+    asked, answer = await trace.task.node(node), answer if answer and answer.strip() else None
+    source, label = asked.label, await fork_question(trace.task, asked, answer, by=local_user())
     outcome = "is waiting for an answer" if answer is None else "has the new answer"
     tree = await tree_view(trace, label, depth, width)
     return View(

@@ -7,10 +7,12 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
-from ledger.display.phrases import QUESTION, STATUS_MARKS, View, pad
+from ledger.display.phrases import STATUS_MARKS, View, pad, result_change
+from ledger.tasks.interrupts import is_interrupt
 from ledger.tasks.models import TraceNode
 from ledger.tasks.trace import TreeTrace
 from ledger.tasks.tree import NodeRef
+from ledger.tasks.unsettled import is_question
 from ledger.tasks.views import arguments_of
 from ledger.values.display import counted, json_text, one_line, printable
 
@@ -42,7 +44,7 @@ async def detail_view(trace: TreeTrace, node_id: NodeRef) -> View:
         lines += [Text(), Text(heading, "bold"), *body[:_MOST_LINES]]
         if len(body) > _MOST_LINES:
             lines.append(Text(f"  … all of it: nodeledger cat {node.digests[role]}", "dim"))
-    if node.name == QUESTION:
+    if is_question(asked := await trace.task.node(node_id)) and not is_interrupt(asked):
         lines += [Text(), Text(f"To answer differently: /trace fork {node.node_id}", "dim")]
     return View(Text("\n").join(lines), node)
 
@@ -61,6 +63,7 @@ def _header_fields(node: TraceNode) -> dict[str, str]:
         "version": node.version,
         "started": node.started_at and f"{node.started_at.astimezone():%Y-%m-%d %H:%M:%S %z}",
         "took": f"{node.duration_ms:,.1f} ms" if node.duration_ms else None,
+        "result": result_change(node),
         "parent": node.parent_id,
         "merges": node.merged_from,
         "children": _comma_list(node.children),

@@ -8,12 +8,12 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from ledger.log.events import Status
+from ledger.tasks.models import TraceNode
+from ledger.tasks.unsettled import ANSWER, QUESTION
 from ledger.values.display import one_line
 
 DEFAULT_WIDTH = 120
 WIDEST_NAME = 32
-QUESTION, ANSWER = "ask_user", "user_response"
-"""The name of a node that asks the user, and the key of the answer in its result."""
 STATUS_MARKS: dict[Status, tuple[str, str]] = {
     "completed": ("✓", "green"),
     "pending": ("◌", "yellow"),
@@ -57,6 +57,14 @@ def brief(value: Any) -> str:
 
 def _first_of(value: Any, *keys: str) -> Any:
     return next((value[key] for key in keys if key in value), value) if isinstance(value, Mapping) else value
+
+
+def result_change(node: TraceNode) -> str:
+    """Say when a node's result was changed afterwards, and by whom. Empty if it never was."""
+    if node.result_changed_at is None:
+        return ""
+    by = f" by {one_line(node.result_changed_by, WIDEST_NAME)}" if node.result_changed_by else ""
+    return f"set{by} at {node.result_changed_at.astimezone():%Y-%m-%d %H:%M}"
 
 
 def question_of(arguments: Any) -> Any:

@@ -12,7 +12,7 @@ FORMS = {
     "show": ("show ID", "everything about one node"),
     "node": ("node ID", "the same as show"),
     "history": ("history [ID]", "the actions from the root; -n keeps the last N nodes"),
-    "fork": ("fork ID", "ask an ask_user node's question again, on a new branch"),
+    "fork": ("fork ID", "ask a question again, on a new branch"),
 }
 """Each keyword, with its usage and what it does."""
 _USAGE = f"[ID | {' | '.join(usage for usage, _ in FORMS.values())}] [-n DEPTH]"

@@ -1,15 +1,23 @@
 """The tree around a node."""
 
+from typing import Any
+
 from rich.cells import cell_len
 from rich.text import Text
 
 from ledger.display.outline import Gap, Outline, OutlineRow
-from ledger.display.phrases import STATUS_MARKS, WIDEST_NAME, View, brief, call_summary, clip, pad
+from ledger.display.phrases import STATUS_MARKS, WIDEST_NAME, View, brief, call_summary, clip, pad, result_change
+from ledger.log.ids import format_id
 from ledger.tasks.models import TraceNode
+from ledger.tasks.task import Task
 from ledger.tasks.trace import TreeTrace
-from ledger.tasks.tree import NodeRef
+from ledger.tasks.tree import NodeRef, TaskTree
+from ledger.tasks.unsettled import unfinished_calls
 from ledger.tasks.views import arguments_of, trace_nodes
+from ledger.times import moment
 from ledger.values.display import counted, one_line
+
+_MOST_UNFINISHED = 20
 
 
 async def tree_view(trace: TreeTrace, focus_node: NodeRef | None, depth: int, width: int) -> View:
@@ -30,9 +38,18 @@ async def tree_view(trace: TreeTrace, focus_node: NodeRef | None, depth: int, wi
         else:
             lines.append(_draw(line, nodes[line], marks.get(line.node.label), label_width, name_width, width))
     hidden = total - len(rows)
-    footer = f"{counted(outline.folded_branches, 'branch')} folded"
-    if hidden:
-        footer += f", {counted(hidden, 'node')} not shown. Name a node or raise -n to see more."
+    left_out = [f"{counted(outline.folded_branches, 'branch')} folded"] * bool(outline.folded_branches)
+    left_out += [f"{counted(hidden, 'node')} not shown. Name a node or raise -n to see more."] * bool(hidden)
+    unfinished = await _unfinished(trace.task, tree)
+    if unfinished:
+        lines += [
+            Text(),
+            Text("Unfinished: still running, or killed. `nodeledger waiting` lists those to settle.", "yellow"),
+        ]
+        lines += [_draw_unfinished(call, width) for call in unfinished[-_MOST_UNFINISHED:]]
+        left_out += [f"{len(unfinished) - _MOST_UNFINISHED:,} more unfinished"] * (len(unfinished) > _MOST_UNFINISHED)
+    if left_out:
+        lines += [Text(), Text(", ".join(left_out), "dim")]
     data = {
         "task_id": trace.task_id,
         "current_node": current.label,
@@ -41,12 +58,36 @@ async def tree_view(trace: TreeTrace, focus_node: NodeRef | None, depth: int, wi
         "total_nodes": total,
         "hidden_nodes": hidden,
         "folded_branches": outline.folded_branches,
+        "unfinished": unfinished,
         "nodes": [
             vars(node) | {"depth": row.node.depth, "current": row.node is current, "folded": row.folded is not None}
             for row, node in nodes.items()
         ],
     }
-    return View(Text("\n").join([*lines, Text(), Text(footer, "dim")]), data)
+    return View(Text("\n").join(lines), data)
+
+
+async def _unfinished(task: Task, tree: TaskTree) -> list[dict[str, Any]]:
+    calls = unfinished_calls(tree)
+    values = await task.values((each.blobs.get("input") for each in calls), labels=(each.call.name for each in calls))
+    return [
+        {
+            "id": format_id(each.call.id),
+            "name": values.text(each.call.name),
+            "arguments": arguments_of(values.get(each.blobs.get("input"))),
+            "caller": format_id(each.call.caller) if each.call.caller else None,
+            "started_at": moment(each.call.started or each.began.event.time),
+        }
+        for each in calls
+    ]
+
+
+def _draw_unfinished(call: dict[str, Any], width: int) -> Text:
+    symbol, colour = STATUS_MARKS["running"]
+    name = clip(one_line(call["name"]), WIDEST_NAME)
+    line = Text.assemble((f"{symbol} ", colour), (call["id"], "cyan"), "  ", (name, "bold"), "  ")
+    line.append(clip(brief(call["arguments"]), width - line.cell_len)).rstrip()
+    return line
 
 
 def _describe(gap: Gap) -> str:
@@ -67,6 +108,7 @@ def _draw(row: OutlineRow, node: TraceNode, mark: str | None, label_width: int, 
     )
     notes = [
         (node.status if node.status != "completed" else "", colour),
+        (result_change(node), "yellow"),
         (f"merges {node.merged_from}" if node.merged_from else "", "cyan"),
         ("" if row.folded is None else f"(folded, +{row.folded:,})" if row.folded else "(folded)", "dim"),
         (mark or "", "bold yellow"),

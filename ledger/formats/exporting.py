@@ -12,7 +12,7 @@ from uuid import uuid4
 from ledger.errors import InvalidInputError, NodeNotFoundError
 from ledger.files.methods import FileMethods
 from ledger.formats import EXPORT_FORMATS
-from ledger.formats.fields import as_text, mapping
+from ledger.formats.fields import as_text, mapping, present
 from ledger.formats.writers import agent_trace, atif, graphs, otlp
 from ledger.formats.writers.rows import ExportRow
 from ledger.log.ids import format_id
@@ -113,6 +113,7 @@ def _outline(task: Task, node: Node, **values: Any) -> ExportRow:
         end=node.ended,
         trace_id=call.trace_id.hex() if call.trace_id else None,
         span_id=call.span_id.hex() if call.span_id else None,
+        is_result_changed=node.result_change is not None,
         **values,
     )
 
@@ -127,7 +128,8 @@ async def _rows(task: Task, tree: TaskTree) -> list[ExportRow]:
             result=jsonable(view.result),
             error=as_text(jsonable(view.error)) or None,
             metrics=mapping(jsonable(view.metrics)),
-            context=mapping(jsonable(view.context)),
+            context=mapping(jsonable(view.context))
+            | present(result_changed_at=jsonable(view.result_changed_at), result_changed_by=view.result_changed_by),
             baggage=mapping(jsonable(view.baggage)),
             imported=origin.get("format") not in (None, "akg"),
         )

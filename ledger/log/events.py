@@ -14,6 +14,8 @@ from ledger.log.ids import NodeId, TaskId, new_salt, now
 
 FORMAT = 1
 MAX_EVENT_SIZE = 65535
+MATCH_KEY_SIZE = 32
+"""So much of a call's `key` gives its place in a run, and is the same at every attempt."""
 
 Kind = Literal["step", "tool", "model", "agent", "message", "merge", "external"]
 Status = Literal["pending", "running", "waiting", "completed", "failed", "timeout", "cancelled", "conflict"]

@@ -219,7 +219,7 @@ class LogIndex:
             call.kind,
             call.status,
             started,
-            None if type(call) is CallStarted else (call.ended or event.time) - started,
+            None if type(call) is CallStarted or "answer" in blobs else (call.ended or event.time) - started,
             call.tokens,
             _key(call.input_fingerprint or blobs.get("input")),
             _key(call.output_fingerprint or blobs.get("output")),

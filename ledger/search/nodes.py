@@ -1,7 +1,7 @@
 """Finding tasks and nodes in the index. Texts in a query must already be masked."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from blobstore.blob import index_key
@@ -11,6 +11,8 @@ from ledger.log.ids import format_id, label_of
 from ledger.log.index import UNINDEXED
 from ledger.log.rows import NodeRow, TaskRow
 from ledger.store.sql import Condition, select_last
+from ledger.store.storage import Storage
+from ledger.tasks.questions import count_unfinished
 from ledger.times import moment
 
 
@@ -30,12 +32,19 @@ class TaskSummary:
     created_at: datetime
     updated_at: datetime
     cursor: int
+    unfinished: int = 0
+    """Calls that started and have not finished: they are still running, or their process was killed."""
 
     @classmethod
     def of(cls, row: TaskRow) -> "TaskSummary":
         times = moment(row.created), moment(row.updated)
         counts = row.nodes, label_of(row.current_number), row.tokens, row.faults
         return cls(row.name or "", format_id(row.uuid), row.agent, *counts, *times, row.id)
+
+
+async def summarise_tasks(storage: Storage, rows: list[TaskRow]) -> list[TaskSummary]:
+    unfinished = await count_unfinished(storage, rows)
+    return [replace(TaskSummary.of(row), unfinished=unfinished.get(row.id, 0)) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,10 @@ def find_nodes(session: Session, query: NodeQuery, *, limit: int = 0, before: in
             # A partial index is used only by a query that repeats its condition.
             common = UNINDEXED.get(column, value)
             rare = "" if value == common else f" AND n.{column} != '{common}'"
-            conditions.append(Condition(f"n.{column} = ?{rare}", [value]))
+            # A call that has not finished is stored as running, and is pending too.
+            test = "IN (?, 'running')" if (column, value) == ("status", "pending") else "= ?"
+            conditions.append(Condition(f"n.{column} {test}{rare}", [value]))
+    conditions += [Condition("n.status = 'pending' OR n.number IS NULL")] * (query.status == "pending")
     if query.fingerprint is not None:
         conditions.append(Condition("n.input_key = ? OR n.output_key = ?", [index_key(query.fingerprint)] * 2))
     conditions += [Condition("n.started >= ?", [query.since])] * (query.since is not None)

@@ -43,6 +43,11 @@ class Masked(msgspec.Struct, forbid_unknown_fields=True):
     masked: str
 
 
+class Answer(msgspec.Struct, forbid_unknown_fields=True):
+    value: Any
+    fork: bool = False
+
+
 @dataclass(frozen=True)
 class Original:
     original: str
@@ -146,6 +151,21 @@ async def get_node(request: AnyRequest, node: NodePath) -> Response[TraceNode]:
     return as_json(await view(request).get_node(node))
 
 
+@get("/v1/waiting", opt=_READ)
+async def waiting(request: AnyRequest) -> Response[list[NodeSummary]]:
+    """The open questions and the calls of unknown outcome, oldest first."""
+    return as_json(await view(request).waiting())
+
+
+@post("/v1/nodes/{node:str}/answer", opt=needs("admin"), status_code=200)
+async def answer(request: AnyRequest, node: NodePath, data: JSONBody[Answer]) -> Response[TraceNode]:
+    """Answer a question, or give the result of a call of unknown outcome, in the token's name.
+
+    A second answer is refused with 409, unless `fork` puts it on a new branch.
+    """
+    return as_json(await view(request).answer(node, data.value, fork=data.fork))
+
+
 async def _trace_and_label(request: AnyRequest, node: str) -> tuple[Trace, str]:
     task, found = await view(request).find_node(node)
     return Trace(task), found.label
@@ -243,4 +263,5 @@ async def reveal(request: AnyRequest, data: JSONBody[Masked]) -> Response[Origin
 ROUTES = [
     *(append, own_token, counts, list_tasks, get_task, diff, search, get_node, lineage, why, compare),
     *(list_files, get_file, blame, prove, get_blob, checkpoint, verify, reveal),
+    *(waiting, answer),
 ]

@@ -13,10 +13,21 @@ from ledger.store.queries import StoppedCalls, TaskScope
 from ledger.store.storage import Storage
 from ledger.tasks.change import MAX_NAME, Change
 from ledger.tasks.interrupts import is_interrupt
+from ledger.tasks.lookup import find_call
 from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node, TaskTree
-from ledger.tasks.unsettled import CallHistory, Occasion, is_block, is_question, keyed_call, unfinished_calls
+from ledger.tasks.unsettled import (
+    ANSWER,
+    QUESTION,
+    CallHistory,
+    Occasion,
+    is_block,
+    is_question,
+    keyed_call,
+    unfinished_calls,
+)
+from ledger.tasks.views import arguments_of
 from ledger.values import Encoded
 from ledger.values.answers import fit_to
 
@@ -41,6 +52,17 @@ async def count_unfinished(storage: Storage, tasks: list[TaskRow]) -> dict[int, 
         for task, _ in await storage.query(StoppedCalls(only_unfinished=True))
         if task.id in wanted
     }
+
+
+async def arguments_of_calls(storage: Storage, calls: list[str]) -> list[Any]:
+    """Return the masked arguments of calls, finished or not, given their UUIDs."""
+    found = []
+    for reference in calls:
+        task, call = await find_call(storage, reference, reveal=False)
+        tree = await task.tree()
+        blobs = tree.pending[call].event.blobs if call in tree.pending else tree.by_id[call].blobs
+        found.append(arguments_of(await task.value(blobs.get("input"))))
+    return found
 
 
 def local_user() -> str | None:
@@ -86,6 +108,15 @@ async def ask_again(task: Task, node: Node) -> str:
     _check_answerable(history, asked := history.by_id[node.id])
     added = change.add_node(_sibling(asked))
     return (await change.commit()).label(added)
+
+
+async def fork_question(task: Task, node: Node, text: str | None, *, by: str | None) -> str:
+    """Ask a question again on a new branch, with the answer that a person typed, if any. Return the new label."""
+    if text is None or not is_question(node):
+        return await ask_again(task, node)
+    is_added_by_hand = node.call.name == QUESTION and keyed_call(node).key is None
+    value = {"status": "responded", ANSWER: text} if is_added_by_hand else text
+    return (await task.node(await answer(task, node.id, value, by=by, fork=True))).label
 
 
 def _check_answerable(history: CallHistory, asked: Occasion) -> None:

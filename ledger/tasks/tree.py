@@ -78,7 +78,9 @@ class Node(Struct, eq=False):
     def result_change(self) -> Event | None:
         """The last event that gave the node a result which the call itself did not return, such as an answer."""
         for _, event in reversed(self.changes):
-            if "answer" in event.blobs or (isinstance(event.body, NodeUpdated) and "output" in event.blobs):
+            # An update that says when the call ended brings the call's own result, as the end of a stream does.
+            is_edit = isinstance(event.body, NodeUpdated) and event.body.ended is None
+            if "answer" in event.blobs or (is_edit and "output" in event.blobs):
                 return event
         return None
 

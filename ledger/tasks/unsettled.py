@@ -5,7 +5,7 @@ from math import inf
 from typing import NamedTuple, cast
 
 from blobstore import Digest
-from ledger.log.events import CallEvent, Logged
+from ledger.log.events import MATCH_KEY_SIZE, CallEvent, Logged
 from ledger.log.ids import NodeId
 from ledger.log.notes import PassedOver, RunEnded, note_in
 from ledger.tasks.interrupts import is_interrupt, open_interrupts
@@ -13,6 +13,8 @@ from ledger.tasks.tree import Node, TaskTree
 
 QUESTION = "ask_user"
 """A node of this name is a question even if it never waited."""
+ANSWER = "user_response"
+"""The key of the answer in the result of such a node, where no skill returns it."""
 
 
 class Occasion(NamedTuple):
@@ -47,14 +49,14 @@ def is_question(node: Node) -> bool:
 
 def is_block(call: CallEvent) -> bool:
     """A `with ledger.skill(...)` block of a run is always entered again, so no result can stand in for it."""
-    return call.key is not None and len(call.key) >= 32 and bool(call.key[16] & 1)
+    return call.key is not None and len(call.key) >= MATCH_KEY_SIZE and bool(call.key[16] & 1)
 
 
 def _identity(occasion: Occasion) -> Hashable:
     node = occasion.node
     call = keyed_call(node) if node else occasion.call
     if call.key:
-        return call.key, call.occurrence
+        return call.key[:MATCH_KEY_SIZE], call.occurrence
     return (node.parent, call.name, node.blobs.get("input")) if node and is_question(node) else call.id
 
 
@@ -148,3 +150,12 @@ class CallHistory:
 def unfinished_calls(tree: TaskTree) -> list[Occasion]:
     """See `CallHistory.unfinished`."""
     return CallHistory(tree).unfinished() if tree.pending else []
+
+
+def last_unfinished(tree: TaskTree) -> NodeId | None:
+    """Return the call inside which the task's latest run stopped, if it did."""
+    current, session = tree.current, (tree.current.call.key or b"")[:8]
+    for each in reversed(unfinished_calls(tree)):
+        if each.began.seq > current.added.seq or (session and (each.call.key or b"").startswith(session)):
+            return each.call.id
+    return None

@@ -1,14 +1,17 @@
 """Instances of users' classes, as plain data and back.
 
-A stored class name is only ever looked up in a registry that the program filled. Nothing is imported by
+A stored class name is only ever looked up among classes that the program has defined. Nothing is imported by
 name, and constructors are bypassed, so rebuilding a value runs none of the program's validation or effects.
 """
 
 import builtins
 import dataclasses
 import enum
+import functools
+import sys
+import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -16,6 +19,8 @@ import msgspec
 
 T = TypeVar("T")
 _BASES: tuple[type, ...] = (str, int, float, bytes, list, dict, tuple, set, frozenset)
+_CACHED_HASH = "_attrs_cached_hash"
+_NATIVE_ATTRIBUTES = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +47,50 @@ def class_name(kind: type) -> str:
     return f"{'__main__' if kind.__module__ == '__mp_main__' else kind.__module__}.{kind.__qualname__}"
 
 
+def loaded_class(name: str, base: type = object) -> type | None:
+    """Find a subclass of `base` that the program has already defined. Where a name was used twice, the later wins."""
+    module, _, attribute = name.rpartition(".")
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
+    if isinstance(found, type) and issubclass(found, base):
+        return found
+    found, waiting, seen = None, [base], set()
+    for kind in waiting:  # Nested, local and generic classes cannot be reached from their module.
+        if id(kind) not in seen:
+            seen.add(id(kind))
+            with suppress(AttributeError):
+                if class_name(kind) == name:
+                    found = kind
+                    continue  # A subclass of the same name is a stand-in, such as replay makes to keep a message.
+            waiting += type.__subclasses__(kind)
+    return found
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    """Return what an instance keeps in its `__dict__` and in its slots."""
+    found = dict(getattr(instance, "__dict__", None) or {})
+    for parent in type(instance).__mro__:
+        for name, slot in vars(parent).items() if vars(parent).get("__slots__") else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with suppress(AttributeError):  # It was never set.
+                    found[name] = slot.__get__(instance)
+    if _CACHED_HASH in found:  # The hash of a text differs from process to process.
+        found[_CACHED_HASH] = None
+    return found
+
+
+def _flatten_exception(error: BaseException) -> StoredObject:
+    arguments, state = error.args, _attributes(error)
+    if isinstance(error, OSError):
+        arguments = tuple(OSError.__reduce__(error)[1])  # Its `args` leave out the file names.
+        if error.errno is not None and arguments[:2] != (error.errno, error.strerror):
+            state |= {"errno": error.errno, "strerror": error.strerror}
+    hidden = {"__cause__": error.__cause__}
+    if isinstance(error, ImportError | AttributeError | NameError):
+        hidden["name"] = error.name  # type: ignore[assignment]
+    state |= {name: value for name, value in hidden.items() if value is not None}
+    return StoredObject(class_name(type(error)), list(arguments), "exception", state or None)
+
+
 def _field_names(kind: type) -> list[str] | None:
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
@@ -59,9 +108,7 @@ def flatten(instance: Any) -> StoredObject | None:
     if isinstance(instance, enum.Enum):
         return StoredObject(name, instance.value, "enum")
     if isinstance(instance, BaseException):
-        # The `args` of an OSError leave out the file names.
-        arguments = instance.__reduce__()[1] if isinstance(instance, OSError) else instance.args
-        return StoredObject(name, list(arguments), "exception", attributes or None)
+        return _flatten_exception(instance)
     if hasattr(kind, "__pydantic_fields_set__"):
         state = {
             "unset": [field for field in attributes if field not in instance.__pydantic_fields_set__],
@@ -70,7 +117,7 @@ def flatten(instance: Any) -> StoredObject | None:
         }
         return StoredObject(name, attributes, "model", {k: v for k, v in state.items() if v not in (None, [])} or None)
     if (names := _field_names(kind)) is not None:
-        extra = {key: value for key, value in attributes.items() if key not in names}
+        extra = {key: value for key, value in _attributes(instance).items() if key not in names}
         return StoredObject(name, {field: getattr(instance, field) for field in names}, "fields", extra or None)
     if isinstance(instance, tuple) and hasattr(kind, "_fields"):
         return StoredObject(name, dict(zip(kind._fields, instance, strict=True)), "namedtuple")
@@ -90,9 +137,20 @@ def _is_plain(kind: type) -> bool:
 
 
 def _set_attributes(instance: T, attributes: dict[str, Any] | None) -> T:
+    """Set them past any `__setattr__` or property, which could check or change a value a second time."""
     for name, value in (attributes or {}).items():
-        object.__setattr__(instance, name, value)
+        if isinstance(slot := _class_attribute(type(instance), name), _NATIVE_ATTRIBUTES):
+            slot.__set__(instance, value)
+        else:
+            vars(instance)[name] = value
     return instance
+
+
+def _class_attribute(kind: type, name: str) -> Any:
+    for parent in kind.__mro__:
+        if name in parent.__dict__:
+            return parent.__dict__[name]
+    return None
 
 
 def _same_fields(stored: Any, now: Any) -> None:
@@ -100,17 +158,38 @@ def _same_fields(stored: Any, now: Any) -> None:
         raise TypeError(f"its fields were {sorted(stored)} and are now {sorted(now or ())}")
 
 
+def _defaults(kind: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each field's name, default and default factory, either of which may be `MISSING`."""
+    if dataclasses.is_dataclass(kind):
+        yield from ((field.name, field.default, field.default_factory) for field in dataclasses.fields(kind))
+    elif issubclass(kind, msgspec.Struct):
+        for field in msgspec.structs.fields(kind):
+            given = (field.default, field.default_factory)
+            default, factory = (dataclasses.MISSING if each is msgspec.NODEFAULT else each for each in given)
+            yield field.name, default, factory
+
+
+@functools.cache
+def _allocator() -> Any:
+    """Every way that msgspec has to make a struct runs its `__post_init__`, so CPython's own allocator is used."""
+    import ctypes
+
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_ssize_t)
+    return signature(("PyType_GenericAlloc", ctypes.pythonapi))
+
+
 def _fields(kind: Any, stored: StoredObject) -> Any:
-    if issubclass(kind, msgspec.Struct):
-        return kind(**stored.value)
+    if (names := _field_names(kind)) is None:
+        raise TypeError("it no longer declares fields")
     values = dict(stored.value)
-    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
-        if field.default is not dataclasses.MISSING:
-            values.setdefault(field.name, field.default)
-        elif field.default_factory is not dataclasses.MISSING and field.name not in values:
-            values[field.name] = field.default_factory()
-    _same_fields(values, _field_names(kind))
-    return _set_attributes(object.__new__(kind), values | (stored.state or {}))
+    for name, default, factory in _defaults(kind) if len(values) < len(names) else ():
+        if default is not dataclasses.MISSING:
+            values.setdefault(name, default)
+        elif factory is not dataclasses.MISSING and name not in values:
+            values[name] = factory()
+    _same_fields(values, names)
+    empty = _allocator()(kind, 0) if issubclass(kind, msgspec.Struct) else object.__new__(kind)
+    return _set_attributes(empty, values | (stored.state or {}))
 
 
 def _model(kind: Any, stored: StoredObject) -> Any:
@@ -148,8 +227,10 @@ def _exception(kind: Any, stored: StoredObject) -> Any:
         base.__init__(instance, *stored.value)
     except TypeError:  # The class passed its base other arguments than it kept.
         instance.args = tuple(stored.value)
-    vars(instance).update(stored.state or {})
-    return instance
+    state = dict(stored.state or {})
+    if isinstance(cause := state.get("__cause__"), StoredObject):  # Its class is not loaded.
+        state["__cause__"] = Exception(f"{cause.class_name}: {cause.value}")
+    return _set_attributes(instance, state)
 
 
 REBUILDERS: dict[str, Callable[[Any, StoredObject], Any]] = {
@@ -162,6 +243,9 @@ REBUILDERS: dict[str, Callable[[Any, StoredObject], Any]] = {
     "subclass": _subclass,
     "attributes": lambda kind, stored: _set_attributes(object.__new__(kind), stored.value),
 }
+
+
+_DATA_BASES: dict[str, type] = {"enum": enum.Enum, "namedtuple": tuple, "fields": object, "model": object}
 
 
 class ClassRegistry:
@@ -198,6 +282,11 @@ class ClassRegistry:
         if isinstance(built_in, type) and issubclass(built_in, BaseException):
             return built_in
         return self._parent.get(name) if self._parent else None
+
+    def find(self, stored: StoredObject, *, in_exception: bool) -> type | None:
+        """An exception needs no registration, nor does the data that it carries: no annotation could name them."""
+        base = BaseException if stored.form == "exception" else _DATA_BASES.get(stored.form) if in_exception else None
+        return self.get(stored.class_name) or (loaded_class(stored.class_name, base) if base else None)
 
     def __contains__(self, name: str) -> bool:
         return self.get(name) is not None

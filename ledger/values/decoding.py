@@ -20,6 +20,7 @@ class _Rebuilder:
 
     def __init__(self, originals: Mapping[str, bytes] | None, classes: ClassRegistry, *, strict: bool) -> None:
         self.originals, self.classes, self.strict = originals, classes, strict
+        self.in_exception = False
 
     def value(self, plain: Any) -> Any:
         kind = type(plain)
@@ -53,8 +54,10 @@ class _Rebuilder:
             case "frozenset":
                 return frozenset(self.value(content))
         if tag not in BY_TAG:
-            name, state = self.value(plain["class"]), self.value(plain.get("state"))
-            return self.instance(StoredObject(name, self.value(content), tag, state))
+            outside, self.in_exception = self.in_exception, self.in_exception or tag == "exception"
+            stored = StoredObject(self.value(plain["class"]), self.value(content), tag, self.value(plain.get("state")))
+            self.in_exception = outside
+            return self.instance(stored)
         flat = self.value(content)
         try:
             return BY_TAG[tag].rebuild(flat)
@@ -64,7 +67,7 @@ class _Rebuilder:
     def instance(self, stored: StoredObject) -> Any:
         if stored.form not in REBUILDERS:
             return self.give_up(stored, "had no exact form when it was recorded")
-        kind = self.classes.get(stored.class_name)
+        kind = self.classes.find(stored, in_exception=self.in_exception)
         if kind is None:
             return self.give_up(
                 stored,

@@ -1,23 +1,15 @@
-"""Conversion-library types that JSON lacks, as plain data and back. They are matched by exact class name."""
+"""Library types that JSON lacks, as plain data and back. They are matched by exact class name."""
 
 import collections
 import datetime as dt
-import functools
-import importlib
 import pathlib
 import types
 import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Conversion(NamedTuple):
-    """How the values of one type are stored and rebuilt."""
-
-    tag: str
-    flatten: Callable[[Any], Any]
-    """Returns simpler values, which are then encoded in turn. Raises `ValueError` if that would lose something."""
-    rebuild: Callable[[Any], Any]
+from ledger.values.conversion import Conversion, class_of
+from ledger.values.http import HTTP
 
 
 def _flatten_moment(moment: dt.datetime | dt.time) -> Any:
@@ -79,18 +71,12 @@ def _array(flat: Any) -> Any:
     return array.reshape(shape)
 
 
-@functools.cache
-def _class_of(package: str, name: str) -> Any:
-    """Import a class when a value first needs it, so that importing this module stays quick."""
-    return getattr(importlib.import_module(package), name)
-
-
 def _fraction(parts: list[int]) -> Any:
-    return _class_of("fractions", "Fraction")(parts[0], parts[1])
+    return class_of("fractions", "Fraction")(parts[0], parts[1])
 
 
 def _url(name: str) -> Conversion:
-    return Conversion(f"pydantic.{name}", str, lambda text: _class_of("pydantic", name)(text))
+    return Conversion(f"pydantic.{name}", str, lambda text: class_of("pydantic", name)(text))
 
 
 def _secret(name: str) -> Conversion:
@@ -98,13 +84,13 @@ def _secret(name: str) -> Conversion:
     return Conversion(
         f"pydantic.{name}",
         lambda secret: {"secret": secret.get_secret_value()},
-        lambda flat: _class_of("pydantic", name)(flat["secret"]),
+        lambda flat: class_of("pydantic", name)(flat["secret"]),
     )
 
 
 def _validation_error(flat: Any) -> Any:
     title, errors = flat
-    return _class_of("pydantic_core", "ValidationError").from_exception_data(title, errors)
+    return class_of("pydantic_core", "ValidationError").from_exception_data(title, errors)
 
 
 def _flatten_validation_error(error: Any) -> Any:
@@ -128,7 +114,7 @@ STANDARD: dict[tuple[str, str], Conversion] = {
     ("datetime", "timedelta"): Conversion(
         "timedelta", lambda span: [span.days, span.seconds, span.microseconds], lambda flat: dt.timedelta(*flat)
     ),
-    ("decimal", "Decimal"): Conversion("decimal", str, lambda text: _class_of("decimal", "Decimal")(text)),
+    ("decimal", "Decimal"): Conversion("decimal", str, lambda text: class_of("decimal", "Decimal")(text)),
     ("fractions", "Fraction"): Conversion("fraction", lambda ratio: [ratio.numerator, ratio.denominator], _fraction),
     ("uuid", "UUID"): Conversion("uuid", str, uuid.UUID),
     ("pathlib", "PosixPath"): Conversion("path", str, pathlib.PosixPath),
@@ -146,12 +132,13 @@ STANDARD: dict[tuple[str, str], Conversion] = {
         "defaultdict", _flatten_defaultdict, lambda flat: collections.defaultdict(_FACTORIES[flat[0]], flat[1])
     ),
     ("subprocess", "CompletedProcess"): Conversion(
-        "completed_process", vars, lambda flat: _class_of("subprocess", "CompletedProcess")(**flat)
+        "completed_process", vars, lambda flat: class_of("subprocess", "CompletedProcess")(**flat)
     ),
     **{("pydantic", name): _url(name) for name in ("AnyUrl", "AnyHttpUrl", "HttpUrl", "FileUrl")},
     **{("pydantic", name): _secret(name) for name in ("SecretStr", "SecretBytes")},
     ("pydantic_core", "ValidationError"): Conversion("validation_error", _flatten_validation_error, _validation_error),
     ("numpy", "ndarray"): Conversion("ndarray", _flatten_array, _array),
+    **HTTP,
 }
 BY_TAG = {standard.tag: standard for standard in (*STANDARD.values(), NUMPY_SCALAR)}
 

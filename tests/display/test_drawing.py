@@ -41,7 +41,7 @@ async def test_the_path_is_drawn_to_the_depth_and_other_branches_are_folded(trac
         "1 branch folded, 1 node not shown. Name a node or raise -n to see more.",
     ]
     whole = await visualize_text_async(trace, focus_node="root")
-    assert len(drawn(whole)) == 6 and whole.endswith("0 branches folded")
+    assert len(drawn(whole)) == 6 and "folded" not in whole
     assert drawn(visualize_text(trace, depth=0)) == ["node_005"]
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import getpass
+import json
 import os
 import subprocess
 import sys
@@ -7,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+from click.testing import CliRunner
 
 import ledger
+from ledger.cli import cli
 from ledger.values.answers import describe_type
 
 KILLED = """
@@ -173,3 +176,36 @@ def test_a_later_update_is_not_credited_to_whoever_answered(led):
     led.find_trace("t").update_node_result("001", "no")
     node = led.get_node("t:001")
     assert node.result_changed_by is None and node.result_changed_at > answered.result_changed_at
+
+
+def command(*words):
+    result = CliRunner().invoke(cli, words)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout) if "--json" in words else result.stdout
+
+
+def test_every_report_shows_a_killed_call(led):
+    run_killed()
+    assert "3 unfinished" in command("tasks") and command("tasks", "--json")[0]["unfinished"] == 3
+    assert [call["name"] for call in command("trace", "t", "--json")["unfinished"]] == ["order", "checkout", "charge"]
+    assert "charge  cents=5" in command("trace", "t")
+    assert command("why", "t", "--json")["origin"]["name"] == "charge"
+    assert command("search", "--status", "pending").count("unfinished") == 3
+    assert '{"cents": 5}' in command("waiting")
+    command("answer", command("waiting", "--json")[0]["id"], "-41", "--parse")
+    assert run_killed().stdout == "-40\n"
+    assert "unfinished" not in command("tasks") + command("trace", "t")
+    assert command("waiting") == "Nothing is waiting.\n"
+
+
+def test_every_view_says_who_answered(led):
+    attempt()
+    assert "Ship it?" in command("waiting")
+    command("answer", "t:001", "yes", "--by", "release-team")
+    assert "set by release-team at" in command("trace", "t")
+    assert "set by release-team at" in command("trace", "t", "show", "001")
+    for form in ("jsonl", "atif", "otlp"):
+        assert "release-team" in command("export", "t", "--format", form)
+    assert "result set afterwards" in command("export", "t", "--format", "mermaid")
+    command("trace", "t", "fork", "001", "--answer", "no")
+    assert attempt() == "no"

@@ -12,6 +12,7 @@ from ledger.cli.support import json_option, with_ledger
 from ledger.errors import IntegrityError
 from ledger.inputs import parse_pairs
 from ledger.log.events import KINDS, STATUSES
+from ledger.search.nodes import NodeSummary, TaskSummary
 from ledger.values.display import one_line
 
 _COMPARED_WIDTH = 48
@@ -30,13 +31,19 @@ async def tasks_command(led: Ledger, prefix: str, limit: int, as_json: bool) -> 
     elif not tasks:
         say("No tasks.")
     else:
-        say_table(
-            ("TASK", "NODES", "CURRENT", "FAULTS", "TOKENS", "AGENT", "UPDATED"),
-            (
-                (t.task_id, t.nodes, t.current_node, t.faults or "", t.tokens or "", t.agent, local_time(t.updated_at))
-                for t in tasks
-            ),
+        rows = (
+            (t.task_id, t.nodes, t.current_node, _faults(t), t.tokens or "", t.agent, local_time(t.updated_at))
+            for t in tasks
         )
+        say_table(("TASK", "NODES", "CURRENT", "FAULTS", "TOKENS", "AGENT", "UPDATED"), rows)
+
+
+def _faults(task: TaskSummary) -> str:
+    return ", ".join([str(task.faults)] * bool(task.faults) + [f"{task.unfinished} unfinished"] * bool(task.unfinished))
+
+
+def _status(node: NodeSummary) -> str:
+    return node.status if node.node_id else "unfinished"
 
 
 @click.command("search")
@@ -66,11 +73,11 @@ async def search_command(
     elif not nodes:
         say("No nodes match.")
     elif nodes[0].excerpt:
-        say_table(("NODE", "NAME", "STATUS", "MATCH"), ((n.reference, n.name, n.status, n.excerpt) for n in nodes))
+        say_table(("NODE", "NAME", "STATUS", "MATCH"), ((n.reference, n.name, _status(n), n.excerpt) for n in nodes))
     else:
         say_table(
             ("NODE", "NAME", "KIND", "STATUS", "AGENT", "STARTED"),
-            ((n.reference, n.name, n.kind, n.status, n.agent, local_time(n.started_at)) for n in nodes),
+            ((n.reference, n.name, n.kind, _status(n), n.agent, local_time(n.started_at)) for n in nodes),
         )
     if nodes and len(nodes) == limit and not as_json:
         warn(f"These are the newest {limit}. For earlier ones add --before {nodes[0].cursor}, or --limit 0 for all.")
@@ -119,7 +126,7 @@ async def trace_command(
     \b
     show ID, node ID  everything about one node
     history [ID]      the actions from the root; -n keeps the last N nodes
-    fork ID           ask an ask_user node's question again, on a new branch
+    fork ID           ask a question again, on a new branch
     """
     from ledger.display.command import run_request
     from ledger.display.request import parse_words

@@ -44,6 +44,7 @@ async def _write_node(task: Task, tree: TaskTree, trees: Trees, node: Node, fold
     else:
         entry |= present(**{name: view[name] for name in ("id", *akg.EXTRA_FIELDS, "caller", "uses", "merged_from")})
         entry["ended_at"] = view["ended_at"]
+        entry |= present(**{name: view[name] for name in ("result_changed_at", "result_changed_by")})
 
     state = await trace.load_node_state(node.id)
     if not isinstance(state, NodeState):

@@ -39,6 +39,7 @@ def _label(row: ExportRow, root: ExportRow) -> list[str]:
     lines = [place, row.task_id if row.parent is None else row.name]
     if row.parent is not None:
         lines.append(row.kind if row.status == "completed" else f"{row.kind}, {row.status}")
+    lines += ["result set afterwards"] * row.is_result_changed
     return [_printable(line[:_LABEL_CHARACTERS]) for line in lines]
 
 

@@ -33,6 +33,7 @@ class ExportRow(Struct, kw_only=True):
     trace_id: str | None = None
     span_id: str | None = None
     imported: bool = False
+    is_result_changed: bool = False
 
 
 def to_json(value: Any) -> str:

@@ -1,6 +1,5 @@
 """Graph state in the ledger's own encoding, with classes admitted by LangGraph's allow-list."""
 
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -13,7 +12,7 @@ from ledger.errors import InvalidInputError, ReplayError
 from ledger.integrations.langgraph.internals import SAFE_MSGPACK_TYPES, DeltaSnapshot, allowed_classes
 from ledger.integrations.langgraph.stamps import Stamp, build_model, can_be_stamped, has_tags, stamp_of
 from ledger.values import ClassRegistry, Masker, Originals, StoredObject, decode, encode, registered
-from ledger.values.classes import class_name
+from ledger.values.classes import class_name, loaded_class
 
 _SERIALIZED = "langgraph.serialized"
 _SEND = "langgraph.types.Send"
@@ -49,21 +48,6 @@ def named_classes(data: bytes) -> set[tuple[str, str]]:
     return found
 
 
-def _loaded_class(name: str) -> type | None:
-    """Find a class that the program has already defined. Where a name was used twice, the later one wins."""
-    module, _, attribute = name.rpartition(".")
-    if isinstance(found := getattr(sys.modules.get(module), "__dict__", {}).get(attribute), type):
-        return found
-    found, waiting, seen = None, [object], set()
-    for kind in waiting:  # Nested, local and generic classes cannot be reached from their module.
-        if id(kind) not in seen:
-            seen.add(id(kind))
-            waiting += type.__subclasses__(kind)
-            with suppress(AttributeError):
-                found = kind if class_name(kind) == name else found
-    return found
-
-
 class Codec(ClassRegistry):
     """Encodes and decodes graph state. It builds only classes that are registered or that LangGraph allows."""
 
@@ -81,6 +65,10 @@ class Codec(ClassRegistry):
         if kind is None:
             self._missing = name
         return kind
+
+    def find(self, stored: StoredObject, *, in_exception: bool) -> Any:
+        """LangGraph's list of allowed classes holds for exceptions too."""
+        return self.get(stored.class_name)
 
     def encode(self, value: object, masker: Masker, originals: Originals, what: str) -> bytes:
         encoded = encode(value, masker, originals, fallback=self._encode_unknown)
@@ -124,7 +112,7 @@ class Codec(ClassRegistry):
     def _find_allowed(self, name: str) -> type | None:
         if name in _SAFE:  # The only imports are those on LangGraph's own fixed list.
             import_module(_SAFE[name][0])
-        kind = _loaded_class(name)
+        kind = loaded_class(name)
         allowed = self._allowed
         if kind and (name in _SAFE or allowed is True or (kind.__module__, kind.__name__) in (allowed or ())):
             self._classes[name] = kind

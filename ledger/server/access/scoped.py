@@ -24,7 +24,7 @@ from ledger.lineage.results import Explanation, Lineage, NodeComparison
 from ledger.log.ids import format_id, parse_id
 from ledger.log.rows import TaskRow
 from ledger.maintenance import ErasureRecord, Hold
-from ledger.search.nodes import NodeSummary, TaskSummary
+from ledger.search.nodes import NodeSummary, TaskSummary, summarise_tasks
 from ledger.server.access.appending import Appender, NewNode, Receipt
 from ledger.server.access.calls import NodeInTask
 from ledger.server.access.evidence import FilePatch, ProofCheck, check_proofs, file_patches
@@ -33,6 +33,7 @@ from ledger.server.access.verification import Verification, Verifier, limit_to_s
 from ledger.store.local import log_of
 from ledger.store.queries import ListTasks, LogSize, TaskScope
 from ledger.tasks.models import TraceNode
+from ledger.tasks.questions import fork_question
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node
 from ledger.tasks.views import trace_nodes
@@ -118,7 +119,7 @@ class ScopedView:
             limit=check_limit(limit),
             before=before,
         )
-        return [TaskSummary.of(row) for row in await self._led.storage.query(query)]
+        return await summarise_tasks(self._led.storage, await self._led.storage.query(query))
 
     async def durations(self, tasks: Sequence[TaskSummary]) -> dict[TaskSummary, float | None]:
         """Return how many milliseconds each task took. Pass only tasks that this view listed."""
@@ -129,7 +130,7 @@ class ScopedView:
 
     async def task(self, reference: str) -> TaskSummary:
         """Describe a task, given its whole id or its UUID."""
-        return TaskSummary.of(await self._lookup.row(reference))
+        return (await summarise_tasks(self._led.storage, [await self._lookup.row(reference)]))[0]
 
     async def trace(self, reference: str) -> Trace:
         """Open a task for reading. The handle is masked, is shared with other requests, and reaches no other task."""
@@ -230,12 +231,21 @@ class ScopedView:
         """For an admin, return the original of one masked value of a task, once that has been logged."""
         return await reveal(self.token, await self._lookup.task(task), masked)
 
-    async def fork_question(self, node: str) -> str:
-        """For an admin, ask a question again. Return the new node's label."""
+    async def waiting(self) -> list[NodeSummary]:
+        return await self._led.waiting()
+
+    async def answer(self, node: str, value: Any, *, fork: bool = False) -> TraceNode:
+        """For an admin, and in the token's name. See `Ledger.answer`."""
+        self.token.require("admin")
+        call = (await self.find_call(node)).node.id
+        return await self._led.answer(format_id(call), value, by=self.token.name, fork=fork)
+
+    async def fork_question(self, node: str, text: str | None = None) -> str:
+        """For an admin, ask a question again, perhaps with its answer. Return the new node's label."""
         self.token.require("admin")
         task, question = await self._lookup.node(node)
         own_handle = Task(task.storage, task.id, task.name, question.id, reveal=False)
-        return await Trace(own_handle).fork_ask_user(format_id(question.id))
+        return await fork_question(own_handle, question, text, by=self.token.name)
 
     async def _uuid(self, node: str) -> str:
         """Return a node's UUID. `Ledger` would accept a prefix of a task's id, which the server never does."""

@@ -12,7 +12,6 @@ from litestar.response import Redirect, Stream
 from markupsafe import Markup
 
 from blobstore import Digest
-from ledger.display.phrases import QUESTION
 from ledger.errors import InvalidInputError, NotFoundError
 from ledger.inputs import parse_digest
 from ledger.log.events import NON_VALUE_ROLES, Attached, CallStarted, NodeUpdated
@@ -24,8 +23,10 @@ from ledger.server.site import links
 from ledger.server.site.drawing import units
 from ledger.server.site.drawing.values import ValuePath, ValueRenderer, part_at
 from ledger.server.site.visit import SIGNED_IN, Page, Visit, saved_as, visit_of
+from ledger.tasks.interrupts import is_interrupt
 from ledger.tasks.task import Task, Values
 from ledger.tasks.tree import Node
+from ledger.tasks.unsettled import is_question
 from ledger.values.display import jsonable
 
 _LARGEST_AT_ONCE = 256_000
@@ -54,6 +55,7 @@ class NodeDetails:
     proof: ProofCheck
     resume: str | None
     can_fork: bool
+    result_changed_by: str | None
 
 
 def _renderer(node: Node, digest: Digest, scale: int = 1) -> ValueRenderer:
@@ -132,7 +134,8 @@ async def details(visit: Visit, subject: NodeInTask) -> NodeDetails:
         _changes(node),
         await visit.view.check_proofs(format_id(node.id)),
         _resume_command(subject) if is_admin and subject.finished else None,
-        is_admin and subject.finished and node.call.name == QUESTION,
+        is_admin and subject.finished and is_question(node) and not is_interrupt(node),
+        (await task.value(changed.blobs.get("answer"), {})).get("by") if (changed := node.result_change) else None,
     )
 
 
@@ -187,7 +190,7 @@ async def proof(request: AnyRequest, node: FromPath[str]) -> Response[str]:
 @post("/nodes/{node:str}/fork", opt=SIGNED_IN)
 async def fork(request: AnyRequest, node: FromPath[str]) -> Redirect:
     view = visit_of(request).view
-    label = await view.fork_question(node)
+    label = await view.fork_question(node, str((await request.form()).get("answer", "")).strip() or None)
     return Redirect(links.task((await view.find_node(node))[0].id, node=label), status_code=303)
 
 
