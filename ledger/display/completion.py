@@ -7,11 +7,11 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
 from ledger.bridge import run_blocking
-from ledger.display.phrases import QUESTION
 from ledger.display.request import COMMAND_NAMES, FORMS
 from ledger.display.visualize import AnyTrace, async_trace
 from ledger.errors import LedgerError
 from ledger.tasks.tree import TaskTree
+from ledger.tasks.unsettled import is_question
 from ledger.values.display import one_line
 
 _MOST_NODES = 50
@@ -54,5 +54,5 @@ def _nodes(tree: TaskTree, typed: str, *, questions_only: bool) -> Iterator[tupl
     for node in reversed(tree.nodes[1:]):
         label = node.label
         matches = label.startswith((typed, f"node_{typed}")) or str(node.call.number) == typed
-        if matches and (not questions_only or node.call.name == QUESTION):
+        if matches and (not questions_only or is_question(node)):
             yield label, one_line(node.call.name, 40)

@@ -162,7 +162,10 @@ def _on_a_path(node: Node) -> Node:
 
 async def _result(change: Change, asked: Occasion, value: Any) -> Encoded:
     context = await change.task.revealing().value(asked.blobs.get("context"))
-    result = change.encode(fit_to(value, context.get(SCHEMA) if isinstance(context, dict) else None))
+    try:
+        result = change.encode(fit_to(value, context.get(SCHEMA) if isinstance(context, dict) else None))
+    except InvalidInputError as error:  # It may quote the type's choices, which a masked view must not show.
+        raise type(error)(change.task.storage.masker.text(str(error), {})) from None
     if not result.exact:
         raise InvalidInputError(f"this {type(value).__name__} has no exact form, so a resumed run could not get it")
     return result

@@ -26,6 +26,8 @@ REQUESTS = {
     "POST /v1/nodes": (403, lambda it: {"json": {"task": "their-task", "action": {"type": "x"}}}),
     "POST /v1/traces": (403, lambda it: {"json": otlp_json(export(span(1, task="their-task")))}),
     "POST /v1/reveal": (404, lambda it: {"json": {"task": "their-task", "masked": it.masked}}),
+    "POST /v1/nodes/{node}/answer": (404, lambda it: {"json": {"value": "yes", "fork": True}}),
+    "GET /v1/waiting": (200, lambda it: {}),
     "POST /v1/verify": (200, lambda it: {}),
     "GET /metrics": (403, lambda it: {}),
     "GET /v1/token": (200, lambda it: {}),
@@ -52,7 +54,9 @@ async def teams(api):
     """Two teams' tasks. Ours uses a node of theirs, and a later one of theirs uses ours."""
     led = api.led.masked()
     theirs = await led.trace("their-task", "their request", agent="theirs")
-    await theirs.add_node({"type": "their_tool"}, "their ann@example.com", {"tokens": 5}, files={"a.py": "their line"})
+    await theirs.add_node(
+        {"type": "their_tool"}, "their ann@example.com", {"tokens": 5}, files={"a.py": "their line"}, status="waiting"
+    )
     node = await theirs.get_node("1")
     ours = await led.trace("our-task", "our request", agent="ours")
     await ours.add_node({"type": "our_tool"}, "our result", files={"a.py": "our line"}, uses=[node.id], error="bad")
@@ -103,7 +107,7 @@ async def test_every_route_needs_its_role(api, teams):
         headers = await api.bearer(role)
         for route in GUARDED:
             needed = "writer" if route in ("POST /v1/nodes", "POST /v1/traces") else "reader"
-            allowed = role == "admin" or (role == needed and route != "POST /v1/reveal")
+            allowed = role == "admin" or (role == needed and route not in ("POST /v1/reveal", "POST /v1/nodes/{node}/answer"))
             response = await call(api, route, teams, headers)
             assert response.status_code in ((200, 201) if allowed else (403,)), (role, route, response.text)
 
