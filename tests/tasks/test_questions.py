@@ -209,3 +209,14 @@ def test_every_view_says_who_answered(led):
     assert "result set afterwards" in command("export", "t", "--format", "mermaid")
     command("trace", "t", "fork", "001", "--answer", "no")
     assert attempt() == "no"
+
+
+def test_a_call_that_another_replaced_is_not_listed(led):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    attempt(ledger.skill(name="deploy")(interrupted))
+    assert names(led) == ["deploy"]
+    with ledger.run("t", resume=True, on_mismatch="fork"):
+        ledger.skill(name="roll_back")(lambda: 1)()
+    assert names(led) == []
