@@ -107,7 +107,9 @@ async def test_every_route_needs_its_role(api, teams):
         headers = await api.bearer(role)
         for route in GUARDED:
             needed = "writer" if route in ("POST /v1/nodes", "POST /v1/traces") else "reader"
-            allowed = role == "admin" or (role == needed and route not in ("POST /v1/reveal", "POST /v1/nodes/{node}/answer"))
+            allowed = role == "admin" or (
+                role == needed and route not in ("POST /v1/reveal", "POST /v1/nodes/{node}/answer")
+            )
             response = await call(api, route, teams, headers)
             assert response.status_code in ((200, 201) if allowed else (403,)), (role, route, response.text)
 
