@@ -2,19 +2,17 @@
 whose events were checked against the signed log."""
 
 import weakref
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from blobstore import Digest
 from blobstore.sql import Session
 from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError, TraceSystemError
 from ledger.lineage.results import Step
-from ledger.log.events import CallEvent
-from ledger.log.ids import NodeId, TaskId, format_id, parse_id
+from ledger.log.events import FAULTY, CallEvent
+from ledger.log.ids import NodeId, TaskId, format_id, number_of, parse_id
 from ledger.log.rows import TaskRow
 from ledger.store.local import log_of
 from ledger.store.queries import TaskScope
@@ -23,6 +21,7 @@ from ledger.store.storage import Storage
 from ledger.tasks.lookup import find_task_row
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node, TaskTree
+from ledger.tasks.unsettled import CallHistory
 from ledger.times import moment
 
 _IDENTIFYING = ("model", "prompt_hash", "source_hash", "git_commit")
@@ -35,7 +34,7 @@ class LoadedTask:
 
     def __init__(self, handle: Task, tree: TaskTree) -> None:
         self.handle: Task = weakref.proxy(handle)
-        self.last = tree.last
+        self.last, self.current = tree.last, tree.current
         self.nodes, self.unfinished = tree.nodes[:], set(tree.pending)
         self.by_id = dict(tree.by_id)
         """Every node by its id, including the calls that have not finished."""
@@ -45,25 +44,9 @@ class LoadedTask:
             parent = tree.by_id.get(call.parent or tree.root.id, tree.root)
             blobs = dict(logged.event.blobs)
             self.by_id[identifier] = Node(call, parent, parent.depth + 1, call.status, 0, blobs, [logged], logged)
-
-    @cached_property
-    def outputs(self) -> dict[Node, Digest]:
-        return {node: fingerprint for node in self.nodes if (fingerprint := node.fingerprint("output"))}
-
-    @cached_property
-    def by_output(self) -> dict[Digest, list[Node]]:
-        found: dict[Digest, list[Node]] = {}
-        for node, fingerprint in self.outputs.items():
-            found.setdefault(fingerprint, []).append(node)
-        return found
-
-    @cached_property
-    def ends(self) -> dict[Node, int]:
-        return {node: node.ended for node in self.outputs}
-
-    @cached_property
-    def last_start(self) -> int:
-        return max(node.started for node in self.by_id.values())
+        stopped = CallHistory(tree).unfinished() if tree.pending else []
+        self.open_calls = [self.by_id[each.call.id] for each in stopped]
+        """The unfinished calls that no later attempt replaced, in start order."""
 
     @cached_property
     def merges(self) -> dict[NodeId, list[Node]]:
@@ -73,12 +56,6 @@ class LoadedTask:
             if node.call.merged:
                 found.setdefault(node.call.merged, []).append(node)
         return found
-
-    def outputs_before(self, fingerprint: Digest, node: Node) -> Iterator[Node]:
-        """Yield the nodes with this output, latest first, that were logged before `node` ended."""
-        nodes = self.by_output[fingerprint]
-        stop = bisect_left(nodes, node.added.seq, key=lambda each: each.added.seq)
-        return (nodes[position] for position in reversed(range(stop)))
 
     @cached_property
     def _spans(self) -> dict[Node, tuple[int, int]]:
@@ -112,6 +89,15 @@ class Vertex(NamedTuple):
         return self.node.id in self.task.unfinished
 
     @property
+    def went_wrong(self) -> bool:
+        return self.node.status in FAULTY or self.node.status == "cancelled" or self.unfinished
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the node stands for its whole run, with the calls that were still open when the record ends."""
+        return self.unfinished or self.node is self.task.current
+
+    @property
     def order(self) -> tuple[int, int]:
         """Sorts by start."""
         return self.node.started, self.node.changes[0].seq
@@ -142,7 +128,7 @@ class Graph:
         self.storage, self.scope, self._handles = storage, within(scope), handles
         self._covers = scope.covers
         self.unavailable: dict[NodeId, None] = {}
-        self.reach = 5000
+        self.reach = 100_000
         """How many nodes a search for a cause may visit."""
         self._tasks: dict[TaskId, tuple[Task, TaskTree, LoadedTask]] = {}
         self._callees: dict[NodeId | None, list[Vertex]] = {}
@@ -163,6 +149,14 @@ class Graph:
                 with suppress(TraceSystemError, InvalidInputError):
                     return await self._find_in(reference, None)
             raise
+
+    async def find_ending(self, reference: str) -> Vertex:
+        """As `find`, but a task alone stands for the call in which its record ends, if it ends inside one."""
+        task, node = found = await self.find(reference)
+        label = str(reference).rpartition(":")[2]
+        is_named = parse_id(reference) == node.id or (":" in str(reference) and number_of(label) == node.call.number)
+        outermost = [each for each in task.open_calls if each.call.caller not in task.unfinished]
+        return found if is_named or not outermost else Vertex(task, outermost[-1])
 
     async def _find_in(self, name: str, label: str | None) -> Vertex:
         row = await self.task_row(name)
@@ -199,12 +193,6 @@ class Graph:
         where = all_of([Condition("t.id = n.task"), *self.scope])
         sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} AND {condition}"
         return await self._vertices(lambda session: session.execute_in(sql, values, where.parameters))
-
-    async def newest(self, condition: Condition) -> list[Vertex]:
-        """Return the last visible node that meets a condition, if there is one."""
-        where = all_of([Condition("t.id = n.task"), condition, *self.scope])
-        sql = f"SELECT n.id, t.* FROM nodes n CROSS JOIN tasks t WHERE {where.sql} ORDER BY n.seq DESC LIMIT 1"
-        return await self._vertices(lambda session: session.execute(sql, where.parameters))
 
     async def named(self, near: Vertex, identifiers: Iterable[NodeId | None]) -> list[Vertex]:
         """Return the nodes that `near` names, and note those that cannot be had."""
