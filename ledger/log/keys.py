@@ -104,11 +104,14 @@ class Keyring:
         yield from self._filed(origin)
 
     def require_lasting_home(self, location: str) -> None:
-        """Refuse to keep a new key on storage that will vanish before the ledger at this location does."""
+        """Refuse to keep a new key on storage that will vanish before the ledger at this location does.
+
+        Where a database server keeps its data cannot be known, so only a ledger in files is compared.
+        """
         storage = vanishing_storage(self.home / "keys")
         # A CI job's checkout is often a volume, but goes with the job all the same.
         is_ci = os.environ.get("CI", "").lower() not in ("", "0", "false") or "JENKINS_URL" in os.environ
-        if storage and not is_ci and ("://" in location or not vanishing_storage(Path(location))):
+        if storage and not is_ci and "://" not in location and not vanishing_storage(Path(location)):
             raise MissingKeyError(
                 f"the ledger's new key would be kept in {self.home}, on {storage}, and be lost while the ledger "
                 "lasts. Set NODELEDGER_HOME to a folder on a volume or, for a new ledger, NODELEDGER_KEY to a secret "

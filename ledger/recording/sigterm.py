@@ -25,19 +25,20 @@ def watch_for_sigterm() -> None:
 def _on_sigterm(*_: object) -> None:
     if signal.getsignal(signal.SIGTERM) is not _on_sigterm:
         # The program's handler passed the signal on to the one it replaced. When to end is still its decision.
-        _in_thread(_flush).join(_PAUSE)
+        _run_aside(_flush, _PAUSE)
         return
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if not flushes:
         _end()
-    # The interrupted code may hold a lock that the flush needs. So that runs elsewhere, and the code may go on at last.
-    _in_thread(_flush_and_end).join(_PAUSE)
+    # The interrupted code may hold a lock that the flush needs, so after a pause that code is allowed to go on.
+    _run_aside(_flush_and_end, _PAUSE)
 
 
-def _in_thread(work: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=work, name="nodeledger-sigterm", daemon=False)
-    thread.start()
-    return thread
+def _run_aside(work: Callable[[], None], seconds: float) -> None:
+    """Run `work` on a new thread, and wait for at most so long."""
+    with suppress(RuntimeError):  # The interpreter is exiting, and so is flushing already.
+        (thread := threading.Thread(target=work, name="nodeledger-sigterm", daemon=False)).start()
+        thread.join(seconds)
 
 
 def _flush() -> None:
@@ -46,10 +47,8 @@ def _flush() -> None:
 
 
 def _flush_and_end() -> None:
-    try:
-        _in_thread(_flush).join(DEADLINE)
-    finally:
-        _end()
+    _run_aside(_flush, DEADLINE)
+    _end()
 
 
 def _end() -> None:

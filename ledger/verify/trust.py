@@ -81,7 +81,7 @@ def is_signed(chain: Sequence[DeclaredKey], size: int, root: bytes, signature: b
 
 def report_damaged_signature(report: VerifyReport, size: int) -> None:
     """Report the signature of an earlier commit, in a log whose last signature holds."""
-    report.add("storage", "the signature of the commit that ends here is damaged; a later one covers it", size - 1)
+    report.add("signature", "the signature of the commit that ends here is damaged; a later one covers it", size - 1)
 
 
 def report_unknown_event(report: VerifyReport, seq: int, task: str | None = None) -> None:

@@ -15,12 +15,14 @@ from tests.faults.operations import OPERATIONS
 from tests.faults.reporting import isolate, show_once, summary
 from tests.faults.servers import SERVER_FAULTS, SERVER_OPERATIONS, ServerCampaign, running_servers
 
+_EVERY_FAULT = list(dict.fromkeys([*FAULTS, *SERVER_FAULTS]))
+
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--operations", nargs="*", choices=OPERATIONS, default=list(OPERATIONS))
-    parser.add_argument("--faults", nargs="*", choices=FAULTS, default=list(FAULTS))
+    parser.add_argument("--faults", nargs="*", choices=_EVERY_FAULT, default=_EVERY_FAULT)
     parser.add_argument("--limit", type=int, help="trials of each fault in each operation (default: every one)")
     parser.add_argument("--at", nargs="+", default=(), help="only at these calls, such as fsync or pwrite64:12")
     parser.add_argument("--kills", type=int, default=170, help="kills in each operation")
@@ -56,7 +58,7 @@ def on_files(options, folder, totals):
             at=options.at,
             sabotage=sabotage,
         )
-        for fault in options.faults:
+        for fault in (fault for fault in options.faults if fault in FAULTS):
             trials = ((what, partial(campaign.judge, reports)) for what, reports in FAULTS[fault](campaign))
             totals.setdefault(fault, Counter()).update(tally(f"{name} {fault}", trials))
     if options.bytes:
@@ -70,7 +72,9 @@ def on_servers(options, folder, totals):
     with running_servers() as servers:
         for name in (name for name in options.operations if name in SERVER_OPERATIONS):
             campaign = ServerCampaign(OPERATIONS[name], folder / name, servers, f"{options.seed} {name}", options.limit)
-            for server, fault in product(("postgres", "s3"), SERVER_FAULTS):
+            for server, fault in product(
+                ("postgres", "s3"), [each for each in SERVER_FAULTS if each in options.faults]
+            ):
                 outcomes = tally(f"{name} {server} {fault}", campaign.trials(server, fault))
                 totals.setdefault(fault, Counter()).update(outcomes)
 

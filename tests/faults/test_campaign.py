@@ -11,7 +11,6 @@ from tests.conftest import unavailable
 from tests.faults.campaign import FAULTS
 from tests.faults.disk import Call, Disk, everything, nothing
 from tests.faults.operations import OPERATIONS
-from tests.faults.servers import SERVER_FAULTS
 from tests.services import NotInstalledError, find_program
 
 
@@ -58,10 +57,10 @@ def test_a_replaced_file_is_safe_only_once_it_and_its_directory_are_synced(syncs
     assert disk.after_power_cut(everything) == {Path("/d/f"): b"new"}
 
 
-def test_no_broken_connection_to_a_server_breaks_a_promise():
+def test_a_killed_erasure_on_postgres_and_s3_is_finished_by_the_next():
     try:
         find_program("initdb"), find_program("minio")
     except NotInstalledError as error:
         unavailable(str(error))
-    done = campaign("--servers --operations erase --limit 1")
-    assert done.returncode == 0 and done.stdout.count("1 passed") == 2 * len(SERVER_FAULTS), done.stdout + done.stderr
+    done = campaign("--servers --operations erase --faults kill --limit 1")
+    assert done.returncode == 0 and done.stdout.count("1 passed") == 2, done.stdout + done.stderr

@@ -347,7 +347,7 @@ def test_a_changed_signature_of_any_commit_is_found(sqlite_url, filled):
     assert len(earlier) > 4
     for stop, signature in earlier:
         sql(sqlite_url, "UPDATE segments SET signature = ? WHERE stop = ?", signature[::-1], stop)
-        assert faults(sqlite_url) == {("storage", stop - 1, None)}
+        assert faults(sqlite_url) == {("signature", stop - 1, None)}
         assert verify(sqlite_url, checkpoint=old, only_new=True).ok == (stop <= 80)
         sql(sqlite_url, "UPDATE segments SET signature = ? WHERE stop = ?", signature, stop)
 

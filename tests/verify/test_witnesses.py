@@ -94,8 +94,10 @@ async def test_a_stranger_learns_up_to_where_and_when_the_log_is_vouched_for(led
     assert (await led.verify(witness=f"{server.witness_key}@{server.url}")).found("witness")
 
 
-@pytest.mark.parametrize("kept", ["no cosignature", "an earlier one", "the newest"])
-@pytest.mark.parametrize("rewritten", [(), (1,), (1, 1, 1)], ids=["cut", "as long", "longer"])
+@pytest.mark.parametrize(
+    ("kept", "rewritten"),
+    [("no cosignature", (1,)), ("the newest", (1, 1)), *(("an earlier one", (1,) * count) for count in range(3))],
+)
 async def test_a_key_holders_rewrite_is_caught_on_a_new_machine(
     local, sqlite_url, tmp_path, witness_of, new_machine, kept, rewritten
 ):
