@@ -16,8 +16,10 @@ _TOPICS = {
     "formats": ("import", "export", "migrate"),
     "integrity": ("verify", "checkpoint", "prove", "bundle", "cat", "keys", "adopt", "rebuild"),
     "maintenance": ("erase", "hold", "retention", "compact", "backup", "copy"),
+    "questions": ("waiting", "answer"),
     "recording": ("exec", "hook", "demo"),
     "serving": ("serve", "tokens"),
+    "witnesses": ("witness",),
 }
 """Each module of `ledger.cli.commands`, and the subcommands that it defines."""
 
