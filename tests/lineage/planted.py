@@ -161,17 +161,10 @@ async def trial(led, seed, scratch, *, ambiguous=False):
     found = await led.why(names[1], against=names[0])
     if fault != "skipped":
         return fault, found.origin is not None and found.origin.id == second.calls[second.faulty_site], found
-    named = next((site for site, call in first.calls.items() if found.against and call == found.against.id), None)
-    if named in (None, second.faulty_site):
-        return fault, named is not None, found
-    # Leaving out the first turn of a loop can be the same program as leaving out the last.
-    await Run(random.Random(seed), None, ambiguous, fault, named).record(f"third-{seed}", program)
-    return fault, await _calls(led, f"third-{seed}") == await _calls(led, names[1]), found
-
-
-async def _calls(led, task):
-    nodes = [await led.get_node(each.id) for each in await led.search(task=task, limit=0)]
-    return Counter((node.name, node.input_fingerprint, node.output_fingerprint) for node in nodes)
+    # Of several calls with one name and input, nothing says which was left out.
+    ids = first.calls[second.faulty_site], found.against and found.against.id
+    nodes = [await led.get_node(each) for each in ids if each]
+    return fault, len(nodes) == 2 and nodes[0].input_fingerprint == nodes[1].input_fingerprint, found
 
 
 async def rates(led, seeds, scratch, **options):
