@@ -300,7 +300,9 @@ def test_the_commands(sqlite_url, tmp_path):
         url = next(line for line in process.stdout if "Witness" in line).split()[1].rstrip(",")
         key = process.stdout.readline().strip()
         run("witness", "add", url, "--key", run_command(tmp_path / "witness", "keys", "show").stdout)
-        assert "never" in run("witness", "list") and "cosigned nothing" in run("verify", "--witness", key, status=1)
+        assert "nothing yet" in run("witness", "list") and "cosigned nothing" in run(
+            "verify", "--witness", key, status=1
+        )
         run("witness", "sync")
         assert "vouches for the log up to event 1" in run("verify", "--witness", f"{key}@{url}")
     assert "cannot be reached" in run("witness", "sync", status=1)

@@ -5,17 +5,21 @@ from collections.abc import Sequence
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.cli.output import local_time, say, say_json, say_table, warn
+from ledger.cli.output import local_time, say, say_json, warn
 from ledger.cli.support import json_option, with_ledger
 from ledger.errors import InvalidInputError
+from ledger.values.display import counted
 from ledger.verify.witnesses.roster import Witness
 
 _NONE = "The ledger has no witness. Name one with `nodeledger witness add URL --key VKEY`."
 
 
 def _say_witnesses(witnesses: Sequence[Witness]) -> None:
-    rows = ((w.url, w.events, local_time(w.time) if w.time else "never", w.key) for w in witnesses)
-    say_table(("URL", "EVENTS", "COSIGNED", "KEY"), rows)
+    for witness in witnesses:  # A table would cut the keys short.
+        cosigned = (
+            f"{counted(witness.events, 'event')} at {local_time(witness.time)}" if witness.time else "nothing yet"
+        )
+        say(f"{witness.url} has cosigned {cosigned}\n  {witness.key}")
 
 
 @click.group("witness")
