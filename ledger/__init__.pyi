@@ -1,6 +1,7 @@
 from .api.blocking import BlockingLedger as BlockingLedger, TraceSystem as TraceSystem
 from .api.ledger import Ledger as Ledger
 from .api.log import LogEvent as LogEvent
+from .api.masking import MaskingRule as MaskingRule
 from .api.opening import open as open
 from .api.tokens import IssuedToken as IssuedToken, Token as Token
 from .api.trace import Trace as Trace

@@ -14,6 +14,7 @@ from ledger.api.investigation import BlockingInvestigationMethods
 from ledger.api.ledger import Ledger
 from ledger.api.log import BlockingLogMethods
 from ledger.api.maintenance import BlockingMaintenanceMethods
+from ledger.api.masking import BlockingMaskingMethods
 from ledger.api.questions import BlockingQuestionMethods
 from ledger.api.tasks import BlockingTaskMethods
 from ledger.api.trace import Trace
@@ -127,6 +128,7 @@ class BlockingLedger(
     BlockingVerificationMethods,
     BlockingInvestigationMethods,
     BlockingMaintenanceMethods,
+    BlockingMaskingMethods,
     BlockingFormatMethods,
     BlockingTransferMethods,
     BlockingAccessMethods,

@@ -2,11 +2,14 @@
 
 from contextlib import suppress
 
+from anyio.to_thread import run_sync
+
 from ledger.api.access import AccessMethods
 from ledger.api.formats import FormatMethods
 from ledger.api.investigation import InvestigationMethods
 from ledger.api.log import LogMethods
 from ledger.api.maintenance import MaintenanceMethods
+from ledger.api.masking import MaskingMethods
 from ledger.api.questions import QuestionMethods
 from ledger.api.tasks import TaskMethods
 from ledger.api.transfer import TransferMethods
@@ -26,6 +29,7 @@ class Ledger(
     VerificationMethods,
     InvestigationMethods,
     MaintenanceMethods,
+    MaskingMethods,
     FormatMethods,
     TransferMethods,
     AccessMethods,
@@ -48,6 +52,8 @@ class Ledger(
         storage = Storage(LocalStore(await Log.open(resolved, packs=blobs, key=key, create=create)), masking)
         with suppress(IntegrityError, FileSystemStateError):  # Reads will raise it; `verify` and `rebuild` must not.
             await storage.unlock()
+        if create and not storage.rules.has_told:
+            await run_sync(storage.rules.before_commit)
         return cls(resolved, storage, reveal=reveal)
 
     def masked(self) -> "Ledger":

@@ -16,6 +16,7 @@ _TOPICS = {
     "formats": ("import", "export", "migrate"),
     "integrity": ("verify", "checkpoint", "prove", "bundle", "cat", "keys", "adopt", "rebuild"),
     "maintenance": ("erase", "hold", "retention", "compact", "backup", "copy"),
+    "masking": ("masking",),
     "recording": ("exec", "hook", "demo"),
     "serving": ("serve", "tokens"),
 }
@@ -52,7 +53,10 @@ class _Commands(click.Group):
     "--ledger", "url", metavar="URL", help="A directory or postgresql:// URL. [env: NODELEDGER_URL; default: .ledger]"
 )
 @click.option(
-    "--mask", multiple=True, metavar="NAME=REGEX", help="Also mask what matches, in what is written or sought."
+    "--mask",
+    multiple=True,
+    metavar="NAME=REGEX",
+    help="Also mask what matches. A write makes it a rule of the ledger.",
 )
 @click.option("--mask-field", multiple=True, metavar="NAME", help="Also mask the values under this key.")
 @click.version_option(package_name="nodeledger")

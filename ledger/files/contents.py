@@ -76,11 +76,11 @@ async def save_file(task: Task, reference: NodeRef, name: PathName, content: str
 async def find_file(task: Task, trees: Trees, root: Digest | None, name: PathName) -> tuple[bytes, Entry | None]:
     """The stored path and its file. A name that is masked already, as in a listing, finds its file too."""
     given = parse_path(name)
-    path = FileMasker(task.storage.masker).mask_path(given)
-    entry = await trees.find(root, path)
-    if entry is None and path != given and (entry := await trees.find(root, given)):
-        path = given
-    return path, None if entry is None or entry.is_folder else entry
+    forms = [FileMasker(masker).mask_path(given) for masker in task.storage.rules.past_maskers()]
+    for path in dict.fromkeys([*forms, given]):
+        if entry := await trees.find(root, path):
+            return path, None if entry.is_folder else entry
+    return forms[0], None
 
 
 async def load_bytes(task: Task, reference: NodeRef, name: PathName) -> bytes | None:

@@ -77,7 +77,7 @@ def _summary(scan: Scan) -> dict[str, object]:
 async def snapshot_directory(task: Task, directory: PathName, parent: NodeRef | None, message: str | None) -> str:
     workspace = workspace_of(task, directory)
     parent_id = None if parent is None else (await task.node(parent)).id
-    task.storage.require_keys()
+    task.storage.require_rules()
     arguments = {"directory": workspace.directory} | ({"message": message} if message else {})
 
     def record(change: Change, scan: Scan) -> NodeId:
@@ -91,7 +91,7 @@ async def snapshot_directory(task: Task, directory: PathName, parent: NodeRef | 
 @retry_if_outdated
 async def commit_with_scan(task: Task, workspace: Workspace, record: Callable[[Change, Scan], NodeId | None]) -> str:
     """Scan the directory, and commit what `record` makes of it. Return the label of its node, or of the head."""
-    scan, change = await workspace.scan(task.storage.masker), Change(task)
+    change, scan = Change(task), await workspace.scan(task.storage.masker)
     add_capture(change, scan)
     node = record(change, scan)
     committed = await change.commit() if change.events else None

@@ -114,7 +114,7 @@ class _Import:
         with ExitStack() as stack:
             reading: Reading | WorkerReading
             if is_worthwhile(source, storage.masker.rules):
-                reading = WorkerReading(source, storage.require_keys().masking, storage.masker.rules)
+                reading = WorkerReading(source, storage.require_rules().masking, storage.masker.rules)
                 stack.callback(reading.close)
             else:
                 records = stack.enter_context(closing(source.records()))

@@ -63,6 +63,15 @@ class RetentionSet(Note):
     seconds: int | None
 
 
+class MaskingSet(Note):
+    """All the masking rules that users have given. `sealed` has the text of those `patterns` that are no functions."""
+
+    topic = "masking"
+    patterns: list[str]
+    fields: list[str]
+    sealed: bytes
+
+
 Role = Literal["reader", "writer", "admin"]
 
 

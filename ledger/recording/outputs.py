@@ -6,7 +6,7 @@ from uuid import UUID
 from blobstore import Digest
 from ledger.api.ledger import Ledger
 from ledger.bridge import run_blocking
-from ledger.errors import IntegrityError, InvalidNodeStateError, MissingKeyError, NodeNotFoundError
+from ledger.errors import IntegrityError, InvalidNodeStateError, LedgerNotFoundError, MissingKeyError, NodeNotFoundError
 from ledger.log.events import NON_VALUE_ROLES
 from ledger.log.ids import NodeId, format_id
 from ledger.recording.call import Call, active, current
@@ -32,7 +32,11 @@ def fingerprint(value: object) -> str:
     """Return the fingerprint that `value` has as an output in the configured ledger. Key order does not change it."""
     chosen = _settings()
     try:
-        return encode(value, Masker(None, chosen.masking), {}).fingerprint.hex()
+        masker = chosen.ledger(create=False).storage.masker
+    except LedgerNotFoundError:
+        masker = Masker(None, chosen.masking)
+    try:
+        return encode(value, masker, {}).fingerprint.hex()
     except MissingKeyError:  # It holds something to mask, and tokens depend on the ledger's key.
         return encode(value, chosen.ledger().storage.masker, {}).fingerprint.hex()
 

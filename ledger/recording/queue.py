@@ -278,7 +278,7 @@ class CallQueue(BackgroundQueue):
         return [sinks[:first], sinks[first:]] if are_older_new else [sinks]
 
     def _write_tasks(self, storage: Storage, sinks: list[QueuedTask], *, repeat: bool) -> None:
-        storage.require_keys()
+        storage.require_rules()
         try:
             self._commit(storage, sinks, repeat=repeat)
         except (TraceSystemError, InvalidInputError) as error:

@@ -33,12 +33,12 @@ class Settings:
     """What these settings were read from, if the program never called `configure`."""
     _ledger: Ledger | None = field(default=None, repr=False)
 
-    def ledger(self) -> Ledger:
+    def ledger(self, *, create: bool = True) -> Ledger:
         """Blocks the first time, while the ledger is opened."""
         led = self._ledger
         if led is None or not led.storage.store.is_open:
             with _process.opening:
-                led = shared_ledger(self.url, masking=self.masking)
+                led = shared_ledger(self.url, masking=self.masking, create=create)
                 _log_policy(led.storage, self.sampling)
                 if led.storage.keys:
                     with suppress(LedgerError):  # They keep, and must not stop the ledger from opening.

@@ -116,7 +116,7 @@ class RunContext:
             self._require_task(led)
         trace = run_blocking(led.trace(self._task_id, self._task_input, agent=self._agent, baggage=baggage))
         task = trace.task
-        task.storage.require_keys()
+        task.storage.require_rules()
         # A new run with no files needs nothing from the tree, however large that is.
         needs_tree = options is not None or self._start is not None or self._workspace is not None
         tree = run_blocking(task.tree()) if needs_tree else None

@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -30,8 +30,8 @@ _Waiting = tuple[Commit, Sequence[HasHead]]
 class Committer(GroupCommit[_Waiting, Committed]):
     """A head is read only when its batch is sent, so commits that one writer makes at once form a line, not a fork."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, before_batch: Callable[[], None] = lambda: None) -> None:
+        self._store, self._before_batch = store, before_batch
         self._reset()
         _OPEN.add(self)
 
@@ -81,6 +81,7 @@ class Committer(GroupCommit[_Waiting, Committed]):
         return length
 
     def _commit_batch(self, items: list[_Waiting]) -> Sequence[Committed | Exception]:
+        self._before_batch()
         outcomes = self._store.commit(
             [
                 Commit(c.events, c.blobs, c.preconditions, c.once, {w.id: Head(w.head, id(w)) for w in writers})

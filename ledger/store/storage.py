@@ -14,7 +14,8 @@ from ledger.log.notes import Note
 from ledger.store.baggage import baggage_entries, baggage_term, entry_bytes
 from ledger.store.committer import Committer
 from ledger.store.interface import Keys, Store
-from ledger.store.queries import LogSize, Query, TaskEvents
+from ledger.store.queries import Query, TaskEvents
+from ledger.store.rules import RuleBook
 from ledger.values import UNMASKED, Masker, MaskingRules, encode
 
 T = TypeVar("T")
@@ -25,14 +26,18 @@ class Storage:
     """Masks and hashes with the store's keys, and batches commits. It closes the store once nothing refers to it."""
 
     def __init__(self, store: Store, rules: MaskingRules | None = None) -> None:
-        self.store, self.blobs, self.committer = store, store.blobs, Committer(store)
+        self.store, self.blobs, self.rules = store, store.blobs, RuleBook(store, rules)
+        self.committer = Committer(store, self.rules.before_commit)
         self.keys: Keys | None = None
-        self.masker = Masker(None, rules)
         weakref.finalize(self, self.committer.close_soon).atexit = False
 
+    @property
+    def masker(self) -> Masker:
+        return self.rules.masker
+
     async def unlock(self) -> None:
-        """Look for the ledger's secret. Do this before masking anything."""
-        await self.query(LogSize())
+        """Look for the ledger's secret, and for new masking rules. Do this before masking anything."""
+        self.rules.learn(await self.query(self.rules.news()))
 
     async def query(self, query: Query[T]) -> T:
         return self._with_new_keys(await self.store.query(query))
@@ -67,6 +72,13 @@ class Storage:
             raise self.store.missing_key()
         return self.keys
 
+    def require_rules(self) -> Keys:
+        """Raise unless this process can mask as the ledger requires. Call it before storing anything."""
+        keys = self.require_keys()
+        if self.rules.lacking:
+            raise self.rules.refusal()
+        return keys
+
     def keyed_hash(self, data: bytes) -> bytes:
         """Hash unmasked data so that the result confirms no guess without the secret."""
         return blake3(data, key=self.require_keys().matching).digest(16)
@@ -79,6 +91,11 @@ class Storage:
         """Mask a name for a query. One that is already masked, as when copied from a listing, stays as it is."""
         return label if not label or "[masked:" in label else self.masker.label(label, {})
 
+    def stored_forms(self, label: str) -> list[str]:
+        """Like `as_stored`, under each set of rules that the ledger has had."""
+        earlier = () if "[masked:" in label else self.rules.past_maskers()
+        return list(dict.fromkeys([self.as_stored(label), *(masker.label(label, {}) for masker in earlier)]))
+
     def baggage_terms(self, baggage: object) -> tuple[int, ...]:
         """Keyed hashes of unmasked entries: they reveal nothing, and a change of masking rules cannot hide a match."""
         entries = baggage_entries(encode(baggage, UNMASKED, {}).blob.data)
@@ -89,5 +106,6 @@ class Storage:
 
     def _with_new_keys(self, answer: T) -> T:
         if (keys := self.store.keys) != self.keys and keys is not None:
-            self.masker, self.keys = Masker(keys.masking, self.masker.rules), keys
+            self.rules.update()
+            self.keys = keys
         return answer

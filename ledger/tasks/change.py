@@ -45,7 +45,7 @@ class Change:
 
     def __init__(self, task: Task, captured: "Change | None" = None) -> None:
         """With `captured`, it carries the values of that change, and none of its events."""
-        task.storage.require_keys()
+        task.storage.require_rules()
         self.task = task
         self.events: list[Event] = []
         self.blobs: list[Blob] = captured.blobs[:] if captured else []

@@ -47,6 +47,7 @@ async def open_task(
     storage: Storage, name: str, *, exist_ok: bool = True, force: bool = False, reveal: bool = True, **start: Any
 ) -> Task:
     """Resume the task, or create it with the arguments of `Change.start_task`. `force` starts a new tree."""
+    await storage.unlock()
     row = await task_named(storage, name)
     if row and not force:
         task = Task.of(storage, row, reveal=reveal)

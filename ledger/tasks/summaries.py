@@ -98,7 +98,7 @@ async def compressed_history(
         if covers >= start and compressor.fits(reused, max_tokens):
             return reused
 
-    task.storage.require_keys()  # Before paying for a summary that could not be recorded.
+    task.storage.require_rules()  # Before paying for a summary that could not be recorded.
     text = await compressor.summarise(await history.read(masked, covers, cut), room, text)
     result = compressor.assemble(await _reveal(task, text), cut, recent, max_tokens)
     change, last = Change(task), history.steps[cut - 1]
