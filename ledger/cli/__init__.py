@@ -3,7 +3,9 @@
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from importlib import import_module
+from itertools import pairwise
 from typing import Any
 
 import click
@@ -21,6 +23,14 @@ _TOPICS = {
     "serving": ("serve", "tokens"),
 }
 """Each module of `ledger.cli.commands`, and the subcommands that it defines."""
+_TAKE_VALUES = ("--ledger", "--mask", "--mask-field")
+
+
+def _is_a_hook(words: Sequence[str]) -> bool:
+    """Say whether Claude Code may be the caller, without parsing the options, which may be what is wrong."""
+    commands = [word for word in words if any(word in names for names in _TOPICS.values())]
+    named = [word for before, word in pairwise(["", *words]) if word in commands and before not in _TAKE_VALUES]
+    return (named or commands)[:1] == ["hook"] and "--settings" not in words
 
 
 class _Commands(click.Group):
@@ -35,6 +45,18 @@ class _Commands(click.Group):
                 command: click.Command = getattr(import_module(f"ledger.cli.commands.{topic}"), f"{cmd_name}_command")
                 return command
         return None
+
+    def main(self, args: Sequence[str] | None = None, *others: Any, **options: Any) -> Any:
+        if not _is_a_hook(sys.argv[1:] if args is None else args):
+            return super().main(args, *others, **options)
+        options["standalone_mode"] = False
+        try:
+            super().main(args, *others, **options)
+        except Exception as error:
+            from ledger.cli.hook_failure import report_hook_failure
+
+            report_hook_failure(error.format_message() if isinstance(error, click.ClickException) else error)
+        sys.exit(0)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -71,7 +93,9 @@ def main() -> None:
     level = (os.environ.get("NODELEDGER_LOG") or "WARNING").upper()
     if level not in logging.getLevelNamesMapping():
         print(f"error: NODELEDGER_LOG is debug, info, warning or error, not {level!r}", file=sys.stderr)
-        sys.exit(2)
+        if not _is_a_hook(sys.argv[1:]):
+            sys.exit(2)
+        level = "WARNING"
     logging.basicConfig(format="%(message)s", level=level)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     cli(prog_name="nodeledger")

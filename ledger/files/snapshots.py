@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -108,6 +108,8 @@ class OutsideEdits(NamedTuple):
     """The task has only its root, which then takes the files."""
     caller: NodeId | None = None
     key: bytes | None = None
+    in_flight: Sequence[NodeId] = ()
+    """Calls that may have made the changes after all."""
 
     def record(self, change: Change, before: Digest | None, now: Digest) -> NodeId | None:
         """Return the `external` node, if one is needed."""
@@ -118,6 +120,7 @@ class OutsideEdits(NamedTuple):
             return None
         spec = NodeSpec(name="external_edit", arguments={"directory": self.directory}, kind="external", snapshot=now)
         spec.caller, spec.key = self.caller, self.key
+        spec.in_flight = self.in_flight
         return change.add_node(spec)
 
 

@@ -136,6 +136,23 @@ class WorkspaceUsed(Note):
     """The node whose files the directory last had."""
 
 
+class WorktreeEntered(Note):
+    """A hook went on in another git worktree, and left the last one at the node with this label."""
+
+    topic = "worktree"
+    worktree: str
+    """A keyed hash of its path, or empty for the project's own."""
+    left_at: str
+
+
+class BackgroundCommands(Note):
+    """A session's commands that may be running: for a keyed hash of each one's id, the call that began it, in hex."""
+
+    topic = "background"
+    session: str
+    running: dict[str, str]
+
+
 GraphId = Any
 """A LangGraph checkpoint's id: its 16 bytes if it is a UUID, and otherwise masked text. msgspec has no such union."""
 GraphAddress = tuple[str, GraphId]

@@ -182,6 +182,6 @@ def test_a_hook_that_cannot_record_tells_the_user_and_blocks_nothing(sqlite_url,
 
 def test_the_settings_repeat_the_options():
     hooks = json.loads(run_command("my ledger", "hook", "--settings", "--no-files").stdout)["hooks"]
-    assert hooks["PreToolUse"] == [
-        {"hooks": [{"type": "command", "command": "nodeledger --ledger 'my ledger' hook --no-files"}]}
-    ]
+    command = "nodeledger --ledger 'my ledger' hook --no-files"
+    assert hooks["PreToolUse"] == [{"hooks": [{"type": "command", "command": command, "timeout": 60}]}]
+    assert hooks["SessionEnd"] == hooks["StopFailure"] == hooks["PermissionDenied"] == hooks["PreToolUse"]

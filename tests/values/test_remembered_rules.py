@@ -109,6 +109,7 @@ def direction(request, sqlite_url):
 
 def test_a_run_resumes_after_a_change_of_rules(sqlite_url, direction, tmp_path, monkeypatch, caplog):
     ran, work = [], tmp_path / "work"
+    monkeypatch.setenv("NODELEDGER_URL", str(sqlite_url))
 
     @ledger.skill
     def write(name, text):
@@ -117,7 +118,7 @@ def test_a_run_resumes_after_a_change_of_rules(sqlite_url, direction, tmp_path, 
         return text
 
     def program(steps, **options):
-        with ledger.open(sqlite_url) as led, ledger.run("acme-north", ledger=led, workspace=work, **options):
+        with ledger.run("acme-north", workspace=work, **options):
             return [write(*step) for step in steps]
 
     steps = [("a.txt", "for acme-north\n"), ("acme-north.txt", "b"), ("a.txt", "for acme-north\nmore\n"), ("c", "c")]

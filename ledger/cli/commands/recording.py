@@ -10,6 +10,7 @@ from dataclasses import asdict
 import click
 
 from ledger.api.ledger import Ledger
+from ledger.cli.hook_failure import report_hook_failure
 from ledger.cli.output import say, say_json, warn
 from ledger.cli.support import json_option, ledger_url, open_ledger, with_ledger
 from ledger.errors import InvalidInputError
@@ -52,26 +53,7 @@ async def exec_command(
     return done.exit_code
 
 
-def _report_hook_failure(problem: object, *, to_agent: bool) -> None:
-    """Warn, and with `to_agent` tell Claude Code in JSON too, because it hides standard error after exit status 0."""
-    message = f"nodeledger hook did not record this event: {problem}"
-    warn(message)
-    if to_agent:
-        say_json({"systemMessage": message})
-
-
-class _NeverBlocking(click.Command):
-    """Exits with 0 even on bad usage, because Claude Code takes exit status 2 as an order to block the agent."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.UsageError as error:
-            _report_hook_failure(error.format_message(), to_agent=not sys.stdin.isatty())
-            ctx.exit(0)
-
-
-@click.command("hook", cls=_NeverBlocking)
+@click.command("hook")
 @click.option("--task", help="Record to this task. [default: the session's id]")
 @click.option("--workspace", metavar="DIR", help="The directory whose files are recorded. [default: the project's]")
 @click.option("--no-files", is_flag=True, help="Record the calls and no files.")
@@ -105,11 +87,11 @@ def hook_command(task: str | None, workspace: str | None, no_files: bool, settin
             raise InvalidInputError("it reads a hook's JSON from standard input; --settings shows how to set it up")
         payload = parse_hook(sys.stdin.buffer.read())
     except (InvalidInputError, OSError) as error:
-        return _report_hook_failure(error, to_agent=False)
+        return report_hook_failure(error, to_agent=False)
     try:
         return asyncio.run(record())
     except Exception as error:
-        return _report_hook_failure(error, to_agent=True)
+        return report_hook_failure(error)
 
 
 @click.command("demo")

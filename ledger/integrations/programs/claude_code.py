@@ -8,21 +8,25 @@ from typing import Any
 
 from ledger.api.ledger import Ledger
 from ledger.errors import InvalidInputError
-from ledger.integrations.programs.locking import LockedTask, lock_task
+from ledger.integrations.programs.background import Background
+from ledger.integrations.programs.locking import LockedTask, lock_task, target_of
+from ledger.integrations.programs.worktrees import enter
 from ledger.log.events import CallEvent
 from ledger.log.ids import NodeId, derived_node_id, now
 from ledger.tasks.change import Change
 from ledger.tasks.spec import NodeSpec
 
 AGENT = "claude-code"
+_TOOL_ENDS = ("PostToolUse", "PostToolUseFailure", "PermissionDenied")
+_TURN_ENDS = ("Stop", "StopFailure", "SessionEnd")
 EVENTS = (
-    *("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure"),
-    *("SubagentStart", "SubagentStop", "PreCompact", "Stop", "SessionEnd"),
+    *("SessionStart", "UserPromptSubmit", "PreToolUse", *_TOOL_ENDS),
+    *("SubagentStart", "SubagentStop", "PreCompact", *_TURN_ENDS),
 )
 """The events worth a hook. Any other is recorded too, as a step."""
 
-_TOOL_ENDS = ("PostToolUse", "PostToolUseFailure", "PermissionDenied")
-_TURN_ENDS = ("Stop", "StopFailure", "SessionEnd")
+# In seconds. Claude Code's own are 1.5 for `SessionEnd`, which can be raised to 60, and 600 for most other events.
+_TIMEOUT, _FIRST_SNAPSHOT_TIMEOUT = 60, 300
 _NEVER_WRITE = frozenset({"Read", "Grep", "Glob", "WebFetch", "WebSearch", "TodoWrite", "AskUserQuestion"})
 _DELEGATE = frozenset({"Task", "Agent"})
 _ROUTING = ("session_id", "hook_event_name", "transcript_path")
@@ -48,7 +52,9 @@ def project_directory(payload: Payload) -> str:
 
 
 def hook_settings(command: str) -> dict[str, Any]:
-    return {"hooks": {event: [{"hooks": [{"type": "command", "command": command}]}] for event in EVENTS}}
+    timeouts = dict.fromkeys(EVENTS, _TIMEOUT) | {"SessionStart": _FIRST_SNAPSHOT_TIMEOUT}
+    hook = {"type": "command", "command": command}
+    return {"hooks": {event: [{"hooks": [hook | {"timeout": timeout}]}] for event, timeout in timeouts.items()}}
 
 
 async def record_hook(
@@ -57,9 +63,15 @@ async def record_hook(
     """Record one event, and return when it is durable. An event that is delivered twice adds one tool call."""
     context = {"directory": project_directory(payload), "transcript_path": payload.get("transcript_path")}
     async with lock_task(led.storage, task_id or payload["session_id"], None, agent=AGENT, context=context) as locked:
-        if files:
-            locked.directory = workspace or await _default_workspace(locked, payload)
-        await _HookEvent(locked, payload).record()
+        directory = (workspace or await _default_workspace(locked, payload)) if files else None
+        worktree = await enter(locked, directory, _visited(payload, directory)) if directory else b""
+        await _HookEvent(locked, payload, worktree).record()
+
+
+def _visited(payload: Payload, directory: str) -> str:
+    """Return where the event happens: at the file that its tool writes, or else in the agent's folder."""
+    target = target_of(payload.get("tool_input")) if _may_write("tool", str(payload.get("tool_name"))) else None
+    return os.path.join(directory, str(payload.get("cwd") or ""), target or "")
 
 
 async def _default_workspace(locked: LockedTask, payload: Payload) -> str | None:
@@ -75,12 +87,19 @@ async def _default_workspace(locked: LockedTask, payload: Payload) -> str | None
 class _HookEvent:
     """Records one hook's payload in a locked task."""
 
-    def __init__(self, locked: LockedTask, payload: Payload) -> None:
+    def __init__(self, locked: LockedTask, payload: Payload, worktree: bytes) -> None:
         self._locked, self._payload, self._event = locked, payload, payload["hook_event_name"]
         self._subagent = self._id_of("agent_id")
         self._session = locked.task.storage.alias(payload["session_id"])[:6]
+        self._key = self._session + worktree
 
     async def record(self) -> None:
+        background = Background(self._locked, self._session)
+        self._locked.background = background.calls
+        await self._record()
+        await background.follow(self._payload, self._id_of("tool_use_id"))
+
+    async def _record(self) -> None:
         event, payload = self._event, self._payload
         if event in _TURN_ENDS or event == "UserPromptSubmit":
             await self._close_unfinished()
@@ -100,6 +119,10 @@ class _HookEvent:
         elif event == "Stop":
             reply = payload.get("last_assistant_message")
             await self._add(self._spec("assistant_message", {}, kind="message", result=reply))
+        elif event == "StopFailure":
+            spec = self._spec("assistant_message", {}, kind="message", result=payload.get("last_assistant_message"))
+            spec.status, spec.error = "failed", payload.get("error") or event
+            await self._add(spec)
         else:
             arguments = {field: value for field, value in payload.items() if field not in _ROUTING}
             await self._add(NodeSpec(name=event, arguments=arguments))
@@ -125,16 +148,17 @@ class _HookEvent:
     def _unfinished(self) -> list[CallEvent]:
         """This session's calls. Its task may also hold those of other sessions and programs."""
         calls = [event.body for _, event in self._locked.tree.pending.values()]
-        return [call for call in calls if isinstance(call, CallEvent) and call.key == self._session]
+        return [call for call in calls if isinstance(call, CallEvent) and (call.key or b"").startswith(self._session)]
 
     def _writing(self, own: NodeId | None) -> list[NodeId]:
-        return [call.id for call in self._unfinished() if call.id != own and _may_write(call.kind, call.name)]
+        here = [call for call in self._unfinished() if call.key == self._key]
+        return [call.id for call in here if call.id != own and _may_write(call.kind, call.name)]
 
     async def _start(self, spec: NodeSpec) -> None:
         tree = self._locked.tree
         await self._locked.note_edits(self._writing(None))
         if spec.id is not None and spec.id not in tree.pending and spec.id not in tree.by_id:
-            spec.key = self._session
+            spec.key = self._key
             await self._locked.start(spec)
 
     async def _add(self, spec: NodeSpec, *, writes: bool = False) -> None:
@@ -152,7 +176,9 @@ class _HookEvent:
         else:
             spec.status = "cancelled" if payload.get("is_interrupt") or self._event == "PermissionDenied" else "failed"
             spec.error = payload.get("error") or payload.get("reason") or self._event
-        await self._add(spec, writes=self._event != "PermissionDenied" and _may_write(spec.kind, spec.name))
+        has_moved = any(call.id == spec.id and call.key != self._key for call in self._unfinished())
+        has_run_here = self._event != "PermissionDenied" and not has_moved
+        await self._add(spec, writes=has_run_here and _may_write(spec.kind, spec.name))
 
     async def _close_unfinished(self) -> None:
         """A call that the user refuses or interrupts has no closing event. Sub-agents may outlast a turn."""

@@ -1,16 +1,22 @@
 """Adding one event to a task from a short-lived process, with the files of a directory as they are at that moment."""
 
 import fcntl
-from collections.abc import AsyncIterator, Sequence
+import os
+import re
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from msgspec import structs
 
-from ledger.files.snapshots import OutsideEdits, commit_with_scan, workspace_of
+from blobstore.outdated import retry_if_outdated
+from ledger.files.paths import folders_above
+from ledger.files.snapshots import OutsideEdits, add_capture, commit_with_scan, workspace_of
+from ledger.files.tree import Trees
 from ledger.log.ids import NodeId
+from ledger.log.notes import Note, note_in
 from ledger.store.storage import Storage
 from ledger.tasks.change import Change
 from ledger.tasks.lookup import open_task
@@ -18,6 +24,7 @@ from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
 from ledger.tasks.tree import TaskTree
 
+N = TypeVar("N", bound=Note)
 _MOST_IN_FLIGHT = 64
 
 
@@ -32,6 +39,11 @@ class LockedTask:
 
     def __init__(self, task: Task, tree: TaskTree, directory: str | None) -> None:
         self.task, self.tree, self.directory = task, tree, directory
+        self.background: Sequence[NodeId] = ()
+        """Calls that have returned, and left a command running that may write at any time."""
+
+    def notes(self, kind: type[N]) -> list[N]:
+        return [note for _, event in self.tree.notes if isinstance(note := note_in(event.body), kind)]
 
     async def note_edits(self, writing: Sequence[NodeId]) -> None:
         """Give changes that no call made a node of their own. While any call is `writing`, they may be its work."""
@@ -39,6 +51,7 @@ class LockedTask:
             return
         head = await self.task.node(None)
         edits = OutsideEdits(self.directory, is_first=head.snapshot is None and len(self.tree.nodes) == 1)
+        edits = edits._replace(in_flight=self.background[:_MOST_IN_FLIGHT])
         workspace = workspace_of(self.task, self.directory)
         await commit_with_scan(
             self.task, workspace, lambda change, scan: edits.record(change, head.snapshot, scan.root)
@@ -56,6 +69,8 @@ class LockedTask:
             spec.announced, spec.started = True, spec.started or event.time
         if writes and self.directory is not None:
             spec.in_flight = writing[:_MOST_IN_FLIGHT]
+            if self.background:
+                return await self._add_beside_background(spec, self.directory)
             return await commit_with_scan(
                 self.task,
                 workspace_of(self.task, self.directory),
@@ -65,6 +80,49 @@ class LockedTask:
         change = Change(self.task)
         added = change.add_node(spec)
         return (await change.commit()).label(added)
+
+    @retry_if_outdated
+    async def _add_beside_background(self, spec: NodeSpec, directory: str) -> str:
+        """Credit the call only with the files that its arguments name. The rest may be a background command's work."""
+        workspace, before = workspace_of(self.task, directory), (await self.task.node(None)).snapshot
+        change, scan = Change(self.task), await workspace.scan(self.task.storage.masker)
+        trees = Trees(self.task.storage.blobs, scan.blobs)
+        changes = {path: entry for path, _, entry in await trees.compare(before, scan.root)}
+        named = _names_in(spec.arguments, directory, changes)
+        # Where a file and a folder have changed places, the two changes cannot be parted.
+        tops = {path: min(changes.keys() & {path, *folders_above(path)}, key=len) for path in changes}
+        credited = {tops[path] for path in named}
+        others = {path: entry for path, entry in changes.items() if tops[path] not in credited}
+        between = await trees.edit(before, others, like=scan.root) if credited else scan.root
+        add_capture(change, scan)
+        change.blobs += trees.new_blobs
+        if others:
+            suspects = [*filter(None, [spec.id]), *self.background, *spec.in_flight][:_MOST_IN_FLIGHT]
+            OutsideEdits(directory, in_flight=suspects).record(change, before, between)
+        added = change.add_node(structs.replace(spec, snapshot=scan.root))
+        workspace.accept(scan, label := (await change.commit()).label(added))
+        return label
+
+
+def _names_in(arguments: Any, directory: str, paths: Iterable[bytes]) -> list[bytes]:
+    """Return those paths that are a file tool's target or, for any other call, a word of its arguments."""
+    if target := target_of(arguments):
+        wanted = os.path.relpath(os.path.realpath(os.path.join(directory, target)), os.path.realpath(directory))
+        return [path for path in paths if os.fsdecode(path) == wanted]
+    text = arguments.get("command", arguments) if isinstance(arguments, dict) else arguments
+    words = {os.path.normpath(word).removeprefix(f"{directory}/") for word in re.findall(r"[\w./@+-]+", str(text))}
+    return [path for path in paths if not words.isdisjoint(os.fsdecode(path[at:]) for at in _starts(path))]
+
+
+def _starts(path: bytes) -> list[int]:
+    """A command may have run in any folder above the file."""
+    return [0, *(len(folder) + 1 for folder in folders_above(path))]
+
+
+def target_of(arguments: Any) -> str | None:
+    """Return the file that a tool such as `Edit` is given."""
+    target = arguments.get("file_path") or arguments.get("notebook_path") if isinstance(arguments, dict) else None
+    return target if isinstance(target, str) and "\0" not in target else None
 
 
 @asynccontextmanager
