@@ -4,20 +4,21 @@ import os
 from asyncio import wrap_future
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
 from anyio.to_thread import run_sync
 
-from blobstore import Blob, Digest
+from blobstore import Blob, Digest, digest_of
 from blobstore.outdated import retry_if_outdated
-from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
+from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError, MissingKeyError
 from ledger.files.apply import RestoreWriter
 from ledger.files.cache import TaskCache, short_hash
 from ledger.files.disk import Skipped, open_root
-from ledger.files.intake import CachedStat, Intake, StatCache
+from ledger.files.intake import CachedStat, Intake, Recorded, StatCache
 from ledger.files.paths import folders_above, is_safe_name
 from ledger.files.scan import Walk, Walked
 from ledger.files.secrets import WINDOW, FileMasker, Reveal, reveal_stream
@@ -83,10 +84,12 @@ class Workspace:
         *,
         cache: TaskCache | None = None,
         protected: Iterable[str | os.PathLike[str]] = (),
+        reveal: Reveal | None = None,
     ) -> None:
         self.directory = os.path.realpath(directory)
         self._path = os.fsencode(self.directory)
-        self._store, self._cache = store, cache
+        self._store, self._cache, self._reveal = store, cache, reveal
+        self._recorded: Recorded = {}
         self._trees = Trees(store)
         inside = self._path.rstrip(b"/") + b"/"
         resolved = (os.fsencode(os.path.realpath(path)) for path in protected)
@@ -99,8 +102,29 @@ class Workspace:
     @retry_if_outdated
     async def scan(self, masker: Masker) -> Scan:
         """Read the directory. No node is added, and nothing is remembered until `accept`."""
+        scan = await self._scan(masker)
+        is_misread = self._walked is None and await self._find_remasked(scan, masker)
+        return await self._scan(masker) if is_misread else scan
+
+    async def _find_remasked(self, scan: Scan, masker: Masker) -> bool:
+        """Look for files that differ from the last snapshot only because the rules of masking have changed since."""
+        if not self._reveal or not (last := (await self.synced()).root):
+            return False
+        changes, count = await Trees(self._store, scan.blobs).compare(last, scan.root), len(self._recorded)
+        edited = [(path, old, new) for path, old, new in changes if old and new and old.is_file and old.size <= WINDOW]
+        remaining = iter(edited)
+        for batch in in_batches([old for _, old, _ in edited]):
+            stored = await self._trees.read(old.digest for old in batch)
+            for path, old, new in islice(remaining, len(batch)):
+                with suppress(MissingKeyError):
+                    content = await self._reveal(stored[old.digest])
+                    if digest_of(FileMasker(masker).mask(content)) == new.digest != old.digest:
+                        self._recorded[await self._reveal(path)] = digest_of(content), old
+        return len(self._recorded) > count
+
+    async def _scan(self, masker: Masker) -> Scan:
         generation = await self._store.current_generation()
-        intake = Intake(self._store, masker, await self._known())
+        intake = Intake(self._store, masker, await self._known(), self._recorded)
 
         def walk_all() -> Walked:
             with self._explained(), open_root(self._path) as root:
@@ -153,7 +177,7 @@ class Workspace:
         sides = [await _on_disk(side, reveal) for side in (wanted, synced, elsewhere)]
         if unknown := self._synced.blocked:
             sides[1] = {path: entry for path, entry in sides[1].items() if short_hash(path) not in unknown}
-        intake = Intake(None, masker, await self._known())
+        intake = Intake(None, masker, await self._known(), self._recorded)
 
         def survey() -> RestoreSteps:
             if not os.path.lexists(self._path):
@@ -170,7 +194,7 @@ class Workspace:
     async def capture_displaced(self, plan: RestorePlan, masker: Masker) -> Capture:
         """The snapshot that undoes `plan`: the last one, with what is now at each path that the plan touches."""
         generation = await self._store.current_generation()
-        intake = Intake(self._store, masker, await self._known())
+        intake = Intake(self._store, masker, await self._known(), self._recorded)
         found = {path: plan.steps.displace[path] for path in plan.unsaved}
 
         def read() -> dict[bytes, Entry]:
@@ -242,6 +266,7 @@ class Workspace:
         for batch in in_batches(list(small.values())):
             found = await self._trees.read(entry.digest for entry in batch)
             contents = [(next(paths), await reveal(found[entry.digest])) for entry in batch]
+            self._recorded.update({path: (digest_of(content), small[path]) for path, content in contents})
             await wrap_future(writing)
             writing = thread.submit(writer.stage, contents)
         await wrap_future(writing)

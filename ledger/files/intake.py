@@ -12,7 +12,7 @@ from typing import NamedTuple
 import anyio
 from blake3 import blake3
 
-from blobstore import Blob, Digest
+from blobstore import Blob, Digest, digest_of
 from ledger.files.cache import short_hash
 from ledger.files.disk import Stamp, is_settled, open_file
 from ledger.files.secrets import WINDOW, FileMasker
@@ -33,6 +33,12 @@ class CachedStat(NamedTuple):
 StatCache = dict[bytes, CachedStat]
 """By the short hash of a path. Every blob that it names is stored."""
 
+Recorded = dict[bytes, tuple[Digest, Entry]]
+"""By path: the digest of a file's unmasked content, and how the task has it stored.
+
+While it has that content it keeps that form, so that a change of masking rules does not pass for an edit.
+"""
+
 
 @dataclass
 class _Batch:
@@ -46,12 +52,14 @@ class Intake:
     Without a store it only computes digests.
     """
 
-    def __init__(self, store: Blobs | None, masker: Masker, cache: Mapping[bytes, CachedStat]) -> None:
+    def __init__(
+        self, store: Blobs | None, masker: Masker, cache: Mapping[bytes, CachedStat], recorded: Recorded
+    ) -> None:
         self.masker = FileMasker(masker)
         self.seen: StatCache = {}
         self.read_bytes = self.read_files = 0
         self._store = store
-        self._cache = cache
+        self._cache, self._recorded = cache, recorded
         self._loop = asyncio.get_running_loop()
         self.started_ns = time.time_ns()
         # Two batches, so that folders share frames and a walk of the tree decompresses no file.
@@ -99,6 +107,8 @@ class Intake:
                 if size > WINDOW:
                     return Entry(mode, *self._stream(self.masker.windows(file)))
                 content = file.readall()
+        if (recorded := self._recorded.get(path)) and recorded[0] == digest_of(content):
+            return Entry(mode, recorded[1].digest, recorded[1].size)
         self._keep(self._files, blob := Blob.of(self.masker.mask(content), group=path), known)
         return Entry(mode, blob.digest, len(blob.data))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, proxy
 
 from blobstore import Digest
 from blobstore.outdated import retry_if_outdated
@@ -49,8 +49,13 @@ def workspace_of(task: Task, directory: PathName) -> Workspace:
     path, storage = os.path.realpath(os.path.expanduser(directory)), task.storage
     recent = _WORKSPACES.setdefault(task, {})
     workspace = recent.pop(path, None)
+    owner = proxy(task)  # The workspace is kept for as long as the task is, so it must not keep the task.
     recent[path] = workspace or Workspace(
-        path, storage.blobs, cache=cache_of(task), protected=storage.store.own_paths()
+        path,
+        storage.blobs,
+        cache=cache_of(task),
+        protected=storage.store.own_paths(),
+        reveal=lambda stored: revealer(owner, exact=True)(stored),
     )
     if len(recent) > _OPEN_WORKSPACES:
         del recent[next(iter(recent))]

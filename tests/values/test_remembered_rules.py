@@ -121,7 +121,7 @@ def test_a_run_resumes_after_a_change_of_rules(sqlite_url, direction, tmp_path, 
         with ledger.run("acme-north", workspace=work, **options):
             return [write(*step) for step in steps]
 
-    steps = [("a.txt", "for acme-north\n"), ("acme-north.txt", "b"), ("a.txt", "for acme-north\nmore\n"), ("c", "c")]
+    steps = [("a.txt", "for acme-north\n"), ("b.txt", "b"), ("a.txt", "for acme-north\nmore\n"), ("c", "c")]
     program(steps[:3])
     change_rules(sqlite_url, direction)
     caplog.clear()
