@@ -13,7 +13,7 @@ Span = tuple[int, int]
 Block = tuple[list[Span], int]
 
 # Few processes need these, so they are compiled on first use.
-_LINE_END = rb"\r?\n|(?:\\+r)?(?<!\\)\\++n|\Z"
+_LINE_END = rb"\r?\n|(?<!\\)(?:\\++r)?\\++n|\Z"
 _LINE_NUMBER = rb" *[0-9]+(?:\xe2\x86\x92|\t|: ?)"
 _KEY_LINE = rb"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{16,}+=*+(?=\W*+$)"
 _KEY_END = rb"-----END [A-Z ]*-----"

@@ -46,7 +46,7 @@ _START = r"(?:^|[^A-Za-z0-9_]|\\[nrt]|\\u[0-9a-fA-F]{4}|%[0-9A-F]{2}|\[[0-9;]*m)
 _NUMBER_START = r"(?:^|[^A-Za-z0-9_.+-]|\\[nrt])"
 # What stands between a name and its value in code, JSON (escaped or not), YAML, Markdown and Chinese.
 _IS = r"""\\*["']?\]?\**(?::[ \t]*(?:str|bytes|string))?[ \t]*(?:=>|:=|[:=]|\xef\xbc\x9a)\**[ \t]*"""
-_QUOTE = r"""[bru]?\\*["'`]"""
+_QUOTE = r"""[bruN]?\\*["'`]"""
 _BARE = r"[A-Za-z0-9._~+/=-]"
 _PASSWORD = rf"(?i:pass(?:word|wd|phrase)|[_.;-]pwd|(?:{PASS_USES})_?pass|\bpwd|\xe5\xaf\x86\xe7\xa0\x81)"
 _SECRET = rf"(?i:secret|token|credentials?|auth|(?:{KEY_USES})[_ -]?key(?:_base)?|key-data)"
@@ -96,14 +96,16 @@ def _unless(pattern: bytes) -> Refiner:
 # Rejects `sk-learn-style-estimator-names` and `bearer authentication_scheme`.
 _not_words = _unless(rb"[A-Z]?[a-z]{1,14}(?:[-_./][a-z]{1,14})*\.?")
 # After `password:`, the rest of a line of settings is the password. In code it is the name of a type or a variable.
-_not_a_name = _unless(rb"(?i:.*(?:passw|pwd|secret|str).*|optional.*|bytes|required|boolean)|[\w.]+(?:[,;)]+|\(.*\),?)")
+_not_a_name = _unless(
+    rb"(?i:.*(?:passw|pwd|secret|str).*|optional.*|bytes|required|boolean)|[\w.]+(?:[,;):\[]+|\(.*\),?)"
+)
 _not_a_variable = _unless(rb"\$(?:[A-Z_]+|[{(].*)")
-_not_a_number = _unless(rb"[0-9]+")
+_not_a_number = _unless(rb"[0-9]+|(?i:true|false|none|null)")
 
 
 _not_prose = _unless(
     rb"(?i:options?|flags?|arguments?|parameters?|string|text|value|password|secret|and|for|the|with|when|was|not|from"
-    rb"|instead|will|can|must|true|false|none|null)[.,:;)]*|[A-Z_]+|\W+|\[.*|[0-9.]+:[0-9:]+"
+    rb"|instead|will|can|must|true|false|none|null)[.,:;)]*|[A-Z_]+[\].,]*|\W+|\[.*|[0-9.]+:[0-9:]+"
 )
 _not_an_address = _unless(rb"(?:[0-9a-fA-F]{0,4}:)+[0-9a-fA-F]{0,4}(?:/[0-9]+)?|\$[{A-Z].*")
 
@@ -132,6 +134,11 @@ _a_key, _a_password = _if(looks_like_a_key), _if(looks_like_a_password)
 _not_code = _if(
     lambda text: bool(re.search("[0-9]", text)) and not re.fullmatch(r"[a-z_]{1,12}(?:\.[a-z_][a-z_0-9]{0,24})+", text)
 )
+
+
+def _an_options_value(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
+    is_a_switch = re.search(rb"--(?:no|ask|prompt)-[a-z-]*\W*$", data[max(start - 32, 0) : start])
+    return None if is_a_switch else _not_prose(data, start, stop)
 
 
 def _after(programs: str, option: str, rest: str, refine: Refiner = _not_prose) -> Detector:
@@ -200,7 +207,7 @@ CREDENTIALS = (
     Detector("key", rf"(?i:authorization){_IS}(?:{_QUOTE})?(?i:basic|token|bearer)[ \t]+({_BARE}{{6,}})"),
     Detector("key", rf"(?i:authorization){_IS}(?:{_QUOTE})?(?:[A-Za-z-]+ )?({_BARE}{{16,}})", _not_code),
     Detector("key", rf"(?i:cookie){_IS}(?:{_QUOTE})?([A-Za-z0-9_.-]+=[^\s\x22'\\{{$<][^\r\n\x22'\\]{{7,}})"),
-    Detector("key", r"[?&](?:key|sig|[A-Za-z-]*[Ss]ignature)=([A-Za-z0-9._~+/=%-]{16,})", _not_words),
+    Detector("key", r"[?&](?:key|appid|sig|[A-Za-z-]*[Ss]ignature)=([A-Za-z0-9._~+/=%-]{16,})", _not_words),
     Detector("password", r"[a-z]://[^/\s:@\x22']*:([^/\s\x22'{$<][^/\s\x22']*)@"),
     Detector(
         "password",
@@ -208,9 +215,9 @@ CREDENTIALS = (
     ),
     # Literals in code and settings.
     Detector(
-        "password", rf"{_PASSWORD}{_IS}[bru]?\\*\x22([^\s\x22\\{{<)\],][^\n\x22\\]{{3,}})\\*\x22", _not_a_variable
+        "password", rf"{_PASSWORD}{_IS}[bruN]?\\*\x22([^\s\x22\\{{<)\],][^\n\x22\\]{{3,}})\\*\x22", _not_a_variable
     ),
-    Detector("password", rf"{_PASSWORD}{_IS}[bru]?\\*['`]([^\s'`\\{{<)\],][^\n'`\\]{{3,}})\\*['`]", _not_a_variable),
+    Detector("password", rf"{_PASSWORD}{_IS}[bruN]?\\*['`]([^\s'`\\{{<)\],][^\n'`\\]{{3,}})\\*['`]", _not_a_variable),
     Detector("password", rf"{_PASSWORD}{_IS}([^\s\x22'`\\{{$<(\[*][^\s\x22'\\,;&()\[\]]{{3,}})", _not_code),
     Detector("key", rf"{_SECRET}{_IS}{_QUOTE}([^\s\x22'`\\{{$<][^\s\x22'`\\{{]{{11,}}){_QUOTE}", _by_name(_not_words)),
     Detector("key", rf"{_SECRET}{_IS}({_BARE}{{12,}})", _by_name(_not_code)),
@@ -247,7 +254,20 @@ CREDENTIALS = (
     ),
     Detector("password", r"[A-Za-z0-9_]:([^\s\x22'{$<%:][^\s\x22']*)@(?:tcp|unix)\(", hint=r"@(?:tcp|unix)\("),
     Detector("password", rf"(?:sqlplus|jdbc:oracle:[a-z]+:)[ a-zA-Z-]*?\w+/{_WORD}@", hint="sqlplus |jdbc:oracle"),
+    Detector(
+        "password",
+        r"\s--?[a-z-]+[ =]\S*?(?i:password)=([^\s\x22'\\{$<%(][^\s\x22'\\,]{2,})",
+        _not_prose,
+        hint="(?i:password|pwd)=",
+    ),
     # SQL, and files of credentials.
+    Detector(
+        "password",
+        rf"{_LINE_START}\[[\w .:-]+\]\r?\n(?:[^\n]+\n){{0,12}}?[a-z_]*passw(?:or)?d += +{_WORD}{_LINE_END}",
+        _not_prose,
+        hint=r"passw(?:or)?d += +[A-Za-z]+(?m:\r?$)",
+    ),
+    Detector("password", rf"(?:{_PASSWORD}|{_SECRET})\\*\x22 +value={_LITERAL}", hint=r"\x22 value="),
     Detector(
         "password",
         rf"(?i:identified (?:with \w+ )?by(?: password)? +|set password for \S+ *= *){_LITERAL}",
@@ -332,7 +352,7 @@ CREDENTIALS = (
         "password",
         rf"(?:--(?:[a-z-]*(?:password|passwd|passphrase)|pass|requirepass)|\s-[Pp]assword|requirepass"
         rf"|ConvertTo-SecureString)(?:{_THEN}|=){_ARGUMENT}",
-        _not_prose,
+        _an_options_value,
         hint="-[Pp]ass|requirepass|ConvertTo-Sec",
     ),
     Detector("key", rf"(?:{_SECRET}|{_PASSWORD}) +({_BARE}{{16,}})", _by_name(_not_code)),
@@ -342,6 +362,9 @@ CREDENTIALS = (
         for programs, option in _USER_OPTIONS.items()
     ),
     _after("htpasswd", "-[a-zA-Z]*b[a-zA-Z]* +", rf"(?:\S+ +){{1,2}}{_ARGUMENT}(?:{_LINE_END}| *[|;&>])"),
+    _after("lftp", "-u +", rf"[^\s,]+,{_WORD}"),
+    _after("net use", "/user:", rf"\S+ +{_WORD}"),
+    Detector("key", rf"login +({_BARE}{{20,}})", _a_key, hint=rf"login {_BARE}{{12}}"),
     _after("rabbitmqctl", "(?:add_user|change_password)", rf" +\S+ +{_ARGUMENT}"),
     Detector(
         "password",

@@ -18,12 +18,12 @@ _MAYBE_LOGIN = r"(?:.+_)?auth"
 _MAYBE_PASSWORD = r"pwd?|(?:.+_)?pass"
 _IDENTIFIER = (
     r"(?:.*_)?(?:(?:cache|idempotency|public|pub|partition|sort|range|foreign|row|hash|routing|dedupe?|lookup|group"
-    r"|s3|object|file|blob|issue|message)_key|(?:page|next|continuation|pagination|sync)_token)"
+    r"|s3|object|file|blob|storage|issue|message)_key|(?:page|next|continuation|pagination|sync)_token)"
 )
 _PHONE = r"(?:.*_)?(?:phones?|mobile|telephone|tel)(?:_numbers?|_no)?"
 _WORDS = (
     r"(?:(?:[A-Za-z][a-z]{0,13}(?:[A-Z][a-z]{2,13})*|[A-Z]{2,10})?(?:[0-9]{1,4}|\b[0-9]+)?(?:[-_./:#=]|$))++"
-    r"|[0-9a-f]{8}-[0-9a-f]{4}-.*"
+    r"|[0-9a-f]{8}-[0-9a-f]{4}-.*|[\w./=-]+/[\w-]+\.[a-z]{2,7}"
 )
 
 
@@ -70,6 +70,8 @@ def looks_like_a_password(text: str) -> bool:
     """Tell what a person might choose from a word, a variable, a path or a placeholder."""
     if not re.fullmatch(r"[^\s/$<{%*(\[][^\s]{5,}", text) or not re.search(r"[A-Za-z]", text):
         return False
-    if re.fullmatch(r"[A-Za-z_]+(?:\.\w+)+|\w*(?:Error|Exception|Field|Password[0-9]?)|pass(?:word|wd)[12]", text):
+    if re.fullmatch(
+        r"[A-Za-z_]+(?:\.\w+)+|\w+\(.*|\w*(?:Error|Exception|Field|Password[0-9]?)|pass(?:word|wd)[12]", text
+    ):
         return False
     return bool(re.search(r"[0-9!@#$%^&+~]|^(?:[A-Z][a-z]+){3,}$|^[a-z]+(?:-[a-z]+){3,}$", text))

@@ -173,6 +173,24 @@ def test_state_is_masked_and_comes_back_exactly(sqlite_url, cli):
     assert holder(LedgerSaver(sqlite_url), Account).get_state(thread("copy")).values == state
 
 
+def test_a_secret_that_its_neighbours_give_away_is_masked_in_a_channel(sqlite_url):
+    padding = dict.fromkeys("abcdefgh", 1)  # A long dict is stored key by key, as a list is item by item.
+    values = [
+        ["docker", "login", "-p", "swordfish"],
+        [("user", "password"), ("bob", "swordfish")],
+        {"columns": ["password"], "rows": [["swordfish"]], **padding},
+        {"name": "DB_PASSWORD", "value": "swordfish", **padding},
+    ]
+
+    class Holding(TypedDict):
+        value: object
+
+    for number, value in enumerate(values):
+        holder(LedgerSaver(sqlite_url), Holding).invoke({"value": value}, thread(f"t{number}"))
+        assert holder(LedgerSaver(sqlite_url), Holding).get_state(thread(f"t{number}")).values == {"value": value}
+    assert b"swordfish" not in everything_stored(sqlite_url)
+
+
 def test_the_types_that_langgraph_supports_come_back(sqlite_url):
     class Local(BaseModel):
         count: int

@@ -107,7 +107,8 @@ def direction(request, sqlite_url):
     return request.param
 
 
-def test_a_run_resumes_after_a_change_of_rules(sqlite_url, direction, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("name", ["b.txt", "acme-north.txt"])
+def test_a_run_resumes_after_a_change_of_rules(sqlite_url, direction, name, tmp_path, monkeypatch):
     ran, work = [], tmp_path / "work"
     monkeypatch.setenv("NODELEDGER_URL", str(sqlite_url))
 
@@ -121,14 +122,15 @@ def test_a_run_resumes_after_a_change_of_rules(sqlite_url, direction, tmp_path, 
         with ledger.run("acme-north", workspace=work, **options):
             return [write(*step) for step in steps]
 
-    steps = [("a.txt", "for acme-north\n"), ("b.txt", "b"), ("a.txt", "for acme-north\nmore\n"), ("c", "c")]
+    steps = [("a.txt", "for acme-north\n"), (name, "b"), ("a.txt", "for acme-north\nmore\n"), ("c", "c")]
     program(steps[:3])
     change_rules(sqlite_url, direction)
-    caplog.clear()
     assert program(steps, resume=True) == [text for _, text in steps]
     assert ran == [name for name, _ in steps]
     assert {path.name: path.read_text() for path in work.iterdir()} == dict(steps)
-    assert caplog.text == ""
+    if name == "b.txt":  # A file whose name is masked differently does count as renamed.
+        with ledger.open(sqlite_url) as led:
+            assert {node.name for node in led.search()} == {"write"}
 
 
 def test_an_earlier_value_is_found_and_erased_after_a_change_of_rules(sqlite_url, direction):

@@ -68,3 +68,9 @@ TEXTS = st.lists(st.sampled_from([*PIECES, "\ud83d", "[masked:", "password", "\n
 @given(st.sampled_from(ANY_PASSWORD), TEXTS, TEXTS)
 def test_whatever_fills_a_shape_comes_back(shape, secret, before):
     shown([filled(shape, secret), before + str(filled(shape, secret))])
+
+
+@pytest.mark.parametrize("tail", ["\\", " ", '"a,', "user,password\n"])
+def test_a_long_table_is_read_in_linear_time(tail):
+    """At this size a quadratic reader would run into the suite's timeout."""
+    assert "swordfish" not in shown("user,password\nbob,swordfish\n" + tail * (2**20 // len(tail) ** 2))
