@@ -41,8 +41,10 @@ async def node_query(storage: Storage, filters: Filters, scope: TaskScope, *, by
     for what, value, allowed in (("kind", kind, KINDS), ("status", status, STATUSES)):
         if value is not None and value not in allowed:
             raise InvalidInputError(f"a {what} is one of {', '.join(allowed)}, not {value!r}")
-    labels = filters.get("name"), filters.get("agent"), filters.get("version")
-    name, agent, version = (label and storage.as_stored(label) for label in labels)
+    labels = {"name": filters.get("name"), "agent": filters.get("agent"), "version": filters.get("version")}
+    forms = {column: [label] if label is None else storage.stored_forms(label) for column, label in labels.items()}
+    name, agent, version = (each[0] if len(each) == 1 else None for each in forms.values())
+    either = [Condition(f"n.{at} IN ({', '.join('?' * len(each))})", each) for at, each in forms.items() if each[1:]]
     since, until = (None if when is None else parse_when(when) for when in (filters.get("since"), filters.get("until")))
     return NodeQuery(
         task=None if task is None else (await find_task_row(storage, task)).id,
@@ -55,7 +57,7 @@ async def node_query(storage: Storage, filters: Filters, scope: TaskScope, *, by
         since=since,
         until=until,
         terms=[storage.baggage_term(path, spelling(value)) for path, value in (filters.get("baggage") or {}).items()],
-        conditions=within(scope) + ([] if task or by_text else await _events_of_small(storage, scope)),
+        conditions=within(scope) + either + ([] if task or by_text else await _events_of_small(storage, scope)),
         roots=fingerprint is not None,
     )
 

@@ -22,7 +22,7 @@ from ledger.store.local import log_of
 from ledger.store.sql import Condition
 from ledger.store.storage import Storage
 from ledger.tasks.task import Task
-from ledger.values import encode
+from ledger.values import Masker, encode
 from ledger.values.display import json_text
 from ledger.values.encoding import MAX_VALUE_SIZE
 
@@ -40,7 +40,7 @@ class Location:
     """`within` means as part of a longer text."""
 
 
-def _forms(storage: Storage, value: Any) -> list[Any]:
+def _forms(masker: Masker, value: Any) -> list[Any]:
     """Return, masked, each form in which the value may have been recorded."""
     forms = [value]
     if isinstance(value, bytes):
@@ -53,7 +53,7 @@ def _forms(storage: Storage, value: Any) -> list[Any]:
                 forms.append(json.decode(text))
     elif isinstance(value, str):
         forms.append(parsed(value))  # Masking treats the fields of a mapping differently from its text.
-    return [json.decode(data) for data in dict.fromkeys(encode(form, storage.masker, {}).blob.data for form in forms)]
+    return [json.decode(data) for data in dict.fromkeys(encode(form, masker, {}).blob.data for form in forms)]
 
 
 async def _in_values(
@@ -107,7 +107,7 @@ async def _writers(task: Task, content: bytes, *, loose: bool) -> dict[NodeId, t
 
 
 async def _in_files(storage: Storage, content: bytes, query: NodeQuery, *, loose: bool, limit: int) -> list[Location]:
-    log, content = log_of(storage), FileMasker(storage.masker).mask(content)
+    log = log_of(storage)
     visited: set[TaskId] = set()
     found: list[Location] = []
     async for page in Candidates(log, [file_term(content)], query).events():
@@ -135,9 +135,11 @@ async def locate(storage: Storage, value: Any, query: NodeQuery, *, loose: bool,
             value = await file.read(MAX_VALUE_SIZE + 1)
         if len(value) > MAX_VALUE_SIZE:
             raise LimitError(f"the file is larger than the limit of {MAX_VALUE_SIZE // 2**20} MiB")
-    forms = [ValueMatcher(form, loose=loose) for form in _forms(storage, value)]
-    # Bytes are stored as base64, which has no term in common with their text, so each has a pass of its own.
-    passes = [forms[:1], forms[1:]] if isinstance(value, bytes) else [forms]
+    maskers, passes = storage.rules.past_maskers(), []
+    for stored in {json.encode(each): each for each in (_forms(masker, value) for masker in maskers)}.values():
+        forms = [ValueMatcher(form, loose=loose) for form in stored]
+        # Bytes are stored as base64, which has no term in common with their text, so each has a pass of its own.
+        passes += [forms[:1], forms[1:]] if isinstance(value, bytes) else [forms]
     found: list[Location] = []
     for group in filter(None, passes):
         count = len(found)
@@ -147,5 +149,6 @@ async def locate(storage: Storage, value: Any, query: NodeQuery, *, loose: bool,
                 break
     if not isinstance(value, bytes):
         value = (value if isinstance(value, str) else json_text(value)).encode(errors="surrogatepass")
-    found += await _in_files(storage, value, query, loose=loose, limit=limit)
+    for content in dict.fromkeys(FileMasker(masker).mask(value) for masker in maskers):
+        found += await _in_files(storage, content, query, loose=loose, limit=limit)
     return sorted(found, key=lambda location: (location.node.cursor, location.role))[-limit:]

@@ -22,12 +22,23 @@ _PHRASES = re.compile(r'(?<!\S)"([^"]+)"(?!\S)|(\S+)')
 _TOKEN = re.compile(TOKEN_PATTERN)
 
 
-def _phrases(storage: Storage, text: str, *, anywhere: bool) -> list[Phrase]:
+def _forms(storage: Storage, text: str, *, whole: bool) -> list[str]:
+    """Return the text as each set of masking rules that the ledger has had would store it, and as a `whole` token."""
     if not isinstance(text, str) or not text.strip():
         raise InvalidInputError(f"the text to search for cannot be {text!r}")
     if len(text) > MAX_QUERY:
         raise LimitError(f"a search has at most {MAX_QUERY} characters; to find a whole value, use `locate`")
-    masked = text if _TOKEN.search(text) else storage.masker.text(text, {})
+    if _TOKEN.search(text):
+        return [text]
+    forms = [masker.text(text, {}) for masker in storage.rules.past_maskers()]
+    if (
+        storage.keys and forms[0] == text and whole
+    ):  # Where it stood, its neighbours or its field's name may have had it masked.
+        forms.append(storage.masker.token("key", text.strip('"').encode("utf-8", "surrogatepass"), {}))
+    return list(dict.fromkeys(forms))
+
+
+def _phrases(masked: str, *, anywhere: bool) -> list[Phrase]:
     found = dict.fromkeys(filter(str.strip, (quoted or word for quoted, word in _PHRASES.findall(masked))))
     if len(found) > _MAX_PHRASES:
         raise LimitError(f"a search has at most {_MAX_PHRASES} words; put a longer passage in double quotes")
@@ -38,7 +49,16 @@ async def search_text(
     storage: Storage, text: str, query: NodeQuery, *, limit: int, before: int | None, scan: bool
 ) -> list[NodeSummary]:
     """Return the last `limit` nodes whose input and output have every phrase between them, oldest first."""
-    phrases = _phrases(storage, text, anywhere=scan)
+    hits: dict[int, NodeSummary] = {}
+    for form in _forms(storage, text, whole=not scan):
+        found = await _search(storage, _phrases(form, anywhere=scan), query, limit, before, scan=scan)
+        hits = {node.cursor: node for node in found} | hits
+    return [hits[cursor] for cursor in sorted(hits)][-limit:]
+
+
+async def _search(
+    storage: Storage, phrases: list[Phrase], query: NodeQuery, limit: int, before: int | None, *, scan: bool
+) -> list[NodeSummary]:
     terms = [] if scan else [term for phrase in phrases for term in query_terms(phrase.text, open_ended=True)]
 
     def excerpts(stored: bytes) -> dict[Phrase, str]:
