@@ -12,6 +12,7 @@ from ledger.search.words import Phrase, SearchedText, clean_cut, query_terms
 from ledger.store.local import log_of
 from ledger.store.storage import Storage
 from ledger.values.masking import TOKEN_PATTERN
+from ledger.values.names import looks_like_a_password
 
 MAX_QUERY = 10_000
 _MAX_PHRASES = 64
@@ -22,8 +23,8 @@ _PHRASES = re.compile(r'(?<!\S)"([^"]+)"(?!\S)|(\S+)')
 _TOKEN = re.compile(TOKEN_PATTERN)
 
 
-def _forms(storage: Storage, text: str, *, whole: bool) -> list[str]:
-    """Return the text as each set of masking rules that the ledger has had would store it, and as a `whole` token."""
+def _forms(storage: Storage, text: str) -> list[str]:
+    """Return the text as each set of masking rules that the ledger has had would store it."""
     if not isinstance(text, str) or not text.strip():
         raise InvalidInputError(f"the text to search for cannot be {text!r}")
     if len(text) > MAX_QUERY:
@@ -31,9 +32,8 @@ def _forms(storage: Storage, text: str, *, whole: bool) -> list[str]:
     if _TOKEN.search(text):
         return [text]
     forms = [masker.text(text, {}) for masker in storage.rules.past_maskers()]
-    if (
-        storage.keys and forms[0] == text and whole
-    ):  # Where it stood, its neighbours or its field's name may have had it masked.
+    # Where it stood, its neighbours or its field's name may have had it masked.
+    if storage.keys and forms[0] == text and looks_like_a_password(text):
         forms.append(storage.masker.token("key", text.strip('"').encode("utf-8", "surrogatepass"), {}))
     return list(dict.fromkeys(forms))
 
@@ -50,7 +50,7 @@ async def search_text(
 ) -> list[NodeSummary]:
     """Return the last `limit` nodes whose input and output have every phrase between them, oldest first."""
     hits: dict[int, NodeSummary] = {}
-    for form in _forms(storage, text, whole=not scan):
+    for form in _forms(storage, text):
         found = await _search(storage, _phrases(form, anywhere=scan), query, limit, before, scan=scan)
         hits = {node.cursor: node for node in found} | hits
     return [hits[cursor] for cursor in sorted(hits)][-limit:]

@@ -157,5 +157,5 @@ def test_an_earlier_value_is_found_and_erased_after_a_change_of_rules(sqlite_url
 
 def test_a_secret_that_its_context_masked_is_found_by_itself(sqlite_url):
     with ledger.open(sqlite_url) as led:
-        led.trace("t").add_node({"type": "a"}, ["mysql", "--password", "swordfish"])
-        assert len(led.search(text="swordfish")) == 1
+        led.trace("t").add_node({"type": "a"}, ["mysql", "--password", "hunter22"])
+        assert len(led.search(text="hunter22")) == 1
