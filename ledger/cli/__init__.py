@@ -19,6 +19,7 @@ _TOPICS = {
     "integrity": ("verify", "checkpoint", "prove", "bundle", "cat", "keys", "adopt", "rebuild"),
     "maintenance": ("erase", "hold", "retention", "compact", "backup", "copy"),
     "masking": ("masking",),
+    "questions": ("waiting", "answer"),
     "recording": ("exec", "hook", "demo"),
     "serving": ("serve", "tokens"),
 }
