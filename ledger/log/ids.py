@@ -92,7 +92,9 @@ def _stream(number: int) -> TaskId:
 
 
 # The ledger's own events are kept in streams: tasks with fixed ids and no name, which cannot be erased.
-KEYS, ERASURES, POLICIES, ACCESS, MASKING = (_stream(number) for number in range(5))
+KEYS, ERASURES, POLICIES, ACCESS = (_stream(number) for number in range(4))
+
+MASKING = _stream(5)
 
 
 def is_stream(task: bytes) -> bool:
