@@ -14,6 +14,7 @@ from ledger.api.questions import QuestionMethods
 from ledger.api.tasks import TaskMethods
 from ledger.api.transfer import TransferMethods
 from ledger.api.verification import VerificationMethods
+from ledger.api.witnesses import WitnessMethods
 from ledger.errors import FileSystemStateError, IntegrityError
 from ledger.log.locations import Url, resolve_url
 from ledger.log.log import Log
@@ -27,6 +28,7 @@ class Ledger(
     QuestionMethods,
     LogMethods,
     VerificationMethods,
+    WitnessMethods,
     InvestigationMethods,
     MaintenanceMethods,
     MaskingMethods,

@@ -22,6 +22,7 @@ _TOPICS = {
     "questions": ("waiting", "answer"),
     "recording": ("exec", "hook", "demo"),
     "serving": ("serve", "tokens"),
+    "witnesses": ("witness",),
 }
 """Each module of `ledger.cli.commands`, and the subcommands that it defines."""
 _TAKE_VALUES = ("--ledger", "--mask", "--mask-field")

@@ -72,6 +72,17 @@ class MaskingSet(Note):
     sealed: bytes
 
 
+class WitnessAdded(Note):
+    topic = "witness"
+    key: str
+    url: str
+
+
+class WitnessRemoved(Note):
+    topic = "witness_removed"
+    key: str
+
+
 Role = Literal["reader", "writer", "admin"]
 
 
