@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, proxy
 
 from blobstore import Digest
 from blobstore.outdated import retry_if_outdated
@@ -49,8 +49,13 @@ def workspace_of(task: Task, directory: PathName) -> Workspace:
     path, storage = os.path.realpath(os.path.expanduser(directory)), task.storage
     recent = _WORKSPACES.setdefault(task, {})
     workspace = recent.pop(path, None)
+    owner = proxy(task)  # The workspace is kept for as long as the task is, so it must not keep the task.
     recent[path] = workspace or Workspace(
-        path, storage.blobs, cache=cache_of(task), protected=storage.store.own_paths()
+        path,
+        storage.blobs,
+        cache=cache_of(task),
+        protected=storage.store.own_paths(),
+        reveal=lambda stored: revealer(owner, exact=True)(stored),
     )
     if len(recent) > _OPEN_WORKSPACES:
         del recent[next(iter(recent))]
@@ -77,7 +82,7 @@ def _summary(scan: Scan) -> dict[str, object]:
 async def snapshot_directory(task: Task, directory: PathName, parent: NodeRef | None, message: str | None) -> str:
     workspace = workspace_of(task, directory)
     parent_id = None if parent is None else (await task.node(parent)).id
-    task.storage.require_keys()
+    task.storage.require_rules()
     arguments = {"directory": workspace.directory} | ({"message": message} if message else {})
 
     def record(change: Change, scan: Scan) -> NodeId:
@@ -91,7 +96,7 @@ async def snapshot_directory(task: Task, directory: PathName, parent: NodeRef | 
 @retry_if_outdated
 async def commit_with_scan(task: Task, workspace: Workspace, record: Callable[[Change, Scan], NodeId | None]) -> str:
     """Scan the directory, and commit what `record` makes of it. Return the label of its node, or of the head."""
-    scan, change = await workspace.scan(task.storage.masker), Change(task)
+    change, scan = Change(task), await workspace.scan(task.storage.masker)
     add_capture(change, scan)
     node = record(change, scan)
     committed = await change.commit() if change.events else None
@@ -108,6 +113,8 @@ class OutsideEdits(NamedTuple):
     """The task has only its root, which then takes the files."""
     caller: NodeId | None = None
     key: bytes | None = None
+    in_flight: Sequence[NodeId] = ()
+    """Calls that may have made the changes after all."""
 
     def record(self, change: Change, before: Digest | None, now: Digest) -> NodeId | None:
         """Return the `external` node, if one is needed."""
@@ -118,6 +125,7 @@ class OutsideEdits(NamedTuple):
             return None
         spec = NodeSpec(name="external_edit", arguments={"directory": self.directory}, kind="external", snapshot=now)
         spec.caller, spec.key = self.caller, self.key
+        spec.in_flight = self.in_flight
         return change.add_node(spec)
 
 
