@@ -43,11 +43,11 @@ def _turns(findings: list[Finding]) -> dict[str, list[Finding]]:
 
 async def _first_with_a_cause(turns: list[Finding]) -> Finding | None:
     """A changed message is sent again at each later turn. Bisect, since reading them all would take quadratic time."""
-    low, high = 0, len(turns)
+    low, high, middle = 0, len(turns), len(turns) - 1  # Often not even the last has one.
     while low < high:
-        middle = (low + high) // 2
         await turns[middle].confirm("input")
         low, high = (low, middle) if turns[middle].causes else (middle + 1, high)
+        middle = (low + high) // 2
     return turns[low] if low < len(turns) else None
 
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Self
 
 from msgspec import DecodeError, json
@@ -20,7 +21,8 @@ _ARGUMENTS = ("arguments", "args", "input")
 _FLATTENED = re.compile(r"(.*tool_calls\.\d+)\..*?(\w+)")
 _ID = re.compile(rb'(?:call_id|tool_use_id|"id)\\?": ?\\?"([^"\\]+)')
 _REQUESTS_TRIED = 256
-_BLOBS_AT_ONCE = 64
+_BLOBS_AT_ONCE = 256
+_ANY = object()
 
 
 @dataclass
@@ -147,19 +149,25 @@ class ToolCalls:
                 by_name[waiting[-1].name].append(waiting.pop())
             context = contexts.get(call)
             identifier = context.get("call_id") if isinstance(context, dict) else None
-            fitting = by_id[str(identifier)][-_REQUESTS_TRIED:] if identifier else []
-            if not fitting and call in inputs:
-                bound = arguments_of(inputs[call])
-                fitting = [each for each in by_name[named[call]][-_REQUESTS_TRIED:] if _fits(each.arguments, bound)]
-            if fitting:
-                # Agents that run side by side may ask for the same thing, and a model may ask for it twice.
-                request = max(
-                    fitting,
-                    key=lambda r: (r.model.call.caller == call.call.caller, r.model.ended, r.id not in self._answers),
-                )
+            request = self._choose(call, reversed(by_id[str(identifier)][-_REQUESTS_TRIED:])) if identifier else None
+            if request is None and call in inputs:
+                bound, recent = arguments_of(inputs[call]), reversed(by_name[named[call]][-_REQUESTS_TRIED:])
+                request = self._choose(call, recent, bound)
+            if request:
                 self.asked_by[call] = request.model
                 if request.id:
                     self._answers[request.id].append(call)
+
+    def _choose(self, call: Node, latest_first: Iterable[_Request], bound: Any = _ANY) -> _Request | None:
+        """Agents that run side by side may ask for the same thing, and a model may ask for it twice."""
+        fitting: list[_Request] = []
+        for _, requests in groupby(latest_first, key=lambda request: request.model):
+            found = [each for each in requests if bound is _ANY or _fits(each.arguments, bound)]
+            if found and found[0].model.call.caller == call.call.caller:
+                fitting = found
+                break
+            fitting = fitting or found
+        return min(reversed(fitting), key=lambda request: request.id in self._answers, default=None)
 
     async def _follow_transcripts(self, models: list[Node], nodes: Sequence[Node]) -> None:
         """A transcript's reply has no input, and the calls that it asked for are the nodes that follow it."""

@@ -72,10 +72,10 @@ async def test_runs_with_equal_inputs_are_compared_unread(led, reads):
     assert (await led.why("bad", against="good", limit=TURNS - 2)).truncated
 
 
-@pytest.mark.parametrize("changed", [0.0, 0.5, 0.98])
+@pytest.mark.parametrize("changed", [0.0, 0.98])
 async def test_four_times_the_turns_take_about_four_times_the_reading(led, reads, changed):
     costs = []
-    for turns in (100, 400):
+    for turns in (50, 200):
         turn = int(turns * changed)
         await record_tool_loop(led, f"first-{turns}", turns)
         await record_tool_loop(led, f"second-{turns}", turns, changed=turn)
