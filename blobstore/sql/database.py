@@ -64,8 +64,11 @@ class Session(Protocol):
 
     def has_table(self, name: str) -> bool: ...
 
-    def overlay(self, table: Table, rows: Sequence[Row]) -> None:
-        """On read-only storage, make queries in this transaction see `rows` as if they had been `put`."""
+    def overlay(self, table: Table, rows: Sequence[Row], *, alone: bool = False) -> None:
+        """On read-only storage, make queries in this transaction see `rows` as if they had been `put`.
+
+        With `alone` they see no other rows, and the table need not exist.
+        """
 
 
 class Database(ABC):

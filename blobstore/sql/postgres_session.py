@@ -27,7 +27,7 @@ def translate(error: Exception, label: str) -> LedgerError:
 
 
 def _columns(table: Table, rows: Sequence[Row]) -> list[Array]:
-    columns = zip(*rows, strict=True)
+    columns = zip(*rows, strict=True) if rows else [()] * len(table.columns)
     return [Array(kind, column) for kind, column in zip(table.columns.values(), columns, strict=True)]
 
 
@@ -116,10 +116,13 @@ class PostgresSession:
         sql = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = ?"
         return bool(self.execute(sql, (self._schema, name)))
 
-    def overlay(self, table: Table, rows: Sequence[Row]) -> None:
+    def overlay(self, table: Table, rows: Sequence[Row], *, alone: bool = False) -> None:
         # A standby has no temporary tables, so each query that names the table carries the rows with it.
-        if rows:
-            columns, key = ", ".join(table.columns), ", ".join(table.key)
+        columns, key = ", ".join(table.columns), ", ".join(table.key)
+        if alone:
+            view = f"{table.name} ({columns}) AS (SELECT * FROM unnest({_placeholders(table)}))"
+            self._overlays[table.name] = view, _columns(table, rows)
+        elif rows:
             self._overlays[table.name] = (
                 f"{table.name}_overlay ({columns}) AS (SELECT * FROM unnest({_placeholders(table)})), "
                 f"{table.name} AS NOT MATERIALIZED (SELECT * FROM {table.name}_overlay UNION ALL "

@@ -101,7 +101,12 @@ class SqliteSession:
     def has_table(self, name: str) -> bool:
         return bool(self.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
 
-    def overlay(self, table: Table, rows: Sequence[Row]) -> None:
+    def overlay(self, table: Table, rows: Sequence[Row], *, alone: bool = False) -> None:
+        if alone:
+            columns = ", ".join(f"{name} {_TYPES[kind]}" for name, kind in table.columns.items())
+            self.execute(f"CREATE TEMP TABLE {table.name} ({columns}, PRIMARY KEY ({', '.join(table.key)}))")
+            self.put(table, rows)
+            return
         # A temporary view hides the table of the same name until the transaction is rolled back.
         extra, key = f"{table.name}_overlay", ", ".join(table.key)
         self.execute(f"CREATE TEMP TABLE {extra} AS SELECT * FROM main.{table.name} LIMIT 0")

@@ -17,6 +17,7 @@ from ledger.api.maintenance import BlockingMaintenanceMethods
 from ledger.api.tasks import BlockingTaskMethods
 from ledger.api.trace import Trace
 from ledger.api.transfer import BlockingTransferMethods
+from ledger.api.usage import BlockingUsageMethods
 from ledger.api.verification import BlockingVerificationMethods
 from ledger.bridge import Twin, run_blocking
 from ledger.errors import LedgerNotFoundError, TraceNotInitializedError
@@ -121,6 +122,7 @@ def _giving_a_trace_system(
 
 class BlockingLedger(
     BlockingTaskMethods,
+    BlockingUsageMethods,
     BlockingLogMethods,
     BlockingVerificationMethods,
     BlockingInvestigationMethods,

@@ -7,8 +7,8 @@ from ledger.api.formats import FormatMethods
 from ledger.api.investigation import InvestigationMethods
 from ledger.api.log import LogMethods
 from ledger.api.maintenance import MaintenanceMethods
-from ledger.api.tasks import TaskMethods
 from ledger.api.transfer import TransferMethods
+from ledger.api.usage import UsageMethods
 from ledger.api.verification import VerificationMethods
 from ledger.errors import FileSystemStateError, IntegrityError
 from ledger.log.locations import Url, resolve_url
@@ -19,7 +19,7 @@ from ledger.values import MaskingRules
 
 
 class Ledger(
-    TaskMethods,
+    UsageMethods,
     LogMethods,
     VerificationMethods,
     InvestigationMethods,

@@ -112,9 +112,11 @@ class LogMethods(LedgerBase):
     async def rebuild(self) -> int:
         """Recreate every projection from the log. Return the number of events."""
         from ledger.search.text_index import forget_text
+        from ledger.usage.index import forget_usage
 
         events = await self._log.rebuild()
         await self._log.database.write(forget_text)
+        await self._log.database.write(forget_usage)
         shutil.rmtree(self.storage.store.home / "cache", ignore_errors=True)
         return events
 

@@ -1,6 +1,7 @@
 """Opening tasks, and finding tasks and nodes."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ledger.api.base import BlockingLedgerBase, LedgerBase
@@ -9,7 +10,7 @@ from ledger.bridge import blocking
 from ledger.errors import InvalidInputError
 from ledger.inputs import check_limit
 from ledger.search.filters import Filters, node_query
-from ledger.search.nodes import NodeSummary, TaskSummary, find_nodes
+from ledger.search.nodes import SORTS, NodeQuery, NodeSummary, Sort, TaskSummary, count_nodes, find_nodes
 from ledger.store.queries import ListTasks
 from ledger.tasks.lookup import find_node, find_task, open_task
 from ledger.tasks.models import TraceNode
@@ -17,6 +18,7 @@ from ledger.tasks.views import trace_nodes
 
 if TYPE_CHECKING:
     from ledger.search.locate import Location
+    from ledger.usage.index import Current
 
 
 class TaskMethods(LedgerBase):
@@ -59,8 +61,10 @@ class TaskMethods(LedgerBase):
 
     async def tasks(self, prefix: str = "", *, limit: int = 0, before: int | None = None) -> list[TaskSummary]:
         """List the last `limit` tasks, oldest first, with their names masked. `before` takes a `cursor`."""
+        from ledger.usage.totals import summarise_tasks
+
         query = ListTasks(prefix=self.storage.as_stored(prefix), limit=check_limit(limit), before=before)
-        return [TaskSummary.of(row) for row in await self.storage.query(query)]
+        return await summarise_tasks(self._log, await self.storage.query(query))
 
     async def search(
         self,
@@ -70,22 +74,45 @@ class TaskMethods(LedgerBase):
         limit: int = 50,
         before: int | None = None,
         scan: bool = False,
+        sort: Sort | None = None,
         **filters: Unpack[Filters],
     ) -> list[NodeSummary]:
         """Return the last `limit` nodes that have `text` and pass the `Filters`, oldest first.
 
         A limit of 0 means all, and `before` takes the first node's `cursor`. Each word or "quoted phrase" of `text`
-        must start a word of the input or output, in any case. `scan` uses no index, and also looks inside words.
+        must start a word of the input, output or error, in any case. `scan` uses no index, and also looks inside words.
+        `sort` gives instead the `limit` nodes of the greatest `duration` or `cost`, the greatest first.
         """
-        query = await node_query(self.storage, filters, self._scope, by_text=bool(text))
         check_limit(limit)
         if before is not None and not 0 <= before < 2**62:
             raise InvalidInputError(f"{before} is not a cursor")
+        if sort is not None and sort not in SORTS:
+            raise InvalidInputError(f"a search is sorted by {' or '.join(SORTS)}, not {sort!r}")
+        if sort and before is not None:
+            raise InvalidInputError("a sorted search has no pages: raise the limit instead")
+        _, query = await self._node_query(filters, by_text=bool(text))
         if text is None or text == "":
-            return await self._log.query(lambda session: find_nodes(session, query, limit=limit, before=before))
+            found = await self._log.query(partial(find_nodes, query=query, limit=limit, before=before, sort=sort))
+            return found[::-1] if sort else found
         from ledger.search.text import search_text
 
-        return await search_text(self.storage, text, query, limit=limit, before=before, scan=scan)
+        found = await search_text(self.storage, text, query, limit=0 if sort else limit, before=before, scan=scan)
+        if sort:
+            found.sort(key=lambda node: (node.cost_usd if sort == "cost" else node.duration_ms) or 0)
+        return found[::-1][: limit or None] if sort else found
+
+    async def count(self, /, text: str | None = None, *, scan: bool = False, **filters: Unpack[Filters]) -> int:
+        """Return how many nodes `search` would find with no limit."""
+        if text:
+            return len(await self.search(text, limit=0, scan=scan, **filters))
+        _, query = await self._node_query(filters, by_text=False)
+        return await self._log.query(partial(count_nodes, query=query))
+
+    async def _node_query(self, filters: Filters, *, by_text: bool) -> "tuple[Current, NodeQuery]":
+        from ledger.usage.index import catch_up
+
+        current = await catch_up(self._log)
+        return current, await node_query(self.storage, filters, self._scope, current.show, by_text=by_text)
 
     async def locate(
         self, value: Any, /, *, loose: bool = False, limit: int = 50, **filters: Unpack[Filters]
@@ -97,7 +124,7 @@ class TaskMethods(LedgerBase):
         """
         from ledger.search.locate import locate
 
-        query = await node_query(self.storage, filters, self._scope, by_text=True)
+        _, query = await self._node_query(filters, by_text=True)
         return await locate(self.storage, value, query, loose=loose, limit=check_limit(limit))
 
 
@@ -105,4 +132,5 @@ class BlockingTaskMethods(BlockingLedgerBase):
     get_node = blocking(TaskMethods.get_node)
     tasks = blocking(TaskMethods.tasks)
     search = blocking(TaskMethods.search)
+    count = blocking(TaskMethods.count)
     locate = blocking(TaskMethods.locate)

@@ -17,6 +17,7 @@ _TOPICS = {
     "integrity": ("verify", "checkpoint", "prove", "bundle", "cat", "keys", "adopt", "rebuild"),
     "maintenance": ("erase", "hold", "retention", "compact", "backup", "copy"),
     "recording": ("exec", "hook", "demo"),
+    "usage": ("stats", "score", "price"),
     "serving": ("serve", "tokens"),
 }
 """Each module of `ledger.cli.commands`, and the subcommands that it defines."""

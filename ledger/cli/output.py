@@ -33,8 +33,15 @@ def say_bytes(data: bytes) -> None:
         sys.stdout.buffer.write(data)
 
 
-def local_time(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+def local_time(moment: datetime | None) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}" if moment else ""
+
+
+def money(dollars: float | None) -> str:
+    """Small sums keep more digits, so that they do not look like nothing."""
+    return (
+        "" if dollars is None else f"${dollars:,.{2 if dollars >= 1 or not dollars else 4 if dollars >= 0.001 else 6}f}"
+    )
 
 
 def _width(text: str) -> int:

@@ -62,11 +62,15 @@ async def export_to(storage: Storage, reference: str, format: str, at: NodeRef |
         with _whole_or_nothing(path) as folder:
             await write_folder(task, await task.node(at), folder)
         return
+    await write_text(export_text(storage, reference, format, at), path)
+
+
+async def write_text(parts: AsyncIterator[str], path: Path) -> None:
     if path.is_dir():
         raise InvalidInputError(f"{path} is a folder, and this format is one file")
     refuse_own_file(path)
     with _whole_or_nothing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        async for part in export_text(storage, reference, format, at):
+        async for part in parts:
             file.write(part)
 
 

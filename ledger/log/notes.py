@@ -9,6 +9,7 @@ from msgspec import Struct, ValidationError, convert, field, to_builtins
 
 from ledger.errors import IntegrityError
 from ledger.log.events import Body, Noted
+from ledger.log.ids import NodeId
 
 
 class Note(Struct, omit_defaults=True):
@@ -61,6 +62,24 @@ class HoldReleased(Note):
 class RetentionSet(Note):
     topic = "retention"
     seconds: int | None
+
+
+class PriceSet(Note):
+    """Dollars for a million tokens of a model or, if its name ends in `*`, of all that start with the rest."""
+
+    topic = "price"
+    model: str
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+
+class Scored(Note):
+    """The event's value has the score's `name` and `value`, its author under `by`, and a `comment`."""
+
+    topic = "score"
+    node: NodeId
 
 
 Role = Literal["reader", "writer", "admin"]

@@ -28,6 +28,7 @@ from ledger.log.segments import SEGMENTS
 from ledger.log.state import LogState, create_tables
 from ledger.maintenance.sync_tables import BLOBS, EVENTS, copy_packs, packs_in_use, sync_page, sync_table
 from ledger.search.text_index import forget_text
+from ledger.usage.index import forget_usage
 
 T = TypeVar("T")
 _COPIED_SETTINGS = ("origin", "blob_owner")
@@ -92,6 +93,7 @@ class _Source:
         if before[0] != log:
             destination.empty(SEGMENTS)
             forget_text(destination)
+            forget_usage(destination)
         rewritten = before != [log, blobs]
         unscrubbed = rewritten or ours.get("copy_is_unscrubbed")
         write_settings(destination, copied_generations=[log, blobs], copy_is_unscrubbed=unscrubbed)

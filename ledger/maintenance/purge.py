@@ -32,6 +32,7 @@ from ledger.search.text_index import forget_text
 from ledger.store.baggage import baggage_entries
 from ledger.store.local import log_of
 from ledger.store.storage import Storage
+from ledger.usage.index import purge_usage
 
 _ROWS_PER_COMMIT = 64
 _turns: weakref.WeakKeyDictionary[Log, Turns] = weakref.WeakKeyDictionary()
@@ -82,6 +83,7 @@ async def purge_events(storage: Storage) -> int | None:
             done += await log.database.write(partial(blank_leaves, log, leaves[done:]))
         # Only now: until its entries are blank, a search could index an event again.
         await log.database.write(partial(forget_text, leaves=leaves))
+        await log.database.write(partial(purge_usage, log, leaves))
         drop_caches(storage, {body.task for body in erased})
         reached = page[-1].seq + 1
     return reached

@@ -124,7 +124,8 @@ class Candidates:
             found = []
             for subject in subjects:
                 if subject.node not in seen and (summary := by_id.get(format_id(subject.node))):
-                    seen.add(subject.node)
+                    # An error that was added later leaves the event with the output current too.
+                    seen.update([subject.node] if "output" in subject.values else [])
                     found.append((subject, replace(summary, cursor=subject.seq)))
             yield found
             if rejected <= _FEW_NODES < (rejected := rejected + len(subjects) - len(found)):

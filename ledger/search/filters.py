@@ -1,20 +1,29 @@
 """The filters of a search, as users give them."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
 
 from ledger.errors import InvalidInputError
 from ledger.inputs import parse_digest
-from ledger.log.events import KINDS, STATUSES
+from ledger.log.events import FAULTY, KINDS, STATUSES
+from ledger.search.fact_tables import DURATION, MEAN_SCORE, ShowFacts
 from ledger.search.nodes import NodeQuery
 from ledger.store.baggage import spelling
 from ledger.store.queries import ListTasks, TaskScope
 from ledger.store.sql import Condition, within
 from ledger.store.storage import Storage
+from ledger.tasks.change import MAX_NAME
 from ledger.tasks.lookup import find_task_row
+from ledger.tasks.metrics import is_number
 from ledger.times import When, parse_when
+from ledger.values import encode
+from ledger.values.display import printable
 
 _FEW_TASKS, _FEW_EVENTS = 250, 20_000
+_LONGEST_MS = 10**12
+_START_OF_HASH = re.compile("[0-9a-f]{8,64}")
+_SCORE_TEST = re.compile(r"([^<=>]+)(?:(<=?|>=?|=) *(-?[0-9]{0,15}\.?[0-9]{1,20}|true|false))?")
 
 
 class Filters(TypedDict, total=False):
@@ -30,9 +39,22 @@ class Filters(TypedDict, total=False):
     since: When | None
     until: When | None
     baggage: Mapping[str, Any] | None
+    """Each entry is in the baggage of the node or of its task."""
+    failed: bool | None
+    """Whether the status is failed, timeout or conflict."""
+    model: str | None
+    """The one that was asked for, or one that answered."""
+    prompt: str | None
+    """The first 8 or more digits of its hash, or its whole text."""
+    score: str | None
+    """A name, alone or with a test of the node's mean score: `helpful`, `helpful=1`, `helpful<0.5`."""
+    min_duration_ms: float | None
+    max_duration_ms: float | None
 
 
-async def node_query(storage: Storage, filters: Filters, scope: TaskScope, *, by_text: bool) -> NodeQuery:
+async def node_query(
+    storage: Storage, filters: Filters, scope: TaskScope, show: ShowFacts, *, by_text: bool
+) -> NodeQuery:
     """Check the filters, and mask them as their subjects were masked."""
     if unknown := filters.keys() - Filters.__optional_keys__:
         raise TypeError(f"there is no filter {min(unknown)!r}; they are {', '.join(Filters.__annotations__)}")
@@ -44,6 +66,7 @@ async def node_query(storage: Storage, filters: Filters, scope: TaskScope, *, by
     labels = filters.get("name"), filters.get("agent"), filters.get("version")
     name, agent, version = (label and storage.as_stored(label) for label in labels)
     since, until = (None if when is None else parse_when(when) for when in (filters.get("since"), filters.get("until")))
+    baggage, conditions = filters.get("baggage") or {}, [*within(scope), *_conditions(storage, filters)]
     return NodeQuery(
         task=None if task is None else (await find_task_row(storage, task)).id,
         name=name,
@@ -54,10 +77,42 @@ async def node_query(storage: Storage, filters: Filters, scope: TaskScope, *, by
         fingerprint=None if fingerprint is None else parse_digest(fingerprint),
         since=since,
         until=until,
-        terms=[storage.baggage_term(path, spelling(value)) for path, value in (filters.get("baggage") or {}).items()],
-        conditions=within(scope) + ([] if task or by_text else await _events_of_small(storage, scope)),
-        roots=fingerprint is not None,
+        terms=tuple(storage.baggage_term(path, spelling(value)) for path, value in baggage.items()),
+        conditions=(*conditions, *([] if task or by_text else await _events_of_small(storage, scope))),
+        roots=fingerprint is not None or filters.get("score") is not None,
+        show_facts=show,
     )
+
+
+def _conditions(storage: Storage, filters: Filters) -> Iterator[Condition]:
+    if (failed := filters.get("failed")) is not None:
+        # A partial index is used only by a query that repeats its condition.
+        yield Condition(f"n.status != 'completed' AND n.status IN {FAULTY}" if failed else f"n.status NOT IN {FAULTY}")
+    if (model := filters.get("model")) is not None:
+        stored = printable(storage.as_stored(model))
+        yield Condition("f.model = ? OR REPLACE(f.models, ?, '') != f.models", [stored, f"\n{stored}\n"])
+    if (prompt := filters.get("prompt")) is not None:
+        start = prompt if isinstance(prompt, str) and _START_OF_HASH.fullmatch(prompt) else None
+        whole = encode(prompt, storage.masker, {}).fingerprint
+        low, high = (bytes.fromhex(start.ljust(64, digit)) if start else whole for digit in "0f")
+        yield Condition("f.prompt = ? OR (f.prompt >= ? AND f.prompt <= ?)", [whole, low, high])
+    if (score := filters.get("score")) is not None:
+        yield _score_condition(storage, score)
+    for bound, test in ((filters.get("min_duration_ms"), ">="), (filters.get("max_duration_ms"), "<=")):
+        if bound is not None:
+            if not is_number(bound) or not 0 <= bound <= _LONGEST_MS:
+                raise InvalidInputError(f"a duration is a number of milliseconds, not {bound!r:.80}")
+            yield Condition(f"{DURATION} {test} ?", [round(bound * 1000)])
+
+
+def _score_condition(storage: Storage, test: str) -> Condition:
+    if not isinstance(test, str) or len(test) > MAX_NAME or not (parts := _SCORE_TEST.fullmatch(test.strip())):
+        raise InvalidInputError(f"a test of a score is such as helpful, helpful=1 or helpful<0.5, not {test!r:.200}")
+    name, sign, number = printable(storage.as_stored(parts[1].strip())), parts[2], parts[3]
+    if not sign:
+        return Condition("n.seq IN (SELECT s.seq FROM scores s WHERE s.name = ?)", [name])
+    passing = f"SELECT s.seq FROM scores s WHERE s.name = ? GROUP BY s.seq HAVING {MEAN_SCORE} {sign} CAST(? AS DOUBLE PRECISION)"
+    return Condition(f"n.seq IN ({passing})", [name, {"true": "1", "false": "0"}.get(number, number)])
 
 
 async def _events_of_small(storage: Storage, scope: TaskScope) -> list[Condition]:

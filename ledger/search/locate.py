@@ -70,6 +70,7 @@ async def _in_values(
             found = [
                 Location(summary, "consumed" if role == "input" else "produced", f"{role}{path}", match)
                 for role, digest in subject.values.items()
+                if role != "error"
                 for verdict in verdicts[digest]
                 for path, match in verdict
             ]
@@ -148,4 +149,5 @@ async def locate(storage: Storage, value: Any, query: NodeQuery, *, loose: bool,
     if not isinstance(value, bytes):
         value = (value if isinstance(value, str) else json_text(value)).encode(errors="surrogatepass")
     found += await _in_files(storage, value, query, loose=loose, limit=limit)
-    return sorted(found, key=lambda location: (location.node.cursor, location.role))[-limit:]
+    distinct = {(each.node.id, each.role, each.where): each for each in reversed(found)}.values()
+    return sorted(distinct, key=lambda location: (location.node.cursor, location.role))[-limit:]

@@ -1,4 +1,4 @@
-"""Which events hold a node's current input and output."""
+"""Which events hold a node's current input, output and error."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from ledger.log.rows import NodeRow
 
 
 class Subject(NamedTuple):
-    """A node's current input and output, and the event that recorded them."""
+    """A node's current input, output and error, and the event that recorded them."""
 
     seq: int
     task: TaskId
@@ -26,7 +26,7 @@ class Subject(NamedTuple):
 
 def _node_of(event: Event) -> NodeId | None:
     body = event.body
-    if isinstance(body, CallEvent) or (isinstance(body, NodeUpdated) and "output" in event.blobs):
+    if isinstance(body, CallEvent) or (isinstance(body, NodeUpdated) and {"output", "error"} & event.blobs.keys()):
         return body.id
     return body.root if isinstance(body, TaskStarted) else None
 
@@ -34,12 +34,14 @@ def _node_of(event: Event) -> NodeId | None:
 def _is_current(event: Event, row: NodeRow) -> bool:
     if type(event.body) is CallStarted:
         return row.number is None
+    if type(event.body) is NodeUpdated and "output" not in event.blobs:
+        return row.status != "completed"
     output = event.fingerprint("output")
     return row.output_key == (index_key(output) if output else None)
 
 
 def values_of(log: Log, session: Session, events: Sequence[Logged]) -> dict[int, dict[str, Digest]]:
-    """Inside `Log.read`, return by log index the input and output that each event left its node with."""
+    """Inside `Log.read`, return by log index the input, output and error that each event left its node with."""
     updated = {event.body.id for _, event in events if type(event.body) is NodeUpdated and _node_of(event)}
     first = sorted(row.seq for row in log.state.index.nodes_among(session, updated).values())
     first_blobs = {_node_of(event): event.blobs for _, event in log.events_at(session, first)}
@@ -47,7 +49,7 @@ def values_of(log: Log, session: Session, events: Sequence[Logged]) -> dict[int,
     for seq, event in events:
         if node := _node_of(event):
             blobs = first_blobs.get(node, {}) | event.blobs if type(event.body) is NodeUpdated else event.blobs
-            values[seq] = {role: blobs[role] for role in ("input", "output") if role in blobs}
+            values[seq] = {role: blobs[role] for role in ("input", "output", "error") if role in blobs}
     return values
 
 
@@ -57,4 +59,10 @@ def subjects_of(log: Log, session: Session, events: Sequence[Logged]) -> list[Su
     rows = log.state.index.nodes_among(session, {node for _, node in about})
     current = [(logged, row) for logged, node in about if (row := rows.get(node)) and _is_current(logged.event, row)]
     values = values_of(log, session, [logged for logged, _ in current])
+    for (seq, event), row in current:
+        # Completing a node removes its error. An event that only gave an error may hold an earlier output.
+        if row.status == "completed" and getattr(event.body, "status", None) != "completed":
+            values[seq].pop("error", None)
+        if "output" not in event.blobs and row.output_key != index_key(values[seq].get("output", bytes(8))):
+            values[seq].pop("output", None)
     return [Subject(seq, event.task, row.id, row.seq, values[seq]) for (seq, event), row in current]

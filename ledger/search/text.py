@@ -1,4 +1,4 @@
-"""Searching the text of inputs and outputs."""
+"""Searching the text of inputs, outputs and errors."""
 
 import re
 from collections.abc import AsyncIterator
@@ -8,7 +8,7 @@ from blobstore import Digest
 from ledger.errors import InvalidInputError, LimitError
 from ledger.search.candidates import Candidates, examine
 from ledger.search.nodes import NodeQuery, NodeSummary
-from ledger.search.words import Phrase, SearchedText, clean_cut, query_terms
+from ledger.search.words import Phrase, SearchedText, as_searched, clean_cut, query_terms
 from ledger.store.local import log_of
 from ledger.store.storage import Storage
 from ledger.values.masking import TOKEN_PATTERN
@@ -17,7 +17,7 @@ MAX_QUERY = 10_000
 _MAX_PHRASES = 64
 _LARGE = 16 * 1024
 _OVERLAP = 8 * MAX_QUERY
-_PHRASES = re.compile(r'(?<!\S)"([^"]+)"(?!\S)|(\S+)')
+_PHRASES = re.compile(r'(?<!\S)"(.+?)"(?!\S)|(\S+)', re.DOTALL)
 # A mask token is searched for by its id alone, since its kind depends on the rule that matched.
 _TOKEN = re.compile(TOKEN_PATTERN)
 
@@ -28,7 +28,10 @@ def _phrases(storage: Storage, text: str, *, anywhere: bool) -> list[Phrase]:
     if len(text) > MAX_QUERY:
         raise LimitError(f"a search has at most {MAX_QUERY} characters; to find a whole value, use `locate`")
     masked = text if _TOKEN.search(text) else storage.masker.text(text, {})
-    found = dict.fromkeys(filter(str.strip, (quoted or word for quoted, word in _PHRASES.findall(masked))))
+    # A stray quotation mark at the edge of a word may be the user's or the text's, so it is not sought.
+    parts = (quoted or word.strip('"') or word for quoted, word in _PHRASES.findall(as_searched(masked)))
+    if not (found := dict.fromkeys(filter(str.strip, parts))):
+        raise InvalidInputError(f"the text to search for cannot be {text!r}")
     if len(found) > _MAX_PHRASES:
         raise LimitError(f"a search has at most {_MAX_PHRASES} words; put a longer passage in double quotes")
     return [Phrase(token[2] if (token := _TOKEN.fullmatch(each)) else each, anywhere=anywhere) for each in found]
@@ -37,7 +40,7 @@ def _phrases(storage: Storage, text: str, *, anywhere: bool) -> list[Phrase]:
 async def search_text(
     storage: Storage, text: str, query: NodeQuery, *, limit: int, before: int | None, scan: bool
 ) -> list[NodeSummary]:
-    """Return the last `limit` nodes whose input and output have every phrase between them, oldest first."""
+    """Return the last `limit` nodes whose input, output and error have every phrase between them, oldest first."""
     phrases = _phrases(storage, text, anywhere=scan)
     terms = [] if scan else [term for phrase in phrases for term in query_terms(phrase.text, open_ended=True)]
 
@@ -61,7 +64,7 @@ async def search_text(
             held = held[-2 * _OVERLAP :]
             held = held[clean_cut(held, _OVERLAP, forwards=False) :]
 
-    hits: list[NodeSummary] = []
+    hits: dict[str, NodeSummary] = {}
     async for page in Candidates(log_of(storage), terms, query, before=before).nodes():
         verdicts = await examine(log_of(storage), [subject for subject, _ in page], excerpts, windows)
         for subject, summary in page:
@@ -72,7 +75,7 @@ async def search_text(
                 for phrase, excerpt in verdict.items()
             }
             if len(found) == len(phrases):
-                hits.append(replace(summary, excerpt=found[phrases[0]]))
+                hits.setdefault(summary.id, replace(summary, excerpt=found[phrases[0]]))
                 if len(hits) == limit:
-                    return hits[::-1]
-    return hits[::-1]
+                    return list(hits.values())[::-1]
+    return list(hits.values())[::-1]

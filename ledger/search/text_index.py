@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from blobstore.compression import FAST, compress, decompress
-from blobstore.sql import Session, Table
+from blobstore.sql import Session, Table, read_settings, write_settings
 from ledger.errors import IntegrityError
 
 # A shelf is a few neighbouring blocks. By term alone, writing a block would touch the whole table; by block, a search
@@ -20,6 +20,7 @@ TEXT_TERMS = Table(
 TEXT_BLOCKS = Table("text_blocks", {"block": "integer", "stop": "integer"})
 BLOCK = 4096
 EVERY_EVENT = (1 << BLOCK) - 1
+_RULES = 2  # Release 0.1.0 indexed no errors.
 _SHELF = 8
 _FEW = 8
 _PAGE = 16384
@@ -67,7 +68,12 @@ def unpack(rows: Iterable[bytes]) -> Events:
 
 def watermarks(session: Session) -> dict[int, int]:
     """Return, for each block that has one, the log index up to which it is indexed."""
-    return dict(session.execute("SELECT block, stop FROM text_blocks")) if session.has_table(TEXT_BLOCKS.name) else {}
+    return dict(session.execute("SELECT block, stop FROM text_blocks")) if _is_usable(session) else {}
+
+
+def _is_usable(session: Session) -> bool:
+    """An index that was made by other rules is never read, and is emptied before it is added to."""
+    return session.has_table(TEXT_BLOCKS.name) and read_settings(session).get("text_rules") == _RULES
 
 
 def watermark(stored: Mapping[int, object], block: int) -> int:
@@ -98,9 +104,10 @@ def rows_of(session: Session, block: int) -> Iterator[tuple[bytes, bytes]]:
 
 def extend(session: Session, terms: Mapping[bytes, bytes], start: int, stop: int) -> None:
     """Add the packed sets of the events from `start`, and move their block's watermark to `stop`."""
-    if not session.has_table(TEXT_BLOCKS.name):
-        session.create(TEXT_TERMS)
-        session.create(TEXT_BLOCKS)
+    if not _is_usable(session):
+        session.empty(TEXT_TERMS)
+        session.empty(TEXT_BLOCKS)
+        write_settings(session, text_rules=_RULES)
     block = start // BLOCK
     reached = watermark(watermarks(session), block)
     if not start <= reached < stop:

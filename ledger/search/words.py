@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
+from msgspec import json
+
 from ledger.search.text_index import Term
 
 PIECE = 2048
@@ -38,6 +40,11 @@ def unescape(stored: bytes) -> bytes:
     if _BACKSLASH in stored:
         stored = _RARE_ESCAPE.sub(b" ", _COLOUR.sub(b"", stored))
     return _INNER_UNICODE.sub(_spelled, stored.replace(b"\0", b"\\")) if 0 in stored else stored
+
+
+def as_searched(text: str) -> str:
+    """Return a query as it would read if it had been stored: without colours, and with spaces for control characters."""
+    return unescape(json.encode(text.encode(errors="replace").decode())[1:-1]).decode()
 
 
 def _spelled(escapes: re.Match[bytes]) -> bytes:

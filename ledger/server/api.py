@@ -13,10 +13,8 @@ from ledger.api.tokens import Token
 from ledger.api.trace import Trace
 from ledger.errors import NotFoundError
 from ledger.files.authors import BlameLine
-from ledger.inputs import parse_pairs
 from ledger.lineage.results import Explanation, Lineage, NodeComparison
-from ledger.log.events import Kind, Status
-from ledger.search.nodes import NodeSummary, TaskSummary
+from ledger.search.nodes import TaskSummary
 from ledger.server.access.appending import NewNode, Receipt
 from ledger.server.responses import as_json
 from ledger.server.service import AnyRequest, needs, view, writer
@@ -102,42 +100,6 @@ async def diff(request: AnyRequest, task: TaskPath, a: Label, b: Label) -> Respo
     """The unified diff from the files of node `a` to those of `b`."""
     patch = await (await view(request).trace(task)).diff_nodes(a, b)
     return Response(patch.encode(errors="surrogateescape"), media_type=MediaType.TEXT)
-
-
-@get("/v1/search", opt=_READ)
-async def search(
-    request: AnyRequest,
-    text: Annotated[str | None, QueryParameter(description='Words or "phrases" of the input or output.')] = None,
-    task: FromQuery[str | None] = None,
-    name: FromQuery[str | None] = None,
-    kind: FromQuery[Kind | None] = None,
-    agent: FromQuery[str | None] = None,
-    status: FromQuery[Status | None] = None,
-    version: FromQuery[str | None] = None,
-    fingerprint: FromQuery[str | None] = None,
-    since: When = None,
-    until: When = None,
-    baggage: Annotated[list[str] | None, QueryParameter(max_items=16, description="KEY=VALUE.")] = None,
-    limit: Limit = 50,
-    before: Before = None,
-) -> Response[list[NodeSummary]]:
-    """The newest nodes that pass every filter, oldest first."""
-    found = await view(request).search(
-        text,
-        task=task,
-        name=name,
-        kind=kind,
-        agent=agent,
-        status=status,
-        version=version,
-        fingerprint=fingerprint,
-        since=since,
-        until=until,
-        baggage=parse_pairs(baggage or (), "baggage"),
-        limit=limit,
-        before=before,
-    )
-    return as_json(found)
 
 
 @get("/v1/nodes/{node:str}", opt=_READ)
@@ -241,6 +203,6 @@ async def reveal(request: AnyRequest, data: JSONBody[Masked]) -> Response[Origin
 
 
 ROUTES = [
-    *(append, own_token, counts, list_tasks, get_task, diff, search, get_node, lineage, why, compare),
+    *(append, own_token, counts, list_tasks, get_task, diff, get_node, lineage, why, compare),
     *(list_files, get_file, blame, prove, get_blob, checkpoint, verify, reveal),
 ]

@@ -56,6 +56,14 @@ def _entries(path: str, value: Any, depth: int, *, in_text: bool = False) -> Ite
         yield path, spelling(value)
 
 
+def entries_of(stored: bytes) -> dict[str, str]:
+    """Return the single values of stored baggage by their paths. Those of a list are joined by commas."""
+    found: dict[str, str] = {}
+    for path, value in islice(_entries("", json.decode(stored), 0), MAX_TERMS):
+        found[path] = f"{found[path]},{value}" if path in found else value
+    return found
+
+
 def baggage_term(keyed_path: bytes) -> int:
     return term("baggage", keyed_path)
 

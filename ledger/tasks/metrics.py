@@ -31,6 +31,12 @@ def tokens_of(metrics: Mapping[str, Any]) -> int:
     return next((counts[name] for name in TOTALS if name in counts), sum(counts.values()))
 
 
+def stated_duration(metrics: object) -> int | None:
+    """Return the microseconds that metrics give a node, such as one added by hand, whose own times show none."""
+    stated = metrics.get("duration_ms") if isinstance(metrics, Mapping) else None
+    return round(stated * 1000) or None if is_number(stated) and 0 < stated < MOST_TOKENS else None
+
+
 def along_path(steps: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """Sum tokens and durations. Of any other metric, keep the last value."""
     combined: dict[str, Any] = {}

@@ -7,6 +7,7 @@ response's id, the callers and the times.
 
 from collections.abc import Mapping
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from msgspec import Struct
@@ -122,7 +123,8 @@ def read_usage(reported: Mapping[str, Any]) -> tuple[Usage, dict[str, Usage]]:
 
 def stated_cost(reported: Mapping[str, Any], *other_names: str) -> float | None:
     costs = (reported.get(name) for name in ("cost_usd", *other_names))
-    return next((float(cost) for cost in costs if is_number(cost) and 0 <= cost < _MOST_DOLLARS), None)
+    numbers = (float(cost) if isinstance(cost, Decimal) and cost.is_finite() else cost for cost in costs)
+    return next((float(cost) for cost in numbers if is_number(cost) and 0 <= cost < _MOST_DOLLARS), None)
 
 
 def _objects(items: object) -> list[Mapping[str, Any]]:

@@ -1,12 +1,16 @@
 """Totals over many tasks, from the index."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from blobstore.sql import Row, Session
 from ledger.log.log import Log
+from ledger.log.rows import TaskRow
+from ledger.search.fact_tables import COST, TIME_IS_KNOWN, TOKENS, WITH_FACTS, dollars
 from ledger.search.nodes import TaskSummary
 from ledger.store.queries import TaskScope
 from ledger.store.sql import LISTED, all_of, within
+from ledger.usage.index import catch_up
 
 _KEPT_DURATIONS = 20_000
 
@@ -19,11 +23,32 @@ class Counts:
     faults: int
 
 
+async def _query(log: Log, work: Callable[[Session], list[Row]]) -> list[Row]:
+    show = (await catch_up(log)).show
+
+    def shown(session: Session) -> list[Row]:
+        show(session)
+        return work(session)
+
+    return await log.query(shown)
+
+
 async def count_within(log: Log, scope: TaskScope) -> Counts:
     where = all_of([LISTED, *within(scope)])
-    sql = f"SELECT COUNT(*), SUM(t.nodes), SUM(t.tokens), SUM(t.faults) FROM tasks t WHERE {where.sql}"
-    (totals,) = await log.query(lambda session: session.execute(sql, where.parameters))
+    tokens = f"SELECT SUM({TOKENS}) FROM facts f JOIN tasks t ON t.id = f.task WHERE {where.sql}"
+    sql = f"SELECT COUNT(*), SUM(t.nodes), ({tokens}), SUM(t.faults) FROM tasks t WHERE {where.sql}"
+    (totals,) = await _query(log, lambda session: session.execute(sql, [*where.parameters] * 2))
     return Counts(*(int(total or 0) for total in totals))
+
+
+async def summarise_tasks(log: Log, rows: Sequence[TaskRow]) -> list[TaskSummary]:
+    sql = (
+        f"SELECT f.task, SUM({TOKENS}), SUM(CAST({COST} AS DOUBLE PRECISION)), MAX(f.title) FROM facts f "
+        "WHERE f.task IN (?) GROUP BY f.task"
+    )
+    found = await _query(log, lambda session: session.execute_in(sql, [row.id for row in rows]))
+    totals = {task: (int(tokens), dollars(cost), title) for task, tokens, cost, title in found}
+    return [TaskSummary.of(row, *totals.get(row.id, (0, None, None))) for row in rows]
 
 
 class Durations:
@@ -34,15 +59,15 @@ class Durations:
         self._kept: dict[TaskSummary, float | None] = {}
 
     async def of(self, tasks: Sequence[TaskSummary]) -> dict[TaskSummary, float | None]:
-        """Return milliseconds, or None for a task with no nodes."""
+        """Return milliseconds, or None for a task whose nodes do not say."""
         found = {task: self._kept[task] for task in tasks if task in self._kept}
         if wanted := {task.cursor: task for task in tasks if task not in found}:
             sql = (
                 "SELECT e.task, MAX(n.started + COALESCE(n.duration, 0)) - MIN(n.started) "
-                "FROM task_events e CROSS JOIN nodes n WHERE n.seq = e.seq AND n.seq != e.task AND e.task IN (?) "
-                "GROUP BY e.task"
+                f"FROM task_events e CROSS JOIN nodes n {WITH_FACTS} "
+                f"WHERE n.seq = e.seq AND n.seq != e.task AND {TIME_IS_KNOWN} AND e.task IN (?) GROUP BY e.task"
             )
-            spans: dict[int, int] = dict(await self._log.query(lambda session: session.execute_in(sql, wanted)))
-            found |= {task: spans[key] / 1000 if key in spans else None for key, task in wanted.items()}
+            spans: dict[int, int] = dict(await _query(self._log, lambda session: session.execute_in(sql, wanted)))
+            found |= {task: spans[key] / 1000 if spans.get(key) else None for key, task in wanted.items()}
             self._kept = self._kept | found if len(self._kept) < _KEPT_DURATIONS else dict(found)
         return found

@@ -36,6 +36,7 @@ from ledger.verify.trust import (
     judge_chain,
     judge_key,
 )
+from ledger.verify.usage_index import check_usage_index
 from ledger.verify.worker import SharedWork
 
 _PAGE = 2048
@@ -242,6 +243,7 @@ async def _scan(view: Log, scan: _FullPass, progress: Progress | None) -> None:
         await database.read(lambda session: scan.finish(session, contents))
         if scan.report.ok:  # The index of text is compared with the log and its tables, so they come first.
             await check_text_index(view, scan.report, work)
+            await check_usage_index(view, scan.report)
 
 
 async def _check_structure(database: Database, report: VerifyReport) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from ledger.api.ledger import Ledger
-from ledger.cli.output import local_time, say, say_json, say_table, warn
+from ledger.cli.filters import filter_options
+from ledger.cli.output import local_time, money, say, say_json, say_table, warn
 from ledger.cli.support import json_option, with_ledger
 from ledger.errors import IntegrityError
-from ledger.inputs import parse_pairs
-from ledger.log.events import KINDS, STATUSES
+from ledger.search.nodes import SORTS
 from ledger.values.display import one_line
 
 _COMPARED_WIDTH = 48
@@ -31,9 +31,12 @@ async def tasks_command(led: Ledger, prefix: str, limit: int, as_json: bool) -> 
         say("No tasks.")
     else:
         say_table(
-            ("TASK", "NODES", "CURRENT", "FAULTS", "TOKENS", "AGENT", "UPDATED"),
+            ("TASK", "NODES", "CURRENT", "FAULTS", "TOKENS", "COST", "AGENT", "UPDATED", "TITLE"),
             (
-                (t.task_id, t.nodes, t.current_node, t.faults or "", t.tokens or "", t.agent, local_time(t.updated_at))
+                (
+                    *(t.task_id, t.nodes, t.current_node, t.faults or "", t.tokens or "", money(t.cost_usd)),
+                    *(t.agent, local_time(t.updated_at), t.title),
+                )
                 for t in tasks
             ),
         )
@@ -41,30 +44,33 @@ async def tasks_command(led: Ledger, prefix: str, limit: int, as_json: bool) -> 
 
 @click.command("search")
 @click.argument("words", nargs=-1, metavar="[TEXT]")
-@click.option("--task", help="A task's id, or a unique prefix of it.")
-@click.option("--name", help="The name of the tool, skill or step.")
-@click.option("--kind", type=click.Choice(KINDS))
-@click.option("--agent")
-@click.option("--status", type=click.Choice(STATUSES))
-@click.option("--version", help="The skill's declared version.")
-@click.option("--fingerprint", metavar="HEX", help="Of the input or the output.")
-@click.option("--since", metavar="TIME", help="Such as 2026-03-01, 2026-03-01T12:00Z or 2h.")
-@click.option("--until", metavar="TIME")
-@click.option("--baggage", multiple=True, metavar="K=V", help="K may be a dotted path into JSON.")
+@filter_options
+@click.option("--sort", type=click.Choice(list(SORTS)), help="The slowest or dearest first, in place of the newest.")
+@click.option("--count", is_flag=True, help="Only say how many match.")
 @click.option("--limit", type=int, default=50, metavar="N", show_default=True, help="The N newest; 0 is all.")
 @click.option("--before", type=int, metavar="CURSOR", help="The page before this one.")
 @click.option("--scan", is_flag=True, help="Read every value, with no index, and look inside words too.")
 @json_option
 @with_ledger()
 async def search_command(
-    led: Ledger, words: tuple[str, ...], baggage: tuple[str, ...], limit: int, as_json: bool, **filters: Any
+    led: Ledger, words: tuple[str, ...], limit: int, count: bool, as_json: bool, **filters: Any
 ) -> None:
-    """Find nodes, oldest first. Each word of TEXT, or '"quoted phrase"', must be in the input or the output."""
-    nodes = await led.search(" ".join(words), baggage=parse_pairs(baggage, "--baggage"), limit=limit, **filters)
+    """Find nodes, oldest first. Each word of TEXT, or '"quoted phrase"', must be in the input, output or error."""
+    sort, before = filters.pop("sort"), filters.pop("before")
+    if count:
+        number = await led.count(" ".join(words), **filters)
+        say_json({"count": number}) if as_json else say(str(number))
+        return
+    nodes = await led.search(" ".join(words), limit=limit, sort=sort, before=before, **filters)
     if as_json:
         say_json(nodes)
     elif not nodes:
         say("No nodes match.")
+    elif sort:
+        say_table(
+            ("NODE", "NAME", "STATUS", "MODEL", "TOKENS", "COST", "MS"),
+            ((n.reference, n.name, n.status, n.model, n.tokens or "", money(n.cost_usd), n.duration_ms) for n in nodes),
+        )
     elif nodes[0].excerpt:
         say_table(("NODE", "NAME", "STATUS", "MATCH"), ((n.reference, n.name, n.status, n.excerpt) for n in nodes))
     else:
@@ -72,7 +78,7 @@ async def search_command(
             ("NODE", "NAME", "KIND", "STATUS", "AGENT", "STARTED"),
             ((n.reference, n.name, n.kind, n.status, n.agent, local_time(n.started_at)) for n in nodes),
         )
-    if nodes and len(nodes) == limit and not as_json:
+    if nodes and len(nodes) == limit and not as_json and not sort:
         warn(f"These are the newest {limit}. For earlier ones add --before {nodes[0].cursor}, or --limit 0 for all.")
 
 

@@ -1,14 +1,18 @@
 """Subcommands that read and write other tools' formats."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from ledger.api.ledger import Ledger
+from ledger.api.usage import ROW_FORMATS
+from ledger.cli.filters import filter_options
 from ledger.cli.output import progress_bar, say, say_bytes, say_json, warn
 from ledger.cli.support import json_option, open_ledger, run_async, with_ledger
 from ledger.formats import EXPORT_FORMATS
+from ledger.search.filters import Filters
 from ledger.values.display import counted
 
 if TYPE_CHECKING:
@@ -56,22 +60,44 @@ async def import_command(led: Ledger, files: tuple[str, ...], as_json: bool) -> 
 
 
 @click.command("export")
-@click.argument("task")
-@click.option("-f", "--format", required=True, type=click.Choice([*EXPORT_FORMATS, "dot"], case_sensitive=False))
+@click.argument("name_of_task", metavar="[TASK]", required=False)
+@click.option(
+    "-f",
+    "--format",
+    required=True,
+    type=click.Choice([*EXPORT_FORMATS, "dot", *ROW_FORMATS], case_sensitive=False),
+)
 @click.option("-o", "--output", metavar="OUT", default="-", help="A file, or a folder for akg. [default: print it]")
 @click.option("--at", metavar="ID", help="The node to end at, in place of the current one.")
+@click.option("--values", is_flag=True, help="For csv and rows: add each node's input and output.")
+@click.option("--text", help="For csv and rows, as are the filters below: words that a node must hold.")
+@filter_options
 @json_option
 @with_ledger()
-async def export_command(led: Ledger, task: str, format: str, output: str, at: str | None, as_json: bool) -> None:
-    """Write a task in another tool's format. Masked text stays masked."""
-    from ledger.formats.exporting import export_text
+async def export_command(
+    led: Ledger, name_of_task: str | None, format: str, output: str, at: str | None, as_json: bool, **chosen: Any
+) -> None:
+    """Write a task in another tool's format, or the nodes of many as flat rows. Masked text stays masked.
 
-    format = "graphviz" if format == "dot" else format
+    csv and rows (JSON Lines) take the filters of `search`, and need no TASK.
+    """
+    from ledger.formats.exporting import export_text, write_text
+
+    format, task = "graphviz" if format == "dot" else format, name_of_task or chosen["task"]
+    if format in ROW_FORMATS and at is None:
+        text, values = chosen.pop("text"), chosen.pop("values")
+        parts = led.row_lines(format, text, values, cast(Filters, chosen | {"task": task}))
+    elif format in ROW_FORMATS:
+        raise click.UsageError(f"--at does not go with {format}.")
+    elif task is None or any(value not in (None, False) for name, value in chosen.items() if name != "task"):
+        raise click.UsageError(f"{format} takes one TASK and no filters. For many tasks, use -f rows or -f csv.")
+    else:
+        parts = export_text(led.storage, task, format, at)
     if output == "-":
-        async for part in export_text(led.storage, task, format, at):
+        async for part in parts:
             say_bytes(part.encode())
         return
-    await led.export_to(task, format, output, at=at)
+    await (led.export_to(task, format, output, at=at) if format == "akg" else write_text(parts, Path(output)))
     say_json({"format": format, "output": output}) if as_json else say(f"Wrote {output}")
 
 

@@ -37,7 +37,8 @@ from ledger.tasks.task import Task
 from ledger.tasks.tree import Node
 from ledger.tasks.views import trace_nodes
 from ledger.times import When, parse_when
-from ledger.usage.totals import Counts, Durations, count_within
+from ledger.usage.scores import add_score
+from ledger.usage.totals import Counts, Durations, count_within, summarise_tasks
 from ledger.verify.report import VerifyReport
 
 
@@ -67,7 +68,7 @@ class LedgerAccess:
 
     def writer(self, token: Token) -> "ScopedWriter":
         token.require("writer")
-        return ScopedWriter(self._led, token, self._appender)
+        return ScopedWriter(self._led, token, self._appender, self._handles)
 
     async def ping(self) -> None:
         await self._led.checkpoint()
@@ -118,7 +119,7 @@ class ScopedView:
             limit=check_limit(limit),
             before=before,
         )
-        return [TaskSummary.of(row) for row in await self._led.storage.query(query)]
+        return await summarise_tasks(self._log, await self._led.storage.query(query))
 
     async def durations(self, tasks: Sequence[TaskSummary]) -> dict[TaskSummary, float | None]:
         """Return how many milliseconds each task took. Pass only tasks that this view listed."""
@@ -129,7 +130,7 @@ class ScopedView:
 
     async def task(self, reference: str) -> TaskSummary:
         """Describe a task, given its whole id or its UUID."""
-        return TaskSummary.of(await self._lookup.row(reference))
+        return (await summarise_tasks(self._log, [await self._lookup.row(reference)]))[0]
 
     async def trace(self, reference: str) -> Trace:
         """Open a task for reading. The handle is masked, is shared with other requests, and reaches no other task."""
@@ -154,9 +155,20 @@ class ScopedView:
 
     async def search(self, text: str | None = None, *, task: str | None = None, **options: Any) -> list[NodeSummary]:
         """See `Ledger.search`."""
+        return await self._led.search(text, task=await self._in_scope(task), **options)
+
+    async def count(self, text: str | None = None, *, task: str | None = None, **filters: Any) -> int:
+        """See `Ledger.count`."""
+        return await self._led.count(text, task=await self._in_scope(task), **filters)
+
+    async def stats(self, by: Sequence[str] = (), *, task: str | None = None, **filters: Any) -> list[dict[str, Any]]:
+        """See `Ledger.stats`."""
+        return await self._led.stats(by, task=await self._in_scope(task), **filters)
+
+    async def _in_scope(self, task: str | None) -> str | None:
         if task:
             await self._lookup.row(task)  # Otherwise search would try a prefix, and its error names other tasks.
-        return await self._led.search(text, task=task or None, **options)
+        return task or None
 
     async def lineage(self, node: str, *, down: bool = False, depth: int | None = None, limit: int = 200) -> Lineage:
         """See `Ledger.lineage`. A node outside the scope is at most a UUID under `unavailable`."""
@@ -245,11 +257,19 @@ class ScopedView:
 class ScopedWriter:
     """The ledger as one token may write to it: only inside the token's scope, and as the token's agent."""
 
-    def __init__(self, led: Ledger, token: Token, appender: Appender) -> None:
-        self.token, self._led, self._appender = token, led, appender
+    def __init__(self, led: Ledger, token: Token, appender: Appender, handles: TaskHandles) -> None:
+        self.token, self._led, self._appender, self._handles = token, led, appender, handles
 
     async def append(self, new: NewNode, key: str | None = None) -> Receipt:
         return await self._appender.append(self.token, new, key)
+
+    async def score(self, node: str, name: str, value: float, by: str | None, comment: str | None) -> tuple[str, str]:
+        """Return the node's UUID, and the author: the token's name, unless an admin gives another."""
+        task, found = await ScopedLookup(self._handles, self.token.scope).node(node)
+        author = by if by is not None and self.token.role == "admin" else self.token.name
+        own_handle = Task(task.storage, task.id, task.name, found.id, reveal=False)
+        await add_score(own_handle, found.id, name, value, author, comment)
+        return format_id(found.id), author
 
     async def store_spans(self, spans: Sequence[Span]) -> Stored:
         """Store the spans whose tasks are in the scope, and count the others as `refused`. Raise if all are."""

@@ -1,0 +1,120 @@
+"""A paid request counts once. Each rule looks at a group of records, and names those that repeat another.
+
+A rule sees only the records that the rules before it left, so every request keeps one. No rule depends on the order in
+which records arrived.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from ledger.log.ids import NodeId
+from ledger.log.rows import NodeRow
+from ledger.usage.facts import Fact
+
+DEEPEST = 64
+"""How many callers are followed upwards. It also ends a loop of them."""
+_ANY_COUNT = 2**62
+
+Callers = Mapping[NodeId, NodeRow]
+"""The nodes that the records ran inside, and those that these did."""
+_Weight = tuple[int, bool]
+
+
+def _callers_of(fact: Fact, callers: Callers) -> Iterator[NodeRow]:
+    caller = fact.origin.caller
+    for _ in range(DEEPEST):
+        if caller is None or (row := callers.get(caller)) is None or row.seq == fact.seq or row.task != fact.task:
+            return
+        yield row
+        caller = row.caller
+
+
+def _may_be_one(a: Fact, b: Fact) -> bool:
+    return a.origin.response is None or b.origin.response is None or a.origin.response == b.origin.response
+
+
+def _weight(fact: Fact) -> _Weight:
+    """Of two reports of a request, the fuller one counts. One that knows the answer was free knows best."""
+    origin = fact.origin
+    return _ANY_COUNT if origin.from_cache or origin.repeated else fact.tokens, origin.stated_cost is not None
+
+
+def _layers(task: Sequence[Fact], callers: Callers) -> set[int]:
+    """A framework's model call holds its client's. The inner ones count, unless the outer one reports more.
+
+    A record that its door marked as repeated never counts.
+    """
+    models = {fact.seq: fact for fact in task if fact.origin.is_model}
+    inner = defaultdict[int, list[Fact]](list)
+    depths = {}
+    for fact in models.values():
+        above = list(_callers_of(fact, callers)) if fact.origin.caller else []
+        depths[fact.seq] = len(above)
+        # A model call inside a tool or an agent is another request, even if a model asked for the tool.
+        outer = models.get(next((row.seq for row in above if row.kind != "step"), -1))
+        if outer and _may_be_one(outer, fact):
+            inner[outer.seq].append(fact)
+    repeats = {fact.seq for fact in task if fact.origin.repeated}
+    counted: dict[int, list[Fact]] = {}
+    for seq in sorted(inner, key=lambda seq: (-depths[seq], seq)):
+        below = [each for fact in inner[seq] for each in counted.get(fact.seq, [fact]) if each.seq != seq]
+        tokens, stated = zip(*map(_weight, below), strict=True) if below else ((), ())
+        outer_counts = not below or _weight(models[seq]) > (sum(tokens), any(stated))
+        counted[seq] = [models[seq]] if outer_counts else below
+        repeats.update([each.seq for each in below] if outer_counts else [seq])
+    return repeats | _sums([fact for fact in task if fact.tokens and fact.seq not in repeats], callers)
+
+
+def _sums(paying: Sequence[Fact], callers: Callers) -> set[int]:
+    """An agent or a skill often reports just what the model calls inside it used."""
+    inside = Counter[int]()
+    for fact in paying:
+        if fact.origin.is_model and fact.origin.caller:
+            inside.update({row.seq: fact.tokens for row in _callers_of(fact, callers)})
+    return {
+        fact.seq
+        for fact in paying
+        if inside[fact.seq] == fact.tokens and not (fact.origin.is_model and fact.origin.response)
+    }
+
+
+def _twins(alike: Sequence[Fact], _: Callers) -> set[int]:
+    """A callback is not the caller of the wrapped client that it watches. But it lasts as long, with the same counts."""
+    wrapped = sorted((fact for fact in alike if fact.origin.is_wrapped), key=lambda fact: fact.origin.started)
+    starts = [fact.origin.started for fact in wrapped]
+
+    def watches(fact: Fact) -> bool:
+        during = range(bisect_left(starts, fact.origin.started), bisect_left(starts, fact.origin.ended))
+        return any(wrapped[at].origin.ended <= fact.origin.ended and _may_be_one(fact, wrapped[at]) for at in during)
+
+    return {fact.seq for fact in alike if wrapped and not fact.origin.is_wrapped and watches(fact)}
+
+
+def _copies(same: Sequence[Fact], _: Callers) -> set[int]:
+    """Of the records of one reply, the fullest and then the earliest counts. Each request that was seen to leave does."""
+
+    def rank(fact: Fact) -> tuple[object, ...]:
+        return -fact.tokens, fact.origin.stated_cost is None, fact.untimed, fact.origin.started, fact.seq
+
+    ranked = sorted(same, key=rank)
+    sent = {fact.origin.started: fact.seq for fact in reversed(ranked) if fact.origin.is_wrapped}
+    return {fact.seq for fact in same}.difference(sent.values() or [ranked[0].seq])
+
+
+RULES: tuple[tuple[str, Callable[[Sequence[Fact], Callers], set[int]]], ...] = (
+    ("task", _layers),
+    ("twin", _twins),
+    ("request", _copies),
+)
+"""In order: the column whose value makes a group, and the rule for such a group."""
+
+
+def recount(number: int, group: Sequence[Fact], callers: Callers) -> list[Fact]:
+    """Apply the rule with this number, counted from 1, to one group. Return the facts that it changed."""
+    running = [fact for fact in group if not 0 < fact.repeats < number]
+    repeats = RULES[number - 1][1](running, callers) if len(running) > 1 or number == 1 else set()
+    changed = [fact for fact in running if (fact.seq in repeats) != (fact.repeats == number)]
+    for fact in changed:
+        fact.repeats = number if fact.seq in repeats else 0
+    return changed

@@ -1,0 +1,202 @@
+"""What a node's metrics and context say, as a row of the table of facts. Nothing here does I/O."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from msgspec import DecodeError, Raw, Struct, json, msgpack
+from msgspec.structs import astuple
+
+from blobstore.sql import Row
+from blobstore.sql.cells import Count, checked
+from ledger.errors import IntegrityError
+from ledger.log.events import term
+from ledger.log.ids import NodeId
+from ledger.log.rows import NodeRow
+from ledger.search.fact_tables import NANODOLLARS
+from ledger.tasks.metrics import stated_duration
+from ledger.usage.prices import PriceList
+from ledger.usage.reading import Usage, read_usage, stated_cost
+from ledger.values import decode, fingerprint_of_stored
+from ledger.values.display import one_line
+
+_WRAPPED_CALL = re.compile(r"(openai|anthropic)\.(chat\.completions|completions|responses|embeddings|messages)")
+_LONGEST_TEXT = 200
+_HOUR = 3600 * 10**6
+_MOST_NANODOLLARS = 2**60
+
+
+class Share(Struct, array_like=True, gc=False):
+    """One model's part in a node's usage."""
+
+    model: str | None
+    usage: Usage
+    cost: int | None
+    """In nanodollars."""
+
+
+class Origin(Struct, array_like=True, gc=False):
+    """What else a node reported. It tells which records are of one request, and prices them."""
+
+    node: NodeId
+    caller: NodeId | None = None
+    is_model: bool = False
+    is_wrapped: bool = False
+    """A wrapped client saw the request leave, so it was made, whatever other records say."""
+    started: int = 0
+    ended: int = 0
+    asked: str | None = None
+    """The model that was asked for."""
+    provider: str | None = None
+    response: int | None = None
+    """A hash of the provider's id for the reply."""
+    stated_cost: float | None = None
+    from_cache: bool = False
+    repeated: bool = False
+
+
+class Fact(Struct, array_like=True, gc=False):
+    """A row of the table of facts. Texts are masked."""
+
+    seq: int
+    task: int
+    repeats: int = 0
+    """Zero if its usage counts. Otherwise the number of the rule, in `counting`, that found it in another record."""
+    request: int | None = None
+    """Records that share it have one reply's id and one input."""
+    twin: int | None = None
+    """Model calls that share it have the same counts, and ended in the same hour."""
+    untimed: int = 0
+    duration: int | None = None
+    """The microseconds that its metrics state."""
+    tokens: Count = 0
+    cost: int | None = None
+    model: str | None = None
+    models: str | None = None
+    """If it names others too, such as the one that was asked for: each of those, between line breaks."""
+    title: str | None = None
+    prompt: bytes | None = None
+    baggage: bytes | None = None
+    """The digest of its baggage."""
+    spending: list[Share] = []
+    """The node's own model comes first."""
+    origin: Origin = None  # type: ignore[assignment]
+
+    @classmethod
+    def stored(cls, row: Row) -> Self:
+        fact: Self = checked(row[:-2], cls, "the index of usage")
+        fact.spending, fact.origin = unpacked(_decode_shares, row[-2]), unpacked(_decode_origin, row[-1])
+        return fact
+
+    def row(self) -> Row:
+        return (*astuple(self)[:-2], _pack(self.spending), _pack(self.origin))
+
+    def take_context(self, context: "Context", node: NodeRow) -> None:
+        attributes = context.attributes if isinstance(context.attributes, dict) else {}
+        self.origin.asked, self.title = _text(context.model), _text(context.title) if node.number == 0 else None
+        self.model = _text(context.response_model) or self.origin.asked
+        self.prompt = context.prompt_fingerprint
+        # The last two are where release 0.1.0 left the ids of spans and of Claude Code.
+        response = _text(context.response_id or attributes.get("gen_ai.response.id") or context.requestId)
+        self.origin.response = term("response", response.encode()) if response else None
+        self.origin.provider = _text(context.provider)
+        self.origin.is_wrapped = context.span_name is None and bool(_WRAPPED_CALL.fullmatch(node.name))
+
+    def take_metrics(self, metrics: Mapping[str, Any]) -> None:
+        origin = self.origin
+        origin.from_cache, origin.repeated = metrics.get("from_cache") is True, metrics.get("repeated") is True
+        origin.stated_cost, self.duration = 0.0 if origin.from_cache else stated_cost(metrics), stated_duration(metrics)
+        own, others = read_usage({} if origin.from_cache or origin.repeated else metrics)
+        for usage in others.values():
+            own = own.plus(usage, -1)
+        self.spending = [Share(None, own, None), *(Share(_text(name), usage, None) for name, usage in others.items())]
+
+    def complete(self, node: NodeRow, prices: PriceList) -> None:
+        """Work out the columns that follow from the others, and from the node as it is now."""
+        origin = self.origin
+        origin.caller, origin.is_model = node.caller, node.kind == "model"
+        origin.started, origin.ended = node.started, node.started + (node.duration or 0)
+        if not self.spending:
+            self.take_metrics({})
+        own, *others = self.spending
+        own.model = self.model
+        for share in self.spending:
+            if origin.stated_cost is not None:
+                cost: float | None = origin.stated_cost if share is own else 0
+            else:
+                cost = prices.cost(share.model, origin.provider, share.usage, node.started) if share.model else None
+            share.cost = None if cost is None else min(round(cost * NANODOLLARS), _MOST_NANODOLLARS)
+        costs = [share.cost for share in self.spending if share.cost is not None]
+        self.cost = min(sum(costs), _MOST_NANODOLLARS) if costs else None
+        self.tokens = sum(share.usage.total_tokens for share in self.spending)
+        names = [name for name in (origin.asked, *(share.model for share in others)) if name and name != self.model]
+        self.models = "\n".join(["", *names, ""]) if names else None
+        given = own.usage.input_tokens
+        self.request = term("request", b"%d %d" % (origin.response, given)) if origin.response and self.tokens else None
+        counts = b"%d %d %d" % (given, own.usage.output_tokens, origin.ended // _HOUR)
+        has_outcome = self.tokens or node.status != "completed"
+        self.twin = term("twin", counts) if origin.is_model and node.duration and has_outcome else None
+
+    @property
+    def is_blank(self) -> bool:
+        origin = self.origin
+        said = self.model, self.title, self.prompt, self.baggage, self.duration, origin.response, origin.provider
+        return self.cost is None and not any((origin.is_model, origin.repeated, self.tokens, self.untimed, *said))
+
+
+class Context(Struct, dict=True):
+    """The parts of a stored context that make facts. A prompt is never decoded if its hash is there."""
+
+    model: Any = None
+    response_model: Any = None
+    response_id: Any = None
+    requestId: Any = None
+    provider: Any = None
+    title: Any = None
+    span_name: Any = None
+    attributes: Any = None
+    prompt: Raw = Raw()
+    prompt_hash: Any = None
+
+    def __post_init__(self) -> None:
+        self.prompt_fingerprint: bytes | None = None
+        if isinstance(self.prompt_hash, str) and re.fullmatch("[0-9a-f]{64}", self.prompt_hash):
+            self.prompt_fingerprint = bytes.fromhex(self.prompt_hash)
+        elif self.prompt:
+            self.prompt_fingerprint = fingerprint_of_stored(bytes(self.prompt))
+        self.prompt = Raw()  # It would keep the whole stored context in memory.
+
+
+_pack = msgpack.Encoder().encode
+_decode_shares = msgpack.Decoder(list[Share])
+_decode_origin = msgpack.Decoder(Origin)
+_decode_context = json.Decoder(Context).decode
+
+
+def unpacked(decoder: "msgpack.Decoder[Any]", cell: bytes) -> Any:
+    try:
+        return decoder.decode(cell)
+    except (DecodeError, TypeError, UnicodeDecodeError) as error:
+        raise IntegrityError(f"the index of usage is damaged ({error}); run `nodeledger rebuild`") from error
+
+
+def shares_in(cell: bytes) -> list[Share]:
+    shares: list[Share] = unpacked(_decode_shares, cell)
+    return shares
+
+
+def context_in(stored: bytes) -> Context:
+    with suppress(DecodeError, RecursionError):
+        return _decode_context(stored)
+    return Context()
+
+
+def mapping_in(stored: bytes) -> Mapping[str, Any]:
+    """Decode metrics, baggage or a score, which stay masked. Any other value says nothing."""
+    value = decode(stored, None)
+    return value if isinstance(value, Mapping) else {}
+
+
+def _text(value: object) -> str | None:
+    return one_line(value, _LONGEST_TEXT) or None if isinstance(value, str) else None

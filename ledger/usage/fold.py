@@ -1,0 +1,154 @@
+"""Folding events and their values into facts and scores. Changed rows wait in memory, over those that are stored."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache, partial
+
+from blobstore import Digest
+from blobstore.sql import Row, Session
+from ledger.log.events import CallEvent, Event, Logged, NodeUpdated, TaskStarted
+from ledger.log.ids import NodeId
+from ledger.log.log import Log
+from ledger.log.notes import Scored, note_in
+from ledger.log.rows import NodeRow
+from ledger.search.text_index import BLOCK
+from ledger.tasks.metrics import is_number
+from ledger.usage.counting import DEEPEST, RULES, recount
+from ledger.usage.facts import Fact, Origin, context_in, mapping_in
+from ledger.usage.prices import PriceList
+from ledger.values.display import printable
+
+_READ_ROLES = ("context", "metrics", "value")
+
+
+def _node_of(event: Event) -> NodeId | None:
+    body = event.body
+    if isinstance(body, CallEvent | NodeUpdated):
+        return body.id
+    if isinstance(body, TaskStarted):
+        return body.root
+    return note.node if isinstance(note := note_in(body), Scored) else None
+
+
+class Changes:
+    """Rows that differ from the stored ones. With `stored` false, the tables are taken to be empty."""
+
+    def __init__(self, *, stored: bool) -> None:
+        self.stored = stored
+        self.facts: dict[int, Fact] = {}
+        self.scores: dict[tuple[int, str, str], str] = {}
+        self.blocks: set[int] = set()
+        """The blocks of the log that hold a node which has changed."""
+        self._groups: dict[str, set[int | None]] = {column: set() for column, _ in RULES}
+
+    def score_rows(self) -> list[Row]:
+        return [(*key, value) for key, value in self.scores.items()]
+
+    def facts_with(self, session: Session, column: str, values: Collection[int | None]) -> dict[int, Fact]:
+        rows = session.execute_in(f"SELECT * FROM facts WHERE {column} IN (?)", values) if self.stored else []
+        found = {row[0]: Fact.stored(row) for row in rows if row[0] not in self.facts}
+        if column == "seq":
+            return found | {seq: self.facts[seq] for seq in values if seq in self.facts}
+        return found | {seq: fact for seq, fact in self.facts.items() if getattr(fact, column) in values}
+
+    def touch(self, fact: Fact) -> None:
+        """Have `count` look again at each group that the fact is in."""
+        for column, keys in self._groups.items():
+            keys.add(getattr(fact, column))
+
+    async def fold(self, log: Log, indexes: Sequence[int], prices: PriceList) -> None:
+        """Take in these events, which follow any earlier ones about their nodes. Call `count` after the last."""
+        events, known = await log.read(partial(self._read, log, indexes))
+        digests = {event.blobs[role]: None for event, _ in events for role in _READ_ROLES if role in event.blobs}
+        contexts = {event.blobs.get("context") for event, _ in events}
+        # A value that cannot be read says nothing: a listing must not need every blob. `verify` reports it.
+        values, parsed = dict[Digest | None, bytes](), {}
+        async for outcomes in log.blobs.check(digests):
+            for digest, data in outcomes.items():
+                if isinstance(data, bytes) and digest in contexts:
+                    parsed[digest] = context_in(data)
+                if isinstance(data, bytes) and (digest not in contexts or len(data) < BLOCK):
+                    values[digest] = data
+        mapping = cache(lambda digest: mapping_in(values[digest]) if digest in values else {})
+        touched: dict[int, tuple[Fact, NodeRow]] = {}
+        for event, node in events:
+            body, blobs = event.body, event.blobs
+            if not isinstance(body, CallEvent | NodeUpdated | TaskStarted):
+                score = mapping(blobs.get("value"))
+                if isinstance(name := score.get("name"), str) and is_number(score.get("value")):
+                    self.scores[node.seq, printable(name), printable(str(score.get("by")))] = repr(score["value"])
+                continue
+            if node.seq not in touched:
+                if earlier := known.get(node.seq):
+                    self.touch(earlier)
+                touched[node.seq] = earlier or Fact(node.seq, node.task, origin=Origin(node.id)), node
+            fact = touched[node.seq][0]
+            fact.baggage = blobs.get("baggage", fact.baggage)
+            fact.untimed |= isinstance(body, CallEvent) and body.time_unknown
+            if blobs.get("context") in parsed:
+                fact.take_context(parsed[blobs["context"]], node)
+            if "metrics" in blobs:
+                fact.take_metrics(mapping(blobs["metrics"]) or {"total_tokens": getattr(body, "tokens", 0)})
+        for fact, node in touched.values():
+            fact.complete(node, prices)
+            if not fact.is_blank or fact.seq in known:
+                fact.repeats, self.facts[fact.seq] = 0, fact
+            # A node with no facts may still be the caller that joins two which have some.
+            self.touch(fact)
+
+    def count(self, session: Session, log: Log) -> list[Fact]:
+        """Inside `Log.read`, find which records repeat another in the groups that were touched. Return the changed."""
+        changed = []
+        for number, (column, _) in enumerate(RULES, 1):
+            keys, self._groups[column] = self._groups[column] - {None}, set()
+            facts = self.facts_with(session, column, keys).values()
+            callers = _callers(session, log, facts) if column == "task" else {}
+            groups = defaultdict[int, list[Fact]](list)
+            for fact in facts:
+                groups[getattr(fact, column)].append(fact)
+            for group in groups.values():
+                for fact in recount(number, group, callers):
+                    changed.append(fact)
+                    self.facts[fact.seq] = fact
+                    self.blocks.add(fact.seq // BLOCK)
+                    self.touch(fact)
+        self._groups = {column: set() for column in self._groups}
+        return changed
+
+    def _read(
+        self, log: Log, indexes: Sequence[int], session: Session
+    ) -> tuple[list[tuple[Event, NodeRow]], dict[int, Fact]]:
+        index = log.state.index
+        about = [(logged, node) for logged in log.events_at(session, indexes) if (node := _node_of(logged.event))]
+        tasks = {task: index.task(session, task) for task in {logged.event.task for logged, _ in about}}
+        self.blocks.update(seq // BLOCK for seq in indexes[:1])
+        about = [(logged, node) for logged, node in about if tasks[logged.event.task] and _may_matter(logged)]
+        nodes = index.nodes_among(session, {node for _, node in about})
+        events = [
+            (event, row)
+            for (_, event), node in about
+            if (row := nodes.get(node)) and (task := tasks[event.task]) and row.task == task.id
+        ]
+        seqs = {row.seq for _, row in events}
+        self.blocks.update(seq // BLOCK for seq in seqs)
+        return events, self.facts_with(session, "seq", seqs)
+
+
+def _may_matter(logged: Logged) -> bool:
+    """Most plain steps do not, and need no look at the table of nodes."""
+    call, roles = logged.event.body, logged.event.blobs
+    if not isinstance(call, CallEvent) or call.kind == "model" or call.announced or call.terms or call.caller:
+        return True
+    return "context" in roles or "metrics" in roles or "baggage" in roles
+
+
+def _callers(session: Session, log: Log, facts: Iterable[Fact]) -> dict[NodeId, NodeRow]:
+    found: dict[NodeId, NodeRow] = {}
+    wanted = {fact.origin.caller for fact in facts if fact.origin.is_model}
+    for _ in range(DEEPEST):
+        rows = log.state.index.nodes_among(session, [node for node in wanted if node and node not in found])
+        if not rows:
+            break
+        found |= rows
+        wanted = {row.caller for row in rows.values()}
+    return found
