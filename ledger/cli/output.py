@@ -39,9 +39,10 @@ def local_time(moment: datetime | None) -> str:
 
 def money(dollars: float | None) -> str:
     """Small sums keep more digits, so that they do not look like nothing."""
-    return (
-        "" if dollars is None else f"${dollars:,.{2 if dollars >= 1 or not dollars else 4 if dollars >= 0.001 else 6}f}"
-    )
+    if dollars is None:
+        return ""
+    digits = 2 if dollars >= 1 or not dollars else 4 if dollars >= 0.001 else 6
+    return f"${dollars:,.{digits}f}"
 
 
 def _width(text: str) -> int:

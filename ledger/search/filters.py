@@ -109,10 +109,11 @@ def _score_condition(storage: Storage, test: str) -> Condition:
     if not isinstance(test, str) or len(test) > MAX_NAME or not (parts := _SCORE_TEST.fullmatch(test.strip())):
         raise InvalidInputError(f"a test of a score is such as helpful, helpful=1 or helpful<0.5, not {test!r:.200}")
     name, sign, number = printable(storage.as_stored(parts[1].strip())), parts[2], parts[3]
+    scored = "SELECT s.seq FROM scores s WHERE s.name = ?"
     if not sign:
-        return Condition("n.seq IN (SELECT s.seq FROM scores s WHERE s.name = ?)", [name])
-    passing = f"SELECT s.seq FROM scores s WHERE s.name = ? GROUP BY s.seq HAVING {MEAN_SCORE} {sign} CAST(? AS DOUBLE PRECISION)"
-    return Condition(f"n.seq IN ({passing})", [name, {"true": "1", "false": "0"}.get(number, number)])
+        return Condition(f"n.seq IN ({scored})", [name])
+    passing = f"GROUP BY s.seq HAVING {MEAN_SCORE} {sign} CAST(? AS DOUBLE PRECISION)"
+    return Condition(f"n.seq IN ({scored} {passing})", [name, {"true": "1", "false": "0"}.get(number, number)])
 
 
 async def _events_of_small(storage: Storage, scope: TaskScope) -> list[Condition]:

@@ -43,7 +43,7 @@ def unescape(stored: bytes) -> bytes:
 
 
 def as_searched(text: str) -> str:
-    """Return a query as it would read if it had been stored: without colours, and with spaces for control characters."""
+    """Return a query as it would read if it had been stored: with no colours, and spaces for control characters."""
     return unescape(json.encode(text.encode(errors="replace").decode())[1:-1]).decode()
 
 

@@ -10,7 +10,7 @@ from litestar.middleware import DefineMiddleware
 from litestar.routes import HTTPRoute
 
 from ledger.api.ledger import Ledger
-from ledger.server import api, operations, otlp
+from ledger.server import api, operations, otlp, usage
 from ledger.server.limits import Limits
 from ledger.server.middleware import Admission, ServerApp
 from ledger.server.responses import failure
@@ -29,7 +29,7 @@ def create_app(led: Ledger, limits: Limits | None = None, hosts: Iterable[str] =
     """Return the ASGI app for an open ledger, which the caller closes. The site answers to the names in `hosts`."""
     service = Service(led, limits or Limits())
     router = Litestar(
-        [*api.ROUTES, *otlp.ROUTES, *operations.ROUTES, site_router()],
+        [*api.ROUTES, *usage.ROUTES, *otlp.ROUTES, *operations.ROUTES, site_router()],
         middleware=[DefineMiddleware(Admission, service=service)],
         exception_handlers={Exception: _failure},
         state=State({"service": service, "sessions": BrowserSessions(hosts)}),

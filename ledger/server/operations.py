@@ -12,7 +12,7 @@ from litestar.openapi import OpenAPIConfig, ResponseSpec
 from litestar.openapi.spec import Components, SecurityScheme
 from prometheus_client import generate_latest
 
-from ledger.server import api, otlp
+from ledger.server import api, otlp, usage
 from ledger.server.middleware import LIVENESS
 from ledger.server.responses import Failure, as_json
 from ledger.server.service import AnyRequest, needs, service_of, view
@@ -65,7 +65,7 @@ ROUTES = [alive, ready, metrics, openapi]
 @cache
 def _description() -> dict[str, Any]:
     """Build the OpenAPI document with an app that is never served, since Litestar's pages for it use a CDN."""
-    handlers = [*api.ROUTES, *otlp.ROUTES, *ROUTES]
+    handlers = [*api.ROUTES, *usage.ROUTES, *otlp.ROUTES, *ROUTES]
     config = OpenAPIConfig(
         "nodeledger",
         version("nodeledger"),

@@ -80,7 +80,7 @@ def _sums(paying: Sequence[Fact], callers: Callers) -> set[int]:
 
 
 def _twins(alike: Sequence[Fact], _: Callers) -> set[int]:
-    """A callback is not the caller of the wrapped client that it watches. But it lasts as long, with the same counts."""
+    """A callback is not the caller of the wrapped client that it watches. But it spans it, with the same counts."""
     wrapped = sorted((fact for fact in alike if fact.origin.is_wrapped), key=lambda fact: fact.origin.started)
     starts = [fact.origin.started for fact in wrapped]
 
@@ -92,10 +92,11 @@ def _twins(alike: Sequence[Fact], _: Callers) -> set[int]:
 
 
 def _copies(same: Sequence[Fact], _: Callers) -> set[int]:
-    """Of the records of one reply, the fullest and then the earliest counts. Each request that was seen to leave does."""
+    """Of the records of one reply, the fullest and then the earliest counts. So does each that was seen to leave."""
 
     def rank(fact: Fact) -> tuple[object, ...]:
-        return -fact.tokens, fact.origin.stated_cost is None, fact.untimed, fact.origin.started, fact.seq
+        origin = fact.origin
+        return -fact.tokens, origin.stated_cost is None, fact.untimed, origin.ended, fact.seq
 
     ranked = sorted(same, key=rank)
     sent = {fact.origin.started: fact.seq for fact in reversed(ranked) if fact.origin.is_wrapped}

@@ -24,6 +24,7 @@ from ledger.values.display import one_line
 _WRAPPED_CALL = re.compile(r"(openai|anthropic)\.(chat\.completions|completions|responses|embeddings|messages)")
 _LONGEST_TEXT = 200
 _HOUR = 3600 * 10**6
+_LONGEST_STEP = _HOUR // 6
 _MOST_NANODOLLARS = 2**60
 
 
@@ -51,6 +52,8 @@ class Origin(Struct, array_like=True, gc=False):
     provider: str | None = None
     response: int | None = None
     """A hash of the provider's id for the reply."""
+    message: int | None = None
+    """A hash of the id that a framework gave the reply, which its other records share but its client's do not."""
     stated_cost: float | None = None
     from_cache: bool = False
     repeated: bool = False
@@ -100,6 +103,8 @@ class Fact(Struct, array_like=True, gc=False):
         # The last two are where release 0.1.0 left the ids of spans and of Claude Code.
         response = _text(context.response_id or attributes.get("gen_ai.response.id") or context.requestId)
         self.origin.response = term("response", response.encode()) if response else None
+        message = _text(context.message_id)
+        self.origin.message = term("message", message.encode()) if message else None
         self.origin.provider = _text(context.provider)
         self.origin.is_wrapped = context.span_name is None and bool(_WRAPPED_CALL.fullmatch(node.name))
 
@@ -133,16 +138,22 @@ class Fact(Struct, array_like=True, gc=False):
         names = [name for name in (origin.asked, *(share.model for share in others)) if name and name != self.model]
         self.models = "\n".join(["", *names, ""]) if names else None
         given = own.usage.input_tokens
-        self.request = term("request", b"%d %d" % (origin.response, given)) if origin.response and self.tokens else None
+        reply = origin.response or origin.message
+        self.request = term("request", b"%d %d" % (reply, given)) if reply and self.tokens else None
         counts = b"%d %d %d" % (given, own.usage.output_tokens, origin.ended // _HOUR)
         has_outcome = self.tokens or node.status != "completed"
-        self.twin = term("twin", counts) if origin.is_model and node.duration and has_outcome else None
+        if origin.message and not node.duration:  # A checkpointer hears of a reply only when its step has ended.
+            origin.started -= _LONGEST_STEP
+        can_be_placed = origin.ended > origin.started and not self.untimed
+        self.twin = term("twin", counts) if origin.is_model and can_be_placed and has_outcome else None
 
     @property
     def is_blank(self) -> bool:
         origin = self.origin
         said = self.model, self.title, self.prompt, self.baggage, self.duration, origin.response, origin.provider
-        return self.cost is None and not any((origin.is_model, origin.repeated, self.tokens, self.untimed, *said))
+        return self.cost is None and not any(
+            (origin.is_model, origin.repeated, origin.message, self.tokens, self.untimed, *said)
+        )
 
 
 class Context(Struct, dict=True):
@@ -151,6 +162,7 @@ class Context(Struct, dict=True):
     model: Any = None
     response_model: Any = None
     response_id: Any = None
+    message_id: Any = None
     requestId: Any = None
     provider: Any = None
     title: Any = None

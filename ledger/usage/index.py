@@ -1,7 +1,7 @@
 """Keeping the tables of facts and scores up to date. Appends never touch them: a reader catches them up.
 
-They are a projection of the log, its blobs and the prices, so they are made again when a price changes. Where they cannot
-be written, the rows that they lack stay in memory and are laid over them.
+They are a projection of the log, its blobs and the prices, so they are made again when a price changes. Where they
+cannot be written, the rows that they lack stay in memory and are laid over them.
 """
 
 import os
@@ -147,7 +147,7 @@ def forget_usage(session: Session) -> None:
 
 
 def purge_usage(log: Log, leaves: Collection[int], session: Session) -> None:
-    """Delete the rows of erased events. A request that they held now counts in another record of it, if there is one."""
+    """Delete the rows of erased events. A request that they held then counts in any other record of it."""
     mark = read_mark(session)
     if mark.prices:
         log.state.refresh(session)

@@ -24,8 +24,7 @@ class NestedCall(NamedTuple):
 class CallTotals(NamedTuple):
     started: int
     ended: int
-    tokens: int
-    model_calls: int
+    is_timed: bool
     faults: list[Node]
 
 
@@ -73,6 +72,8 @@ class TaskCalls:
         """Every call of the task, finished or not."""
         self.unfinished = [self.by_id[identifier] for identifier in tree.pending]
         self._unfinished = set(self.unfinished)
+        self.usage: tuple[int, int] | None = None
+        """Its tokens and model calls, as `stats` counts them, once a page has asked."""
 
     @classmethod
     def of(cls, task: Task, tree: TaskTree) -> "TaskCalls":
@@ -87,11 +88,11 @@ class TaskCalls:
     @cached_property
     def totals(self) -> CallTotals:
         root, *nodes = self.by_id.values()
+        timed = [node for node in nodes if not node.call.time_unknown]
         return CallTotals(
-            min((node.started for node in nodes), default=root.started),
-            max((node.ended for node in nodes), default=root.started),
-            sum(node.tokens for node in nodes),
-            sum(node.call.kind == "model" for node in nodes),
+            min((node.started for node in timed), default=root.started),
+            max((node.ended for node in timed), default=root.started),
+            bool(timed) or not nodes,
             [node for node in nodes if node.status in FAULTY],
         )
 

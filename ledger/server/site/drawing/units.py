@@ -28,8 +28,10 @@ def size(count: int) -> str:
     return f"{count / 1e3:.1f} kB" if count < 1e6 else f"{count / 1e6:,.1f} MB"
 
 
-def time(when: datetime | int) -> Markup:
+def time(when: datetime | int | None) -> Markup:
     """Write a time in UTC. `site.js` turns it into the reader's local time."""
+    if when is None:
+        return Markup()
     utc = moment(when) if isinstance(when, int) else when
     exact = utc.isoformat(timespec="milliseconds")
     return Markup(f'<time datetime="{exact}" title="{exact}">{utc:%Y-%m-%d %H:%M:%S} UTC</time>')
