@@ -1,4 +1,4 @@
-"""What a LangChain message says of the request that made it. The callback handler and LangGraph's saver both read it."""
+"""What a LangChain message says of the request that made it. The handler and LangGraph's saver both read it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +19,6 @@ def reply_of(message: object, output: Mapping[str, Any] | None = None) -> tuple[
         response_id=about.get("id"),
         provider=about.get("model_provider"),
     )
-    if isinstance(own_id := getattr(message, "id", None), str) and "response_id" not in context:
+    if isinstance(own_id := getattr(message, "id", None), str):
         context["message_id"] = own_id
     return usage_metrics(reported, cached=usage.get("total_cost") == 0), context

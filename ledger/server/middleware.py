@@ -97,7 +97,10 @@ def _bearer(headers: Headers) -> str:
 
 def _refuse_unknown_parameters(scope: Scope) -> None:
     """Refuse a query parameter that the route lacks: ignoring a misspelt filter would give a wrong answer."""
-    known = scope["route_handler"].parsed_fn_signature.parameters
+    handler = scope["route_handler"]
+    provided = handler.resolve_dependencies()
+    signatures = [each.parsed_fn_signature for each in (handler, *provided.values())]
+    known = {name for signature in signatures for name in signature.parameters} - provided.keys()
     for name, _ in parse_qsl(scope["query_string"].decode("latin-1")):
         if name not in known:
             raise HTTPException(f"this route has no parameter {name[:80]!r}; see /openapi.json", status_code=400)

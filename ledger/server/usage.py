@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
-from litestar import Response, Router, get, post
+from litestar import Response, get, post
 from litestar.di import NamedDependency, Provide
 from litestar.params import FromQuery, JSONBody, QueryParameter
 
@@ -62,7 +62,10 @@ async def _filters(
     return {**locals(), "baggage": parse_pairs(baggage or (), "baggage")}
 
 
-@get("/v1/search", opt=_READ)
+_FILTERED = {"filters": Provide(_filters)}
+
+
+@get("/v1/search", opt=_READ, dependencies=_FILTERED)
 async def search(
     request: AnyRequest, filters: Chosen, sort: FromQuery[Sort | None] = None, limit: Limit = 50, before: Before = None
 ) -> Response[list[NodeSummary]]:
@@ -70,13 +73,13 @@ async def search(
     return as_json(await view(request).search(**filters, sort=sort, limit=limit, before=before))
 
 
-@get("/v1/search/count", opt=_READ)
+@get("/v1/search/count", opt=_READ, dependencies=_FILTERED)
 async def count(request: AnyRequest, filters: Chosen) -> Response[Count]:
     """How many nodes pass every filter."""
     return as_json(Count(await view(request).count(**filters)))
 
 
-@get("/v1/stats", opt=_READ)
+@get("/v1/stats", opt=_READ, dependencies=_FILTERED)
 async def stats(
     request: AnyRequest,
     filters: Chosen,
@@ -95,4 +98,4 @@ async def add_score(request: AnyRequest, node: NodePath, data: JSONBody[NewScore
     return as_json(ScoreReceipt(identifier, by), 201)
 
 
-ROUTES = [Router("/", route_handlers=[search, count, stats], dependencies={"filters": Provide(_filters)}), add_score]
+ROUTES = [search, count, stats, add_score]

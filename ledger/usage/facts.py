@@ -23,6 +23,7 @@ from ledger.values.display import one_line
 
 _WRAPPED_CALL = re.compile(r"(openai|anthropic)\.(chat\.completions|completions|responses|embeddings|messages)")
 _LONGEST_TEXT = 200
+_UNIQUE_ID = 16
 _HOUR = 3600 * 10**6
 _LONGEST_STEP = _HOUR // 6
 _MOST_NANODOLLARS = 2**60
@@ -52,8 +53,10 @@ class Origin(Struct, array_like=True, gc=False):
     provider: str | None = None
     response: int | None = None
     """A hash of the provider's id for the reply."""
-    message: int | None = None
-    """A hash of the id that a framework gave the reply, which its other records share but its client's do not."""
+    reply: int | None = None
+    """What other records of the reply are found by."""
+    is_message: bool = False
+    """A framework reported it, with an id of its own."""
     stated_cost: float | None = None
     from_cache: bool = False
     repeated: bool = False
@@ -104,7 +107,14 @@ class Fact(Struct, array_like=True, gc=False):
         response = _text(context.response_id or attributes.get("gen_ai.response.id") or context.requestId)
         self.origin.response = term("response", response.encode()) if response else None
         message = _text(context.message_id)
-        self.origin.message = term("message", message.encode()) if message else None
+        # A local server's short id, such as chatcmpl-42, is not unique enough to join records of different sources.
+        known_by = (
+            response if len(response or "") >= _UNIQUE_ID else message or (response and f"{node.name} {response}")
+        )
+        self.origin.reply, self.origin.is_message = (
+            term("reply", known_by.encode()) if known_by else None,
+            bool(message),
+        )
         self.origin.provider = _text(context.provider)
         self.origin.is_wrapped = context.span_name is None and bool(_WRAPPED_CALL.fullmatch(node.name))
 
@@ -138,11 +148,10 @@ class Fact(Struct, array_like=True, gc=False):
         names = [name for name in (origin.asked, *(share.model for share in others)) if name and name != self.model]
         self.models = "\n".join(["", *names, ""]) if names else None
         given = own.usage.input_tokens
-        reply = origin.response or origin.message
-        self.request = term("request", b"%d %d" % (reply, given)) if reply and self.tokens else None
+        self.request = term("request", b"%d %d" % (origin.reply, given)) if origin.reply and self.tokens else None
         counts = b"%d %d %d" % (given, own.usage.output_tokens, origin.ended // _HOUR)
         has_outcome = self.tokens or node.status != "completed"
-        if origin.message and not node.duration:  # A checkpointer hears of a reply only when its step has ended.
+        if origin.is_message and not node.duration:  # A checkpointer hears of a reply only when its step has ended.
             origin.started -= _LONGEST_STEP
         can_be_placed = origin.ended > origin.started and not self.untimed
         self.twin = term("twin", counts) if origin.is_model and can_be_placed and has_outcome else None
@@ -150,10 +159,8 @@ class Fact(Struct, array_like=True, gc=False):
     @property
     def is_blank(self) -> bool:
         origin = self.origin
-        said = self.model, self.title, self.prompt, self.baggage, self.duration, origin.response, origin.provider
-        return self.cost is None and not any(
-            (origin.is_model, origin.repeated, origin.message, self.tokens, self.untimed, *said)
-        )
+        said = self.model, self.title, self.prompt, self.baggage, self.duration, origin.reply, origin.provider
+        return self.cost is None and not any((origin.is_model, origin.repeated, self.tokens, self.untimed, *said))
 
 
 class Context(Struct, dict=True):

@@ -29,7 +29,7 @@ async def check_usage_index(view: Log, report: VerifyReport) -> None:
 async def _check(view: Log) -> None:
     def look(session: Session) -> tuple[int, Backlog, list[Row]]:
         view.state.refresh(session)
-        tasks = dict(session.execute("SELECT id, events FROM tasks"))
+        tasks = dict[int, int](session.execute("SELECT id, events FROM tasks"))
         tasks |= {row.id: row.events for row in view.state.index.tasks.values()}
         return view.state.size, Backlog(read_mark(session), read_prices(view, session)), sorted(tasks.items())
 

@@ -7,12 +7,12 @@ import pytest
 from blake3 import blake3
 
 from ledger.api.tokens import ROLES
-from ledger.server import api, operations, otlp
+from ledger.server import api, operations, otlp, usage
 from tests.server.spans import export, otlp_json, span
 
 ROUTES = {
     f"{method} {path.replace(':str', '')}": handler.opt["needs"]
-    for handler in (*api.ROUTES, *otlp.ROUTES, *operations.ROUTES)
+    for handler in (*api.ROUTES, *usage.ROUTES, *otlp.ROUTES, *operations.ROUTES)
     for method in handler.http_methods
     for path in handler.paths
 }
@@ -33,6 +33,9 @@ REQUESTS = {
     "GET /v1/counts": (200, lambda it: {}),
     "GET /v1/tasks": (200, lambda it: {}),
     "GET /v1/search": (200, lambda it: {}),
+    "GET /v1/search/count": (200, lambda it: {}),
+    "GET /v1/stats": (200, lambda it: {"params": {"by": ["task", "name", "agent"]}}),
+    "POST /v1/nodes/{node}/scores": (404, lambda it: {"json": {"name": "good", "value": 1}}),
     "GET /v1/tasks/{task}": (404, lambda it: {}),
     "GET /v1/tasks/{task}/diff": (404, lambda it: {"params": {"a": "root", "b": "1"}}),
     "GET /v1/nodes/{node}": (404, lambda it: {}),
@@ -102,7 +105,9 @@ async def test_every_route_needs_its_role(api, teams):
     for role in ROLES:
         headers = await api.bearer(role)
         for route in GUARDED:
-            needed = "writer" if route in ("POST /v1/nodes", "POST /v1/traces") else "reader"
+            needed = (
+                "writer" if route in ("POST /v1/nodes", "POST /v1/nodes/{node}/scores", "POST /v1/traces") else "reader"
+            )
             allowed = role == "admin" or (role == needed and route != "POST /v1/reveal")
             response = await call(api, route, teams, headers)
             assert response.status_code in ((200, 201) if allowed else (403,)), (role, route, response.text)
