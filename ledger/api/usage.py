@@ -2,14 +2,14 @@
 
 import getpass
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ledger.api.base import BlockingLedgerBase
 from ledger.api.tasks import TaskMethods
-from ledger.bridge import blocking
+from ledger.bridge import blocking, iterate_blocking
 from ledger.errors import InvalidInputError
 from ledger.log.notes import PriceSet
 from ledger.search.filters import Filters
@@ -121,3 +121,7 @@ class BlockingUsageMethods(BlockingLedgerBase):
     set_price = blocking(UsageMethods.set_price)
     rows = blocking(UsageMethods.rows)
     export_rows = blocking(UsageMethods.export_rows)
+
+    def row_lines(self, format: str, text: str | None, values: bool, filters: Filters) -> Iterator[str]:
+        """See `Ledger.row_lines`."""
+        return iterate_blocking(self.asynchronous.row_lines(format, text, values, filters))

@@ -40,6 +40,8 @@ _FIELDS = {
 }
 _PATHS = [(count, *path.partition(".")[::2]) for count, paths in _FIELDS.items() for path in paths.split()]
 _NAMES = frozenset(name for _, name, _ in _PATHS)
+# Anthropic leaves these iterations out of the counts at the top of a usage object.
+_ITERATIONS_BESIDE = ("advisor_message", "compaction")
 _MOST_DOLLARS = 10**6
 
 
@@ -111,8 +113,7 @@ def reply_context(*, model: object = None, response_id: object = None, provider:
 def read_usage(reported: Mapping[str, Any]) -> tuple[Usage, dict[str, Usage]]:
     """Return all that a usage object or a node's metrics report, and the share of each other model in it."""
     whole, others = _counts(reported), dict[str, Usage]()
-    # Anthropic leaves the iterations of an advisor, and of compaction, out of the counts at the top.
-    beside = [each for each in _objects(reported.get("iterations")) if each.get("type", "message") != "message"]
+    beside = [each for each in _objects(reported.get("iterations")) if each.get("type") in _ITERATIONS_BESIDE]
     for each in beside:
         whole = whole.plus(_counts(each))
     for each in (*beside, *_objects(reported.get("other_models"))):

@@ -112,7 +112,7 @@ def test_a_killed_call_is_settled_by_its_result(led):
     (call,) = led.waiting()
     assert (call.name, call.node_id) == ("charge", None)
     node = led.answer(call.reference, 41, by="ops")
-    assert (node.id, node.parent_id, node.duration_ms, node.result_changed_by) == (call.id, "node_001", 0, "ops")
+    assert (node.id, node.parent_id, node.duration_ms, node.result_changed_by) == (call.id, "node_001", None, "ops")
     assert names(led) == []
     with pytest.raises(ledger.InvalidNodeStateError, match="already answered"):
         led.answer(call.reference, 1)
