@@ -29,7 +29,8 @@ def _phrases(storage: Storage, text: str, *, anywhere: bool) -> list[Phrase]:
         raise LimitError(f"a search has at most {MAX_QUERY} characters; to find a whole value, use `locate`")
     masked = text if _TOKEN.search(text) else storage.masker.text(text, {})
     # A stray quotation mark at the edge of a word may be the user's or the text's, so it is not sought.
-    parts = [quoted or word.strip('"') for quoted, word in _PHRASES.findall(searched := as_searched(masked))]
+    searched = as_searched(masked)
+    parts = [quoted or word.strip('"') for quoted, word in _PHRASES.findall(searched)]
     if not (found := dict.fromkeys([*filter(str.strip, parts)] or searched.split())):
         raise InvalidInputError(f"the text to search for cannot be {text!r}")
     if len(found) > _MAX_PHRASES:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
 from msgspec import json
@@ -11,6 +12,11 @@ from ledger.log.notes import PriceSet
 from ledger.times import moment
 from ledger.usage.reading import Usage
 
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo
+
+_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
+_OTHER_CHARGES = frozenset({"requests_kcount", "output_reasoning_mtok"})
 _LOCAL_PROVIDERS = ("ollama", "lmstudio", "llamacpp")
 
 
@@ -27,14 +33,7 @@ class PriceList:
         if not usage.input_tokens and not usage.output_tokens:
             return None
         if price := self._own_price(model):
-            read, written = usage.cached_tokens, usage.cache_write_tokens
-            parts = (
-                (usage.input_tokens - read - written, price.input),
-                (usage.output_tokens, price.output),
-                (read, price.cache_read),
-                (written, price.cache_write),
-            )
-            return sum(count * (price.input if rate is None else rate) for count, rate in parts) / 1e6
+            return _at_rates(usage, price.input, price.output, price.cache_read, price.cache_write)
         return _published_cost(model, provider, usage, time)
 
     def _own_price(self, model: str) -> PriceSet | None:
@@ -49,10 +48,18 @@ def _published_version() -> str:
     return version("genai-prices")
 
 
+def _at_rates(usage: Usage, input: float, output: float, cache_read: float | None, cache_write: float | None) -> float:
+    read, written = usage.cached_tokens, usage.cache_write_tokens
+    cached = read * (input if cache_read is None else cache_read) + written * (
+        input if cache_write is None else cache_write
+    )
+    return (max(usage.input_tokens - read - written, 0) * input + cached + usage.output_tokens * output) / 1e6
+
+
 @lru_cache(maxsize=1024)
-def _published_name(model: str, provider: str | None) -> tuple[str, str | None] | None:
-    """Return a model and a provider that genai-prices has a price for. Gateways put the provider before a slash."""
-    from genai_prices import Usage, calc_price
+def _published_model(model: str, provider: str | None) -> "ModelInfo | None":
+    """Find a model among those of genai-prices. Gateways put the provider before a slash."""
+    import genai_prices
 
     prefix, _, rest = model.partition("/")
     if provider in _LOCAL_PROVIDERS or prefix in _LOCAL_PROVIDERS:
@@ -60,14 +67,21 @@ def _published_name(model: str, provider: str | None) -> tuple[str, str | None] 
     names = (model, provider), (rest, prefix), (model, None), (model.rpartition("/")[2], None), (model, "aws")
     for name, seller in names:
         with suppress(LookupError, ValueError):
-            if name and calc_price(Usage(input_tokens=1, output_tokens=1), name, provider_id=seller):
-                return name, seller
+            return genai_prices.calc_price(genai_prices.Usage(), name, provider_id=seller).model
     return None
 
 
 def _published_cost(model: str, provider: str | None, usage: Usage, time: int) -> float | None:
-    if (published := _published_name(model, provider)) is None:
+    if (published := _published_model(model, provider)) is None:
         return None
+    price = published.get_prices(moment(time))
+    # genai-prices takes as long over one request as all else does over three, so the plain case is worked out here.
+    is_plain = not (
+        usage.cache_write_1h_tokens or usage.input_audio_tokens or usage.output_audio_tokens or usage.web_searches
+    )
+    if is_plain and _OTHER_CHARGES.isdisjoint(rates := vars(price)) and rates.get("input_mtok") is not None:
+        input, output, read, write = (_rate(rates.get(name), usage.input_tokens) for name in _RATES)
+        return _at_rates(usage, input or 0, output or 0, read, write)
     import genai_prices
 
     counts = usage.metrics()
@@ -75,9 +89,13 @@ def _published_cost(model: str, provider: str | None, usage: Usage, time: int) -
     counts["cache_read_tokens"] = counts.pop("cached_tokens", 0)
     counts["output_reasoning_tokens"] = counts.pop("reasoning_tokens", 0)
     try:
-        price = genai_prices.calc_price(
-            genai_prices.Usage(**counts), published[0], provider_id=published[1], genai_request_timestamp=moment(time)
-        )
+        return float(price.calc_price(genai_prices.Usage(**counts))["total_price"])
     except ValueError:  # The counts contradict each other.
         return None
-    return float(price.total_price)
+
+
+def _rate(price: Any, input_tokens: int) -> float | None:
+    """A long request pays the rate of its tier for all of its tokens."""
+    if hasattr(price, "tiers"):
+        price = next((tier.price for tier in reversed(price.tiers) if input_tokens > tier.start), price.base)
+    return None if price is None else float(price)

@@ -1,8 +1,14 @@
+from contextlib import suppress
+
 import genai_prices
 import pytest
+from genai_prices.data import providers
 
-from ledger.usage.reading import usage_metrics
+from ledger.times import moment
+from ledger.usage.prices import PriceList
+from ledger.usage.reading import Usage, usage_metrics
 from tests.support import run_python
+from tests.usage.support import NOON
 
 CACHE = {"cache_read_input_tokens": 800, "cache_creation_input_tokens": 190}
 PROVIDERS = [
@@ -81,3 +87,36 @@ def test_common_usage_and_tasks_with_no_model_never_load_the_prices(sqlite_url):
             print(led.tasks()[0].tokens, "genai_prices" in sys.modules)
     """
     assert run_python(code, sqlite_url) == "5 False\n"
+
+
+def test_every_published_price_is_applied_as_genai_prices_applies_it():
+    prices, checked = PriceList([]), 0
+    for provider in providers:
+        for model in provider.models:
+            given = [1000, 200_000, 200_001, 900_000][checked % 4]
+            counts = {"input_tokens": given, "output_tokens": 70, "cache_write_tokens": 200}
+            usage = genai_prices.Usage(**counts, cache_read_tokens=300, output_reasoning_tokens=50)
+            with suppress(LookupError, ValueError):
+                theirs = genai_prices.calc_price(
+                    usage, model.id, provider_id=provider.id, genai_request_timestamp=moment(NOON)
+                )
+                ours = prices.cost(
+                    model.id, provider.id, Usage(**counts, total_tokens=1, cached_tokens=300, reasoning_tokens=50), NOON
+                )
+                assert ours == pytest.approx(float(theirs.total_price)), model.id
+                checked += 1
+    assert checked > 500
+
+
+@pytest.mark.parametrize(
+    ("model", "cost"),
+    [
+        ("anthropic/claude-haiku-4-5", 1.75),
+        ("claude-haiku-4-5-20251001", 1.75),
+        ("ollama/gpt-oss-120b", None),
+        ("small", None),
+    ],
+)
+def test_a_model_is_found_under_a_gateways_name(model, cost):
+    usage = Usage(10**6, 0, 10**6, cache_write_tokens=750_000, cache_write_1h_tokens=750_000)
+    assert PriceList([]).cost(model, None, usage, NOON) == cost
