@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
@@ -43,9 +45,10 @@ class PriceList:
 
 @cache
 def _published_version() -> str:
-    from importlib.metadata import version
-
-    return version("genai-prices")
+    """Hash the file of prices. Importing it, or `importlib.metadata`, would slow every listing."""
+    package = find_spec("genai_prices")
+    assert package and package.origin, "genai-prices is not installed"
+    return blake3(Path(package.origin).with_name("data.py").read_bytes()).hexdigest()
 
 
 def _at_rates(usage: Usage, input: float, output: float, cache_read: float | None, cache_write: float | None) -> float:
