@@ -193,3 +193,15 @@ def test_a_reply_that_says_it_failed_did(book, service, monkeypatch):
             assert client.responses.create(model="m", input="hello").status == "failed"
     assert {node.status for node in book.search("overloaded")} == {"failed"}
     assert book.stats()[0]["total_tokens"] == 7 * service.requests
+
+
+def test_an_answer_from_a_gateways_cache_costs_nothing(book, service, tmp_path, monkeypatch):
+    end_headers = model_server.Handler.end_headers
+
+    def marked(handler):
+        handler.send_header("cf-aig-cache-status", "HIT" if service.requests == 1 else "MISS")
+        end_headers(handler)
+
+    monkeypatch.setattr(model_server.Handler, "end_headers", marked)
+    wrapped(book, service, tmp_path)
+    assert [(row["calls"], row["total_tokens"]) for row in rows(book)] == [(2, sum(COUNTS[1]))]
