@@ -20,6 +20,7 @@ from ledger.api.trace import Trace
 from ledger.api.transfer import BlockingTransferMethods
 from ledger.api.usage import BlockingUsageMethods
 from ledger.api.verification import BlockingVerificationMethods
+from ledger.api.witnesses import BlockingWitnessMethods
 from ledger.bridge import Twin, run_blocking
 from ledger.errors import LedgerNotFoundError, TraceNotInitializedError
 from ledger.files.methods import BlockingFileMethods
@@ -127,6 +128,7 @@ class BlockingLedger(
     BlockingQuestionMethods,
     BlockingLogMethods,
     BlockingVerificationMethods,
+    BlockingWitnessMethods,
     BlockingInvestigationMethods,
     BlockingMaintenanceMethods,
     BlockingFormatMethods,

@@ -64,7 +64,7 @@ class TaskMethods(LedgerBase):
         from ledger.usage.totals import summarise_tasks
 
         query = ListTasks(prefix=self.storage.as_stored(prefix), limit=check_limit(limit), before=before)
-        return await summarise_tasks(self._log, await self.storage.query(query))
+        return await summarise_tasks(self.storage, await self.storage.query(query))
 
     async def search(
         self,

@@ -82,6 +82,17 @@ class Scored(Note):
     node: NodeId
 
 
+class WitnessAdded(Note):
+    topic = "witness"
+    key: str
+    url: str
+
+
+class WitnessRemoved(Note):
+    topic = "witness_removed"
+    key: str
+
+
 Role = Literal["reader", "writer", "admin"]
 
 

@@ -49,12 +49,14 @@ class TaskSummary:
     cost_usd: float | None = None
     """Of the calls that have a known price. None if none has."""
     title: str | None = None
+    unfinished: int = 0
+    """Calls that started and have not finished: they are still running, or their process was killed."""
 
     @classmethod
-    def of(cls, row: TaskRow, tokens: int, cost_usd: float | None, title: str | None) -> "TaskSummary":
+    def of(cls, row: TaskRow, tokens: int, cost_usd: float | None, title: str | None, unfinished: int) -> "TaskSummary":
         times = moment(row.created), moment(row.updated)
         counts = row.nodes, label_of(row.current_number), tokens, row.faults
-        return cls(row.name or "", format_id(row.uuid), row.agent, *counts, *times, row.id, cost_usd, title)
+        return cls(row.name or "", format_id(row.uuid), row.agent, *counts, *times, row.id, cost_usd, title, unfinished)
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,10 @@ def _plan(session: Session, query: NodeQuery) -> tuple[str, list[Condition], lis
             # A partial index is used only by a query that repeats its condition.
             common = UNINDEXED.get(column, value)
             rare = "" if value == common else f" AND n.{column} != '{common}'"
-            conditions.append(Condition(f"n.{column} = ?{rare}", [value]))
+            # A call that has not finished is stored as running, and is pending too.
+            test = "IN (?, 'running')" if (column, value) == ("status", "pending") else "= ?"
+            conditions.append(Condition(f"n.{column} {test}{rare}", [value]))
+    conditions += [Condition("n.status = 'pending' OR n.number IS NULL")] * (query.status == "pending")
     if query.fingerprint is not None:
         conditions.append(Condition("n.input_key = ? OR n.output_key = ?", [index_key(query.fingerprint)] * 2))
     conditions += [Condition("n.started >= ?", [query.since])] * (query.since is not None)

@@ -8,8 +8,11 @@ from ledger.log.log import Log
 from ledger.log.rows import TaskRow
 from ledger.search.fact_tables import COST, TIME_IS_KNOWN, TOKENS, WITH_FACTS, dollars
 from ledger.search.nodes import TaskSummary
+from ledger.store.local import log_of
 from ledger.store.queries import TaskScope
 from ledger.store.sql import LISTED, all_of, within
+from ledger.store.storage import Storage
+from ledger.tasks.questions import count_unfinished
 from ledger.usage.index import catch_up
 
 _KEPT_DURATIONS = 20_000
@@ -41,14 +44,15 @@ async def count_within(log: Log, scope: TaskScope) -> Counts:
     return Counts(*(int(total or 0) for total in totals))
 
 
-async def summarise_tasks(log: Log, rows: Sequence[TaskRow]) -> list[TaskSummary]:
+async def summarise_tasks(storage: Storage, rows: list[TaskRow]) -> list[TaskSummary]:
     sql = (
         f"SELECT f.task, SUM({TOKENS}), SUM(CAST({COST} AS DOUBLE PRECISION)), MAX(f.title) FROM facts f "
         "WHERE f.task IN (?) GROUP BY f.task"
     )
-    found = await _query(log, lambda session: session.execute_in(sql, [row.id for row in rows]))
+    unfinished = await count_unfinished(storage, rows)
+    found = await _query(log_of(storage), lambda session: session.execute_in(sql, [row.id for row in rows]))
     totals = {task: (int(tokens), dollars(cost), title) for task, tokens, cost, title in found}
-    return [TaskSummary.of(row, *totals.get(row.id, (0, None, None))) for row in rows]
+    return [TaskSummary.of(row, *totals.get(row.id, (0, None, None)), unfinished.get(row.id, 0)) for row in rows]
 
 
 class Durations:

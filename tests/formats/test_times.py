@@ -3,7 +3,7 @@ import json
 import pytest
 
 
-async def test_a_record_with_no_time_takes_that_of_its_neighbour(led, tmp_path):
+async def test_a_record_with_no_time_has_none_and_is_kept_beside_its_neighbour(led, tmp_path):
     def prompt(day):
         message = {"role": "user", "content": "hello"}
         stamp = f"2024-01-0{day}T00:00:00Z"
@@ -12,7 +12,9 @@ async def test_a_record_with_no_time_takes_that_of_its_neighbour(led, tmp_path):
     lines = [{"type": "summary", "leafUuid": "1"}, prompt(1), prompt(2), {"type": "summary", "leafUuid": "2"}]
     (path := tmp_path / "s.jsonl").write_text("\n".join(map(json.dumps, lines)))
     await led.import_files(path)
-    days = sorted(str(node.started_at)[:10] for node in await led.search(name="summary"))
+    summaries = await led.search(name="summary")
+    assert [node.started_at for node in summaries] == [None, None]
+    days = sorted([(await led.get_node(node.id)).timestamp[:10] for node in summaries])
     assert days == ["2024-01-01", "2024-01-02"]
 
 

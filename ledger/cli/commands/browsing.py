@@ -11,7 +11,7 @@ from ledger.cli.filters import filter_options
 from ledger.cli.output import local_time, money, say, say_json, say_table, warn
 from ledger.cli.support import json_option, with_ledger
 from ledger.errors import IntegrityError
-from ledger.search.nodes import SORTS
+from ledger.search.nodes import SORTS, NodeSummary, TaskSummary
 from ledger.values.display import one_line
 
 _COMPARED_WIDTH = 48
@@ -34,12 +34,20 @@ async def tasks_command(led: Ledger, prefix: str, limit: int, as_json: bool) -> 
             ("TASK", "NODES", "CURRENT", "FAULTS", "TOKENS", "COST", "AGENT", "UPDATED", "TITLE"),
             (
                 (
-                    *(t.task_id, t.nodes, t.current_node, t.faults or "", t.tokens or "", money(t.cost_usd)),
+                    *(t.task_id, t.nodes, t.current_node, _faults(t), t.tokens or "", money(t.cost_usd)),
                     *(t.agent, local_time(t.updated_at), t.title),
                 )
                 for t in tasks
             ),
         )
+
+
+def _faults(task: TaskSummary) -> str:
+    return ", ".join([str(task.faults)] * bool(task.faults) + [f"{task.unfinished} unfinished"] * bool(task.unfinished))
+
+
+def _status(node: NodeSummary) -> str:
+    return node.status if node.node_id else "unfinished"
 
 
 @click.command("search")
@@ -69,14 +77,17 @@ async def search_command(
     elif sort:
         say_table(
             ("NODE", "NAME", "STATUS", "MODEL", "TOKENS", "COST", "MS"),
-            ((n.reference, n.name, n.status, n.model, n.tokens or "", money(n.cost_usd), n.duration_ms) for n in nodes),
+            (
+                (n.reference, n.name, _status(n), n.model, n.tokens or "", money(n.cost_usd), n.duration_ms)
+                for n in nodes
+            ),
         )
     elif nodes[0].excerpt:
-        say_table(("NODE", "NAME", "STATUS", "MATCH"), ((n.reference, n.name, n.status, n.excerpt) for n in nodes))
+        say_table(("NODE", "NAME", "STATUS", "MATCH"), ((n.reference, n.name, _status(n), n.excerpt) for n in nodes))
     else:
         say_table(
             ("NODE", "NAME", "KIND", "STATUS", "AGENT", "STARTED"),
-            ((n.reference, n.name, n.kind, n.status, n.agent, local_time(n.started_at)) for n in nodes),
+            ((n.reference, n.name, n.kind, _status(n), n.agent, local_time(n.started_at)) for n in nodes),
         )
     if nodes and len(nodes) == limit and not as_json and not sort:
         warn(f"These are the newest {limit}. For earlier ones add --before {nodes[0].cursor}, or --limit 0 for all.")
@@ -125,7 +136,7 @@ async def trace_command(
     \b
     show ID, node ID  everything about one node
     history [ID]      the actions from the root; -n keeps the last N nodes
-    fork ID           ask an ask_user node's question again, on a new branch
+    fork ID           ask a question again, on a new branch
     """
     from ledger.display.command import run_request
     from ledger.display.request import parse_words
