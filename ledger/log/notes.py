@@ -82,6 +82,15 @@ class Scored(Note):
     node: NodeId
 
 
+class MaskingSet(Note):
+    """All the masking rules that users have given. `sealed` has the text of those `patterns` that are no functions."""
+
+    topic = "masking"
+    patterns: list[str]
+    fields: list[str]
+    sealed: bytes
+
+
 class WitnessAdded(Note):
     topic = "witness"
     key: str
@@ -155,6 +164,23 @@ class WorkspaceUsed(Note):
     """Some untracked files may be missing from the directory because of a rewind."""
     node: str | None
     """The node whose files the directory last had."""
+
+
+class WorktreeEntered(Note):
+    """A hook went on in another git worktree, and left the last one at the node with this label."""
+
+    topic = "worktree"
+    worktree: str
+    """A keyed hash of its path, or empty for the project's own."""
+    left_at: str
+
+
+class BackgroundCommands(Note):
+    """A session's commands that may be running: for a keyed hash of each one's id, the call that began it, in hex."""
+
+    topic = "background"
+    session: str
+    running: dict[str, str]
 
 
 GraphId = Any

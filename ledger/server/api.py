@@ -14,7 +14,7 @@ from ledger.api.trace import Trace
 from ledger.errors import NotFoundError
 from ledger.files.authors import BlameLine
 from ledger.lineage.results import Explanation, Lineage, NodeComparison
-from ledger.search.nodes import TaskSummary
+from ledger.search.nodes import NodeSummary, TaskSummary
 from ledger.server.access.appending import NewNode, Receipt
 from ledger.server.responses import as_json
 from ledger.server.service import AnyRequest, needs, view, writer

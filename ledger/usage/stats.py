@@ -146,6 +146,7 @@ async def pages(log: Log, query: NodeQuery, columns: str) -> AsyncIterator[list[
 async def _cells(log: Log, current: Current, query: NodeQuery, columns: str) -> AsyncIterator[Cells]:
     labels = {label: getattr(query, label) for label in LABELS}
     is_simple = query == NodeQuery(**labels, since=query.since, until=query.until, show_facts=query.show_facts)
+    is_simple &= query.status != "pending"  # It also finds unfinished calls, which a cell does not tell apart.
     if not (is_simple and columns == _COLUMNS and (summaries := await _summaries(log, current))):
         async for rows in pages(log, query, columns):
             yield cells_of(rows)
