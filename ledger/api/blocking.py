@@ -19,6 +19,7 @@ from ledger.api.questions import BlockingQuestionMethods
 from ledger.api.tasks import BlockingTaskMethods
 from ledger.api.trace import Trace
 from ledger.api.transfer import BlockingTransferMethods
+from ledger.api.usage import BlockingUsageMethods
 from ledger.api.verification import BlockingVerificationMethods
 from ledger.api.witnesses import BlockingWitnessMethods
 from ledger.bridge import Twin, run_blocking
@@ -124,6 +125,7 @@ def _giving_a_trace_system(
 
 class BlockingLedger(
     BlockingTaskMethods,
+    BlockingUsageMethods,
     BlockingQuestionMethods,
     BlockingLogMethods,
     BlockingVerificationMethods,

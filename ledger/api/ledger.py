@@ -11,8 +11,8 @@ from ledger.api.log import LogMethods
 from ledger.api.maintenance import MaintenanceMethods
 from ledger.api.masking import MaskingMethods
 from ledger.api.questions import QuestionMethods
-from ledger.api.tasks import TaskMethods
 from ledger.api.transfer import TransferMethods
+from ledger.api.usage import UsageMethods
 from ledger.api.verification import VerificationMethods
 from ledger.api.witnesses import WitnessMethods
 from ledger.errors import FileSystemStateError, IntegrityError
@@ -24,7 +24,7 @@ from ledger.values import MaskingRules
 
 
 class Ledger(
-    TaskMethods,
+    UsageMethods,
     QuestionMethods,
     LogMethods,
     VerificationMethods,

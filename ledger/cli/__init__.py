@@ -21,6 +21,7 @@ _TOPICS = {
     "masking": ("masking",),
     "questions": ("waiting", "answer"),
     "recording": ("exec", "hook", "demo"),
+    "usage": ("stats", "score", "price"),
     "serving": ("serve", "tokens"),
     "witnesses": ("witness",),
 }

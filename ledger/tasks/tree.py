@@ -84,6 +84,11 @@ class Node(Struct, eq=False):
                 return event
         return None
 
+    @property
+    def time(self) -> int | None:
+        """When it started, for a report: None if its source gave no time."""
+        return None if self.call.time_unknown else self.started
+
     def fingerprint(self, role: Literal["input", "output"]) -> Digest | None:
         return next(filter(None, (event.fingerprint(role) for _, event in reversed(self.changes))), None)
 
@@ -168,10 +173,15 @@ class TaskTree:
         raise NodeNotFoundError(f"task {self.started.name} has no node {reference!r}; it has root and {last}")
 
     def leaves(self) -> list[Node]:
-        """Return the tips of the branches. Edits that a restore set aside are not a branch until one is built on."""
+        """Return the tips of the branches. Edits that a restore set aside are not a branch until one is built on.
+
+        Nor is a model's reply that hangs beside the step that asked for it.
+        """
 
         def is_aside(node: Node) -> bool:
-            return node.call.kind == "external" and not node.call.moves_head and not node.children
+            call = node.call
+            is_remark = call.kind == "external" or (call.kind == "model" and call.caller == call.parent)
+            return is_remark and not call.moves_head and not node.children
 
         return [node for node in self.nodes if all(map(is_aside, node.children)) and not is_aside(node)]
 

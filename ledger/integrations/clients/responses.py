@@ -8,11 +8,13 @@ from typing import Any
 from ledger.log.events import Status
 from ledger.recording.call import Call
 from ledger.recording.lifecycle import afinish_call, finish_call
+from ledger.usage.reading import reply_context, usage_metrics
 from ledger.values import StoredObject
 
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 _FAILED_EVENTS = ("error", "response.failed")
-_TOKEN_NAMES = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
+# How the gateways of Cloudflare, Helicone and Portkey say that they answered from a cache.
+_CACHE_HEADERS = ("cf-aig-cache-status", "helicone-cache", "x-portkey-cache-status")
 
 
 def parse_body(content: bytes) -> Any:
@@ -22,12 +24,23 @@ def parse_body(content: bytes) -> Any:
         return StoredObject("response", content[:2000].decode(errors="replace"))
 
 
-def note_usage(call: Call, body: Any) -> None:
-    """Record token counts. A stream reports them in one or more events, each with the totals so far."""
+def note_usage(call: Call, body: Any, response: Any, so_far: dict[str, Any] | None = None) -> None:
+    """Record what a reply used. A stream reports it in one or more events, which add to `so_far`."""
+    so_far = {} if so_far is None else so_far
     for holder in (body, body.get("message"), body.get("response")) if isinstance(body, dict) else ():
         if isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict):
-            counts = {_TOKEN_NAMES.get(name) or name: count for name, count in usage.items() if type(count) is int}
-            call.annotate(metrics=counts, **({"response_model": holder["model"]} if "model" in holder else {}))
+            so_far.update((name, count) for name, count in usage.items() if count or name not in so_far)
+            cached = any(response.headers.get(name, "").upper().endswith("HIT") for name in _CACHE_HEADERS)
+            context = reply_context(model=holder.get("model"), response_id=holder.get("id"))
+            call.annotate(metrics=usage_metrics(so_far, cached=cached), **context)
+
+
+def outcome_of(call: Call, response: Any, content: bytes) -> dict[str, Any]:
+    """Return how a call with this whole body ends. A service can answer 200, and say in the body that it failed."""
+    note_usage(call, body := parse_body(content), response)
+    said = body if isinstance(body, dict) else {}
+    status = "cancelled" if said.get("status") == "cancelled" else None
+    return {"output": body, "status": "failed" if said.get("status") == "failed" or said.get("error") else status}
 
 
 def event_stream(events: list[Any], *, ended: bool) -> bytes:
@@ -44,7 +57,8 @@ class BodyRecorder:
     """Records a response whose body the program reads, by whatever method. The call ends when the body does."""
 
     def __init__(self, call: Call, response: Any) -> None:
-        self._call = call
+        self._call, self._response = call, response
+        self._usage: dict[str, Any] = {}
         self._unparsed = bytearray()
         self._data: list[bytes] = []
         self._status: Status | None = None
@@ -111,7 +125,7 @@ class BodyRecorder:
             return
         chunks.append(event := parse_body(data))
         self._call.size += len(data)
-        note_usage(self._call, event)
+        note_usage(self._call, event, self._response, self._usage)
         with suppress(AttributeError):
             if event.get("type") in _FAILED_EVENTS or event.get("error"):
                 self._status = "failed"
@@ -122,10 +136,9 @@ class BodyRecorder:
         if self._has_ended:
             return None
         self._has_ended = True
-        output = None
         if self._call.chunks is None and error is None:
-            note_usage(self._call, output := parse_body(bytes(self._unparsed)))
-        return {"output": output, "error": None if self._status else error, "status": self._status}
+            return outcome_of(self._call, self._response, bytes(self._unparsed))
+        return {"error": None if self._status else error, "status": self._status}
 
     def _end(self, error: BaseException | None) -> None:
         if outcome := self._outcome(error):
