@@ -135,22 +135,9 @@ def as_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def token_metrics(given: int, made: int, cached: int = 0) -> Json:
-    if not given and not made:
-        return {}
-    metrics = {"input_tokens": given, "output_tokens": made, "total_tokens": given + made}
-    if cached:
-        metrics["cached_tokens"] = cached
-    return metrics
-
-
 def number(value: Any) -> float | None:
     """A finite number, also when written as text."""
     try:
         return found if value is not None and isfinite(found := float(value)) else None
     except (TypeError, ValueError, OverflowError):
         return None
-
-
-def whole_number(value: Any) -> int:
-    return value if type(value) is int else 0 if value is None else int(number(value) or 0)

@@ -139,7 +139,6 @@ def draft_spans(spans: Iterable[Span], task: str | None = None, masker: Masker =
             agent = text(span.resource.get("service.name"))
             tasks[name] = TaskDraft(name=name, identity=f"otel/{name}", agent=agent, joins=bool(given))
         nodes.append(_node(span, tasks[name]))
-    _count_tokens_once(nodes)
     for node in sorted(nodes, key=lambda node: node.start or 0):
         if not node.task.has_request and not node.task.joins:
             node.request = _request(node)
@@ -279,13 +278,3 @@ def _unflattened(attributes: Json) -> Json:
                 continue
         plain[name] = value
     return plain | {name: [items[index] for index in sorted(items)] for name, items in lists.items()}
-
-
-def _count_tokens_once(nodes: list[NodeDraft]) -> None:
-    """A framework and the client under it often both report one model call. The innermost span counts."""
-    by_key = {node.key: node for node in nodes}
-    for node in [node for node in nodes if node.metrics]:
-        caller = node.caller
-        # Each span is passed once, which also ends a loop of parents.
-        while isinstance(caller, int) and caller != node.key and (outer := by_key.pop(caller, None)):
-            outer.metrics, caller = {}, outer.caller

@@ -14,7 +14,18 @@ from ledger.formats.drafts import capture
 from ledger.formats.importing import ImportFailedError
 from ledger.formats.readers.otlp import otlp_spans
 from ledger.formats.spans import store_spans
-from tests.formats.transcripts import chat, claude, claude_session, lines, otlp, span, tool_result, tool_use
+from tests.formats.transcripts import (
+    chat,
+    claude,
+    claude_session,
+    codex,
+    codex_turn,
+    lines,
+    otlp,
+    span,
+    tool_result,
+    tool_use,
+)
 from tests.support import everything_stored, run_command
 
 KEY = "sk-proj-" + "Zx9Qw8Er7Ty6Ui5Op4As3Df2Gh1Jk0Lm" * 2
@@ -294,3 +305,31 @@ async def test_the_totals_of_a_run_that_grows_are_counted_once(led, saved):
         await led.import_files(saved({"trajectory": [], "history": history, "info": {"model_stats": stats}}))
     assert [task.tokens for task in await led.tasks()] == [300]
     assert (await led.get_node("run:002")).metrics["cost_usd"] == 3
+
+
+@pytest.mark.parametrize("batches", [[[0, 1]], [[0], [1]], [[1], [0]]])
+async def test_nested_model_spans_count_once_in_any_batches(led, batches):
+    usage = {"gen_ai.operation.name": "chat", "gen_ai.usage.input_tokens": 7}
+    spans = otlp_spans(otlp(span(1, end=4, attributes=usage), span(2, 1, start=2, end=3, attributes=usage)))
+    for batch in batches:
+        await led.store_spans([spans[each] for each in batch])
+    assert [task.tokens for task in await led.tasks()] == [7]
+
+
+@pytest.mark.parametrize("left_out", ["token_usage_record", "nothing"])
+async def test_a_codex_fork_pays_only_for_its_own_turns(led, saved, left_out):
+    def rollout(name, *records):
+        return saved(lines(*(record for record in records if record["type"] != left_out)), name)
+
+    header, history = codex("session_meta", id="s"), codex_turn("shared")
+    copied = [record | {"timestamp": "2026-01-02T00:00:00Z"} for record in history]
+    fork = [
+        codex("session_meta", id="f", forked_from_id="s"),
+        header,
+        *copied,
+        *codex_turn("own", tokens=30, total=130),
+    ]
+    files = rollout("fork.jsonl", *fork), rollout("source.jsonl", header, *history)
+    await led.import_files(*files)
+    assert {task.task_id: task.tokens for task in await led.tasks()} == {"s": 100, "f": 30}
+    assert [report.updated for report in await led.import_files(*files)] == [0, 0]
