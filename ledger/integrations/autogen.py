@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ledger.errors import InvalidInputError
-from ledger.formats.fields import present, token_metrics
+from ledger.formats.fields import present
 from ledger.integrations import needing
 from ledger.integrations.autogen_internals import default_parameters, handoff_tools, held_objects, participant_names
 from ledger.log.events import Kind, Status
 from ledger.recording import Call, abegin_call, afinish_call, current
 from ledger.recording.generators import first_step
 from ledger.recording.lifecycle import Inside
+from ledger.usage.reading import usage_metrics
 
 with needing("autogen", "Recording AutoGen"):
     from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team
@@ -167,8 +168,7 @@ def _plain(value: Any) -> Any:
 
 def _outcome(call: Call, result: Any) -> tuple[Any, Status | None]:
     if isinstance(result, CreateResult):
-        if not result.cached:
-            call.annotate(metrics=token_metrics(result.usage.prompt_tokens, result.usage.completion_tokens) or None)
+        call.annotate(metrics=usage_metrics(vars(result.usage), cached=result.cached) or None)
         return result.model_dump(exclude_none=True, exclude={"usage"}), None
     if isinstance(result, ToolResult):
         return result.to_text(), "failed" if result.is_error else None

@@ -40,6 +40,7 @@ from ledger.verify.trust import (
     report_damaged_signature,
     report_unknown_event,
 )
+from ledger.verify.usage_index import check_usage_index
 from ledger.verify.witnesses.judging import WitnessCheck, Witnesses
 from ledger.verify.witnesses.roster import cosigned_notes, witness_urls
 from ledger.verify.worker import SharedWork
@@ -263,6 +264,7 @@ async def _scan(view: Log, scan: _FullPass, progress: Progress | None) -> None:
         await database.read(lambda session: scan.finish(session, contents))
         if scan.report.ok:  # The index of text is compared with the log and its tables, so they come first.
             scan.has_text_index = await check_text_index(view, scan.report, work)
+            await check_usage_index(view, scan.report)
         if scan.report.ok and (erasure := scan.ledger_events.last_erasure):
             await check_leftovers(view, scan.report, scan.chain, erasure)
 

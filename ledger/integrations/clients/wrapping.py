@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from ledger.errors import InvalidInputError
 from ledger.integrations.clients.internals import has_internals, replace_parser, status_error
-from ledger.integrations.clients.responses import BodyRecorder, event_stream, note_usage, parse_body
+from ledger.integrations.clients.responses import BodyRecorder, event_stream, note_usage, outcome_of, parse_body
 from ledger.recording.call import Call, Replayed, active
 from ledger.recording.definition import Definition
 from ledger.recording.generators import end_of_record
@@ -142,14 +142,13 @@ class _ClientRecorder:
         if not response.is_closed or call.chunks is not None:
             BodyRecorder(call, response)
             return None
-        note_usage(call, output := parse_body(response.content))
-        return {"output": output}
+        return outcome_of(call, response, response.content)
 
     def _failure(self, call: Call, responses: list[Any], error: BaseException) -> dict[str, Any]:
         call.chunks = None
         if responses and responses[-1].is_success and responses[-1].is_closed:
             # The answer came and is paid for, but does not fit the format that the program asked for.
-            note_usage(call, body := parse_body(responses[-1].content))
+            note_usage(call, body := parse_body(responses[-1].content), responses[-1])
             return {"output": {"status_code": responses[-1].status_code, "body": body}, "error": error}
         if isinstance(error, self._sdk.APIStatusError):
             return {"output": {"status_code": error.status_code, "body": error.response.text}, "error": error}

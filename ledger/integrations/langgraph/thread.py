@@ -7,11 +7,13 @@ from typing import Any, TypeVar
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
+from msgspec.structs import replace
 
 from blobstore import Blob, Digest
 from ledger.batching import GroupCommit
 from ledger.bridge import run_blocking
 from ledger.errors import LedgerError, OutdatedError, TraceNotInitializedError
+from ledger.integrations.langchain_usage import reply_of
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.packing import RecordBuilder
 from ledger.integrations.langgraph.timeline import (
@@ -39,6 +41,7 @@ from ledger.values import Encoded, Originals, Premasked, fingerprint_of_stored
 
 T = TypeVar("T")
 _BATCH = 100
+_START = "__start__"
 _EARLY_WRITE_WAIT = 0.02
 _WAITING_WRITES = threading.Semaphore(16)
 """Async graphs share a pool of workers, which must not fill up with writes that wait for a checkpoint behind them."""
@@ -82,6 +85,7 @@ class GraphThread(GroupCommit[_PendingSave, None]):
         """None until the thread is in the ledger."""
         self.timeline = Timeline(task or Task.new(self.storage), start)
         self._step_writes: dict[Address, list[Blob]] = {}
+        self._replies: set[str] = set()
 
     def refresh(self) -> None:
         """Catch up with every acknowledged write."""
@@ -135,6 +139,7 @@ class GraphThread(GroupCommit[_PendingSave, None]):
             # Records were remembered as they were packed, so that each could refer to those before it.
             self.timeline.records.forget()
             self._step_writes.clear()
+            self._replies.clear()
             raise
         finally:
             for save in items + [each.item for each in list(self._waiting) if not self._is_early(each.item)]:
@@ -246,6 +251,8 @@ class GraphThread(GroupCommit[_PendingSave, None]):
         task_id: str,
         task_path: str,
         writes: Sequence[tuple[int, str, Any]],
+        *,
+        time_unknown: bool = False,
     ) -> None:
         address = namespace_hash(namespace), identifier
         stops = [(channel, value) for _, channel, value in writes if channel in (ERROR, INTERRUPT)]
@@ -271,12 +278,30 @@ class GraphThread(GroupCommit[_PendingSave, None]):
                         moves_head=False,
                     )
                 )
+            if not task_path.endswith(_START):  # The graph's input may hold replies that were paid for elsewhere.
+                self._add_replies(change, address, writes, time_unknown)
             builder.attach(change)
             latest = timeline.latest.get(address[0])
             if not stops and (latest is None or identifier >= latest.address[1]):
                 self._step_writes.setdefault(address, []).append(record)
 
         self._save(pack, after=address)
+
+    def _add_replies(
+        self, change: Change, address: Address, writes: Sequence[tuple[int, str, Any]], time_unknown: bool
+    ) -> None:
+        """Give each new message that has usage a node beside its checkpoint. A subgraph writes its old ones again."""
+        written = (each for *_, value in writes for each in (value if type(value) is list else [value]))
+        for message in written:
+            if (
+                getattr(message, "usage_metadata", None)
+                and (reply := getattr(message, "id", None)) not in self._replies
+            ):
+                self._replies.update([reply] if reply else [])
+                saved, (metrics, context) = self.timeline.get(address), reply_of(message)
+                step = saved.node if saved else change.task.head
+                spec = NodeSpec(name="reply", kind="model", metrics=metrics, context=context, parent=step, caller=step)
+                change.add_node(replace(spec, agent=AGENT, moves_head=False, time_unknown=time_unknown))
 
     def hide(self, checkpoints: Iterable[SavedCheckpoint]) -> None:
         """Take checkpoints out of every listing. Their values stay, because later checkpoints are built on them."""

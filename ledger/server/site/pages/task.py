@@ -8,6 +8,7 @@ from litestar import MediaType, Response, get
 from litestar.params import FromPath
 
 from ledger.display.phrases import call_summary
+from ledger.log.ids import format_id
 from ledger.server.access.calls import NodeInTask, ancestry, values_up_to
 from ledger.server.service import AnyRequest
 from ledger.server.site.drawing.rails import rails
@@ -57,8 +58,13 @@ async def summaries(task: Task, nodes: Sequence[Node]) -> dict[Node, str]:
     return found
 
 
-def _page(visit: Visit, tab: str, subject: NodeInTask, **facts: Any) -> Page:
-    return visit.page(tab, tab=tab, subject=subject, totals=subject.calls.totals, **facts)
+async def _page(visit: Visit, tab: str, subject: NodeInTask, **facts: Any) -> Page:
+    calls = subject.calls
+    if calls.usage is None:
+        task = format_id(subject.task.id)
+        (models,) = await visit.view.stats(task=task, kind="model")
+        calls.usage = (await visit.view.task(task)).tokens, models["calls"]
+    return visit.page(tab, tab=tab, subject=subject, totals=calls.totals, **facts)
 
 
 @get("/tasks/{task:str}", opt=SIGNED_IN)
@@ -70,7 +76,7 @@ async def tree(request: AnyRequest, task: FromPath[str]) -> Page:
     nodes = every[window.start : window.stop]
     unfinished = subject.calls.unfinished[-_MOST_UNFINISHED:] if window.stop == window.total else []
     drawn, width = rails(subject.tree, nodes)
-    return _page(
+    return await _page(
         visit,
         "tree",
         subject,
@@ -92,7 +98,7 @@ async def timeline(request: AnyRequest, task: FromPath[str]) -> Page:
     start = min((row.node.started for row in rows), default=0)
     length = max(max((row.node.ended for row in rows), default=0) - start, 1)
     detail = await details(visit, subject)
-    return _page(visit, "timeline", subject, window=window, rows=rows, start=start, length=length, detail=detail)
+    return await _page(visit, "timeline", subject, window=window, rows=rows, start=start, length=length, detail=detail)
 
 
 @get("/tasks/{task:str}/conversation", opt=SIGNED_IN)
@@ -101,7 +107,7 @@ async def conversation(request: AnyRequest, task: FromPath[str]) -> Page:
     subject = await _selected(visit, task)
     nodes = list(islice(ancestry(subject.node), _TURNS))[::-1]
     turns, lines = await draw_turns(subject.task, nodes), await summaries(subject.task, nodes)
-    return _page(visit, "conversation", subject, turns=turns, summaries=lines, first=nodes[0])
+    return await _page(visit, "conversation", subject, turns=turns, summaries=lines, first=nodes[0])
 
 
 @get("/tasks/{task:str}/pulse", opt=SIGNED_IN)
