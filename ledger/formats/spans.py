@@ -139,6 +139,7 @@ def draft_spans(spans: Iterable[Span], task: str | None = None, masker: Masker =
             agent = text(span.resource.get("service.name"))
             tasks[name] = TaskDraft(name=name, identity=f"otel/{name}", agent=agent, joins=bool(given))
         nodes.append(_node(span, tasks[name]))
+    _drop_repeated_usage(nodes)
     for node in sorted(nodes, key=lambda node: node.start or 0):
         if not node.task.has_request and not node.task.joins:
             node.request = _request(node)
@@ -278,3 +279,18 @@ def _unflattened(attributes: Json) -> Json:
                 continue
         plain[name] = value
     return plain | {name: [items[index] for index in sorted(items)] for name, items in lists.items()}
+
+
+def _drop_repeated_usage(nodes: list[NodeDraft]) -> None:
+    """A framework's span often repeats the usage of its client's. Sums along a path would count that twice.
+
+    The ledger's totals count it once in any case, also across batches and where the two spans differ.
+    """
+    by_key: dict[object, NodeDraft] = {node.key: node for node in nodes}
+    for node, metrics in [(node, node.metrics) for node in nodes if node.metrics]:
+        caller, response_id = node.caller, node.context.get("response_id")
+        # Each span is passed once, which also ends a loop of parents.
+        while caller != node.key and (outer := by_key.pop(caller, None)) and outer.kind in ("model", "step"):
+            if outer.metrics == metrics and outer.context.get("response_id") in (None, response_id):
+                outer.metrics = {}
+            caller = outer.caller

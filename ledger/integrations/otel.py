@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Mapping
 from contextvars import Context as VariableContext
 from typing import Any
@@ -75,12 +76,12 @@ class _SpanQueue(BackgroundQueue):
     def _reset(self) -> None:
         super()._reset()
         self.lock = threading.Lock()
-        self._waiting: list[tuple[LedgerSpanProcessor, ReadableSpan]] = []
+        self._waiting: list[tuple[float, LedgerSpanProcessor, ReadableSpan]] = []
         self._taken: dict[LedgerSpanProcessor, list[ReadableSpan]] = {}
 
     def add(self, processor: LedgerSpanProcessor, span: ReadableSpan) -> None:
         with self.lock:
-            self._waiting.append((processor, span))
+            self._waiting.append((time.monotonic(), processor, span))
         if self.idle:
             self._rouse()
         if self._is_full():
@@ -90,7 +91,7 @@ class _SpanQueue(BackgroundQueue):
         if not self.writing.acquire(timeout=timeout):
             return False
         try:
-            VariableContext().run(self._write_batch)
+            VariableContext().run(self._write_batch, age=0)
         finally:
             self.writing.release()
         return True
@@ -104,11 +105,16 @@ class _SpanQueue(BackgroundQueue):
     def _at_exit(self) -> None:
         self.flush()
 
-    def _write_batch(self) -> None:
+    def _write_batch(self, age: float = linger) -> None:
+        """A span goes with its parent if that has ended, so that a model call that both report is counted once."""
         with self.lock:
-            waiting, self._waiting = self._waiting, []
-        for processor, span in waiting:
-            self._taken.setdefault(processor, []).append(span)
+            waiting, self._waiting, parents, until = self._waiting, [], set(), time.monotonic() - age
+            for ended, processor, span in waiting:
+                if ended <= until or span.context.span_id in parents:
+                    self._taken.setdefault(processor, []).append(span)
+                    parents.add(span.parent and span.parent.span_id)
+                else:
+                    self._waiting.append((ended, processor, span))
         failure = self._write_with_retries(repeat=False)
         while self._taken:
             processor, spans = self._taken.popitem()

@@ -209,7 +209,7 @@ def test_spans_become_calls_in_the_order_they_finished():
     ).nodes
     assert [node.kind for node in (client, framework, grep, agent)] == ["model", "model", "tool", "agent"]
     assert (client.caller, grep.caller) == (framework.key, agent.key)
-    assert [node.metrics.get("total_tokens") for node in (client, framework, agent)] == [10, 10, None]
+    assert [node.metrics.get("total_tokens") for node in (client, framework, agent)] == [10, None, None]
     assert client.arguments == {"messages": [{"role": "system"}, {"role": "user"}]}
     assert (client.context["model"], client.context["attributes"]["custom"]) == ("m", "kept")
     assert (grep.name, grep.arguments, grep.result, grep.error) == ("grep", {"q": 1}, "hit", "boom")
