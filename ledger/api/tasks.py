@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
+from blobstore.outdated import retry_if_outdated
 from ledger.api.base import BlockingLedgerBase, LedgerBase
 from ledger.api.trace import Trace
 from ledger.bridge import blocking
@@ -66,6 +67,7 @@ class TaskMethods(LedgerBase):
         query = ListTasks(prefix=self.storage.as_stored(prefix), limit=check_limit(limit), before=before)
         return await summarise_tasks(self.storage, await self.storage.query(query))
 
+    @retry_if_outdated
     async def search(
         self,
         /,
@@ -101,6 +103,7 @@ class TaskMethods(LedgerBase):
             found.sort(key=lambda node: (node.cost_usd if sort == "cost" else node.duration_ms) or 0)
         return found[::-1][: limit or None] if sort else found
 
+    @retry_if_outdated
     async def count(self, /, text: str | None = None, *, scan: bool = False, **filters: Unpack[Filters]) -> int:
         """Return how many nodes `search` would find with no limit."""
         if text:
@@ -114,6 +117,7 @@ class TaskMethods(LedgerBase):
         current = await catch_up(self._log)
         return current, await node_query(self.storage, filters, self._scope, current.show, by_text=by_text)
 
+    @retry_if_outdated
     async def locate(
         self, value: Any, /, *, loose: bool = False, limit: int = 50, **filters: Unpack[Filters]
     ) -> "list[Location]":

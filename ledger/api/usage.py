@@ -1,12 +1,12 @@
 """Statistics, scores, prices, and nodes as flat rows."""
 
-import getpass
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from blobstore.outdated import retry_if_outdated
 from ledger.api.base import BlockingLedgerBase
 from ledger.api.tasks import TaskMethods
 from ledger.bridge import blocking, iterate_blocking
@@ -15,6 +15,7 @@ from ledger.log.notes import PriceSet
 from ledger.search.filters import Filters
 from ledger.search.nodes import NodeQuery, among_nodes
 from ledger.tasks.lookup import find_node
+from ledger.tasks.questions import local_user
 
 if TYPE_CHECKING:
     from ledger.usage.index import Current
@@ -24,6 +25,7 @@ ROW_FORMATS = ("csv", "rows")
 
 
 class UsageMethods(TaskMethods):
+    @retry_if_outdated
     async def stats(
         self, by: Sequence[str] | str = (), *, text: str | None = None, **filters: Unpack[Filters]
     ) -> list[dict[str, Any]]:
@@ -48,7 +50,7 @@ class UsageMethods(TaskMethods):
         from ledger.usage.scores import add_score
 
         task, found = await find_node(self.storage, node, reveal=False)
-        await add_score(task, found.id, name, value, getpass.getuser() if by is None else by, comment)
+        await add_score(task, found.id, name, value, (local_user() or "unknown") if by is None else by, comment)
 
     async def set_price(
         self,
@@ -67,6 +69,7 @@ class UsageMethods(TaskMethods):
 
         await set_price(self.storage, PriceSet(model, input, output, cache_read, cache_write))
 
+    @retry_if_outdated
     async def rows(
         self, text: str | None = None, *, values: bool = False, **filters: Unpack[Filters]
     ) -> list[dict[str, Any]]:
@@ -76,6 +79,7 @@ class UsageMethods(TaskMethods):
         """
         return [row async for row in await self._flat_rows(text, values, filters)]
 
+    @retry_if_outdated
     async def export_rows(
         self,
         path: str | os.PathLike[str],

@@ -1,10 +1,11 @@
 """Folding events and their values into facts and scores. Changed rows wait in memory, over those that are stored."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
 
-from blobstore import Digest
+from blobstore import BlobError, Digest
 from blobstore.sql import Row, Session
 from ledger.log.events import CallEvent, Event, Logged, NodeUpdated, TaskStarted
 from ledger.log.ids import NodeId
@@ -18,7 +19,7 @@ from ledger.usage.facts import Fact, Origin, context_in, mapping_in
 from ledger.usage.prices import PriceList
 from ledger.values.display import printable
 
-_READ_ROLES = ("context", "metrics", "value")
+T = TypeVar("T")
 
 
 def _node_of(event: Event) -> NodeId | None:
@@ -39,6 +40,8 @@ class Changes:
         self.scores: dict[tuple[int, str, str], str] = {}
         self.blocks: set[int] = set()
         """The blocks of the log that hold a node which has changed."""
+        self.is_whole = True
+        """False if a value could not be read. A listing goes on without it, but what it found must not be stored."""
         self._groups: dict[str, set[int | None]] = {column: set() for column, _ in RULES}
 
     def score_rows(self) -> list[Row]:
@@ -59,22 +62,13 @@ class Changes:
     async def fold(self, log: Log, indexes: Sequence[int], prices: PriceList) -> None:
         """Take in these events, which follow any earlier ones about their nodes. Call `count` after the last."""
         events, known = await log.read(partial(self._read, log, indexes))
-        digests = {event.blobs[role]: None for event, _ in events for role in _READ_ROLES if role in event.blobs}
-        contexts = {event.blobs.get("context") for event, _ in events}
-        # A value that cannot be read says nothing: a listing must not need every blob. `verify` reports it.
-        values, parsed = dict[Digest | None, bytes](), {}
-        async for outcomes in log.blobs.check(digests):
-            for digest, data in outcomes.items():
-                if isinstance(data, bytes) and digest in contexts:
-                    parsed[digest] = context_in(data)
-                if isinstance(data, bytes) and (digest not in contexts or len(data) < BLOCK):
-                    values[digest] = data
-        mapping = cache(lambda digest: mapping_in(values[digest]) if digest in values else {})
+        contexts = await self._values(log, events, ("context",), context_in)
+        mappings = await self._values(log, events, ("metrics", "value"), mapping_in)
         touched: dict[int, tuple[Fact, NodeRow]] = {}
         for event, node in events:
             body, blobs = event.body, event.blobs
             if not isinstance(body, CallEvent | NodeUpdated | TaskStarted):
-                score = mapping(blobs.get("value"))
+                score = mappings.get(blobs.get("value"), {})
                 if isinstance(name := score.get("name"), str) and is_number(score.get("value")):
                     self.scores[node.seq, printable(name), printable(str(score.get("by")))] = repr(score["value"])
                 continue
@@ -85,10 +79,10 @@ class Changes:
             fact = touched[node.seq][0]
             fact.baggage = blobs.get("baggage", fact.baggage)
             fact.untimed |= isinstance(body, CallEvent) and body.time_unknown
-            if blobs.get("context") in parsed:
-                fact.take_context(parsed[blobs["context"]], node)
+            if context := contexts.get(blobs.get("context")):
+                fact.take_context(context, node)
             if "metrics" in blobs:
-                fact.take_metrics(mapping(blobs["metrics"]) or {"total_tokens": getattr(body, "tokens", 0)})
+                fact.take_metrics(mappings.get(blobs["metrics"]) or {"total_tokens": getattr(body, "tokens", 0)})
         for fact, node in touched.values():
             fact.complete(node, prices)
             if not fact.is_blank or fact.seq in known:
@@ -114,6 +108,16 @@ class Changes:
                     self.touch(fact)
         self._groups = {column: set() for column in self._groups}
         return changed
+
+    async def _values(
+        self, log: Log, events: Sequence[tuple[Event, NodeRow]], roles: Sequence[str], parse: Callable[[bytes], T]
+    ) -> dict[Digest | None, T]:
+        digests = {event.blobs[role]: None for event, _ in events for role in roles if role in event.blobs}
+        found: dict[Digest | None, T] = {}
+        async for outcomes in log.blobs.check(digests):
+            found.update((digest, parse(data)) for digest, data in outcomes.items() if isinstance(data, bytes))
+            self.is_whole &= not any(isinstance(data, BlobError) for data in outcomes.values())
+        return found
 
     def _read(
         self, log: Log, indexes: Sequence[int], session: Session

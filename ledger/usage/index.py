@@ -10,10 +10,10 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from blobstore.sql import Row, Session, Table, write_settings
+from blobstore.sql import Session, Table, write_settings
 from blobstore.sql.settings import read_setting
 from ledger.bridge import Turns
-from ledger.errors import FileSystemStateError
+from ledger.errors import FileSystemStateError, OutdatedError
 from ledger.log.ids import POLICIES
 from ledger.log.log import Log
 from ledger.log.notes import PriceSet, note_in
@@ -86,6 +86,7 @@ class Current(NamedTuple):
     """The tables, with every write that was acknowledged before they were asked for."""
 
     show: ShowFacts
+    """It raises `OutdatedError` if they no longer are."""
     mark: Mark
     size: int
     stale: Collection[int] | None
@@ -114,8 +115,10 @@ async def catch_up(log: Log) -> Current:
             backlog, reader.unstored = reader.unstored, None  # One that is cut short is of no use.
             if backlog is None or (backlog.mark, backlog.prices.version) != (mark, prices.version):
                 backlog = Backlog(mark, prices)
-            await backlog.extend(log, min(backlog.stop + _EVENTS_PER_COMMIT, size) if can_store else size)
+            await backlog.extend(log, min(backlog.stop + _EVENTS_PER_COMMIT, size))
+            can_store &= backlog.changes.is_whole
             if not can_store:
+                await backlog.extend(log, size)
                 reader.unstored = backlog
                 return _overlaid(backlog)
             try:
@@ -123,19 +126,27 @@ async def catch_up(log: Log) -> Current:
             except FileSystemStateError:  # The disk is full, say.
                 can_store = False
             _, mark, prices = await log.read(look)
-        return Current(lambda session: None, mark, size, ())
+        return Current(partial(_require, mark), mark, size, ())
+
+
+def _require(mark: Mark, session: Session) -> None:
+    """Tables that another process has begun again would give totals that are too small."""
+    now = read_mark(session)
+    if now.prices != mark.prices or now.stop < mark.stop:
+        raise OutdatedError("the index of usage is being made again, as after a change of price; ask again")
 
 
 def _overlaid(backlog: Backlog) -> Current:
-    changes = backlog.changes
-    rows = [fact.row() for fact in changes.facts.values()], changes.score_rows()
-    show = partial(_show, *rows, alone=not changes.stored)
-    return Current(show, backlog.mark, backlog.stop, set(changes.blocks) if changes.stored else None)
+    changes, mark = backlog.changes, backlog.mark
+    rows = (FACTS, [fact.row() for fact in changes.facts.values()]), (SCORES, changes.score_rows())
 
+    def show(session: Session) -> None:
+        if changes.stored:
+            _require(mark, session)
+        for table, changed in rows:
+            session.overlay(table, changed, alone=not changes.stored)
 
-def _show(facts: list[Row], scores: list[Row], session: Session, *, alone: bool) -> None:
-    session.overlay(FACTS, facts, alone=alone)
-    session.overlay(SCORES, scores, alone=alone)
+    return Current(show, mark, backlog.stop, set(changes.blocks) if changes.stored else None)
 
 
 def forget_usage(session: Session) -> None:

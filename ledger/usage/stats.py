@@ -18,7 +18,7 @@ from blobstore.sql import Row, Session
 from ledger.errors import FileSystemStateError, InvalidInputError
 from ledger.log.events import FAULTY
 from ledger.log.log import Log
-from ledger.search.fact_tables import DURATION, MEAN_SCORE, TIME_IS_KNOWN, dollars
+from ledger.search.fact_tables import DURATION, MEAN_SCORE, TIME_IS_KNOWN, ShowFacts, dollars
 from ledger.search.nodes import LABELS, NodeQuery, select_nodes
 from ledger.search.text_index import BLOCK
 from ledger.store.baggage import entries_of
@@ -101,9 +101,9 @@ def cells_of(rows: Iterable[Row]) -> Cells:
     return list(cells.items())
 
 
-def summarise(session: Session, block: int) -> Row:
+def summarise(session: Session, block: int, show: ShowFacts) -> Row:
     """Return a block's row of the table of summaries."""
-    rows = select_nodes(session, _in_block(NodeQuery(show_facts=lambda session: None), block), _COLUMNS)
+    rows = select_nodes(session, _in_block(NodeQuery(show_facts=show), block), _COLUMNS)
     times = [row[8] for row in rows]
     first, last = (None, None) if None in times or not times else (min(times), max(times))
     return block, first, last, msgpack.encode(cells_of(rows))
@@ -122,7 +122,7 @@ async def _summaries(log: Log, current: Current) -> dict[int, Row]:
     found = {row[0]: row for row in stored if row[0] not in current.stale}
     if current.mark.stop >= current.size and not log.database.read_only:
         missing = [block for block in range(current.mark.stop // BLOCK) if block not in found]
-        new = [await log.query(partial(summarise, block=block)) for block in missing]
+        new = [await log.query(partial(summarise, block=block, show=current.show)) for block in missing]
 
         def store(session: Session) -> None:
             if read_mark(session) == current.mark:

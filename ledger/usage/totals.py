@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from blobstore.outdated import retry_if_outdated
 from blobstore.sql import Row, Session
 from ledger.log.log import Log
 from ledger.log.rows import TaskRow
@@ -26,6 +27,7 @@ class Counts:
     faults: int
 
 
+@retry_if_outdated
 async def _query(log: Log, work: Callable[[Session], list[Row]]) -> list[Row]:
     show = (await catch_up(log)).show
 

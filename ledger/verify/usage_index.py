@@ -7,12 +7,15 @@ from msgspec.structs import replace
 
 from blobstore.sql import Row, Session
 from ledger.errors import IntegrityError
+from ledger.log.events import Erased
+from ledger.log.ids import ERASURES
 from ledger.log.log import Log
 from ledger.search.text_index import BLOCK
 from ledger.usage.facts import Fact
 from ledger.usage.fold import Changes
 from ledger.usage.index import Backlog, read_mark, read_prices
 from ledger.usage.stats import summarise
+from ledger.verify.leftovers import erasures_finished
 from ledger.verify.report import REBUILD_ADVICE, VerifyReport
 
 _EVENTS_AT_ONCE = 4 * BLOCK
@@ -81,11 +84,20 @@ def _reported(facts: dict[int, Fact]) -> dict[int, Fact]:
 
 
 def _check_rest(view: Log, backlog: Backlog, session: Session) -> None:
-    # A row of an erased task stays until it is purged. It has no node, so no reader finds it.
-    if session.execute("SELECT 1 FROM facts f JOIN nodes n ON n.seq = f.seq WHERE n.task != f.task LIMIT 1"):
+    # The rows of an erased task stay until it is purged. Any other row of no task could take a request from a node.
+    index = view.state.index
+    stream, recent = index.task(session, ERASURES), {row.id for row in index.tasks.values()}
+    erasures = view.events_at(
+        session, index.events_of(session, stream.id, erasures_finished(session) - 1) if stream else []
+    )
+    unpurged = {leaf for _, event in erasures if isinstance(event.body, Erased) for leaf in event.body.leaves}
+    strays = session.execute(
+        "SELECT seq, task FROM facts f WHERE NOT EXISTS (SELECT 1 FROM tasks t WHERE t.id = f.task)"
+    )
+    if any(task not in recent and seq not in unpurged for seq, task in strays):
         raise IntegrityError("the index of usage has a row that the log does not explain")
     for (block,) in session.execute("SELECT block FROM summaries"):
         if block not in backlog.changes.blocks:
             (row,) = session.execute("SELECT * FROM summaries WHERE block = ?", [block])
-            if type(block) is not int or row != summarise(session, block):
+            if type(block) is not int or row != summarise(session, block, lambda _: None):
                 raise IntegrityError("the index of usage has totals that differ from the log")

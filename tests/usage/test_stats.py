@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+from pathlib import Path
 
 import duckdb
 import pandas
@@ -8,6 +9,7 @@ import pytest
 
 import ledger
 from ledger.errors import InvalidInputError, NodeNotFoundError
+from ledger.usage import index
 from tests.support import everything_stored, run_command, sql
 from tests.usage.support import call, record, tokens
 
@@ -222,6 +224,7 @@ async def test_verify_finds_each_change_to_the_index(long_history, sqlite_url):
         ("facts", "UPDATE facts SET tokens = 1 WHERE seq = 9"),
         ("facts", "UPDATE facts SET repeats = 3 WHERE seq = 4150"),
         ("facts", "DELETE FROM facts WHERE seq = 4150"),
+        ("facts", "INSERT INTO facts (seq, task) VALUES (-1, -1)"),
         ("scores", "UPDATE scores SET value = '0'"),
         ("summaries", "UPDATE summaries SET cells = x'90'"),
     ]:
@@ -229,9 +232,35 @@ async def test_verify_finds_each_change_to_the_index(long_history, sqlite_url):
         sql(sqlite_url, change)
         (problem,) = (await long_history.verify()).problems
         assert "the index of usage" in problem.message, change
-        sql(sqlite_url, f"REPLACE INTO {table} SELECT * FROM saved")
+        sql(sqlite_url, f"DELETE FROM {table}")
+        sql(sqlite_url, f"INSERT INTO {table} SELECT * FROM saved")
         sql(sqlite_url, "DROP TABLE saved")
     sql(sqlite_url, "UPDATE facts SET spending = x'c1'")
     assert "rebuild" in run_command(sqlite_url, "stats", "--by", "task").stderr
     await long_history.rebuild()
     assert some(await long_history.stats(), "calls") == [(4200,)]
+
+
+async def test_a_rebuild_in_the_middle_of_a_question_costs_no_tokens(local, monkeypatch):
+    await record(local, "t", call())
+    catch_up, rebuilds = index.catch_up, [local.rebuild]
+
+    async def overtaken(log):
+        current = await catch_up(log)
+        if rebuilds:
+            await rebuilds.pop()()
+        return current
+
+    monkeypatch.setattr(index, "catch_up", overtaken)
+    assert some(await local.stats(), "total_tokens") == [(100,)] and not rebuilds
+
+
+async def test_totals_are_right_again_once_a_lost_pack_is_back(sqlite_url):
+    async with ledger.open(sqlite_url) as led:
+        await record(led, "t", call(model=SONNET, context={"prompt": random.Random(1).randbytes(2**20).hex()}))
+    (packs := Path(sqlite_url, "packs")).rename(away := packs.with_name("away"))
+    async with ledger.open(sqlite_url) as led:
+        assert [task.cost_usd for task in await led.tasks()] == [None]
+    away.rename(packs)
+    async with ledger.open(sqlite_url) as led:
+        assert [task.cost_usd for task in await led.tasks()] == [0.00042]
