@@ -13,7 +13,7 @@ Span = tuple[int, int]
 Block = tuple[list[Span], int]
 
 # Few processes need these, so they are compiled on first use.
-_LINE_END = rb"\r?\n|(?<!\\)(?:\\++r)?\\++n|\Z"
+_LINE_END = rb"\r\n?|\n|(?<!\\)(?:\\++r)?\\++n|\Z"
 _LINE_NUMBER = rb" *[0-9]+(?:\xe2\x86\x92|\t|: ?)"
 _KEY_LINE = rb"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{16,}+=*+(?=\W*+$)"
 _KEY_END = rb"-----END [A-Z ]*-----"
@@ -75,6 +75,13 @@ def _secret_cells(data: bytes, row: list[Span], columns: dict[int, str]) -> Iter
             yield row[column]
 
 
+def _is_within_table(line: bytes, *, is_csv: bool) -> bool:
+    """Recognise a line that is no row: a rule under the header or, in CSV, a blank line or part of a quoted cell."""
+    if is_csv:
+        return not line or line.count(b'"') % 2 == 1
+    return bool(line) and not line.strip(b"-+=|: 0123456789\t\xe2\x86\x92")
+
+
 def table(data: bytes, start: int, stop: int) -> Block:
     """Read CSV, TSV, or a table drawn with bars or spaces. The match is its header."""
     is_numbered = re.compile(_LINE_NUMBER).match(data, start, stop)
@@ -85,7 +92,8 @@ def table(data: bytes, start: int, stop: int) -> Block:
 
     heading = data[is_numbered.end() if is_numbered else start : stop]
     separator = next((mark for mark in _CELLS if mark in heading.strip()), None) or b""
-    is_code = separator in (b",", b";") and (separator + b" " in heading or heading.endswith(separator))
+    is_csv = separator in (b",", b";")
+    is_code = is_csv and heading.startswith((b"  ", b"\t"))  # A call's arguments, say.
     header = cells(start, stop) if separator and not is_code else []
     spans: list[Span] = []
     if columns := _secret_columns(data, header):
@@ -97,7 +105,7 @@ def table(data: bytes, start: int, stop: int) -> Block:
                 del row[0]  # A data frame's index has no heading.
             if len(row) == len(header):
                 spans += _secret_cells(data, row, columns)
-            elif first == last or data[first:last].strip(b"-+=|: 0123456789\t\xe2\x86\x92"):
+            elif not _is_within_table(data[first:last], is_csv=is_csv):
                 break
             stop = last
     return spans, stop

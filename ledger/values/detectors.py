@@ -226,10 +226,21 @@ CREDENTIALS = (
     Detector(
         "key",
         rf"(?:PASSWORD|PASSWD|PASSPHRASE|_PWD|(?:{PASS_USES.upper()})_?PASS)=([^\s\x22'\\{{$<(][^\s\x22'\\]{{3,}})",
+        hint="P(?:ASS(?:WORD|WD|PHRASE)?|WD)=",
     ),
     Detector("key", r"(?:SECRET|_TOKEN|(?:API|SECRET|ACCESS)_KEY)=([^\s\x22'\\{$<(][^\s\x22'\\]{3,})", _not_a_number),
-    Detector("key", rf"[A-Za-z0-9]_(?:KEY|key){_IS}(?:{_QUOTE})?({_BARE}{{16,}})", _by_name(_a_key)),
-    Detector("password", rf"(?i:_pass|[\x22']pass|\bpw){_IS}(?:{_QUOTE})?([^\s\x22'`\\,;()\[\]]{{6,}})", _a_password),
+    Detector(
+        "key",
+        rf"[A-Za-z0-9]_(?:KEY|key){_IS}(?:{_QUOTE})?({_BARE}{{16,}})",
+        _by_name(_a_key),
+        hint=rf"_(?:KEY|key){_IS}(?:{_QUOTE})?[A-Za-z._~+/=-]*[0-9]",
+    ),
+    Detector(
+        "password",
+        rf"(?i:_pass|[\x22']pass|\bpw){_IS}(?:{_QUOTE})?([^\s\x22'`\\,;()\[\]]{{6,}})",
+        _a_password,
+        hint=rf"(?i:pass|pw){_IS}[^\s]",
+    ),
     Detector(
         "password",
         rf"{_PASSWORD}(?:=|: )([^\s\x22'`\\{{$<(\[*|>/][^\s\\]{{5,}})(?m:\r?$|\\n)",
@@ -300,9 +311,9 @@ CREDENTIALS = (
     ),
     Detector(
         "password",
-        rf"(?:{_LINE_START}|: \x22)((?: *[0-9]+(?:\xe2\x86\x92|:))?{_HEADINGS}{_COLUMN}{_HEADINGS})(?:\r?\n|\\[rn])",
-        hint=rf"{_COLUMN}\\?\x22?(?:[,;\t][^ \n]| *\|| {{2}})"
-        rf"|(?:(?i:password|access key)|(?:[,;\t|\x22]|[| ] |[a-z]_){_COLUMN})\\?\x22? *(?:\r?\n|\\[rn])",
+        rf"(?:{_LINE_START}|: \x22)((?: *[0-9]+(?:\xe2\x86\x92|:))?{_HEADINGS}{_COLUMN}{_HEADINGS})(?:[\r\n]|\\[rn])",
+        hint=rf"{_COLUMN}\\?\x22?(?:[,;\t][^ \n]| *\|| {{2}})|(?i:password) ?[,;]"
+        rf"|(?:(?i:password|access key)|(?:[,;\t|\x22]|[| ] |[a-z]_){_COLUMN})\\?\x22? *(?:[\r\n]|\\[rn])",
         read=blocks.table,
     ),
     # Calls that take a user's name and then a password.
@@ -363,7 +374,7 @@ CREDENTIALS = (
     ),
     _after("htpasswd", "-[a-zA-Z]*b[a-zA-Z]* +", rf"(?:\S+ +){{1,2}}{_ARGUMENT}(?:{_LINE_END}| *[|;&>])"),
     _after("lftp", "-u +", rf"[^\s,]+,{_WORD}"),
-    _after("net use", "/user:", rf"\S+ +{_WORD}"),
+    _after("net use", "/user:", rf"\S+ +{_WORD}")._replace(hint="/user:"),
     Detector("key", rf"login +({_BARE}{{20,}})", _a_key, hint=rf"login {_BARE}{{12}}"),
     _after("rabbitmqctl", "(?:add_user|change_password)", rf" +\S+ +{_ARGUMENT}"),
     Detector(
@@ -415,7 +426,8 @@ def _compiled(pattern: str) -> Any:
 def _shortened(pattern: str) -> str:
     """Keep only the ends of names. Each way for a match to begin adds to the cost of each state of the first pass."""
     password = r"(?i:p(?:ass(?:word|wd|phrase)?|wd)|\xe5\xaf\x86\xe7\xa0\x81)"
-    secret = r"(?i:secret|token|credentials?|auth|[a-z][_ -]?key(?:_base)?|key-data)"
+    endings = "".join({use[-1]: None for use in KEY_USES.split("|")})
+    secret = rf"(?i:secret|token|credentials?|auth|[{endings}][_ -]?key(?:_base)?|key-data)"
     return pattern.replace(_PASSWORD, password).replace(_SECRET, secret)
 
 

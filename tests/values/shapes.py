@@ -69,6 +69,8 @@ ANY_PASSWORD = [
     '{"content": "user,password\\nbob,§\\n"}',
     "     1\tuser,password,role\n     2\tbob,§,admin",
     "User name,Access key ID,Secret access key\nbob,x,§",
+    "user, password, note,\r\rann, other, x,\rbob, §, y,",
+    'user,password,note\nann,other,"two\nlines"\nbob,§,x',
     "user\tpassword\nbob\t§",
     "| user | password |\n| --- | --- |\n| bob | § |",
     " id | db_password\n----+-----------\n  1 | §\n(1 row)",

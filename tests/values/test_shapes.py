@@ -36,7 +36,7 @@ def test_an_ordinary_value_stays_readable(value):
     ("shape", "expected"),
     [
         (["curl", "-u", "bob:§", "x"], ["curl", "-u", "bob:<password>", "x"]),
-        ("user,password,role\nbob,§,admin\n\na,b,c", "user,password,role\nbob,<password>,admin\n\na,b,c"),
+        ("user,password,role\nbob,§,admin\nend\na,b,c", "user,password,role\nbob,<password>,admin\nend\na,b,c"),
         ([["user", "password"], ("bob", "§")], [["user", "password"], ("bob", "<key>")]),
         ("postgres://app:pw1234@db.example.com/x", "postgres://app:<password>@db.example.com/x"),
         ("call 212 555 0100 12 times, or Ann on 415 555 2671", "call <phone> 12 times, or Ann on <phone>"),
