@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from ledger.formats.fields import present, token_metrics, whole_number
+from ledger.formats.fields import present
 from ledger.integrations import needing
+from ledger.integrations.langchain_usage import reply_of
 from ledger.log.events import Kind, Status
 from ledger.recording import Call, begin_call, finish_call
 from ledger.recording.call import active
@@ -132,7 +133,10 @@ class LedgerCallbackHandler(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
         if call := self._call(run_id):
-            call.annotate(metrics=_usage(response) or None, **present(response_model=_response_model(response)))
+            # Every candidate repeats the whole request's counts, so only the first is read.
+            message = next((getattr(each, "message", None) for each in _generations(response)), None)
+            metrics, context = reply_of(message, response.llm_output)
+            call.annotate(metrics=metrics or None, **context)
         self._finish(run_id, _replies(response))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
@@ -170,20 +174,3 @@ def _generations(response: LLMResult) -> list[Any]:
 def _replies(response: LLMResult) -> Any:
     replies = [_plain(each.message) if hasattr(each, "message") else each.text for each in _generations(response)]
     return replies[0] if len(replies) == 1 else replies or None
-
-
-def _response_model(response: LLMResult) -> Any:
-    sources = [each.message.response_metadata for each in _generations(response) if hasattr(each, "message")]
-    return next(filter(None, (source.get("model_name") for source in (*sources, response.llm_output or {}))), None)
-
-
-def _usage(response: LLMResult) -> dict[str, Any]:
-    """Return token counts. Every candidate repeats the whole request's counts, so only the first is read."""
-    for generation in _generations(response):
-        if usage := getattr(getattr(generation, "message", None), "usage_metadata", None):
-            cached = (usage.get("input_token_details") or {}).get("cache_read")
-            return token_metrics(usage["input_tokens"], usage["output_tokens"], cached or 0)
-    usage = (response.llm_output or {}).get("token_usage")
-    if not isinstance(usage, Mapping):
-        return {}
-    return token_metrics(whole_number(usage.get("prompt_tokens")), whole_number(usage.get("completion_tokens")))
