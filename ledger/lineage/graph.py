@@ -34,7 +34,7 @@ class LoadedTask:
 
     def __init__(self, handle: Task, tree: TaskTree) -> None:
         self.handle: Task = weakref.proxy(handle)
-        self.last, self.current = tree.last, tree.current
+        self.last, self.current, self.notes = tree.last, tree.current, tree.notes[:]
         self.nodes, self.unfinished = tree.nodes[:], set(tree.pending)
         self.by_id = dict(tree.by_id)
         """Every node by its id, including the calls that have not finished."""
@@ -239,7 +239,7 @@ class Graph:
                     values.text(call.name),
                     call.kind,
                     node.status,
-                    moment(node.started),
+                    None if node.time is None else moment(node.time),
                     call.agent and values.text(call.agent),
                     call.version and values.text(call.version),
                     **{name: context.get(name) for name in _IDENTIFYING if isinstance(context, Mapping)},

@@ -8,6 +8,7 @@ from itertools import takewhile, zip_longest
 from ledger.lineage.compare import diff_items
 from ledger.lineage.flow import is_step
 from ledger.lineage.graph import Graph, Vertex
+from ledger.log.events import MATCH_KEY_SIZE
 from ledger.tasks.tree import Node, common_ancestor
 
 Moment = tuple[float, int, int]
@@ -211,7 +212,7 @@ class _Run:
 
 def _slot(node: Node) -> Hashable:
     """What a replay knows a call by, which is the same in each attempt."""
-    return (node.call.key, node.call.occurrence) if node.call.key else node
+    return (node.call.key[:MATCH_KEY_SIZE], node.call.occurrence) if node.call.key else node
 
 
 def _outermost(ours: _Run, theirs: _Run) -> tuple[list[Vertex], list[Vertex]]:

@@ -27,7 +27,8 @@ class Step:
     name: str
     kind: Kind
     status: Status
-    started_at: datetime
+    started_at: datetime | None
+    """None if its source gave no time."""
     agent: str | None = None
     version: str | None = None
     model: Any = None

@@ -84,9 +84,10 @@ def _fits(asked: Any, bound: Any) -> bool:
 
 
 def ended_before(earlier: Node, node: Node) -> bool:
-    """Whether `earlier` ended before `node` began: by time, or by log order if `node` has no start time."""
-    started = node.call.started
-    return earlier is not node and (earlier.ended <= started if started else earlier.added.seq < node.changes[0].seq)
+    """Whether `earlier` ended before `node` began. Where times are equal or absent, the log's order decides."""
+    if node.call.started and earlier.ended != node.call.started:
+        return earlier is not node and earlier.ended < node.call.started
+    return earlier.added.seq < node.changes[0].seq
 
 
 async def _read(blobs: Blobs, nodes: Iterable[Node], role: str) -> dict[Node, Any]:
@@ -142,7 +143,7 @@ class ToolCalls:
         named = {node: name for node in nodes if (name := node.call.name.rpartition(".")[2]) in names}
         calls = [node for node in nodes if requests and (node.call.kind == "tool" or node in named)]
         contexts, inputs = await _read(self._blobs, calls, "context"), await _read(self._blobs, named, "input")
-        waiting = sorted(requests, key=lambda request: request.model.ended, reverse=True)
+        waiting = sorted(requests, key=lambda request: (request.model.ended, request.model.added.seq), reverse=True)
         for call in sorted(calls, key=lambda call: call.started):
             while waiting and ended_before(waiting[-1].model, call):
                 by_id[waiting[-1].id].append(waiting[-1])

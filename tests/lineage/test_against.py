@@ -140,6 +140,21 @@ def test_a_caller_that_raised_between_its_calls_is_the_origin(configured):
     ]
 
 
+async def test_good_and_bad_come_from_scores_that_agree(led):
+    for name in ("one", "two"):
+        await (await led.trace(name)).add_node({"type": "say"}, name)
+
+    async def labels_after(*scores):
+        for node, name, value in scores:
+            await led.score(node, name, value, by="judge")
+        return (await led.why("two", against="one")).labels
+
+    assert await labels_after(("one:001", "helpful", 1)) == ("other", "this")
+    assert await labels_after(("two:root", "helpful", 0)) == ("good", "bad")
+    assert await labels_after(("two:root", "helpful", 2)) == ("bad", "good")
+    assert await labels_after(("one:001", "brief", 1), ("two:001", "brief", 0)) == ("other", "this")
+
+
 CRASHING = """
 import os, sys, ledger
 ledger.configure(sys.argv[1])

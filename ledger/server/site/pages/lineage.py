@@ -16,6 +16,11 @@ _MOST_SEARCHED = 150
 _DIRECTIONS = {"both": (False, True), "up": (False,), "down": (True,)}
 
 
+def _position(step: Step) -> tuple[float, int, str]:
+    """Sort by time, and by label where there is none."""
+    return step.started_at.timestamp() if step.started_at else 0, len(step.node_id or ""), step.node_id or ""
+
+
 @get("/nodes/{node:str}/lineage", opt=SIGNED_IN)
 async def lineage(request: AnyRequest, node: FromPath[str]) -> Page:
     visit = visit_of(request)
@@ -38,7 +43,7 @@ async def lineage(request: AnyRequest, node: FromPath[str]) -> Page:
     for edge in (*why.edges, *(edge for each in found for edge in each.edges)):
         if edge.source in steps and edge.target in steps:
             edges.setdefault(frozenset((edge.source, edge.target)), edge)
-    order = sorted(steps, key=lambda identifier: steps[identifier].started_at)
+    order = sorted(steps, key=lambda identifier: _position(steps[identifier]))
     layout = lay_out(order, [(edge.source, edge.target) for edge in edges.values()])
     drawn = [(edge, line, pair in causal) for (pair, edge), line in zip(edges.items(), layout.paths, strict=True)]
     return visit.page(
