@@ -18,8 +18,8 @@ async def _planted(folder: Path, count: int) -> list[Row]:
     ledger.configure(folder / "planted")
     async with ledger.open(folder / "planted") as led:
         for work, seeds, ambiguous in (
-            ("One fault", range(3000, 3000 + count), False),
-            ("One fault, in an ambiguous record", range(4000, 4000 + count * 3 // 10), True),
+            ("One fault", range(5000, 5000 + count), False),
+            ("One fault, in an ambiguous record", range(6000, 6000 + count * 3 // 10), True),
         ):
             counts = await rates(led, seeds, folder, ambiguous=ambiguous)
             for verdict in ("right", "wrong"):

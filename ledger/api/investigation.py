@@ -36,11 +36,9 @@ class InvestigationMethods(LedgerBase):
         """
         from ledger.lineage.divergence import explain_difference
         from ledger.lineage.failure import explain_failure
-        from ledger.lineage.stopped import where_it_stopped
 
         graph = self._graph()
         graph.reach = check_limit(limit or graph.reach)
-        node = await where_it_stopped(graph, node) if against is None else node
         return await (explain_failure(graph, node) if against is None else explain_difference(graph, node, against))
 
     async def compare(

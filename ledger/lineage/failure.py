@@ -1,13 +1,17 @@
 """Where a failure surfaced, what fed it, and its cause if the record shows one."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from ledger.errors import InvalidInputError, TraceSystemError
 from ledger.lineage.flow import Flow, Link
 from ledger.lineage.graph import Graph, Vertex
 from ledger.lineage.results import Explanation, Source, Step
 from ledger.lineage.trails import MAX_LISTED, Trail, Walk, path_and_edges
 from ledger.log.events import FAULTY
+from ledger.log.ids import format_id
+from ledger.tasks.unsettled import last_unfinished
 from ledger.values.display import one_line
 
 _CHANCE = 8
@@ -77,8 +81,17 @@ def _outcome(step: Step) -> str:
     return f"{step.name} ended as {step.status}" + (f" with {error.removesuffix('.')}." if error else ".")
 
 
+async def _where_it_stopped(graph: Graph, reference: str) -> str:
+    """A task alone stands for the call that its run never finished, if any. Other references are kept."""
+    with suppress(TraceSystemError, InvalidInputError):
+        task = await graph.load(await graph.task_row(str(reference)))
+        if call := last_unfinished(await task.handle.tree()):
+            return format_id(call)
+    return reference
+
+
 async def explain_failure(graph: Graph, reference: str) -> Explanation:
-    flow, start = Flow(graph), await graph.find_ending(reference)
+    flow, start = Flow(graph), await graph.find(await _where_it_stopped(graph, reference))
     trail: Trail = []
     passed, origin, surfaced, truncated = {start}, start, start, False
     while True:

@@ -12,7 +12,7 @@ from blobstore.sql import Session
 from ledger.errors import InvalidInputError, NodeNotFoundError, TraceNotInitializedError, TraceSystemError
 from ledger.lineage.results import Step
 from ledger.log.events import FAULTY, CallEvent
-from ledger.log.ids import NodeId, TaskId, format_id, number_of, parse_id
+from ledger.log.ids import NodeId, TaskId, format_id, parse_id
 from ledger.log.rows import TaskRow
 from ledger.store.local import log_of
 from ledger.store.queries import TaskScope
@@ -149,14 +149,6 @@ class Graph:
                 with suppress(TraceSystemError, InvalidInputError):
                     return await self._find_in(reference, None)
             raise
-
-    async def find_ending(self, reference: str) -> Vertex:
-        """As `find`, but a task alone stands for the call in which its record ends, if it ends inside one."""
-        task, node = found = await self.find(reference)
-        label = str(reference).rpartition(":")[2]
-        is_named = parse_id(reference) == node.id or (":" in str(reference) and number_of(label) == node.call.number)
-        outermost = [each for each in task.open_calls if each.call.caller not in task.unfinished]
-        return found if is_named or not outermost else Vertex(task, outermost[-1])
 
     async def _find_in(self, name: str, label: str | None) -> Vertex:
         row = await self.task_row(name)

@@ -30,7 +30,7 @@ class Pair:
     is_parallel: bool = False
     """In either run, it or a call around it ran at the same time as another."""
     is_uneven: bool = False
-    """One run made more calls of this name than the other, which made some too. Any of them may be the extra one."""
+    """Its caller made some call in both runs, but more often in one. Any of those may be the extra one."""
 
     @property
     def ended(self) -> Moment:
@@ -130,9 +130,9 @@ class Pairing:
             paired |= zip(*([c for c in calls if c.node.call.name == name] for calls in unpaired()), strict=False)
         pairs = _in_time(ours, theirs, paired, caller)
         counts = [Counter(call.node.call.name for call in calls) for calls in (ours, theirs)]
+        is_uneven = any(counts[0][name] != counts[1][name] for name in counts[0] & counts[1])
         for pair in pairs:
-            name = next(call.node.call.name for call in (pair.ours, pair.theirs) if call)
-            pair.is_uneven = 0 != counts[0][name] != counts[1][name] != 0
+            pair.is_uneven = is_uneven
             pair.is_parallel = bool(caller and caller.is_parallel) or not overlapping.isdisjoint(
                 (pair.ours, pair.theirs)
             )

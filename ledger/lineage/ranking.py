@@ -77,8 +77,10 @@ class Ranking:
         self.candidates, self.worth_listing = [first], [*self.harmless, *[first] * (first not in self.harmless)]
         # The same input and another outcome may be the side effect of a call that seemed harmless.
         self.has_rival = any(each is not first for each in self.harmless) and not first.causes
+        is_paired_by_position = first.pair.ours is not None and is_turn(first.pair.ours.node)
+        is_doubtful = first.pair.is_uneven and (first.is_lone or "input" in first.causes) and not is_paired_by_position
         self.has_rival |= first.pair.is_parallel and first.effects == [FILES]  # A call beside it may have written them.
-        self.has_rival |= first.pair.is_uneven and (first.is_lone or "input" in first.causes)
+        self.has_rival |= is_doubtful
         await self._sort_the_later(later)
         return self
 
