@@ -1,26 +1,39 @@
 """Who wrote each line of a node's files, and how a file got there."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
+import msgspec
+
+from blobstore import Digest
 from ledger.errors import InvalidInputError, LimitError
-from ledger.files.blame import Blamer
+from ledger.files.blame import Ancestry, edits_between
 from ledger.files.contents import find_file
-from ledger.files.lines import MAX_TEXT_BYTES, split_lines
+from ledger.files.deltas import Delta, Deltas
+from ledger.files.lines import MAX_TEXT_BYTES, is_binary, split_lines
+from ledger.files.paths import base_name
+from ledger.files.producers import Producers
 from ledger.files.revisions import Revisions, cache_of, revealer
-from ledger.files.tree import Trees
+from ledger.files.tracing import Origin, Tracer
+from ledger.files.tree import Entry, Trees
 from ledger.log.events import Kind
 from ledger.tasks.base import PathName
 from ledger.tasks.task import Task
-from ledger.tasks.tree import NodeRef, TaskTree, callers_of
-from ledger.values import token_ids, unmask_bytes
+from ledger.tasks.tree import Node, NodeRef, TaskTree
+from ledger.values import Originals, token_ids, unmask_bytes
+
+_WORTH_CACHING = 3  # Revisions that a file's lines come from.
+_FILES_SAMPLED, _LARGEST_SAMPLED = 20, 1 << 20
+
+_Author = tuple[str, str, str | None, str | None, Kind, bool]
 
 
 @dataclass(slots=True)
 class BlameLine:
-    """One line, without its ending, and the node that introduced it."""
+    """One line, without its ending, and the node that first wrote it."""
 
     line: int
     text: str
@@ -28,9 +41,14 @@ class BlameLine:
     action: str
     agent: str | None
     model: str | None
+    """That of the call which produced the line, or None if the record does not show one."""
     kind: Kind
     overlapped: bool
     """Other calls were running when the node's snapshot was taken, so one of them may have written the line."""
+    model_node_id: str | None = None
+    """The call that produced the line. It has the prompt."""
+    touched_by: str | None = None
+    """The last node that moved the line, brought it back or changed its white space, if any did."""
 
 
 @dataclass(slots=True)
@@ -47,94 +65,179 @@ class FileVersion:
     overlapped: bool
 
 
-class _Author(NamedTuple):
-    node_id: str
-    action: str
-    agent: str | None
-    model: str | None
-    kind: Kind
-    overlapped: bool
+class _CachedOrigins(msgspec.Struct, array_like=True):
+    event: bytes
+    """The salt of the event that added the node: a ledger that was put back to a backup numbers other revisions."""
+    revision: int
+    root: Digest | None
+    origins: list[Origin]
+
+
+def check_blamable(name: PathName, size: int, start: bytes = b"") -> None:
+    """Raise unless a file of this size, which begins like this, has lines."""
+    if size > MAX_TEXT_BYTES:
+        raise LimitError(f"{os.fspath(name)!r} is too large to blame: the limit is {MAX_TEXT_BYTES >> 20} MiB")
+    if is_binary(start):
+        raise InvalidInputError(f"{os.fspath(name)!r} is binary and has no lines; file_history lists its changes")
+
+
+def shown_lines(stored: bytes, originals: Originals, *, reveal: bool) -> list[str]:
+    """A stored line as text. One token can stand for many lines, as a private key's does: masked, it is repeated."""
+    lines = [stored]
+    if b"[masked:" in stored:
+        lines = split_lines(unmask_bytes(stored, originals if reveal else None))
+        if token_ids(stored) <= originals.keys():
+            lines += lines[-1:] * (len(split_lines(unmask_bytes(stored, originals))) - len(lines))
+    return [line.removesuffix(b"\n").removesuffix(b"\r").decode(errors="replace") for line in lines]
+
+
+def model_in(context: Any) -> str | None:
+    return str(context["model"]) if isinstance(context, Mapping) and context.get("model") else None
+
+
+async def producers_of(producers: Producers, written: Sequence[tuple[Node, Origin]]) -> list[Node | None]:
+    """The model call behind each of these lines, which are given with the nodes that wrote them."""
+    indexes = defaultdict[tuple[Node, Digest], list[int]](list)
+    for node, origin in written:
+        indexes[node, origin.digest].append(origin.index)
+    await producers.expect(node for node, _ in indexes)
+    found = {place: iter(await producers.of_lines(*place, indexes[place])) for place in indexes}
+    return [next(found[node, origin.digest]) for node, origin in written]
 
 
 class Authorship:
     """Blame and history for one node's files, with each revision traced to the node, agent and model behind it."""
 
     def __init__(self, task: Task, tree: TaskTree, reference: NodeRef) -> None:
-        node = tree.find(reference)
-        self._task, self._tree, self._label, self._root = task, tree, node.label, node.snapshot
+        self._task, self._node = task, tree.find(reference)
         self._trees, self._revisions = Trees(task.storage.blobs), Revisions.of(tree)
-        self._revision = self._revisions.latest[node.id]
-        self._blamer = Blamer(self._trees, self._revisions.history, cache_of(task))
+        self._revision = self._revisions.latest[self._node.id]
+        self._producers, self._cache = Producers(task.storage.blobs, tree), cache_of(task)
         self._reveal = revealer(task)
-        self._authors: dict[int, _Author] = {}
+        self._deltas = Deltas(self._trees, {})
+        self._tracer: Tracer | None = None
 
     async def blame(self, name: PathName) -> list[BlameLine]:
-        path, entry = await find_file(self._task, self._trees, self._root, name)
+        path, entry = await find_file(self._task, self._trees, self._node.snapshot, name)
         if entry is None:
-            raise InvalidInputError(f"{self._label} has no file {name!r}")
-        if entry.size > MAX_TEXT_BYTES:
-            raise LimitError(f"{name!r} is too large to blame: the limit is {MAX_TEXT_BYTES >> 20} MiB")
-        if (lines := await self._lines(path)) is None:
-            raise InvalidInputError(f"{name!r} is binary and has no lines; file_history lists its changes")
+            raise InvalidInputError(f"{self._node.label} has no file {name!r}{await self._hint(path)}")
+        check_blamable(name, entry.size)
+        check_blamable(name, entry.size, content := await self._trees.store.get(entry.digest))
+        lines = await self._lines(content, await self._cached_origins(path))
+        self._save_deltas()
         return lines
 
     async def blame_all(self) -> dict[str, list[BlameLine]]:
-        await self._blamer.expect_many_files(self._revision)
-        return {
-            os.fsdecode(await self._reveal(path)): lines
-            for path, entry in (await self._trees.files(self._root)).items()
-            if entry.size <= MAX_TEXT_BYTES and (lines := await self._lines(path)) is not None
-        }
-
-    async def _lines(self, path: bytes) -> list[BlameLine] | None:
-        if (blamed := await self._blamer.blame(self._revision, path)) is None:
-            return None
-        await self._learn_authors(revision for _, revision in blamed)
-        lines: list[BlameLine] = []
-        for stored, revision in blamed:
-            for line in await self._unmasked_lines(stored) if b"[masked:" in stored else (stored,):
-                text = line.removesuffix(b"\n").removesuffix(b"\r").decode(errors="replace")
-                lines.append(BlameLine(len(lines) + 1, text, *self._authors[revision]))
-        return lines
+        files = await self._trees.files(self._node.snapshot)
+        small = {path: entry for path, entry in files.items() if entry.size <= MAX_TEXT_BYTES}
+        paths, blamed = iter(small), {}
+        async for content in self._trees.contents(list(small.values())):
+            path = next(paths)
+            if not is_binary(content):
+                blamed[os.fsdecode(await self._reveal(path))] = await self._lines(content, await self._origins(path))
+        return blamed
 
     async def versions(self, name: PathName) -> list[FileVersion]:
-        path, _ = await find_file(self._task, self._trees, self._root, name)
-        last, deletion = await self._blamer.last_seen(self._revision, path)
-        changes = [] if last is None else await self._blamer.changes(last, path)
-        await self._learn_authors([*(version.revision for version in changes), *filter(None, [deletion])])
-        found = []
-        for revision, then, _, sources in changes:
-            is_in_place = any(before == then for _, before in sources)
-            change: Literal["added", "modified", "renamed"] = (
-                "modified" if is_in_place else "renamed" if sources else "added"
-            )
-            found.append(FileVersion(os.fsdecode(await self._reveal(then)), change, *self._authors[revision]))
-        if deletion:
-            found.append(FileVersion(os.fsdecode(await self._reveal(path)), "deleted", *self._authors[deletion]))
+        path, _ = await find_file(self._task, self._trees, self._node.snapshot, name)
+        changes = await (await self._ancestry()).changes(path)
+        nodes = [self._revisions.nodes[version.revision] for version in changes]
+        await self._producers.expect(nodes)
+        pairs = [(each.sources[0].entry if each.sources else None, each.entry) for each in changes]
+        credits = [(node, await self._sole_producer(node, *pair)) for node, pair in zip(nodes, pairs, strict=True)]
+        authors, found = await self._authors(credits), []
+        for version, credit in zip(changes, credits, strict=True):
+            change: Literal["added", "modified", "renamed", "deleted"] = "added" if version.entry else "deleted"
+            if version.sources:
+                change = "modified" if any(source.path == version.path for source in version.sources) else "renamed"
+            found.append(FileVersion(os.fsdecode(await self._reveal(version.path)), change, *authors[credit]))
         return found
 
-    async def _unmasked_lines(self, stored: bytes) -> list[bytes]:
-        """One token can stand for many lines, as a private key's does. A masked view keeps their count."""
-        shown, originals = split_lines(await self._reveal(stored)), await self._task.originals()
-        if not token_ids(stored) <= originals.keys():
-            return shown
-        return shown + shown[-1:] * (len(split_lines(unmask_bytes(stored, originals))) - len(shown))
+    async def models(self) -> list[Node]:
+        """The model calls that produced the lines which the node wrote or, if it wrote none, the one behind it."""
+        node, found = self._node, list[Node | None]()
+        async for edits in edits_between(self._trees, [(0, self._revisions.inherited_by(node), node.snapshot)]):
+            for edit in edits[:_FILES_SAMPLED]:
+                found += await self._producers_in(node, edit.old, edit.new)
+        return list(filter(None, dict.fromkeys(found or [await self._producers.of_node(node)])))
 
-    async def _learn_authors(self, revisions: Iterable[int]) -> None:
-        nodes = {number: self._revisions.nodes[number] for number in set(revisions) - self._authors.keys()}
-        # A tool that names no model takes the model of the nearest call around it.
-        around = {number: [node, *callers_of(node, self._tree.by_id)] for number, node in nodes.items()}
-        contexts = {node.blobs["context"] for chain in around.values() for node in chain if "context" in node.blobs}
-        labels = {label for node in nodes.values() for label in (node.call.name, node.call.agent) if label}
-        values = await self._task.values(contexts, labels=labels)
+    async def _sole_producer(self, node: Node, old: Entry | None, new: Entry | None) -> Node | None:
+        found = set(await self._producers_in(node, old, new) or [await self._producers.of_node(node)])
+        return found.pop() if len(found) == 1 else None
+
+    async def _producers_in(self, node: Node, old: Entry | None, new: Entry | None) -> list[Node | None]:
+        """The model call behind each line that an edit added."""
+        if new is None or new.size > _LARGEST_SAMPLED or not self._producers.may_differ_by_line(node):
+            return []
+        (delta,) = await self._deltas.between([(old, new)])
+        added, shift = list[int](), 0
+        for splice in delta.splices:
+            added += range(splice.start + shift, splice.start + shift + len(splice.added))
+            shift += len(splice.added) - len(splice.removed)
+        return await self._producers.of_lines(node, new.digest, added)
+
+    async def _hint(self, missing: bytes) -> str:
+        files = await self._trees.files(self._node.snapshot)
+        alike = [path for path in files if base_name(path) == base_name(missing)]
+        if not files:
+            return ", or any other: files are recorded by a run with workspace=, or by a snapshot"
+        best = max(alike, key=lambda path: len(os.path.commonprefix([path[::-1], missing[::-1]])), default=None)
+        guess = f": did you mean {os.fsdecode(await self._reveal(best))!r}?" if best else ""
+        return f". A path starts at the task's workspace{guess}"
+
+    async def _ancestry(self) -> Ancestry:
+        return await Ancestry.of(self._trees, self._revisions.history, self._revision)
+
+    async def _origins(self, path: bytes) -> list[Origin]:
+        if self._tracer is None:
+            self._deltas.known |= self._cache.load("deltas", b"", dict[bytes, Delta]) or {}
+            self._tracer = Tracer(await self._ancestry(), self._deltas)
+        return await self._tracer.origins(path)
+
+    async def _cached_origins(self, path: bytes) -> list[Origin]:
+        state = self._node.added.event.salt, self._revision, self._node.snapshot
+        cached = self._cache.load("origins", path, _CachedOrigins)
+        if cached and (cached.event, cached.revision, cached.root) == state:
+            return cached.origins
+        origins = await self._origins(path)
+        if len({origin.revision for origin in origins}) >= _WORTH_CACHING:
+            self._cache.save("origins", path, _CachedOrigins(*state, origins))
+        return origins
+
+    def _save_deltas(self) -> None:
+        if self._deltas.has_grown and len(self._deltas.known) >= _WORTH_CACHING:
+            self._cache.save("deltas", b"", self._deltas.known)
+
+    async def _lines(self, content: bytes, origins: list[Origin]) -> list[BlameLine]:
+        nodes = self._revisions.nodes
+        writers = [nodes[origin.revision] for origin in origins]
+        models = await producers_of(self._producers, list(zip(writers, origins, strict=True)))
+        credits = list(zip(writers, models, strict=True))
+        authors = await self._authors(credits)
+        originals = await self._task.originals() if b"[masked:" in content else {}
+        reveal = self._task.reveal and self._task.storage.keys is not None
+        lines: list[BlameLine] = []
+        for stored, origin, (node, model) in zip(split_lines(content), origins, credits, strict=True):
+            toucher = node if origin.touched is None else nodes[origin.touched]
+            others = model.label if model else None, None if toucher is node else toucher.label
+            for text in shown_lines(stored, originals, reveal=reveal):
+                lines.append(BlameLine(len(lines) + 1, text, *authors[node, model], *others))
+        return lines
+
+    async def _authors(self, credits: Iterable[tuple[Node, Node | None]]) -> dict[tuple[Node, Node | None], _Author]:
+        """Describe pairs of a node and the model call behind it."""
+        contexts = {(node, model): model.blobs.get("context") if model else None for node, model in credits}
+        labels = {label for node, _ in contexts for label in (node.call.name, node.call.agent) if label}
+        values = await self._task.values(contexts.values(), labels=labels)
         texts = {label: values.text(label) for label in labels}
-        models = {
-            digest: str(context["model"])
-            for digest in contexts
-            if isinstance(context := values.get(digest), Mapping) and context.get("model")
+        models = {digest: model_in(values.get(digest)) for digest in set(contexts.values())}
+        return {
+            (node, model): (
+                node.label,
+                texts[node.call.name],
+                texts[node.call.agent] if node.call.agent else None,
+                models[context],
+                node.call.kind,
+                bool(node.call.in_flight),
+            )
+            for (node, model), context in contexts.items()
         }
-        for number, node in nodes.items():
-            call = node.call
-            named = [models[digest] for outer in around[number] if (digest := outer.blobs.get("context")) in models]
-            agent, model = texts[call.agent] if call.agent else None, named[0] if named else None
-            self._authors[number] = _Author(node.label, texts[call.name], agent, model, call.kind, bool(call.in_flight))

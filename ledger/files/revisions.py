@@ -70,6 +70,15 @@ class Revisions:
             revisions.nodes.append(node)
         return revisions
 
+    def before(self, number: int) -> Digest | None:
+        """The snapshot that a revision changed."""
+        parents = self.history[number].parents
+        return self.history[parents[0]].root if parents else None
+
+    def inherited_by(self, node: Node) -> Digest | None:
+        """The files that a node started from. Its parent may have had others saved on it since."""
+        return self.before(self.nodes.index(node))
+
 
 _REVISIONS: WeakKeyDictionary[TaskTree, Revisions] = WeakKeyDictionary()
 

@@ -188,12 +188,16 @@ class Trees:
 
     async def compare(self, old: Digest | None, new: Digest | None) -> list[EntryChange]:
         """The leaves that differ, by path. The cost follows the size of the change, not of the snapshots."""
-        changes: list[EntryChange] = []
-        level = [(b"", old or EMPTY, new or EMPTY)]
+        return (await self.compare_each([(old, new)]))[0]
+
+    async def compare_each(self, roots: Sequence[tuple[Digest | None, Digest | None]]) -> list[list[EntryChange]]:
+        """Compare many pairs of snapshots, with one call to the store for each level of folders."""
+        found: list[list[EntryChange]] = [[] for _ in roots]
+        level = [(changes, b"", old or EMPTY, new or EMPTY) for changes, (old, new) in zip(found, roots, strict=True)]
         for _ in range(MAX_DEPTH + 1):
-            folders = await self.folders(digest for _, *pair in level for digest in pair)
+            folders = await self.folders(digest for _, _, old, new in level for digest in (old, new))
             deeper = []
-            for prefix, old_digest, new_digest in level:
+            for changes, prefix, old_digest, new_digest in level:
                 before, after = folders[old_digest], folders[new_digest]
                 for name in before.keys() | after.keys():
                     if (was := before.get(name)) == (now := after.get(name)):
@@ -204,11 +208,11 @@ class Trees:
                     if old_leaf or new_leaf:
                         changes.append(EntryChange(prefix + name, old_leaf, new_leaf))
                     if old_branch != new_branch:
-                        deeper.append((prefix + name + b"/", old_branch, new_branch))
+                        deeper.append((changes, prefix + name + b"/", old_branch, new_branch))
                 if len(changes) + len(deeper) > 2 * MAX_FILES:
                     raise LimitError(f"a snapshot holds at most {MAX_FILES:,} files")
             if not deeper:
-                return sorted(changes, key=lambda change: change.path)
+                return [sorted(changes, key=lambda change: change.path) for changes in found]
             level = deeper
         raise LimitError(f"a snapshot is at most {MAX_DEPTH} folders deep")
 

@@ -1,0 +1,176 @@
+"""Which model call produced what a node wrote. Blame, the site and the exports all ask here.
+
+Text is compared as it is stored, and so masked, and without its white space.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from msgspec import DecodeError, json
+
+from blobstore import Digest
+from ledger.files.deltas import squeeze
+from ledger.files.lines import split_lines
+from ledger.log.ids import NodeId
+from ledger.store.interface import Blobs
+from ledger.tasks.tool_calls import ToolCalls
+from ledger.tasks.tree import Node, TaskTree, callers_of
+
+_NODES_SEARCHED = 200
+_NEIGHBOURS = 4  # On each side of a line.
+_TELLING_LENGTH = 20  # Less text than this may be in an unrelated reply by chance.
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """Every text in a value, also inside JSON text, which is how most providers send a tool's arguments."""
+    waiting = [value]
+    while waiting:
+        if isinstance(item := waiting.pop(), dict):
+            waiting += reversed(item.values())
+        elif isinstance(item, list):
+            waiting += reversed(item)
+        elif isinstance(item, str):
+            yield item
+            if "\\" in item and (start := item.find("{")) >= 0:
+                with suppress(DecodeError, UnicodeError, RecursionError):
+                    waiting.append(json.decode(item[start : item.rfind("}") + 1]))
+
+
+def _passage(lines: Sequence[bytes], index: int, text: bytes) -> bytes:
+    """The line and as many of its neighbours as `text` has in a row. It is empty if `text` lacks the line."""
+    if (passage := lines[index]) not in text:
+        return b""
+    for line in lines[index + 1 : index + 1 + _NEIGHBOURS]:
+        if passage + line not in text:
+            break
+        passage += line
+    for line in reversed(lines[max(index - _NEIGHBOURS, 0) : index]):
+        if line + passage not in text:
+            break
+        passage = line + passage
+    return passage
+
+
+class Producers:
+    """Finds the model calls behind the nodes of one task."""
+
+    def __init__(self, blobs: Blobs, tree: TaskTree) -> None:
+        self._blobs, self._tree = blobs, tree
+        self._has_model_calls = any(node.call.kind == "model" for node in tree.nodes)
+        self._tool_calls: ToolCalls | None = None
+        self._names_a_model: dict[Digest | None, bool] = {None: False}
+        self._texts: dict[Digest | None, bytes] = {None: b""}
+
+    async def expect(self, nodes: Iterable[Node]) -> None:
+        """Read at once the contexts that questions about these nodes will need."""
+        await self._models_among([each for node in nodes for each in (node, *callers_of(node, self._tree.by_id))])
+
+    def may_differ_by_line(self, node: Node) -> bool:
+        """If not, each line that the node wrote has the node's own model, and no text need be read."""
+        has_sources = self._has_model_calls or bool(node.call.uses) or node.id in self._inner_calls
+        return has_sources and node.call.kind != "external" and node.parent is not None
+
+    async def of_node(self, node: Node) -> Node | None:
+        """The innermost of the node and its callers that names a model, or the model call that asked for that one."""
+        if node.call.kind == "external" or not (self._has_model_calls or node.call.caller or "context" in node.blobs):
+            return None
+        around = [node, *callers_of(node, self._tree.by_id)]
+        models = await self._models_among(around)
+        if self._has_model_calls and self._tool_calls is None:
+            self._tool_calls = await ToolCalls.read(self._blobs, self._tree.nodes)
+        asked_by = self._tool_calls.asked_by if self._tool_calls else {}
+        return next(filter(None, (call if call in models else asked_by.get(call) for call in around)), None)
+
+    async def of_lines(self, node: Node, file: Digest, indexes: Sequence[int]) -> list[Node | None]:
+        """For lines that a node wrote in a file: the model call that returned each, or else that of the node."""
+        behind = await self.of_node(node)
+        if not self.may_differ_by_line(node):
+            return [behind] * len(indexes)
+        linked = await self._models_among([*self._linked(node), *filter(None, [behind])])
+        earlier = [] if behind is node else [each for each in _ancestors(node) if each.call.kind == "model"]
+        candidates = list(dict.fromkeys([*linked, *earlier]))
+        if candidates in ([], [behind]):
+            return [behind] * len(indexes)
+        await self._read(model.blobs.get("output") for model in candidates)
+        lines = list(map(squeeze, split_lines(await self._blobs.get(file))))
+        found: dict[int, Node | None] = {}
+        for index in indexes:
+            if lines[index]:
+                passages = self._passages(lines, index, candidates, linked)
+                found[index] = await self._first_to_say(passages, linked) if passages else behind
+        # A blank line goes with the nearest text that the node wrote.
+        steps = [step * side for step in range(_NEIGHBOURS + 1) for side in (-1, 1)]
+        return [next((found[at + step] for step in steps if at + step in found), behind) for at in indexes]
+
+    def _passages(
+        self, lines: Sequence[bytes], index: int, candidates: Iterable[Node], linked: Sequence[Node]
+    ) -> dict[Node, bytes]:
+        """The calls that returned a line, each with as much of the text around it as it returned."""
+        passages = {}
+        for model in candidates:
+            text = self._texts[model.blobs.get("output")]
+            if (passage := _passage(lines, index, text)) and (
+                model in linked or len(passage) >= _TELLING_LENGTH or passage == text or passage == b"".join(lines[:64])
+            ):
+                passages[model] = passage
+        return passages
+
+    async def _first_to_say(self, passages: dict[Node, bytes], linked: Sequence[Node]) -> Node | None:
+        """Choose among calls that all returned a line. Return None if the record does not tell them apart."""
+        ranks = {}
+        for model, passage in passages.items():
+            # A reviewer that quotes the code, or an agent that hands it to a tool, only repeats what it was given.
+            if any(other.added.seq < model.added.seq and passage in said for other, said in passages.items()):
+                await self._read([model.blobs.get("input")])
+                if passage in self._texts[model.blobs.get("input")]:
+                    continue
+            ranks[model] = len(passage), model in linked
+        best = [model for model, rank in ranks.items() if rank == max(ranks.values())]
+        is_one = len({(model.blobs.get("context"), model.blobs.get("input")) for model in best}) == 1
+        return best[0] if is_one else None
+
+    @cached_property
+    def _inner_calls(self) -> dict[NodeId | None, list[Node]]:
+        inner = defaultdict[NodeId | None, list[Node]](list)
+        for node in self._tree.nodes:
+            inner[node.call.caller].append(node)
+        return dict(inner)
+
+    def _linked(self, node: Node) -> list[Node]:
+        """The node, the calls inside it, those whose output it or its callers were given, and so on. Nearest first."""
+        by_id = self._tree.by_id
+        given = (used for caller in callers_of(node, by_id) for used in caller.call.uses)
+        found = list(dict.fromkeys([node, *(by_id[used] for used in given if used in by_id)]))
+        met = set(found)
+        for call in islice(found, _NODES_SEARCHED):
+            sources = [by_id[used] for used in call.call.uses if used in by_id and call.call.kind != "model"]
+            for other in (*self._inner_calls.get(call.id, ()), *sources):
+                if other not in met:
+                    met.add(other)
+                    found.append(other)
+        return found
+
+    async def _models_among(self, nodes: Sequence[Node]) -> list[Node]:
+        """The model calls, and the other nodes whose context names a model or a prompt."""
+        contexts = {node.blobs["context"] for node in nodes if "context" in node.blobs and node.call.kind != "model"}
+        if unread := contexts - self._names_a_model.keys():
+            for digest, stored in (await self._blobs.get_many(filter(None, unread))).items():
+                context = json.decode(stored)
+                self._names_a_model[digest] = type(context) is dict and any(map(context.get, ("model", "prompt")))
+        return [node for node in nodes if node.call.kind == "model" or self._names_a_model[node.blobs.get("context")]]
+
+    async def _read(self, digests: Iterable[Digest | None]) -> None:
+        if unread := {digest for digest in digests if digest and digest not in self._texts}:
+            for digest, stored in (await self._blobs.get_many(unread)).items():
+                self._texts[digest] = b"\0".join(squeeze(text.encode()) for text in _strings(json.decode(stored)))
+
+
+def _ancestors(node: Node) -> Iterator[Node]:
+    for _ in range(_NODES_SEARCHED):
+        if node.parent is None:
+            return
+        yield (node := node.parent)

@@ -1,0 +1,292 @@
+"""Following each line of a file back to where it was first written.
+
+Replaying a file's deltas gives the revision that put each line there. If the same block of lines was also removed
+somewhere, it was moved or brought back, and the trail goes on from the removed lines.
+"""
+
+from bisect import bisect_right, insort
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+from blobstore import Digest
+from ledger.files.deltas import Delta, Deltas, LineKey, weight_of
+from ledger.files.tree import Entry
+
+Place = tuple[int, bytes]
+"""A revision, and a file's path in it. Earlier revisions have lower numbers."""
+
+_EDGE = -256  # The key before a file's first line and after its last. Its weight is 0.
+_LEAST_WEIGHT = 4  # A shorter line, such as a lone bracket, only moves with its neighbours.
+_ENOUGH_EVIDENCE = 60
+_CANDIDATES = 8
+_LARGEST_SOURCE = 1 << 20  # Larger files are not searched for the lines of other files.
+
+
+class Edit(Struct, gc=False):
+    """One revision's change to one file."""
+
+    revision: int
+    path: bytes
+    old: Entry | None
+    new: Entry | None
+
+
+class Version(Struct, gc=False, eq=False):
+    """A file in one revision, or None if that deleted it, and the versions that it continues."""
+
+    revision: int
+    path: bytes
+    entry: Entry | None
+    sources: "list[Version]"
+    is_gap: bool = False
+    """It came about unrecorded, so a line in it may have been moved there without any trace of its removal."""
+
+
+class FileHistories(Protocol):
+    edits: Sequence[Edit]
+    """The edits in which to look for moved lines, oldest first."""
+
+    async def versions(self, path: bytes) -> tuple[list[Version], Version | None]:
+        """Every version of a path and all that they continue, oldest first, and the one to blame."""
+
+
+class Origin(Struct, array_like=True, gc=False):
+    """Where a line was first written: in a revision, as line `index` of the file with this digest."""
+
+    revision: int
+    digest: Digest
+    index: int
+    touched: int | None
+    """The last revision that wrote, moved, restored or respaced it, other than a gap."""
+
+
+class _Line(Struct, gc=False, eq=False):
+    key: LineKey
+    version: Version
+    index: int
+    block: "_Block | None" = None
+    """The lines that were added with it, unless only its white space is new."""
+    earlier: "_Line | None" = None
+
+
+class _Block(Struct, eq=False):
+    """Adjacent lines that one version added or removed. `keys` also has those of the lines on either side."""
+
+    version: Version
+    keys: list[LineKey]
+    lines: list[_Line]
+    is_traced: bool = False
+
+
+class _Match(NamedTuple):
+    rank: tuple[int, bool, int]
+    start: int
+    lines: list[_Line]
+
+
+_Shelf = dict[object, list[tuple[_Block, int]]]
+"""Where blocks have a line, oldest first. A line is filed under its key, and under that with its neighbours'."""
+
+
+class Tracer:
+    """Traces the files of one history, sharing what it learns between them."""
+
+    def __init__(self, histories: FileHistories, deltas: Deltas) -> None:
+        self._histories, self._deltas = histories, deltas
+        self._lines: dict[bytes, list[_Line]] = {}
+        self._replayed: set[Place] = set()
+        self._removed = defaultdict[bytes, _Shelf](dict)
+        self._added = defaultdict[bytes, list[_Block]](list)
+        self._added_shelves: dict[bytes, _Shelf] = {}
+        self._changes: dict[LineKey, list[tuple[bytes, int]]] | None = None
+        """For each line, the paths that gained (1) or lost (-1) it, oldest first."""
+
+    async def origins(self, path: bytes) -> list[Origin]:
+        found = []
+        for line in await self._replay(path):
+            touched = None
+            while True:
+                if touched is None and not line.version.is_gap:
+                    touched = line.version.revision
+                if line.block and not line.block.is_traced:
+                    await self._trace(line.block)
+                if line.earlier is None:
+                    break
+                line = line.earlier
+            assert line.version.entry is not None
+            found.append(Origin(line.version.revision, line.version.entry.digest, line.index, touched))
+        return found
+
+    async def _replay(self, path: bytes) -> list[_Line]:
+        """Apply a path's deltas in order, and return the lines of the version to blame."""
+        if path in self._lines:
+            return self._lines[path]
+        versions, wanted = await self._histories.versions(path)
+        pairs = [(old, version.entry) for version in versions for old in [s.entry for s in version.sources] or [None]]
+        deltas = iter(await self._deltas.between(pairs))
+        readers = Counter([wanted, *(source for version in versions for source in version.sources)])
+        held: dict[Version | None, list[_Line]] = {None: []}
+        for version in versions:
+            is_new = (version.revision, version.path) not in self._replayed  # A renamed file is met under each name.
+            self._replayed.add((version.revision, version.path))
+            outcomes = []
+            for source in version.sources or [None]:
+                outcomes.append(self._apply(version, held[source], next(deltas), shelve=is_new))
+                readers[source] -= 1
+                if source and not readers[source]:
+                    del held[source]
+            if readers[version]:
+                held[version] = outcomes[0] if len(outcomes) == 1 else _merged(version, outcomes)
+        self._lines[path] = held[wanted]
+        return held[wanted]
+
+    def _apply(self, version: Version, old: list[_Line], delta: Delta, *, shelve: bool) -> list[_Line]:
+        lines, shift = old[:], 0
+        for splice in delta.splices:
+            start, stop, at = splice.start, splice.start + len(splice.removed), splice.start + shift
+            before, after = old[start - 1].key if start else _EDGE, old[stop].key if stop < len(old) else _EDGE
+            gone, added = old[start:stop], [_Line(key, version, index) for index, key in enumerate(splice.added, at)]
+            if splice.wrapped:
+                for line, source in zip(added, splice.wrapped, strict=True):
+                    line.earlier = gone[source]
+            else:
+                block = _Block(version, [before, *splice.added, after], added)
+                for line in added:
+                    line.block = block
+                if shelve and not version.is_gap:
+                    self._added[version.path].append(block)
+                if shelve and gone:
+                    _shelve(self._removed[version.path], _Block(version, [before, *splice.removed, after], gone))
+            lines[at : at + len(gone)] = added
+            shift += len(added) - len(gone)
+        for index in delta.respaced:
+            lines[index] = _Line(lines[index].key, version, index, earlier=lines[index])
+        return lines
+
+    async def _trace(self, block: _Block) -> None:
+        """Link the lines of an added block to the earlier lines that they continue, best match first."""
+        block.is_traced, version, keys = True, block.version, block.keys
+        changes = self._changes if self._changes is not None else await self._index_changes()
+        matches, covered = [], dict[tuple[_Block, int], int]()
+        for at in range(1, len(keys) - 1):
+            paths = {version.path: None}
+            if keys[at] & 255 >= _LEAST_WEIGHT:
+                others = [path for path, change in changes.get(keys[at], ())[-64:] if change < 0 or version.is_gap]
+                paths |= dict.fromkeys(others[-_CANDIDATES:])
+            for path in paths:
+                if path not in self._lines:
+                    await self._replay(path)
+                for other, place in self._candidates(path, block, at):
+                    if covered.get((other, place - at), 0) <= at:
+                        start, stop = _common_run(block, other, at, place - at)
+                        covered[other, place - at] = stop
+                        if start < stop and (match := self._weigh(block, other, start, stop, place - at)):
+                            matches.append(match)
+        for _, start, earlier in sorted(matches, key=lambda match: match.rank, reverse=True):
+            for line, source in zip(block.lines[start : start + len(earlier)], earlier, strict=True):
+                line.earlier = line.earlier or source
+
+    def _candidates(self, path: bytes, block: _Block, at: int) -> Iterator[tuple[_Block, int]]:
+        """The blocks of one path that have this line, and are nearest in time."""
+        shelves = [self._removed[path]]
+        if block.version.is_gap:
+            shelves.append(shelf := self._added_shelves.setdefault(path, {}))
+            for added in self._added.pop(path, ()):
+                _shelve(shelf, added)
+        for shelf in shelves:
+            for label in (block.keys[at], tuple(block.keys[at - 1 : at + 2])):
+                if places := shelf.get(label):
+                    now = bisect_right(places, block.version.revision, key=_revision_of)
+                    yield from places[max(now - _CANDIDATES, 0) : now + _CANDIDATES]
+
+    def _weigh(self, block: _Block, other: _Block, start: int, stop: int, offset: int) -> _Match | None:
+        """Decide whether equal lines are the same lines, or were only typed twice."""
+        keys, delay = block.keys[start:stop], block.version.revision - other.version.revision
+        neighbours = [block.keys[at] for at in (start - 1, stop) if block.keys[at] == other.keys[at + offset]]
+        weight, context = weight_of(keys), weight_of(neighbours)
+        is_in_place = len(neighbours) == 2 and other.version.path == block.version.path and delay >= 0
+        if not is_in_place:
+            telling = [key for key in keys if key & 255 >= _LEAST_WEIGHT]
+            is_rare = any(map(self._is_rare, telling))
+            whole = sum(_has_only_blanks_beside(*side) for side in ((block, start, stop), (other, start + offset, stop + offset)))
+            if not (is_rare or len(telling) > 1 or (telling and (context or delay == 0))):
+                return None
+            if delay < 0 and not whole:  # Removed only afterwards, as when a move is made in two steps.
+                return None
+            # Each of these makes chance less likely, and doubles the evidence.
+            if (weight + context) << (is_rare + whole + (delay == 0)) < _ENOUGH_EVIDENCE:
+                return None
+        rank = weight + context + _ENOUGH_EVIDENCE * is_in_place, delay >= 0, -abs(delay)
+        return _Match(rank, start - 1, other.lines[start + offset - 1 : stop + offset - 1])
+
+    def _is_rare(self, key: LineKey) -> bool:
+        """Whether edits never left more copies of a line than a move in two steps does."""
+        assert self._changes is not None
+        return all(copies <= 2 for copies in accumulate(change for _, change in self._changes.get(key, ())))
+
+    async def _index_changes(self) -> dict[LineKey, list[tuple[bytes, int]]]:
+        edits = [
+            edit
+            for edit in self._histories.edits
+            if max(edit.old.size if edit.old else 0, edit.new.size if edit.new else 0) <= _LARGEST_SOURCE
+        ]
+        changes = defaultdict[LineKey, list[tuple[bytes, int]]](list)
+        for edit, delta in zip(edits, await self._deltas.between([(e.old, e.new) for e in edits]), strict=True):
+            lost, gained = (edit.path, -1), (edit.path, 1)
+            for splice in delta.splices:
+                for key in splice.removed:
+                    changes[key].append(lost)
+                for key in splice.added:
+                    changes[key].append(gained)
+        self._changes = changes
+        return changes
+
+
+def _revision_of(place: tuple[_Block, int]) -> int:
+    return place[0].version.revision
+
+
+def _shelve(shelf: _Shelf, block: _Block) -> None:
+    keys = block.keys
+    for at in range(1, len(keys) - 1):
+        for label in (tuple(keys[at - 1 : at + 2]), keys[at])[: 1 + (keys[at] & 255 >= _LEAST_WEIGHT)]:
+            if label in shelf:
+                insort(shelf[label], (block, at), key=_revision_of)
+            else:
+                shelf[label] = [(block, at)]
+
+
+def _common_run(block: _Block, other: _Block, at: int, offset: int) -> tuple[int, int]:
+    """The range of `block.keys` around `at` that `other` has too, `offset` further on, in lines that are older."""
+
+    def agrees(index: int) -> bool:
+        return (
+            0 < index <= len(block.lines)
+            and 0 < index + offset <= len(other.lines)
+            and block.keys[index] == other.keys[index + offset]
+            and other.lines[index + offset - 1].version.revision < block.version.revision
+        )
+
+    start = stop = at
+    while agrees(stop):
+        stop += 1
+    while stop > at and agrees(start - 1):
+        start -= 1
+    return start, stop
+
+
+def _has_only_blanks_beside(block: _Block, start: int, stop: int) -> bool:
+    beside = (range(start - 1, 0, -1), range(stop, len(block.keys) - 1))
+    return not any(block.keys[at] & 255 for side in beside for at in side)
+
+
+def _merged(version: Version, outcomes: list[list[_Line]]) -> list[_Line]:
+    """A line comes from the first source that has it, as in git."""
+    return [
+        min(choices, key=lambda line: (line.version is version, line.earlier is None))
+        for choices in zip(*outcomes, strict=True)
+    ]
