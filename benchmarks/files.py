@@ -17,7 +17,7 @@ import ledger
 from benchmarks.harness import Row, disk_usage, scratch, text
 
 MB = 1_000_000
-_GIT_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"} | {
+GIT_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"} | {
     f"GIT_{role}_{part}": "bench" for role in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL")
 }
 
@@ -33,7 +33,7 @@ class Git:
         """Return the milliseconds that a command takes."""
         command = ["git", f"--git-dir={self.folder}", f"--work-tree={self._work}", "-c", "gc.auto=0", *arguments]
         started = time.perf_counter()
-        subprocess.run(command, cwd=self._work, env=os.environ | _GIT_SETTINGS, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, cwd=self._work, env=os.environ | GIT_SETTINGS, check=True, stdout=subprocess.DEVNULL)
         return (time.perf_counter() - started) * 1000
 
     def commit(self) -> float:

@@ -68,6 +68,7 @@ from .recording import (
 )
 from .replay.matching import Divergence as Divergence
 from .replay.runs import Run as Run, run as run
+from .search.checkout_blame import CheckoutLine as CheckoutLine
 from .search.locate import Location as Location
 from .search.nodes import NodeSummary as NodeSummary, TaskSummary as TaskSummary
 from .tasks.compression import ActionCompressor as ActionCompressor, estimate_tokens as estimate_tokens

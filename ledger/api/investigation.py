@@ -1,4 +1,4 @@
-"""Lineage, root cause and comparison.
+"""Lineage, root cause, comparison, and blame across tasks.
 
 A node is a UUID, `TASK:ID`, or a task alone for its current node.
 """
@@ -13,6 +13,8 @@ from ledger.inputs import check_limit
 if TYPE_CHECKING:
     from ledger.lineage.graph import Graph
     from ledger.lineage.results import Explanation, Lineage, NodeComparison
+    from ledger.search.checkout_blame import CheckoutLine
+    from ledger.tasks.base import PathName
 
 
 class InvestigationMethods(LedgerBase):
@@ -52,6 +54,12 @@ class InvestigationMethods(LedgerBase):
 
         return await compare(self._graph(), left, right, similarity=similarity, model=model)
 
+    async def blame(self, path: "PathName") -> "list[CheckoutLine]":
+        """Return each line of a file on disk with the task, node and model that wrote it, if an agent did."""
+        from ledger.search.checkout_blame import blame_checkout
+
+        return await blame_checkout(self.storage, path, reveal=self.reveal)
+
     def _graph(self) -> "Graph":
         from ledger.lineage.graph import Graph
 
@@ -62,3 +70,4 @@ class BlockingInvestigationMethods(BlockingLedgerBase):
     lineage = blocking(InvestigationMethods.lineage)
     why = blocking(InvestigationMethods.why)
     compare = blocking(InvestigationMethods.compare)
+    blame = blocking(InvestigationMethods.blame)

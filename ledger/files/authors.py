@@ -10,7 +10,7 @@ import msgspec
 
 from blobstore import Digest
 from ledger.errors import InvalidInputError, LimitError
-from ledger.files.blame import Ancestry, edits_between
+from ledger.files.blame import Ancestry
 from ledger.files.contents import find_file
 from ledger.files.deltas import Delta, Deltas
 from ledger.files.lines import MAX_TEXT_BYTES, is_binary, split_lines
@@ -26,7 +26,6 @@ from ledger.tasks.tree import Node, NodeRef, TaskTree
 from ledger.values import Originals, token_ids, unmask_bytes
 
 _WORTH_CACHING = 3  # Revisions that a file's lines come from.
-_FILES_SAMPLED, _LARGEST_SAMPLED = 20, 1 << 20
 
 _Author = tuple[str, str, str | None, str | None, Kind, bool]
 
@@ -152,35 +151,16 @@ class Authorship:
             found.append(FileVersion(os.fsdecode(await self._reveal(version.path)), change, *authors[credit]))
         return found
 
-    async def models(self) -> list[Node]:
-        """The model calls that produced the lines which the node wrote or, if it wrote none, the one behind it."""
-        node, found = self._node, list[Node | None]()
-        async for edits in edits_between(self._trees, [(0, self._revisions.inherited_by(node), node.snapshot)]):
-            for edit in edits[:_FILES_SAMPLED]:
-                found += await self._producers_in(node, edit.old, edit.new)
-        return list(filter(None, dict.fromkeys(found or [await self._producers.of_node(node)])))
-
     async def _sole_producer(self, node: Node, old: Entry | None, new: Entry | None) -> Node | None:
-        found = set(await self._producers_in(node, old, new) or [await self._producers.of_node(node)])
+        found = set(await self._producers.of_edit(node, old, new) or [await self._producers.of_node(node)])
         return found.pop() if len(found) == 1 else None
-
-    async def _producers_in(self, node: Node, old: Entry | None, new: Entry | None) -> list[Node | None]:
-        """The model call behind each line that an edit added."""
-        if new is None or new.size > _LARGEST_SAMPLED or not self._producers.may_differ_by_line(node):
-            return []
-        (delta,) = await self._deltas.between([(old, new)])
-        added, shift = list[int](), 0
-        for splice in delta.splices:
-            added += range(splice.start + shift, splice.start + shift + len(splice.added))
-            shift += len(splice.added) - len(splice.removed)
-        return await self._producers.of_lines(node, new.digest, added)
 
     async def _hint(self, missing: bytes) -> str:
         files = await self._trees.files(self._node.snapshot)
         alike = [path for path in files if base_name(path) == base_name(missing)]
         if not files:
             return ", or any other: files are recorded by a run with workspace=, or by a snapshot"
-        best = max(alike, key=lambda path: len(os.path.commonprefix([path[::-1], missing[::-1]])), default=None)
+        best = max(alike, key=lambda path: (missing.endswith(path), path.endswith(missing), len(path)), default=None)
         guess = f": did you mean {os.fsdecode(await self._reveal(best))!r}?" if best else ""
         return f". A path starts at the task's workspace{guess}"
 

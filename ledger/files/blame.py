@@ -38,7 +38,7 @@ class Ancestry:
 
     def __init__(self, trees: Trees, history: History, newest: int) -> None:
         self._trees, self._history, self._newest = trees, history, newest
-        self.edits: Sequence[Edit] = []
+        self.edits: list[Edit] = []
         self._by_path = defaultdict[bytes, list[Edit]](list)
         self._spans: dict[int, range] = {}
         """Each revision's span holds the spans of all that descend from it by first parents."""
@@ -71,7 +71,7 @@ class Ancestry:
         self.edits = [edit for edit in edits if edit.old]  # A new file removes no line, so it need not be read.
         return self
 
-    async def versions(self, path: bytes) -> tuple[list[Version], Version | None]:
+    async def versions(self, path: bytes) -> tuple[list[Version], Version]:
         """See `FileHistories`."""
         wanted = await self._last_edit(self._newest, path)
         found = await self._reach([*self._by_path.get(path, ()), wanted])

@@ -16,6 +16,7 @@ from blake3 import blake3
 
 from blobstore import digest_of
 from blobstore.blob import DIGEST_SIZE
+from ledger.store.interface import Store
 
 T = TypeVar("T")
 
@@ -53,3 +54,8 @@ class TaskCache:
 
     def _file(self, kind: str, key: bytes) -> Path:
         return self._folder / f"{kind}-{short_hash(key).hex()}"
+
+
+def ledger_cache(store: Store) -> TaskCache:
+    """The cache of what spans a ledger's tasks. Erasing any of them drops it."""
+    return TaskCache(store.home, UUID(bytes=blake3(os.fsencode(store.location)).digest(16)))

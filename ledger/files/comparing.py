@@ -17,19 +17,20 @@ from ledger.tasks.task import Task
 from ledger.tasks.tree import NodeRef
 
 
-async def _changes(task: Task, trees: Trees, old: NodeRef, new: NodeRef) -> list[FileChange]:
+async def _changes(task: Task, trees: Trees, old: NodeRef | None, new: NodeRef) -> list[FileChange]:
     tree = await task.tree()
-    return await file_changes(trees, tree.find(old).snapshot, tree.find(new).snapshot)
+    before = Revisions.of(tree).inherited_by(tree.find(new)) if old is None else tree.find(old).snapshot
+    return await file_changes(trees, before, tree.find(new).snapshot)
 
 
-async def diff_sections(task: Task, old: NodeRef, new: NodeRef) -> AsyncIterator[str]:
-    """The patch from one node's files to another's, a file at a time."""
+async def diff_sections(task: Task, old: NodeRef | None, new: NodeRef) -> AsyncIterator[str]:
+    """The patch from one node's files to another's, a file at a time. With no `old`, it is what `new` changed."""
     trees = Trees(task.storage.blobs)
     async for section in patch(trees, await _changes(task, trees, old, new), revealer(task)):
         yield section
 
 
-async def changed_files(task: Task, old: NodeRef, new: NodeRef) -> list[dict[str, str]]:
+async def changed_files(task: Task, old: NodeRef | None, new: NodeRef) -> list[dict[str, str]]:
     """For each section of the patch, its `change` and `path`, and for a rename its `old_path`."""
     reveal, listed = revealer(task), []
     for change in await _changes(task, Trees(task.storage.blobs), old, new):

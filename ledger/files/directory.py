@@ -16,6 +16,7 @@ from blobstore.outdated import retry_if_outdated
 from ledger.errors import FileSystemStateError, IntegrityError, InvalidInputError
 from ledger.files.apply import RestoreWriter
 from ledger.files.cache import TaskCache, short_hash
+from ledger.files.checkout import Checkout, read_checkout
 from ledger.files.disk import Skipped, open_root
 from ledger.files.intake import CachedStat, Intake, StatCache
 from ledger.files.paths import folders_above, is_safe_name
@@ -54,6 +55,7 @@ class Capture:
 class Scan(Capture):
     """A capture of a whole directory, with what `Workspace.accept` needs to make the next scan cheap."""
 
+    checkout: Checkout
     file_count: int
     skipped: list[Skipped]
     walked: Walked = field(repr=False)
@@ -102,14 +104,14 @@ class Workspace:
         generation = await self._store.current_generation()
         intake = Intake(self._store, masker, await self._known())
 
-        def walk_all() -> Walked:
+        def walk_all() -> tuple[Walked, Checkout]:
             with self._explained(), open_root(self._path) as root:
-                return Walk(intake, self._protected).run(root, self._walked)
+                return Walk(intake, self._protected).run(root, self._walked), read_checkout(self.directory)
 
-        walked = await run_sync(walk_all)
+        walked, checkout = await run_sync(walk_all)
         blobs, originals = await intake.finish(), intake.masker.originals
         root = walked.entry.digest if walked.entry else EMPTY
-        return Scan(root, blobs, originals, generation, walked.file_count, walked.skipped, walked, intake)
+        return Scan(root, blobs, originals, generation, checkout, walked.file_count, walked.skipped, walked, intake)
 
     def accept(self, scan: Scan, node: str, *, unknown: Iterable[bytes] = ()) -> None:
         """Remember a scan once its root is committed, as the files of `node` in this workspace's task.

@@ -84,11 +84,15 @@ class FileMethods(TraceBase):
 
         return await restore_node(self.task, await self.task.node(id), directory, preview=preview)
 
-    async def diff_nodes(self, a: NodeRef, b: NodeRef) -> str:
-        """Return the patch that `git apply` needs to turn the files of `a` into those of `b`."""
+    async def diff_nodes(self, a: NodeRef, b: NodeRef | None = None) -> str:
+        """Return the patch that `git apply` needs to turn the files of `a` into those of `b`.
+
+        With `a` alone, it is the changes that `a` made.
+        """
         from ledger.files.comparing import diff_sections
 
-        return "".join([section async for section in diff_sections(self.task, a, b)])
+        old, new = (None, a) if b is None else (a, b)
+        return "".join([section async for section in diff_sections(self.task, old, new)])
 
     async def merge_nodes(
         self, target: NodeRef, source: NodeRef, *, strategy: Literal["ours", "theirs"] | None = None
@@ -103,7 +107,7 @@ class FileMethods(TraceBase):
         return await merge(self.task, target, source, strategy)
 
     async def blame_file(self, id: NodeRef, name: PathName) -> "list[BlameLine]":
-        """Return each line of a text file with the node that introduced it, through merges and renames."""
+        """Return each line of a text file with the node that first wrote it, and the model that produced it."""
         from ledger.files.authors import Authorship
 
         return await Authorship(self.task, await self.task.tree(), id).blame(name)

@@ -4,7 +4,7 @@ Text is compared as it is stored, and so masked, and without its white space.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -13,14 +13,17 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from blobstore import Digest
-from ledger.files.deltas import squeeze
+from ledger.files.checkout import checkouts_of, writing_period
+from ledger.files.deltas import Deltas, squeeze
 from ledger.files.lines import split_lines
+from ledger.files.tree import Entry, Trees
 from ledger.log.ids import NodeId
 from ledger.store.interface import Blobs
 from ledger.tasks.tool_calls import ToolCalls
 from ledger.tasks.tree import Node, TaskTree, callers_of
 
 _NODES_SEARCHED = 200
+_FILES_SAMPLED, _LARGEST_SAMPLED = 20, 1 << 20
 _NEIGHBOURS = 4  # On each side of a line.
 _TELLING_LENGTH = 20  # Less text than this may be in an unrelated reply by chance.
 
@@ -58,18 +61,19 @@ def _passage(lines: Sequence[bytes], index: int, text: bytes) -> bytes:
 class Producers:
     """Finds the model calls behind the nodes of one task."""
 
-    def __init__(self, blobs: Blobs, tree: TaskTree) -> None:
-        self._blobs, self._tree = blobs, tree
-        self._has_model_calls = any(node.call.kind == "model" for node in tree.nodes)
+    def __init__(self, blobs: Blobs, tree: TaskTree, calls: Mapping[NodeId, Node] | None = None) -> None:
+        """`calls` may add the unfinished calls to those of the tree."""
+        self._blobs, self._by_id = blobs, calls or tree.by_id
+        self._has_model_calls = any(node.call.kind == "model" for node in self._by_id.values())
         self._tool_calls: ToolCalls | None = None
         self._names_a_model: dict[Digest | None, bool] = {None: False}
         self._texts: dict[Digest | None, bytes] = {None: b""}
 
     async def expect(self, nodes: Iterable[Node]) -> None:
         """Read at once the contexts that questions about these nodes will need."""
-        await self._models_among([each for node in nodes for each in (node, *callers_of(node, self._tree.by_id))])
+        await self._models_among([each for node in nodes for each in (node, *callers_of(node, self._by_id))])
 
-    def may_differ_by_line(self, node: Node) -> bool:
+    def _may_differ_by_line(self, node: Node) -> bool:
         """If not, each line that the node wrote has the node's own model, and no text need be read."""
         has_sources = self._has_model_calls or bool(node.call.uses) or node.id in self._inner_calls
         return has_sources and node.call.kind != "external" and node.parent is not None
@@ -78,46 +82,68 @@ class Producers:
         """The innermost of the node and its callers that names a model, or the model call that asked for that one."""
         if node.call.kind == "external" or not (self._has_model_calls or node.call.caller or "context" in node.blobs):
             return None
-        around = [node, *callers_of(node, self._tree.by_id)]
+        around = [node, *callers_of(node, self._by_id)]
         models = await self._models_among(around)
         if self._has_model_calls and self._tool_calls is None:
-            self._tool_calls = await ToolCalls.read(self._blobs, self._tree.nodes)
+            self._tool_calls = await ToolCalls.read(self._blobs, list(self._by_id.values()))
         asked_by = self._tool_calls.asked_by if self._tool_calls else {}
-        return next(filter(None, (call if call in models else asked_by.get(call) for call in around)), None)
+        model = next(filter(None, (call if call in models else asked_by.get(call) for call in around)), None)
+        checkouts = (
+            await checkouts_of(self._blobs, [node.blobs["checkout"]]) if model and "checkout" in node.blobs else {}
+        )
+        return None if any(checkout.was_updated_in(writing_period(node)) for checkout in checkouts.values()) else model
 
     async def of_lines(self, node: Node, file: Digest, indexes: Sequence[int]) -> list[Node | None]:
         """For lines that a node wrote in a file: the model call that returned each, or else that of the node."""
         behind = await self.of_node(node)
-        if not self.may_differ_by_line(node):
+        if not self._may_differ_by_line(node):
             return [behind] * len(indexes)
         linked = await self._models_among([*self._linked(node), *filter(None, [behind])])
         earlier = [] if behind is node else [each for each in _ancestors(node) if each.call.kind == "model"]
         candidates = list(dict.fromkeys([*linked, *earlier]))
         if candidates in ([], [behind]):
             return [behind] * len(indexes)
-        await self._read(model.blobs.get("output") for model in candidates)
+        await self._read([node.blobs.get("input"), *(model.blobs.get("output") for model in candidates)])
         lines = list(map(squeeze, split_lines(await self._blobs.get(file))))
+        replies = {model: self._texts[model.blobs.get("output")] for model in candidates}
+        # A reply that was handed to the node as an argument, whole or in part, is linked to it by that.
+        given = [
+            text
+            for text in self._texts[node.blobs.get("input")].split(b"\0")
+            if any(lines[at] and lines[at] in text for at in indexes)
+        ]
+        linked += [
+            model for model, reply in replies.items() if reply and any(text in reply or reply in text for text in given)
+        ]
         found: dict[int, Node | None] = {}
         for index in indexes:
             if lines[index]:
-                passages = self._passages(lines, index, candidates, linked)
+                passages = {
+                    model: passage
+                    for model, reply in replies.items()
+                    if (passage := _passage(lines, index, reply))
+                    and (model in linked or len(passage) >= _TELLING_LENGTH or passage == reply)
+                }
                 found[index] = await self._first_to_say(passages, linked) if passages else behind
         # A blank line goes with the nearest text that the node wrote.
         steps = [step * side for step in range(_NEIGHBOURS + 1) for side in (-1, 1)]
         return [next((found[at + step] for step in steps if at + step in found), behind) for at in indexes]
 
-    def _passages(
-        self, lines: Sequence[bytes], index: int, candidates: Iterable[Node], linked: Sequence[Node]
-    ) -> dict[Node, bytes]:
-        """The calls that returned a line, each with as much of the text around it as it returned."""
-        passages = {}
-        for model in candidates:
-            text = self._texts[model.blobs.get("output")]
-            if (passage := _passage(lines, index, text)) and (
-                model in linked or len(passage) >= _TELLING_LENGTH or passage == text or passage == b"".join(lines[:64])
-            ):
-                passages[model] = passage
-        return passages
+    async def of_edit(self, node: Node, old: Entry | None, new: Entry | None) -> list[Node | None]:
+        """The same for each line that a node added to a file. It is empty where `of_node` says as much."""
+        if not (new and new.is_file and new.size <= _LARGEST_SAMPLED and self._may_differ_by_line(node)):
+            return []
+        (delta,) = await Deltas(Trees(self._blobs), {}).between([(old if old and old.is_file else None, new)])
+        added, shift = list[int](), 0
+        for splice in delta.splices:
+            added += range(splice.start + shift, splice.start + shift + len(splice.added))
+            shift += len(splice.added) - len(splice.removed)
+        return await self.of_lines(node, new.digest, added)
+
+    async def of_changes(self, node: Node, before: Digest | None) -> list[Node | None]:
+        """The same for the first files that a node changed in the snapshot `before`."""
+        changes = await Trees(self._blobs).compare(before, node.snapshot) if self._may_differ_by_line(node) else []
+        return [model for _, old, new in changes[:_FILES_SAMPLED] for model in await self.of_edit(node, old, new)]
 
     async def _first_to_say(self, passages: dict[Node, bytes], linked: Sequence[Node]) -> Node | None:
         """Choose among calls that all returned a line. Return None if the record does not tell them apart."""
@@ -136,13 +162,13 @@ class Producers:
     @cached_property
     def _inner_calls(self) -> dict[NodeId | None, list[Node]]:
         inner = defaultdict[NodeId | None, list[Node]](list)
-        for node in self._tree.nodes:
+        for node in self._by_id.values():
             inner[node.call.caller].append(node)
         return dict(inner)
 
     def _linked(self, node: Node) -> list[Node]:
         """The node, the calls inside it, those whose output it or its callers were given, and so on. Nearest first."""
-        by_id = self._tree.by_id
+        by_id = self._by_id
         given = (used for caller in callers_of(node, by_id) for used in caller.call.uses)
         found = list(dict.fromkeys([node, *(by_id[used] for used in given if used in by_id)]))
         met = set(found)

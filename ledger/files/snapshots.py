@@ -62,6 +62,8 @@ def add_capture(change: Change, capture: Capture) -> None:
     change.blobs += capture.blobs
     change.originals.update(capture.originals)
     change.generation = capture.generation
+    if isinstance(capture, Scan):
+        change.checkout = capture.checkout.as_value()
 
 
 def _summary(scan: Scan) -> dict[str, object]:

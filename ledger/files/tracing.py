@@ -47,11 +47,11 @@ class Version(Struct, gc=False, eq=False):
 
 
 class FileHistories(Protocol):
-    edits: Sequence[Edit]
+    edits: list[Edit]
     """The edits in which to look for moved lines, oldest first."""
 
-    async def versions(self, path: bytes) -> tuple[list[Version], Version | None]:
-        """Every version of a path and all that they continue, oldest first, and the one to blame."""
+    async def versions(self, path: bytes) -> tuple[list[Version], Version]:
+        """Every version of a path and all that they continue, oldest first, and the current one."""
 
 
 class Origin(Struct, array_like=True, gc=False):
@@ -100,8 +100,7 @@ class Tracer:
         self._lines: dict[bytes, list[_Line]] = {}
         self._replayed: set[Place] = set()
         self._removed = defaultdict[bytes, _Shelf](dict)
-        self._added = defaultdict[bytes, list[_Block]](list)
-        self._added_shelves: dict[bytes, _Shelf] = {}
+        self._remaining: dict[bytes, _Shelf] = {}
         self._changes: dict[LineKey, list[tuple[bytes, int]]] | None = None
         """For each line, the paths that gained (1) or lost (-1) it, oldest first."""
 
@@ -122,19 +121,20 @@ class Tracer:
         return found
 
     async def _replay(self, path: bytes) -> list[_Line]:
-        """Apply a path's deltas in order, and return the lines of the version to blame."""
+        """Apply a path's deltas in order, and return the lines of its current version."""
         if path in self._lines:
             return self._lines[path]
         versions, wanted = await self._histories.versions(path)
         pairs = [(old, version.entry) for version in versions for old in [s.entry for s in version.sources] or [None]]
         deltas = iter(await self._deltas.between(pairs))
-        readers = Counter([wanted, *(source for version in versions for source in version.sources)])
+        readers = Counter[Version | None]([wanted, *(source for version in versions for source in version.sources)])
         held: dict[Version | None, list[_Line]] = {None: []}
         for version in versions:
             is_new = (version.revision, version.path) not in self._replayed  # A renamed file is met under each name.
             self._replayed.add((version.revision, version.path))
             outcomes = []
-            for source in version.sources or [None]:
+            sources: Sequence[Version | None] = version.sources
+            for source in sources or [None]:
                 outcomes.append(self._apply(version, held[source], next(deltas), shelve=is_new))
                 readers[source] -= 1
                 if source and not readers[source]:
@@ -157,8 +157,6 @@ class Tracer:
                 block = _Block(version, [before, *splice.added, after], added)
                 for line in added:
                     line.block = block
-                if shelve and not version.is_gap:
-                    self._added[version.path].append(block)
                 if shelve and gone:
                     _shelve(self._removed[version.path], _Block(version, [before, *splice.removed, after], gone))
             lines[at : at + len(gone)] = added
@@ -193,10 +191,12 @@ class Tracer:
     def _candidates(self, path: bytes, block: _Block, at: int) -> Iterator[tuple[_Block, int]]:
         """The blocks of one path that have this line, and are nearest in time."""
         shelves = [self._removed[path]]
-        if block.version.is_gap:
-            shelves.append(shelf := self._added_shelves.setdefault(path, {}))
-            for added in self._added.pop(path, ()):
-                _shelve(shelf, added)
+        if block.version.is_gap and path != block.version.path:
+            if path not in self._remaining:  # What a file had when it was last seen may have been moved since.
+                lines, self._remaining[path] = self._lines[path], {}
+                keys = [_EDGE, *(line.key for line in lines), _EDGE]
+                _shelve(self._remaining[path], _Block(Version(-1, path, None, []), keys, lines))
+            shelves.append(self._remaining[path])
         for shelf in shelves:
             for label in (block.keys[at], tuple(block.keys[at - 1 : at + 2])):
                 if places := shelf.get(label):
@@ -211,22 +211,25 @@ class Tracer:
         is_in_place = len(neighbours) == 2 and other.version.path == block.version.path and delay >= 0
         if not is_in_place:
             telling = [key for key in keys if key & 255 >= _LEAST_WEIGHT]
-            is_rare = any(map(self._is_rare, telling))
-            whole = sum(_has_only_blanks_beside(*side) for side in ((block, start, stop), (other, start + offset, stop + offset)))
+            is_rare = any(self._most_copies(key) <= 1 + (delay <= 0) for key in telling)
+            is_all_added, is_all_removed = (
+                _is_whole(block, start, stop),
+                _is_whole(other, start + offset, stop + offset),
+            )
             if not (is_rare or len(telling) > 1 or (telling and (context or delay == 0))):
                 return None
-            if delay < 0 and not whole:  # Removed only afterwards, as when a move is made in two steps.
+            if delay < 0 and not is_all_removed:  # A move in two steps may add first, but then removes just that.
                 return None
             # Each of these makes chance less likely, and doubles the evidence.
-            if (weight + context) << (is_rare + whole + (delay == 0)) < _ENOUGH_EVIDENCE:
+            if (weight + context) << (is_rare + is_all_added + is_all_removed + (delay == 0)) < _ENOUGH_EVIDENCE:
                 return None
         rank = weight + context + _ENOUGH_EVIDENCE * is_in_place, delay >= 0, -abs(delay)
         return _Match(rank, start - 1, other.lines[start + offset - 1 : stop + offset - 1])
 
-    def _is_rare(self, key: LineKey) -> bool:
-        """Whether edits never left more copies of a line than a move in two steps does."""
+    def _most_copies(self, key: LineKey) -> int:
+        """How many copies of a line the edits left at one time."""
         assert self._changes is not None
-        return all(copies <= 2 for copies in accumulate(change for _, change in self._changes.get(key, ())))
+        return max(accumulate((change for _, change in self._changes.get(key, ())), initial=0))
 
     async def _index_changes(self) -> dict[LineKey, list[tuple[bytes, int]]]:
         edits = [
@@ -279,7 +282,8 @@ def _common_run(block: _Block, other: _Block, at: int, offset: int) -> tuple[int
     return start, stop
 
 
-def _has_only_blanks_beside(block: _Block, start: int, stop: int) -> bool:
+def _is_whole(block: _Block, start: int, stop: int) -> bool:
+    """Whether the block has only blank lines outside this range of its keys."""
     beside = (range(start - 1, 0, -1), range(stop, len(block.keys) - 1))
     return not any(block.keys[at] & 255 for side in beside for at in side)
 

@@ -126,10 +126,7 @@ class Log:
         """
         found = self.events_at(session, self.state.index.events_of(session, row.id, after, length))
         first = position if position is not None else found[0].event.position if found else row.events
-        expected = [(row.uuid, place) for place in range(first, min(first + length, row.events))]
-        if first > row.events or [(event.task, event.position) for _, event in found] != expected:
-            name = row.name or format_id(row.uuid)
-            raise IntegrityError(f"events of task {name} are missing; run `nodeledger verify`")
+        check_whole(row, found, first, length)
         return found
 
     async def events(self, start: int = 0, *, follow: bool = False) -> AsyncIterator[Logged]:
@@ -233,6 +230,14 @@ class Log:
                     extends = seen is None or (seen.note != sighting.note and state.extends(session, seen.checkpoint))
                 if extends:
                     guard.seen.record(sighting, as_writer=False)
+
+
+def check_whole(row: TaskRow, found: Sequence[Logged], first: int, length: int) -> None:
+    """Raise unless these are a task's events from position `first`: `length` of them, or all that are left."""
+    expected = [(row.uuid, place) for place in range(first, min(first + length, row.events))]
+    if first > row.events or [(event.task, event.position) for _, event in found] != expected:
+        name = row.name or format_id(row.uuid)
+        raise IntegrityError(f"events of task {name} are missing; run `nodeledger verify`")
 
 
 def _agree_on_packs(database: Database, given: str | None) -> str | None:

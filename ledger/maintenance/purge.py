@@ -21,7 +21,7 @@ from blobstore.sql.cells import Count
 from blobstore.sql.settings import read_setting
 from ledger.bridge import Turns
 from ledger.errors import FileSystemStateError, IntegrityError
-from ledger.files.cache import TaskCache
+from ledger.files.cache import TaskCache, ledger_cache
 from ledger.log import segments
 from ledger.log.events import Erased
 from ledger.log.ids import ERASURES, TaskId
@@ -90,6 +90,7 @@ async def purge_events(storage: Storage) -> int | None:
 def drop_caches(storage: Storage, tasks: Iterable[TaskId]) -> None:
     for task in tasks:
         TaskCache(storage.store.home, UUID(bytes=task)).drop()
+    ledger_cache(storage.store).drop()
     storage.masker.forget()
     baggage_entries.cache_clear()
 

@@ -41,7 +41,7 @@ _LATEST_TIME = 253_402_300_799_999_999  # The end of the year 9999.
 class Change:
     """Events for one task that will be committed together. Building one captures the values, and does no I/O."""
 
-    __slots__ = ("_first_masked", "blobs", "events", "generation", "originals", "task", "uses_head")
+    __slots__ = ("_first_masked", "blobs", "checkout", "events", "generation", "originals", "task", "uses_head")
 
     def __init__(self, task: Task, captured: "Change | None" = None) -> None:
         """With `captured`, it carries the values of that change, and none of its events."""
@@ -53,6 +53,8 @@ class Change:
         """Add to it whatever is masked by other means, before adding the event that refers to it."""
         self.generation: int | None = None
         """Set it to the store's generation before relying on any stored blob that is not in `blobs`."""
+        self.checkout: Mapping[str, object] | None = None
+        """Where the files were found. It goes on each event with a snapshot that is added from here on."""
         self.uses_head = True
         """If not, a node with no parent goes under the task's current node, whoever added that."""
         self._first_masked: int | None = None
@@ -149,6 +151,8 @@ class Change:
         self._add(note.stored(), dict(blobs or {}) if value is UNSET else {"value": self._digest(value)})
 
     def _add(self, body: Body, blobs: dict[str, Digest]) -> None:
+        if self.checkout and "snapshot" in blobs:
+            blobs["checkout"] = self._digest(self.checkout)
         if self.originals and self._first_masked is None:
             self._first_masked = len(self.events)
         self.events.append(new_event(self.task.id, body, blobs))

@@ -6,7 +6,7 @@ import pytest
 
 import ledger
 from ledger.errors import InvalidInputError
-from ledger.files import blame
+from ledger.files import deltas
 from ledger.files.authors import BlameLine
 from tests.files.support import KEY, edit, fresh_lines, write_folder
 
@@ -122,8 +122,8 @@ async def test_history_and_all_files(trace):
 
 
 async def test_the_cache_is_extended_and_can_be_dropped(url, home, monkeypatch):
-    diffs, diff_bytes = [], blame.diff_bytes
-    monkeypatch.setattr(blame, "diff_bytes", lambda old, new: diffs.append(1) or diff_bytes(old, new))
+    diffs, diff_bytes = [], deltas.diff_bytes
+    monkeypatch.setattr(deltas, "diff_bytes", lambda old, new: diffs.append(1) or diff_bytes(old, new))
     nodes = []
     for steps, drop, expected in [(10, False, 9), (0, False, 0), (1, False, 1), (0, True, 10)]:
         if drop:
@@ -139,7 +139,9 @@ async def test_the_cache_is_extended_and_can_be_dropped(url, home, monkeypatch):
 
 async def test_a_line_names_its_action_agent_and_model(trace):
     node = await trace.add_node({"type": "write"}, files={"a": "1"}, agent="coder", context={"model": "small"})
-    assert await trace.blame_file(node, "a") == [BlameLine(1, "1", node, "write", "coder", "small", "step", False)]
+    assert await trace.blame_file(node, "a") == [
+        BlameLine(1, "1", node, "write", "coder", "small", "step", False, node)
+    ]
 
 
 async def test_blaming_all_files_equals_blaming_each(local_trace, home):

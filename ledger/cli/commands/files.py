@@ -16,6 +16,7 @@ from ledger.values.display import counted, one_line
 if TYPE_CHECKING:
     from ledger.files.authors import BlameLine, FileVersion
     from ledger.files.snapshots import RestoreReport
+    from ledger.search.checkout_blame import CheckoutLine
 
 _MOST_PATHS = 50
 
@@ -136,24 +137,28 @@ def _say_resume_info(info: ResumeInfo) -> None:
 @click.command("diff")
 @click.argument("task")
 @click.argument("a")
-@click.argument("b")
+@click.argument("b", required=False)
 @click.option("--names", is_flag=True, help="Only list the files that differ.")
 @json_option
 @with_ledger()
-async def diff_command(led: Ledger, task: str, a: str, b: str, names: bool, as_json: bool) -> None:
-    """Print the patch from node A's files to node B's, for `git apply`. Credentials stay masked."""
+async def diff_command(led: Ledger, task: str, a: str, b: str | None, names: bool, as_json: bool) -> None:
+    """Print the patch from node A's files to node B's, for `git apply`.
+
+    With A alone, print the changes that it made. Credentials stay masked.
+    """
     from ledger.files.comparing import changed_files, diff_sections
 
     trace = await led.find_trace(task)
+    old, new = (None, a) if b is None else (a, b)
     if as_json:
-        files = await changed_files(trace.task, a, b)
+        files = await changed_files(trace.task, old, new)
         say_json({"files": files} if names else {"files": files, "patch": await trace.diff_nodes(a, b)})
     elif names:
-        for item in await changed_files(trace.task, a, b):
+        for item in await changed_files(trace.task, old, new):
             paths = " -> ".join(one_line(item[key], 1024) for key in ("old_path", "path") if key in item)
             say(f"{item['change']:9}{paths}")
     else:
-        async for section in diff_sections(trace.task, a, b):
+        async for section in diff_sections(trace.task, old, new):
             say_bytes(section.encode())
 
 
@@ -184,36 +189,52 @@ async def merge_command(led: Ledger, task: str, a: str, b: str, ours: bool, thei
 
 
 @click.command("blame")
-@click.argument("task")
-@click.argument("file")
-@click.option("--at", metavar="ID", help="A node other than the current one.")
-@click.option("--history", is_flag=True, help="List the nodes that changed the file instead.")
+@click.argument("first", metavar="[TASK]")
+@click.argument("second", metavar="PATH", required=False)
+@click.option("--at", metavar="ID", help="With TASK: a node other than the current one.")
+@click.option("--history", is_flag=True, help="With TASK: list the nodes that changed the file instead.")
 @json_option
 @with_ledger()
-async def blame_command(led: Ledger, task: str, file: str, at: str | None, history: bool, as_json: bool) -> None:
-    """Show the node that introduced each line of a file."""
+async def blame_command(
+    led: Ledger, first: str, second: str | None, at: str | None, history: bool, as_json: bool
+) -> None:
+    """Show the call and the model that wrote each line of a file.
+
+    PATH alone is a file on disk, and is looked for in all tasks. After a TASK, it starts at that task's workspace.
+    """
     from rich.cells import cell_len, set_cell_size
 
-    trace = await led.find_trace(task)
-    node = at or await trace.get_current_node()
-    items: Sequence[BlameLine | FileVersion]
-    if history:
-        items = versions = await trace.file_history(node, file)
-        texts = [f"{version.change:9}{one_line(version.path, 1024)}" for version in versions]
+    items: Sequence[BlameLine | CheckoutLine | FileVersion]
+    if second is None and (at or history):
+        raise click.UsageError("--at and --history need a task: nodeledger blame TASK PATH")
+    if second is None:
+        items = await led.blame(first)
     else:
-        items = lines = await trace.blame_file(node, file)
-        texts = [f"{line.line:{len(str(len(lines)))}}  {line.text}" for line in lines]
+        trace = await led.find_trace(first)
+        items = await (trace.file_history if history else trace.blame_file)(
+            at or await trace.get_current_node(), second
+        )
     if as_json:
         say_json(items)
         return
-    authors = {item.node_id: _author(item) for item in items}
-    width = max(map(cell_len, authors.values()), default=0)
-    for label, text in zip([item.node_id for item in items], texts, strict=True):
-        say(f"{set_cell_size(authors[label], width)}  {text}")
+    rows = [_blame_row(item, len(str(len(items)))) for item in items]
+    width = max(map(cell_len, {author for author, _ in rows}), default=0)
+    for author, text in rows:
+        say(f"{set_cell_size(author, width)}  {text}")
     if any(item.overlapped for item in items):
         say("\n* Other calls were running at this node, so one of them may have made the change.")
 
 
-def _author(item: "BlameLine | FileVersion") -> str:
-    parts = (item.node_id + "*" * item.overlapped, item.action, item.agent, item.model)
-    return " ".join(one_line(part, 32) for part in parts if part)
+def _blame_row(item: "BlameLine | CheckoutLine | FileVersion", digits: int) -> tuple[str, str]:
+    from ledger.files.authors import FileVersion
+
+    task = getattr(item, "task_id", None)
+    node = f"{one_line(task, 64) + ':' if task else ''}{item.node_id or '-'}{'*' * item.overlapped}"
+    parts = [node, *(one_line(part, 32) for part in (item.action, item.agent, item.model) if part)]
+    if isinstance(item, FileVersion):
+        return " ".join(parts), f"{item.change:9}{one_line(item.path, 1024)}"
+    if item.model_node_id not in (None, item.node_id):
+        parts.append(f"(from {item.model_node_id})")
+    if item.touched_by:
+        parts.append(f"(touched by {one_line(item.touched_by, 80)})")
+    return " ".join(parts), f"{item.line:{digits}}  {item.text}"

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from blobstore import Digest
+from ledger.files.producers import Producers
+from ledger.files.revisions import Revisions
 from ledger.lineage.graph import LoadedTask
 from ledger.log.events import FAULTY
 from ledger.log.ids import NodeId, parse_id
 from ledger.tasks.task import Task, Values
 from ledger.tasks.tree import Node, TaskTree, callers_of
-
-_MODEL_SEARCH_DEPTH = 200
 
 
 class NestedCall(NamedTuple):
@@ -35,7 +35,7 @@ class ModelCall(NamedTuple):
     node: Node
     context: Mapping[str, Any]
     encloses: bool
-    """True if the call is the node itself or encloses it. False if it is only the last model call before it."""
+    """True if the call is the node itself or encloses it. False if the node saved or carried out its reply."""
 
 
 class NodeInTask(NamedTuple):
@@ -140,17 +140,14 @@ async def values_up_to(task: Task, digests: Iterable[Digest | None], size: int) 
     return small, {digest: sizes[digest] for digest in sizes if sizes[digest] > size}
 
 
-async def model_behind(task: Task, calls: TaskCalls, node: Node) -> ModelCall | None:
-    """Find the call whose model and prompt led to a node."""
-    around = calls.around(node)
-    # A call joins the tree when it ends, so the calls made inside it are among its ancestors.
-    models = (each for each in islice(ancestry(node), _MODEL_SEARCH_DEPTH) if each.call.kind == "model")
-    earlier = (each for each in models if each.started <= node.started)
-    candidates = [*around, *islice(earlier, int(node.call.kind in ("tool", "step", "model")))]
-    values = await task.values(each.blobs.get("context") for each in candidates)
-    for each in candidates:
-        context = values.get(each.blobs.get("context"))
-        context = context if isinstance(context, Mapping) else {}
-        if each.call.kind == "model" or context.get("model") or context.get("prompt"):
-            return ModelCall(each, context, each in around)
-    return None
+async def models_behind(subject: NodeInTask) -> list[ModelCall]:
+    """Find the calls whose models and prompts produced what a node wrote, by the rule that blame follows."""
+    task, tree, calls, node = subject
+    producers = Producers(task.storage.blobs, tree, calls.by_id)
+    written = await producers.of_changes(node, Revisions.of(tree).inherited_by(node)) if subject.finished else []
+    models = [model for model in dict.fromkeys(written or [await producers.of_node(node)]) if model]
+    values, around = await task.values(model.blobs.get("context") for model in models), calls.around(node)
+    contexts = {model: values.get(model.blobs.get("context")) for model in models}
+    return [
+        ModelCall(model, each if isinstance(each, Mapping) else {}, model in around) for model, each in contexts.items()
+    ]

@@ -17,6 +17,7 @@ from ledger.errors import (
     NotFoundError,
     TraceNotInitializedError,
 )
+from ledger.files.revisions import Revisions
 from ledger.formats.spans import Span, store_spans
 from ledger.formats.storing import Stored
 from ledger.inputs import check_limit, parse_digest
@@ -144,9 +145,15 @@ class ScopedView:
         return await NodeInTask.find(*await self._lookup.place(reference))
 
     async def file_patches(self, old: str | None, new: str, start: int, count: int) -> tuple[list[FilePatch], int]:
-        """Return `count` of the changes between two nodes' files, and how many there are. `old` may be None."""
-        before = (await self._lookup.node(old))[1].snapshot if old else None
-        return await file_patches(self._led.storage, before, (await self._lookup.node(new))[1].snapshot, start, count)
+        """Return `count` of the changes between two nodes' files, and how many there are.
+
+        With no `old`, they are those that `new` made.
+        """
+        task, node = await self._lookup.node(new)
+        before = (
+            (await self._lookup.node(old))[1].snapshot if old else Revisions.of(await task.tree()).inherited_by(node)
+        )
+        return await file_patches(self._led.storage, before, node.snapshot, start, count)
 
     async def get_node(self, reference: str) -> TraceNode:
         task, node = await self._lookup.node(reference)

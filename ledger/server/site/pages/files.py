@@ -63,7 +63,7 @@ async def files(request: AnyRequest, node: FromPath[str]) -> Page:
         prefix=prefix,
         entries=entries[start : start + ENTRIES],
         later=start + ENTRIES if len(entries) > start + ENTRIES else None,
-        patches=await patches(visit, subject.node.parent, subject.node),
+        patches=await patches(visit, None, subject.node),
     )
 
 
@@ -88,8 +88,10 @@ async def file(request: AnyRequest, node: FromPath[str]) -> Response[Any]:
     start = max(min((visit.number("line") or 1) - 1, len(lines) - 1), 0) // LINES * LINES
     shown = lines[start : start + LINES]
     code = await anyio.to_thread.run_sync(coloured, path, [line.text for line in shown])
-    runs = groupby(zip(shown, code, strict=True), key=lambda pair: pair[0].node_id)
-    blocks = [(subject.tree.find(label), list(run)) for label, run in runs]
+    runs = groupby(
+        zip(shown, code, strict=True), key=lambda pair: (pair[0].node_id, pair[0].model_node_id, pair[0].touched_by)
+    )
+    blocks = [(subject.tree.find(label), list(run)) for (label, *_), run in runs]
     newest = max((node for node, _ in blocks), key=lambda node: node.call.number, default=subject.node)
     author = subject.tree.find(visit.text("node")) if visit.text("node") else newest
     return visit.page(

@@ -17,7 +17,7 @@ from ledger.errors import InvalidInputError, NotFoundError
 from ledger.inputs import parse_digest
 from ledger.log.events import NON_VALUE_ROLES, Attached, CallStarted, NodeUpdated
 from ledger.log.ids import format_id
-from ledger.server.access.calls import ModelCall, NodeInTask, model_behind, values_up_to
+from ledger.server.access.calls import ModelCall, NodeInTask, models_behind, values_up_to
 from ledger.server.access.evidence import ProofCheck
 from ledger.server.service import AnyRequest
 from ledger.server.site import links
@@ -48,8 +48,8 @@ class NodeDetails:
 
     subject: NodeInTask
     sections: list[tuple[str, Digest, Markup]]
-    model: ModelCall | None
-    prompt: Markup | None
+    models: list[tuple[ModelCall, Markup | None]]
+    """Each with its prompt."""
     changes: list[NodeEvent]
     proof: ProofCheck
     resume: str | None
@@ -113,6 +113,13 @@ def _resume_command(subject: NodeInTask) -> str:
     return shlex.join(["nodeledger", "resume", task, "--at", subject.node.label])
 
 
+def _prompt(model: ModelCall) -> Markup | None:
+    if not model.context.get("prompt"):
+        return None
+    place = list(model.context).index("prompt")
+    return _renderer(model.node, model.node.blobs["context"]).value(model.context["prompt"], (place,))
+
+
 async def details(visit: Visit, subject: NodeInTask) -> NodeDetails:
     task, node, is_admin = subject.task, subject.node, visit.view.token.role == "admin"
     parts = [(_TITLES[role], role, node.blobs[role]) for role in _TITLES if role in node.blobs]
@@ -120,15 +127,10 @@ async def details(visit: Visit, subject: NodeInTask) -> NodeDetails:
     parts += [("Appended action", "", digest) for digest in node.actions[-_MOST_LISTED:]]
     values, large = await values_up_to(task, (digest for *_, digest in parts), _LARGEST_AT_ONCE)
     drawn = [(title, digest, _draw(node, role, digest, values, large)) for title, role, digest in parts]
-    model, prompt = await model_behind(task, subject.calls, node), None
-    if model and model.context.get("prompt"):
-        place = list(model.context).index("prompt")
-        prompt = _renderer(model.node, model.node.blobs["context"]).value(model.context["prompt"], (place,))
     return NodeDetails(
         subject,
         [(title, digest, markup) for title, digest, markup in drawn if markup],
-        model,
-        prompt,
+        [(model, _prompt(model)) for model in (await models_behind(subject))[:_MOST_LISTED]],
         _changes(node),
         await visit.view.check_proofs(format_id(node.id)),
         _resume_command(subject) if is_admin and subject.finished else None,

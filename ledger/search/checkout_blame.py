@@ -1,0 +1,253 @@
+"""Blame on a file as it is on disk, across all tasks.
+
+The edits that calls made to the file are put in log order. Whatever happened between two of them, or since the last,
+is a gap: people's edits, checkouts, rebases. Lines are then traced as they are within one task.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from anyio.to_thread import run_sync
+
+from blobstore import Digest
+from ledger.errors import InvalidInputError
+from ledger.files.authors import check_blamable, model_in, producers_of, shown_lines
+from ledger.files.cache import short_hash
+from ledger.files.checkout import Checkout, checkouts_of, read_checkout
+from ledger.files.deltas import Deltas, weight_of
+from ledger.files.lines import split_lines
+from ledger.files.producers import Producers
+from ledger.files.secrets import FileMasker
+from ledger.files.tracing import Edit, Origin, Tracer, Version
+from ledger.files.tree import FILE_MODE, Entry, Trees
+from ledger.log.ids import TaskId, format_id, label_of
+from ledger.search.writes import Producer, Write, WriteIndex, current_writes, task_trees
+from ledger.store.local import log_of
+from ledger.store.queries import FindEachTask, FindNodes, FindTask
+from ledger.store.storage import Storage
+from ledger.tasks.base import PathName
+from ledger.tasks.task import Task, Values
+
+_BLAMED = b""  # Stands for the file on disk, whatever path it had in each workspace.
+_TELLING_WEIGHT = 20
+
+
+@dataclass(slots=True)
+class CheckoutLine:
+    """One line of a file on disk, and the call that first wrote it. If no agent did, all but two fields are empty."""
+
+    line: int
+    text: str
+    task_id: str | None = None
+    node_id: str | None = None
+    model: str | None = None
+    """That of the call which produced the line, or None if the record does not show one."""
+    model_node_id: str | None = None
+    """That call, in the same task. It has the prompt."""
+    id: str | None = None
+    """The node's UUID."""
+    action: str | None = None
+    agent: str | None = None
+    branch: str | None = None
+    commit: str | None = None
+    """What was checked out when the call ended."""
+    overlapped: bool = False
+    touched_by: str | None = None
+    """The last call that moved the line, brought it back or changed its white space, if any did, as `TASK:ID`."""
+
+
+class _Timelines:
+    """The `FileHistories` of one repository. A call's event `n` is revision `2n + 1`, and the gap before it is `2n`."""
+
+    def __init__(self, index: WriteIndex, writes: Sequence[tuple[bytes, Write]], on_disk: Entry) -> None:
+        self.edits = [Edit(2 * write.seq + 1, path, write.old, write.new) for path, write in writes if write.node]
+        self._index, self._on_disk = index, on_disk
+        self._by_path = defaultdict[bytes, list[Write]](list, {_BLAMED: []})
+        for path, write in writes:
+            self._by_path[path].append(write)
+
+    async def versions(self, path: bytes) -> tuple[list[Version], Version]:
+        versions: list[Version] = []
+        with_content: dict[Digest, Version] = {}
+
+        def add(revision: int, entry: Entry | None) -> None:
+            is_gap = revision % 2 == 0
+            # A file that is as it once was, as after a change of branch, has the authors that it had then.
+            same = with_content.get(entry.digest) if entry and is_gap else None
+            if not versions or same is not versions[-1]:
+                versions.append(Version(revision, path, entry, ([same] if same else []) + versions[-1:], is_gap))
+            if entry:
+                with_content[entry.digest] = versions[-1]
+
+        for write in self._by_path[path]:
+            if not versions:  # No snapshot shows it changing before, so the first one had it already.
+                add(2 * self._index.seen[write.place][0] - 2, write.old)
+            elif write.node and write.old != versions[-1].entry:
+                add(2 * write.seq, write.old)
+            add(2 * write.seq + bool(write.node), write.new)
+        if path == _BLAMED:
+            add(2 * self._index.size, self._on_disk)
+        return versions, versions[-1]
+
+
+def _path_in(workspace: Checkout, here: Checkout, name: str) -> tuple[str | None, list[PurePosixPath]] | None:
+    """A workspace's place in this repository, and the paths that the file `name` of `here` can have in it.
+
+    None means that the workspace is something else, and a place of None that it is gone and could have been anything.
+    """
+    full = PurePosixPath(here.directory, name)
+    paths = [full.relative_to(workspace.directory)] if full.is_relative_to(workspace.directory) else []
+    if workspace.shares_repository(here):
+        inside = PurePosixPath(here.folder, name)
+        paths += [inside.relative_to(workspace.folder)] if inside.is_relative_to(workspace.folder) else []
+        return workspace.folder, paths
+    if paths:
+        return workspace.directory, paths
+    return None if (workspace.remotes and here.remotes) or os.path.isdir(workspace.directory) else (None, [])
+
+
+class _CheckoutBlame:
+    def __init__(self, storage: Storage, trees: Trees, index: WriteIndex, *, reveal: bool) -> None:
+        self._storage, self._trees, self._index, self._reveal = storage, trees, index, reveal
+        self.deltas = Deltas(trees, index.deltas)
+        self.has_new_producers = False
+
+    async def writes_near(self, file: str, on_disk: Entry) -> list[tuple[bytes, Write]]:
+        """The writes that may have a bearing on the file, each with an id for the file that it edited."""
+        here, masker = await run_sync(read_checkout, os.path.dirname(file)), FileMasker(self._storage.masker)
+
+        def hashed(path: PurePosixPath) -> bytes:
+            return short_hash(masker.mask_path(os.fsencode(path)))
+
+        places: dict[Digest | None, tuple[bytes | None, set[bytes]]] = {None: (None, set())}
+        workspaces = await checkouts_of(self._storage.blobs, self._index.workspaces)
+        for digest, workspace in workspaces.items():
+            if found := _path_in(workspace, here, os.path.basename(file)):
+                places[digest] = None if found[0] is None else os.fsencode(found[0]) + b"/", set(map(hashed, found[1]))
+        parts = PurePosixPath(file).parts
+        endings = {hashed(PurePosixPath(*parts[start:])) for start in range(1, len(parts))}
+        near = [(*places[write.workspace], write) for write in self._index.writes if write.workspace in places]
+        alike = await self._resembling(
+            [w for place, _, w in near if place is None and w.node and w.path in endings], on_disk
+        )
+        return [
+            (
+                _BLAMED if write.path in paths or (write.task, write.path) in alike else (place or b"") + write.path,
+                write,
+            )
+            for place, paths, write in near
+        ]
+
+    async def _resembling(self, writes: Sequence[Write], on_disk: Entry) -> set[tuple[TaskId, bytes]]:
+        """Of the files in unknown places that have this file's name, those whose task wrote enough of its lines."""
+        if not writes:
+            return set()
+        whole, *deltas = await self.deltas.between([(None, on_disk), *((write.old, write.new) for write in writes)])
+        lines = {key for splice in whole.splices for key in splice.added}
+        added = defaultdict[tuple[TaskId, bytes], set[int]](set)
+        for write, delta in zip(writes, deltas, strict=True):
+            added[write.task, write.path].update(key for splice in delta.splices for key in splice.added)
+        return {
+            file for file, keys in added.items() if weight_of(keys & lines) >= min(_TELLING_WEIGHT, weight_of(keys) / 4)
+        }
+
+    async def _producers(self, lines: Sequence[tuple[Write, Origin]]) -> list[Producer | None]:
+        known, unknown = self._index.producers, defaultdict[TaskId, list[tuple[Write, Origin]]](list)
+        for write, origin in lines:
+            if (write.seq, origin.digest, origin.index) not in known.get(write.task, ()):
+                unknown[write.task].append((write, origin))
+        async for page in task_trees(log_of(self._storage), list(unknown)):
+            for tree in page:
+                asked = unknown[task := tree.last.event.task]
+                written = [(tree.by_id[write.node], origin) for write, origin in asked if write.node]
+                models = await producers_of(Producers(self._storage.blobs, tree), written)
+                for (write, origin), model in zip(asked, models, strict=True):
+                    producer = Producer(model.call.number, model.blobs.get("context")) if model else None
+                    known.setdefault(task, {})[write.seq, origin.digest, origin.index] = producer
+                self.has_new_producers = True
+        return [known.get(write.task, {}).get((write.seq, origin.digest, origin.index)) for write, origin in lines]
+
+    async def describe(self, writes: Mapping[int, Write], origins: Sequence[Origin]) -> list[CheckoutLine]:
+        """Give each line its author and toucher, but not yet its number or text."""
+        storage = self._storage
+        written = [(writes[origin.revision // 2], origin) for origin in origins if origin.revision % 2]
+        producers = await self._producers(written)
+        involved = [write for write, _ in written] + [writes[o.touched // 2] for o in origins if o.touched is not None]
+        task_ids = list({write.task for write in involved})
+        tasks = dict(
+            zip(task_ids, await storage.query(FindEachTask([FindTask(each) for each in task_ids])), strict=True)
+        )
+        nodes = await storage.query(FindNodes(list({write.node for write in involved})))
+        checkouts = await checkouts_of(storage.blobs, {write.checkout for write, _ in written})
+        contexts = await storage.blobs.get_many({each.context for each in producers if each and each.context})
+        plain, unsealed = Values(contexts, None), dict[TaskId, Values]()
+        models = {digest: model_in(plain.get(digest)) for digest in contexts}
+
+        async def shown(task: TaskId, text: str | None) -> str | None:
+            if not (text and self._reveal and "[masked:" in text and (row := tasks[task])):
+                return text and plain.text(text)
+            if task not in unsealed:
+                unsealed[task] = await Task.of(storage, row).values((), labels=[text])
+            return unsealed[task].text(text)
+
+        async def names(write: Write) -> tuple[str | None, str] | None:
+            task, node = tasks[write.task], nodes.get(write.node)  # Either is absent if it was erased just now.
+            return (await shown(write.task, task.name), label_of(node.number or 0)) if task and node else None
+
+        lines, each_producer = [], iter(producers)
+        for origin in origins:
+            lines.append(line := CheckoutLine(0, ""))
+            author = writes[origin.revision // 2] if origin.revision % 2 else None
+            producer = next(each_producer) if author else None
+            if author and (found := await names(author)):
+                line.task_id, line.node_id = found
+                line.id, line.overlapped, node = format_id(author.node), author.overlapped, nodes[author.node]
+                line.action, line.agent = await shown(author.task, node.name), await shown(author.task, node.agent)
+                if author.checkout:
+                    checkout = checkouts[author.checkout]
+                    line.branch, line.commit = await shown(author.task, checkout.branch), checkout.commit
+                if producer:
+                    line.model_node_id = label_of(producer.number)
+                    line.model = await shown(author.task, models[producer.context]) if producer.context else None
+            toucher = author if origin.touched is None else writes[origin.touched // 2]
+            if toucher and toucher.node != (author and author.node) and (found := await names(toucher)):
+                line.touched_by = f"{found[0]}:{found[1]}"
+        return lines
+
+
+def _read(path: PathName) -> tuple[str, bytes]:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise InvalidInputError(f"{path!r} is not the path of a file")
+    if not os.path.isfile(file := os.path.realpath(os.path.expanduser(path))):
+        raise InvalidInputError(f"{os.fspath(path)!r} is not a file on disk; for a task's file, also give the task")
+    try:
+        with open(file, "rb") as opened:
+            check_blamable(path, os.fstat(opened.fileno()).st_size)
+            content = opened.read()
+    except OSError as error:
+        raise InvalidInputError(f"{os.fspath(path)!r} cannot be read: {error.strerror}") from error
+    check_blamable(path, len(content), content)
+    return file, content
+
+
+async def blame_checkout(storage: Storage, path: PathName, *, reveal: bool) -> list[CheckoutLine]:
+    """See `Ledger.blame`."""
+    file, content = await run_sync(_read, path)
+    trees = Trees(storage.blobs)
+    index, has_new_writes = await current_writes(storage, trees)
+    await storage.unlock()
+    masker, blame = FileMasker(storage.masker), _CheckoutBlame(storage, trees, index, reveal=reveal)
+    on_disk = trees.add_file(_BLAMED, stored := masker.mask(content), FILE_MODE)
+    near = await blame.writes_near(file, on_disk)
+    origins = await Tracer(_Timelines(index, near, on_disk), blame.deltas).origins(_BLAMED)
+    described = await blame.describe({write.seq: write for _, write in near if write.node}, origins)
+    if has_new_writes or blame.has_new_producers or blame.deltas.has_grown:
+        await run_sync(index.save, storage)
+    lines: list[CheckoutLine] = []
+    for line, author in zip(split_lines(stored), described, strict=True):
+        for text in shown_lines(line, masker.originals, reveal=reveal):
+            lines.append(replace(author, line=len(lines) + 1, text=text))
+    return lines

@@ -1,0 +1,181 @@
+"""A cache of every edit that a snapshot shows, in any task, which blame on a checkout starts from.
+
+It lies in `NODELEDGER_HOME/cache`, and holds numbers and digests. It is made from checked events, and used only while
+the log extends the one that it was made from, with nothing erased or rebuilt since.
+"""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from blobstore import Digest
+from blobstore.sql import Session
+from ledger.files.blame import edits_between
+from ledger.files.cache import ledger_cache, short_hash
+from ledger.files.checkout import Checkout, checkouts_of, writing_period
+from ledger.files.deltas import Delta
+from ledger.files.revisions import Revisions
+from ledger.files.tree import Entry, Trees
+from ledger.log.events import Logged, NodeUpdated
+from ledger.log.ids import ERASURES, NodeId, TaskId
+from ledger.log.log import PAGE, Log, check_whole
+from ledger.log.signed_notes import Checkpoint
+from ledger.store.local import log_of
+from ledger.store.storage import Storage
+from ledger.tasks.tree import Node, TaskTree
+
+
+class Write(Struct, array_like=True, gc=False):
+    """One edit of one file."""
+
+    seq: int
+    task: TaskId
+    node: NodeId | None
+    """None if no call made it."""
+    overlapped: bool
+    checkout: Digest | None
+    workspace: Digest | None
+    """The first `checkout` that was met with the same directory and repository."""
+    path: bytes
+    """A short hash of the path in the workspace."""
+    old: Entry | None
+    new: Entry | None
+
+    @property
+    def place(self) -> bytes:
+        return self.workspace or self.task
+
+
+class Producer(Struct, array_like=True, gc=False):
+    """A model call: its node's number, and its context."""
+
+    number: int
+    context: Digest | None
+
+
+class WriteIndex(Struct, array_like=True):
+    size: int = 0
+    root: bytes = b""
+    rewrites: tuple[int, int] = (0, 0)
+    """The log's generation, and its count of erasure events."""
+    writes: list[Write] = []
+    """In log order."""
+    workspaces: list[Digest] = []
+    seen: dict[bytes, tuple[int, Digest | None]] = {}
+    """For each workspace, or task that names none: the event of its first snapshot, and its last snapshot."""
+    deltas: dict[bytes, Delta] = {}
+    producers: dict[TaskId, dict[tuple[int, Digest, int], Producer | None]] = {}
+    """For the lines blamed so far, by write, file and line. A task's are dropped when it gains an event."""
+
+    def save(self, storage: Storage) -> None:
+        ledger_cache(storage.store).save("writes", b"", self)
+
+
+async def current_writes(storage: Storage, trees: Trees) -> tuple[WriteIndex, bool]:
+    """Return the index with every acknowledged write, and whether that is more than the cache had."""
+    log, cached = log_of(storage), ledger_cache(storage.store).load("writes", b"", WriteIndex)
+
+    def check(session: Session) -> tuple[WriteIndex, Checkpoint]:
+        state, erasures = log.state, log.state.index.task(session, ERASURES)
+        rewrites = state.generation, erasures.events if erasures else 0
+        is_valid = cached and cached.rewrites == rewrites
+        if cached and is_valid and state.extends(session, Checkpoint(state.key.name, cached.size, cached.root)):
+            return cached, state.checkpoint
+        return WriteIndex(rewrites=rewrites), state.checkpoint
+
+    index, now = await log.read(check)
+    if index.size == now.size:
+        return index, False
+    with_files: dict[TaskId, None] = {}
+    async for seq, event in log.events(index.size):
+        if seq >= now.size:
+            break
+        index.producers.pop(event.task, None)
+        if "snapshot" in event.blobs:
+            with_files[event.task] = None
+    snapshots = [
+        snapshot
+        async for page in task_trees(log, list(with_files))
+        for tree in page
+        for snapshot in _snapshots(tree)
+        if index.size <= snapshot.seq < now.size
+    ]
+    await _add_writes(index, trees, sorted(snapshots, key=lambda snapshot: snapshot.seq))
+    index.size, index.root = now.size, now.root
+    return index, True
+
+
+async def task_trees(log: Log, tasks: Sequence[TaskId]) -> AsyncIterator[list[TaskTree]]:
+    """Yield the trees of many tasks, reading about a page of events at once. Erased tasks are left out."""
+    waiting = iter(tasks)
+
+    def read(session: Session) -> list[TaskTree]:
+        rows, indexes = {}, list[int]()
+        while len(indexes) < PAGE and (task := next(waiting, None)):
+            if row := log.state.index.task(session, task):
+                rows[task] = row
+                indexes += log.state.index.events_of(session, row.id)
+        events = defaultdict[TaskId, list[Logged]](list)
+        for logged in log.events_at(session, indexes):
+            events[logged.event.task].append(logged)
+        trees = []
+        for task, row in rows.items():
+            check_whole(row, events[task], 0, row.events)
+            trees.append(tree := TaskTree(events[task][0]))
+            for logged in events[task]:
+                tree.apply(logged)
+        return trees
+
+    while page := await log.read(read):
+        yield page
+
+
+class _Snapshot(NamedTuple):
+    seq: int
+    task: TaskId
+    node: NodeId | None
+    """None for files as a task found them, or as edits outside its calls left them."""
+    overlapped: bool
+    period: tuple[int, int]
+    checkout: Digest | None
+    before: Digest | None
+    after: Digest | None
+
+
+def _snapshots(tree: TaskTree) -> Iterator[_Snapshot]:
+    revisions, updates = Revisions.of(tree), dict[Node, Iterator[Logged]]()
+    for number, (node, root, joined) in enumerate(tree.snapshots):
+        if not joined and node not in updates:
+            updates[node] = (
+                e for e in node.changes if type(e.event.body) is NodeUpdated and "snapshot" in e.event.blobs
+            )
+        (seq, event), before = node.added if joined else next(updates[node]), revisions.before(number)
+        was_found = node.parent is None or (joined and before is None and node.call.name == "snapshot")
+        author = None if was_found or node.call.kind == "external" else node.id
+        if root != before:
+            checkout, overlapped = event.blobs.get("checkout"), bool(node.call.in_flight)
+            yield _Snapshot(seq, event.task, author, overlapped, writing_period(node), checkout, before, root)
+
+
+async def _add_writes(index: WriteIndex, trees: Trees, snapshots: Sequence[_Snapshot]) -> None:
+    digests = dict.fromkeys([*index.workspaces, *(each.checkout for each in snapshots)])
+    checkouts, firsts = await checkouts_of(trees.store, digests), dict[Checkout, Digest]()
+    workspaces = {each: firsts.setdefault(checkouts[each].without_head(), each) for each in digests if each}
+    index.workspaces, steps = list(firsts.values()), list[_Snapshot]()
+    for each in snapshots:
+        if each.checkout and checkouts[each.checkout].was_updated_in(each.period):
+            each = each._replace(node=None)
+        place, found = (
+            workspaces[each.checkout] if each.checkout else each.task,
+            each.before if each.node else each.after,
+        )
+        first, last = index.seen.get(place, (each.seq, found))
+        index.seen[place] = first, each.after
+        steps += [each._replace(node=None, before=last, after=found)] * (last != found) + [each] * bool(each.node)
+    async for edits in edits_between(trees, [(number, step.before, step.after) for number, step in enumerate(steps)]):
+        for edit in edits:
+            seq, task, node, overlapped, _, checkout, _, _ = steps[edit.revision]
+            where = checkout, workspaces[checkout] if checkout else None, short_hash(edit.path)
+            index.writes.append(Write(seq, task, node, overlapped, *where, edit.old, edit.new))
