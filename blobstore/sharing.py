@@ -5,6 +5,7 @@ edits. That is stored as copies and literals. A large value that resembles no re
 """
 
 from collections import OrderedDict, deque
+from typing import Literal
 from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec import Struct
@@ -36,14 +37,19 @@ class SpliceSource(Struct, eq=False, gc=False):
 def agreement(target: bytes, at: int, source: bytes, source_at: int, limit: int, *, forwards: bool) -> int:
     """Count the equal bytes after (or before) two positions, up to `limit`, at the speed of memcmp."""
     view, agreed, step, growing = memoryview(target), 0, 64, True
-    while step:
+    while step >= 64:
         shift = agreed if forwards else -agreed - step
         if agreed + step <= limit and source.startswith(view[at + shift : at + shift + step], source_at + shift):
             agreed += step
-            step = step * 4 if growing else step
+            step = step * 4 if growing else step // 2
         else:
             step, growing = step // 2, False
-    return agreed
+    # The end is now less than 64 bytes away. Read as numbers, the two sides first differ at the top bit of their XOR.
+    rest = min(limit - agreed, 64)
+    shift = agreed if forwards else -agreed - rest
+    order: Literal["big", "little"] = "big" if forwards else "little"
+    ours, theirs = view[at + shift : at + shift + rest], source[source_at + shift : source_at + shift + rest]
+    return agreed + rest - ((int.from_bytes(ours, order) ^ int.from_bytes(theirs, order)).bit_length() + 7) // 8
 
 
 def _copies(target: bytes, start: int, stop: int, source: SpliceSource) -> Iterator[tuple[int, Copy]]:

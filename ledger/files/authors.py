@@ -121,8 +121,9 @@ class Authorship:
         if entry is None:
             raise InvalidInputError(f"{self._node.label} has no file {name!r}{await self._hint(path)}")
         check_blamable(name, entry.size)
+        origins = await self._cached_origins(path)  # First, since a version is quicker to read after earlier ones.
         check_blamable(name, entry.size, content := await self._trees.store.get(entry.digest))
-        lines = await self._lines(content, await self._cached_origins(path))
+        lines = await self._lines(content, origins)
         self._save_deltas()
         return lines
 

@@ -3,9 +3,9 @@
 A line is known by its key, so a delta holds no text and can be cached.
 """
 
+from binascii import crc32, crc_hqx
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from hashlib import blake2b
 from itertools import accumulate
 
 from msgspec import Struct
@@ -14,18 +14,18 @@ from ledger.files.lines import MAX_TEXT_BYTES, Hunk, diff_bytes, diff_lines, is_
 from ledger.files.tree import BATCH_BYTES, Entry, Trees
 
 LineKey = int
-"""A hash of a line without its white space. The low byte is that text's length, up to 255."""
+"""Two checksums of a line without its white space. The low byte is that text's length, up to 255."""
 
 Pair = tuple[Entry | None, Entry | None]
-_WHITE_SPACE = b" \t\r\n\f\v"
+_SPACES = b" \t\r\f\v"
 
 
 def squeeze(text: bytes) -> bytes:
-    return text.translate(None, _WHITE_SPACE)
+    return text.translate(None, _SPACES + b"\n")
 
 
 def key_of(squeezed: bytes) -> LineKey:
-    return int.from_bytes(blake2b(squeezed, digest_size=7).digest()) << 8 | min(len(squeezed), 255)
+    return crc32(squeezed) << 24 | crc_hqx(squeezed, 0) << 8 | min(len(squeezed), 255)
 
 
 def weight_of(keys: Iterable[LineKey]) -> int:
@@ -37,15 +37,15 @@ class Splice(Struct, array_like=True, omit_defaults=True, gc=False):
     """The old version's lines `removed`, from index `start`, became the lines `added`."""
 
     start: int
-    removed: list[LineKey]
-    added: list[LineKey]
+    removed: tuple[LineKey, ...]
+    added: tuple[LineKey, ...]
     wrapped: list[int] | None = None
     """If the same text was only broken into other lines: the removed line in which each added one begins."""
 
 
 class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
-    splices: list[Splice]
-    respaced: list[int] = []
+    splices: tuple[Splice, ...]
+    respaced: tuple[int, ...] = ()
     """The new version's lines in which only white space changed."""
 
 
@@ -62,15 +62,15 @@ def delta_between(old: bytes, new: bytes) -> Delta:
         line, counted = line + old.count(b"\n", counted, old_start), old_start
         splices.append(_splice(line, removed, added))
     # Most edits leave white space alone, and are done without a pass over the whole file.
-    return Delta(splices) if all_removed.isdisjoint(all_added) else _ignoring_white_space(old, new)
+    return Delta(tuple(splices)) if all_removed.isdisjoint(all_added) else _ignoring_white_space(old, new)
 
 
 def _squeezed_lines(text: bytes) -> list[bytes]:
-    return [line.translate(None, _WHITE_SPACE) for line in split_lines(text)]
+    return text.removesuffix(b"\n").translate(None, _SPACES).split(b"\n") if text else []
 
 
 def _splice(start: int, removed: Sequence[bytes], added: Sequence[bytes]) -> Splice:
-    splice = Splice(start, list(map(key_of, removed)), list(map(key_of, added)))
+    splice = Splice(start, tuple(map(key_of, removed)), tuple(map(key_of, added)))
     if (text := b"".join(removed)) and text == b"".join(added):
         ends = list(accumulate(map(len, removed)))
         starts = accumulate(map(len, added[:-1]), initial=0)
@@ -81,15 +81,15 @@ def _splice(start: int, removed: Sequence[bytes], added: Sequence[bytes]) -> Spl
 def _ignoring_white_space(old: bytes, new: bytes) -> Delta:
     old_lines, new_lines = split_lines(old), split_lines(new)
     before, after = ([squeeze(line) + b"\n" for line in lines] for lines in (old_lines, new_lines))
-    delta, old_at, new_at = Delta([]), 0, 0
+    splices, respaced, old_at, new_at = [], [], 0, 0
     for old_start, old_end, new_start, new_end in [*diff_lines(before, after), Hunk(len(before), 0, len(after), 0)]:
         shift = old_at - new_at
-        delta.respaced += [at for at in range(new_at, new_start) if new_lines[at] != old_lines[at + shift]]
+        respaced += [at for at in range(new_at, new_start) if new_lines[at] != old_lines[at + shift]]
         removed, added = before[old_start:old_end], after[new_start:new_end]
         if removed or added:
-            delta.splices.append(_splice(old_start, list(map(squeeze, removed)), list(map(squeeze, added))))
+            splices.append(_splice(old_start, list(map(squeeze, removed)), list(map(squeeze, added))))
         old_at, new_at = old_end, new_end
-    return delta
+    return Delta(tuple(splices), tuple(respaced))
 
 
 def pair_key(old: Entry | None, new: Entry | None) -> bytes:

@@ -81,9 +81,9 @@ def _sparse_spans(old: bytes, new: bytes) -> list[Hunk] | None:
     old_lines, new_lines = BytesIO(old), BytesIO(new)
     old_at = new_at = 0
     while True:
-        equal = agreement(new, new_at, old, old_at, min(len(old) - old_at, len(new) - new_at), forwards=True)
-        if old_at + equal == len(old) and new_at + equal == len(new):
+        if len(old) - old_at == len(new) - new_at and old.endswith(memoryview(new)[new_at:]):
             return spans
+        equal = agreement(new, new_at, old, old_at, min(len(old) - old_at, len(new) - new_at), forwards=True)
         equal = max(0, old.rfind(b"\n", old_at, old_at + equal) + 1 - old_at)
         old_at, new_at = old_at + equal, new_at + equal
         for window in _WINDOWS:

@@ -7,7 +7,7 @@ somewhere, it was moved or brought back, and the trail goes on from the removed 
 from bisect import bisect_right, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, count, repeat
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -23,6 +23,7 @@ _EDGE = -256  # The key before a file's first line and after its last. Its weigh
 _LEAST_WEIGHT = 4  # A shorter line, such as a lone bracket, only moves with its neighbours.
 _ENOUGH_EVIDENCE = 60
 _CANDIDATES = 8
+_CHANGES_SEARCHED = 64
 _LARGEST_SOURCE = 1 << 20  # Larger files are not searched for the lines of other files.
 
 
@@ -64,32 +65,35 @@ class Origin(Struct, array_like=True, gc=False):
     """The last revision that wrote, moved, restored or respaced it, other than a gap."""
 
 
+# These refer only to what is older, and so form no cycles for the garbage collector to look for.
 class _Line(Struct, gc=False, eq=False):
     key: LineKey
     version: Version
     index: int
-    block: "_Block | None" = None
-    """The lines that were added with it, unless only its white space is new."""
-    earlier: "_Line | None" = None
+    source: "_Block | _Line"
+    """The block that it was added in or, if only its white space is new, the line that it was."""
 
 
-class _Block(Struct, eq=False):
+class _Block(Struct, gc=False, eq=False):
     """Adjacent lines that one version added or removed. `keys` also has those of the lines on either side."""
 
     version: Version
-    keys: list[LineKey]
-    lines: list[_Line]
-    is_traced: bool = False
+    keys: tuple[LineKey, ...]
+    start: int = 0
+    """The index of the first added line."""
+    removed: Sequence[_Line] = ()
+    earlier: Sequence[_Line | None] | None = None
+    """Once it is traced: the line that each added one continues."""
 
 
 class _Match(NamedTuple):
     rank: tuple[int, bool, int]
     start: int
-    lines: list[_Line]
+    lines: Sequence[_Line]
 
 
 _Shelf = dict[object, list[tuple[_Block, int]]]
-"""Where blocks have a line, oldest first. A line is filed under its key, and under that with its neighbours'."""
+"""Where blocks have a line, oldest first. See `_label`."""
 
 
 class Tracer:
@@ -111,11 +115,13 @@ class Tracer:
             while True:
                 if touched is None and not line.version.is_gap:
                     touched = line.version.revision
-                if line.block and not line.block.is_traced:
-                    await self._trace(line.block)
-                if line.earlier is None:
+                earlier: _Block | _Line | None = line.source
+                if isinstance(block := line.source, _Block):
+                    block.earlier = block.earlier or await self._trace(block)
+                    earlier = block.earlier[line.index - block.start]
+                if not isinstance(earlier, _Line):
                     break
-                line = line.earlier
+                line = earlier
             assert line.version.entry is not None
             found.append(Origin(line.version.revision, line.version.entry.digest, line.index, touched))
         return found
@@ -149,33 +155,26 @@ class Tracer:
         for splice in delta.splices:
             start, stop, at = splice.start, splice.start + len(splice.removed), splice.start + shift
             before, after = old[start - 1].key if start else _EDGE, old[stop].key if stop < len(old) else _EDGE
-            gone, added = old[start:stop], [_Line(key, version, index) for index, key in enumerate(splice.added, at)]
-            if splice.wrapped:
-                for line, source in zip(added, splice.wrapped, strict=True):
-                    line.earlier = gone[source]
-            else:
-                block = _Block(version, [before, *splice.added, after], added)
-                for line in added:
-                    line.block = block
-                if shelve and gone:
-                    _shelve(self._removed[version.path], _Block(version, [before, *splice.removed, after], gone))
-            lines[at : at + len(gone)] = added
-            shift += len(added) - len(gone)
+            block = _Block(version, (before, *splice.added, after), at)
+            sources = [old[start + each] for each in splice.wrapped] if splice.wrapped else repeat(block)
+            lines[at : at + stop - start] = map(_Line, splice.added, repeat(version), count(at), sources)
+            shift += len(splice.added) - len(splice.removed)
+            if shelve and splice.removed and not splice.wrapped:
+                gone = _Block(version, (before, *splice.removed, after), removed=tuple(old[start:stop]))
+                _shelve(self._removed[version.path], gone)
         for index in delta.respaced:
-            lines[index] = _Line(lines[index].key, version, index, earlier=lines[index])
+            lines[index] = _Line(lines[index].key, version, index, lines[index])
         return lines
 
-    async def _trace(self, block: _Block) -> None:
-        """Link the lines of an added block to the earlier lines that they continue, best match first."""
-        block.is_traced, version, keys = True, block.version, block.keys
+    async def _trace(self, block: _Block) -> list[_Line | None]:
+        """Find the earlier line, if any, that each line of an added block continues."""
+        version, keys = block.version, block.keys
         changes = self._changes if self._changes is not None else await self._index_changes()
         matches, covered = [], dict[tuple[_Block, int], int]()
         for at in range(1, len(keys) - 1):
-            paths = {version.path: None}
-            if keys[at] & 255 >= _LEAST_WEIGHT:
-                others = [path for path, change in changes.get(keys[at], ())[-64:] if change < 0 or version.is_gap]
-                paths |= dict.fromkeys(others[-_CANDIDATES:])
-            for path in paths:
+            recent = changes.get(keys[at], ())[-_CHANGES_SEARCHED:] if keys[at] & 255 >= _LEAST_WEIGHT else ()
+            others = [path for path, change in recent if change < 0 or version.is_gap]
+            for path in dict.fromkeys((version.path, *others[-_CANDIDATES:])):
                 if path not in self._lines:
                     await self._replay(path)
                 for other, place in self._candidates(path, block, at):
@@ -184,9 +183,10 @@ class Tracer:
                         covered[other, place - at] = stop
                         if start < stop and (match := self._weigh(block, other, start, stop, place - at)):
                             matches.append(match)
-        for _, start, earlier in sorted(matches, key=lambda match: match.rank, reverse=True):
-            for line, source in zip(block.lines[start : start + len(earlier)], earlier, strict=True):
-                line.earlier = line.earlier or source
+        earlier: list[_Line | None] = [None] * (len(keys) - 2)
+        for _, start, lines in sorted(matches, key=lambda match: match.rank):  # The best is written last.
+            earlier[start : start + len(lines)] = lines
+        return earlier
 
     def _candidates(self, path: bytes, block: _Block, at: int) -> Iterator[tuple[_Block, int]]:
         """The blocks of one path that have this line, and are nearest in time."""
@@ -194,14 +194,13 @@ class Tracer:
         if block.version.is_gap and path != block.version.path:
             if path not in self._remaining:  # What a file had when it was last seen may have been moved since.
                 lines, self._remaining[path] = self._lines[path], {}
-                keys = [_EDGE, *(line.key for line in lines), _EDGE]
-                _shelve(self._remaining[path], _Block(Version(-1, path, None, []), keys, lines))
+                keys = (_EDGE, *(line.key for line in lines), _EDGE)
+                _shelve(self._remaining[path], _Block(Version(-1, path, None, []), keys, removed=lines))
             shelves.append(self._remaining[path])
         for shelf in shelves:
-            for label in (block.keys[at], tuple(block.keys[at - 1 : at + 2])):
-                if places := shelf.get(label):
-                    now = bisect_right(places, block.version.revision, key=_revision_of)
-                    yield from places[max(now - _CANDIDATES, 0) : now + _CANDIDATES]
+            if places := shelf.get(_label(block, at)):
+                now = bisect_right(places, block.version.revision, key=_revision_of)
+                yield from places[max(now - _CANDIDATES, 0) : now + _CANDIDATES]
 
     def _weigh(self, block: _Block, other: _Block, start: int, stop: int, offset: int) -> _Match | None:
         """Decide whether equal lines are the same lines, or were only typed twice."""
@@ -224,7 +223,7 @@ class Tracer:
             if (weight + context) << (is_rare + is_all_added + is_all_removed + (delay == 0)) < _ENOUGH_EVIDENCE:
                 return None
         rank = weight + context + _ENOUGH_EVIDENCE * is_in_place, delay >= 0, -abs(delay)
-        return _Match(rank, start - 1, other.lines[start + offset - 1 : stop + offset - 1])
+        return _Match(rank, start - 1, other.removed[start + offset - 1 : stop + offset - 1])
 
     def _most_copies(self, key: LineKey) -> int:
         """How many copies of a line the edits left at one time."""
@@ -253,14 +252,17 @@ def _revision_of(place: tuple[_Block, int]) -> int:
     return place[0].version.revision
 
 
+def _label(block: _Block, at: int) -> object:
+    """A line is looked up by its key or, if it is short, by that and its neighbours'."""
+    return block.keys[at] if block.keys[at] & 255 >= _LEAST_WEIGHT else block.keys[at - 1 : at + 2]
+
+
 def _shelve(shelf: _Shelf, block: _Block) -> None:
-    keys = block.keys
-    for at in range(1, len(keys) - 1):
-        for label in (tuple(keys[at - 1 : at + 2]), keys[at])[: 1 + (keys[at] & 255 >= _LEAST_WEIGHT)]:
-            if label in shelf:
-                insort(shelf[label], (block, at), key=_revision_of)
-            else:
-                shelf[label] = [(block, at)]
+    for at in range(1, len(block.keys) - 1):
+        if (label := _label(block, at)) in shelf:
+            insort(shelf[label], (block, at), key=_revision_of)
+        else:
+            shelf[label] = [(block, at)]
 
 
 def _common_run(block: _Block, other: _Block, at: int, offset: int) -> tuple[int, int]:
@@ -268,10 +270,10 @@ def _common_run(block: _Block, other: _Block, at: int, offset: int) -> tuple[int
 
     def agrees(index: int) -> bool:
         return (
-            0 < index <= len(block.lines)
-            and 0 < index + offset <= len(other.lines)
+            0 < index <= len(block.keys) - 2
+            and 0 < index + offset <= len(other.removed)
             and block.keys[index] == other.keys[index + offset]
-            and other.lines[index + offset - 1].version.revision < block.version.revision
+            and other.removed[index + offset - 1].version.revision < block.version.revision
         )
 
     start = stop = at
@@ -291,6 +293,6 @@ def _is_whole(block: _Block, start: int, stop: int) -> bool:
 def _merged(version: Version, outcomes: list[list[_Line]]) -> list[_Line]:
     """A line comes from the first source that has it, as in git."""
     return [
-        min(choices, key=lambda line: (line.version is version, line.earlier is None))
+        min(choices, key=lambda line: (line.version is version, type(line.source) is _Block))
         for choices in zip(*outcomes, strict=True)
     ]

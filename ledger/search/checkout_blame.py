@@ -7,7 +7,10 @@ is a gap: people's edits, checkouts, rebases. Lines are then traced as they are 
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
+from ledger.log.rows import TaskRow
+from ledger.values import decode
 from pathlib import PurePosixPath
 
 from anyio.to_thread import run_sync
@@ -114,6 +117,8 @@ class _CheckoutBlame:
         self._storage, self._trees, self._index, self._reveal = storage, trees, index, reveal
         self.deltas = Deltas(trees, index.deltas)
         self.has_new_producers = False
+        self._tasks: dict[TaskId, TaskRow] = {}
+        self._unmaskers: dict[TaskId, Values] = {}
 
     async def writes_near(self, file: str, on_disk: Entry) -> list[tuple[bytes, Write]]:
         """The writes that may have a bearing on the file, each with an id for the file that it edited."""
@@ -130,16 +135,14 @@ class _CheckoutBlame:
         parts = PurePosixPath(file).parts
         endings = {hashed(PurePosixPath(*parts[start:])) for start in range(1, len(parts))}
         near = [(*places[write.workspace], write) for write in self._index.writes if write.workspace in places]
-        alike = await self._resembling(
-            [w for place, _, w in near if place is None and w.node and w.path in endings], on_disk
-        )
-        return [
-            (
-                _BLAMED if write.path in paths or (write.task, write.path) in alike else (place or b"") + write.path,
-                write,
-            )
-            for place, paths, write in near
-        ]
+        namesakes = [write for place, _, write in near if place is None and write.node and write.path in endings]
+        alike = await self._resembling(namesakes, on_disk)
+
+        def file_id(place: bytes | None, paths: set[bytes], write: Write) -> bytes:
+            is_blamed = write.path in paths or (write.task, write.path) in alike
+            return _BLAMED if is_blamed else (place or b"") + write.path
+
+        return [(file_id(*each), each[2]) for each in near]
 
     async def _resembling(self, writes: Sequence[Write], on_disk: Entry) -> set[tuple[TaskId, bytes]]:
         """Of the files in unknown places that have this file's name, those whose task wrote enough of its lines."""
@@ -171,51 +174,42 @@ class _CheckoutBlame:
         return [known.get(write.task, {}).get((write.seq, origin.digest, origin.index)) for write, origin in lines]
 
     async def describe(self, writes: Mapping[int, Write], origins: Sequence[Origin]) -> list[CheckoutLine]:
-        """Give each line its author and toucher, but not yet its number or text."""
-        storage = self._storage
-        written = [(writes[origin.revision // 2], origin) for origin in origins if origin.revision % 2]
+        """Give each line its author and toucher, but not yet its number or text. `writes` is by revision."""
+        storage, involved = self._storage, {each for origin in origins for each in (origin.revision, origin.touched)}
+        writes = {revision: write for revision, write in writes.items() if revision in involved}
+        written = [(writes[origin.revision], origin) for origin in origins if origin.revision in writes]
         producers = await self._producers(written)
-        involved = [write for write, _ in written] + [writes[o.touched // 2] for o in origins if o.touched is not None]
-        task_ids = list({write.task for write in involved})
-        tasks = dict(
-            zip(task_ids, await storage.query(FindEachTask([FindTask(each) for each in task_ids])), strict=True)
-        )
-        nodes = await storage.query(FindNodes(list({write.node for write in involved})))
-        checkouts = await checkouts_of(storage.blobs, {write.checkout for write, _ in written})
+        tasks = await storage.query(FindEachTask([FindTask(task) for task in {each.task for each in writes.values()}]))
+        self._tasks = {row.uuid: row for row in tasks if row}
+        nodes = await storage.query(FindNodes([write.node for write in writes.values() if write.node]))
+        checkouts = await checkouts_of(storage.blobs, {write.checkout for write in writes.values()})
         contexts = await storage.blobs.get_many({each.context for each in producers if each and each.context})
-        plain, unsealed = Values(contexts, None), dict[TaskId, Values]()
-        models = {digest: model_in(plain.get(digest)) for digest in contexts}
-
-        async def shown(task: TaskId, text: str | None) -> str | None:
-            if not (text and self._reveal and "[masked:" in text and (row := tasks[task])):
-                return text and plain.text(text)
-            if task not in unsealed:
-                unsealed[task] = await Task.of(storage, row).values((), labels=[text])
-            return unsealed[task].text(text)
-
-        async def names(write: Write) -> tuple[str | None, str] | None:
-            task, node = tasks[write.task], nodes.get(write.node)  # Either is absent if it was erased just now.
-            return (await shown(write.task, task.name), label_of(node.number or 0)) if task and node else None
-
+        models = {digest: model_in(decode(context, None)) for digest, context in contexts.items()}
+        calls: dict[int | None, CheckoutLine] = {}
+        for revision, write in writes.items():
+            if write.task in self._tasks and (node := nodes.get(write.node) if write.node else None):  # Or it is erased.
+                checkout = checkouts[write.checkout] if write.checkout else Checkout("")
+                call = calls[revision] = CheckoutLine(0, "", id=format_id(node.id), overlapped=write.overlapped)
+                call.node_id, call.commit = label_of(node.number or 0), checkout.commit
+                texts = self._tasks[write.task].name, node.name, node.agent, checkout.branch
+                call.task_id, call.action, call.agent, call.branch = [await self._shown(write.task, t) for t in texts]
         lines, each_producer = [], iter(producers)
         for origin in origins:
-            lines.append(line := CheckoutLine(0, ""))
-            author = writes[origin.revision // 2] if origin.revision % 2 else None
-            producer = next(each_producer) if author else None
-            if author and (found := await names(author)):
-                line.task_id, line.node_id = found
-                line.id, line.overlapped, node = format_id(author.node), author.overlapped, nodes[author.node]
-                line.action, line.agent = await shown(author.task, node.name), await shown(author.task, node.agent)
-                if author.checkout:
-                    checkout = checkouts[author.checkout]
-                    line.branch, line.commit = await shown(author.task, checkout.branch), checkout.commit
-                if producer:
-                    line.model_node_id = label_of(producer.number)
-                    line.model = await shown(author.task, models[producer.context]) if producer.context else None
-            toucher = author if origin.touched is None else writes[origin.touched // 2]
-            if toucher and toucher.node != (author and author.node) and (found := await names(toucher)):
-                line.touched_by = f"{found[0]}:{found[1]}"
+            lines.append(line := replace(calls.get(origin.revision) or CheckoutLine(0, "")))
+            if origin.revision in writes and (producer := next(each_producer)) and line.id:
+                model = models[producer.context] if producer.context else None
+                line.model, line.model_node_id = await self._shown(writes[origin.revision].task, model), label_of(producer.number)
+            if (toucher := calls.get(origin.touched)) and toucher.id != line.id:
+                line.touched_by = f"{toucher.task_id}:{toucher.node_id}"
         return lines
+
+    async def _shown(self, task: TaskId, text: str | None) -> str | None:
+        if not text or "[masked:" not in text:
+            return text
+        if task not in self._unmaskers:
+            handle = Task.of(self._storage, self._tasks[task], reveal=self._reveal)
+            self._unmaskers[task] = await handle.values((), labels=[text])
+        return self._unmaskers[task].text(text)
 
 
 def _read(path: PathName) -> tuple[str, bytes]:
@@ -243,7 +237,7 @@ async def blame_checkout(storage: Storage, path: PathName, *, reveal: bool) -> l
     on_disk = trees.add_file(_BLAMED, stored := masker.mask(content), FILE_MODE)
     near = await blame.writes_near(file, on_disk)
     origins = await Tracer(_Timelines(index, near, on_disk), blame.deltas).origins(_BLAMED)
-    described = await blame.describe({write.seq: write for _, write in near if write.node}, origins)
+    described = await blame.describe({2 * write.seq + 1: write for _, write in near if write.node}, origins)
     if has_new_writes or blame.has_new_producers or blame.deltas.has_grown:
         await run_sync(index.save, storage)
     lines: list[CheckoutLine] = []

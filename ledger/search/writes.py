@@ -148,9 +148,7 @@ def _snapshots(tree: TaskTree) -> Iterator[_Snapshot]:
     revisions, updates = Revisions.of(tree), dict[Node, Iterator[Logged]]()
     for number, (node, root, joined) in enumerate(tree.snapshots):
         if not joined and node not in updates:
-            updates[node] = (
-                e for e in node.changes if type(e.event.body) is NodeUpdated and "snapshot" in e.event.blobs
-            )
+            updates[node] = (each for each in node.changes if each.seq > node.added.seq and "snapshot" in each.event.blobs)
         (seq, event), before = node.added if joined else next(updates[node]), revisions.before(number)
         was_found = node.parent is None or (joined and before is None and node.call.name == "snapshot")
         author = None if was_found or node.call.kind == "external" else node.id
@@ -165,15 +163,15 @@ async def _add_writes(index: WriteIndex, trees: Trees, snapshots: Sequence[_Snap
     workspaces = {each: firsts.setdefault(checkouts[each].without_head(), each) for each in digests if each}
     index.workspaces, steps = list(firsts.values()), list[_Snapshot]()
     for each in snapshots:
-        if each.checkout and checkouts[each.checkout].was_updated_in(each.period):
-            each = each._replace(node=None)
-        place, found = (
-            workspaces[each.checkout] if each.checkout else each.task,
-            each.before if each.node else each.after,
-        )
+        is_by_call = each.node and not (each.checkout and checkouts[each.checkout].was_updated_in(each.period))
+        place = workspaces[each.checkout] if each.checkout else each.task
+        found = each.before if is_by_call else each.after
         first, last = index.seen.get(place, (each.seq, found))
         index.seen[place] = first, each.after
-        steps += [each._replace(node=None, before=last, after=found)] * (last != found) + [each] * bool(each.node)
+        if last != found:
+            steps.append(each._replace(node=None, before=last, after=found))
+        if is_by_call:
+            steps.append(each)
     async for edits in edits_between(trees, [(number, step.before, step.after) for number, step in enumerate(steps)]):
         for edit in edits:
             seq, task, node, overlapped, _, checkout, _, _ = steps[edit.revision]
