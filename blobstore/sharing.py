@@ -5,8 +5,8 @@ edits. That is stored as copies and literals. A large value that resembles no re
 """
 
 from collections import OrderedDict, deque
-from typing import Literal
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Literal
 
 from msgspec import Struct
 

@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from blobstore import digest_of
 from blobstore.blob import DIGEST_SIZE
-from ledger.store.interface import Store
+from ledger.log.ids import parse_id
 
 T = TypeVar("T")
 
@@ -24,6 +24,11 @@ T = TypeVar("T")
 def short_hash(name: bytes) -> bytes:
     """Hash a name, so that the cache need not hold the name itself."""
     return blake3(name).digest(12)
+
+
+def cached_tasks(home: Path) -> list[UUID]:
+    """List the tasks, of any ledger, that have a cache in this home."""
+    return [UUID(bytes=task) for folder in (home / "cache").glob("*") if (task := parse_id(folder.name))]
 
 
 class TaskCache:
@@ -56,6 +61,6 @@ class TaskCache:
         return self._folder / f"{kind}-{short_hash(key).hex()}"
 
 
-def ledger_cache(store: Store) -> TaskCache:
-    """The cache of what spans a ledger's tasks. Erasing any of them drops it."""
-    return TaskCache(store.home, UUID(bytes=blake3(os.fsencode(store.location)).digest(16)))
+def cache_across_tasks(home: Path) -> TaskCache:
+    """What spans tasks. All ledgers share its folder, so that an erasure also drops it for one that was moved."""
+    return TaskCache(home, UUID(int=0))

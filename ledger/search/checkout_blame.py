@@ -7,10 +7,7 @@ is a gap: people's edits, checkouts, rebases. Lines are then traced as they are 
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
-from ledger.log.rows import TaskRow
-from ledger.values import decode
 from pathlib import PurePosixPath
 
 from anyio.to_thread import run_sync
@@ -27,12 +24,14 @@ from ledger.files.secrets import FileMasker
 from ledger.files.tracing import Edit, Origin, Tracer, Version
 from ledger.files.tree import FILE_MODE, Entry, Trees
 from ledger.log.ids import TaskId, format_id, label_of
+from ledger.log.rows import TaskRow
 from ledger.search.writes import Producer, Write, WriteIndex, current_writes, task_trees
 from ledger.store.local import log_of
 from ledger.store.queries import FindEachTask, FindNodes, FindTask
 from ledger.store.storage import Storage
 from ledger.tasks.base import PathName
 from ledger.tasks.task import Task, Values
+from ledger.values import decode
 
 _BLAMED = b""  # Stands for the file on disk, whatever path it had in each workspace.
 _TELLING_WEIGHT = 20
@@ -187,7 +186,9 @@ class _CheckoutBlame:
         models = {digest: model_in(decode(context, None)) for digest, context in contexts.items()}
         calls: dict[int | None, CheckoutLine] = {}
         for revision, write in writes.items():
-            if write.task in self._tasks and (node := nodes.get(write.node) if write.node else None):  # Or it is erased.
+            if write.task in self._tasks and (
+                node := nodes.get(write.node) if write.node else None
+            ):  # Or it is erased.
                 checkout = checkouts[write.checkout] if write.checkout else Checkout("")
                 call = calls[revision] = CheckoutLine(0, "", id=format_id(node.id), overlapped=write.overlapped)
                 call.node_id, call.commit = label_of(node.number or 0), checkout.commit
@@ -198,7 +199,10 @@ class _CheckoutBlame:
             lines.append(line := replace(calls.get(origin.revision) or CheckoutLine(0, "")))
             if origin.revision in writes and (producer := next(each_producer)) and line.id:
                 model = models[producer.context] if producer.context else None
-                line.model, line.model_node_id = await self._shown(writes[origin.revision].task, model), label_of(producer.number)
+                line.model, line.model_node_id = (
+                    await self._shown(writes[origin.revision].task, model),
+                    label_of(producer.number),
+                )
             if (toucher := calls.get(origin.touched)) and toucher.id != line.id:
                 line.touched_by = f"{toucher.task_id}:{toucher.node_id}"
         return lines

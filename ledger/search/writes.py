@@ -4,6 +4,7 @@ It lies in `NODELEDGER_HOME/cache`, and holds numbers and digests. It is made fr
 the log extends the one that it was made from, with nothing erased or rebuilt since.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple
@@ -13,12 +14,12 @@ from msgspec import Struct
 from blobstore import Digest
 from blobstore.sql import Session
 from ledger.files.blame import edits_between
-from ledger.files.cache import ledger_cache, short_hash
+from ledger.files.cache import cache_across_tasks, short_hash
 from ledger.files.checkout import Checkout, checkouts_of, writing_period
 from ledger.files.deltas import Delta
 from ledger.files.revisions import Revisions
 from ledger.files.tree import Entry, Trees
-from ledger.log.events import Logged, NodeUpdated
+from ledger.log.events import Logged
 from ledger.log.ids import ERASURES, NodeId, TaskId
 from ledger.log.log import PAGE, Log, check_whole
 from ledger.log.signed_notes import Checkpoint
@@ -70,12 +71,13 @@ class WriteIndex(Struct, array_like=True):
     """For the lines blamed so far, by write, file and line. A task's are dropped when it gains an event."""
 
     def save(self, storage: Storage) -> None:
-        ledger_cache(storage.store).save("writes", b"", self)
+        cache_across_tasks(storage.store.home).save("writes", os.fsencode(storage.store.location), self)
 
 
 async def current_writes(storage: Storage, trees: Trees) -> tuple[WriteIndex, bool]:
     """Return the index with every acknowledged write, and whether that is more than the cache had."""
-    log, cached = log_of(storage), ledger_cache(storage.store).load("writes", b"", WriteIndex)
+    log = log_of(storage)
+    cached = cache_across_tasks(storage.store.home).load("writes", os.fsencode(storage.store.location), WriteIndex)
 
     def check(session: Session) -> tuple[WriteIndex, Checkpoint]:
         state, erasures = log.state, log.state.index.task(session, ERASURES)
@@ -148,7 +150,9 @@ def _snapshots(tree: TaskTree) -> Iterator[_Snapshot]:
     revisions, updates = Revisions.of(tree), dict[Node, Iterator[Logged]]()
     for number, (node, root, joined) in enumerate(tree.snapshots):
         if not joined and node not in updates:
-            updates[node] = (each for each in node.changes if each.seq > node.added.seq and "snapshot" in each.event.blobs)
+            updates[node] = (
+                each for each in node.changes if each.seq > node.added.seq and "snapshot" in each.event.blobs
+            )
         (seq, event), before = node.added if joined else next(updates[node]), revisions.before(number)
         was_found = node.parent is None or (joined and before is None and node.call.name == "snapshot")
         author = None if was_found or node.call.kind == "external" else node.id

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, TypeGuard
 
 from ledger.errors import InvalidInputError
-from ledger.values.detectors import normalise_field
+from ledger.values.names import normalise_field
 
 TOTALS = ("total_tokens", "token_used", "tokens_used", "tokens")
 _PARTS = ("input_tokens", "output_tokens", "prompt_tokens", "completion_tokens")
@@ -17,6 +17,8 @@ _IS_A_RATE_OR_LIMIT = re.compile(r"(?:^|_)(?:per|max|min|avg|mean|limit|rate|rat
 
 def is_number(value: object) -> TypeGuard[float]:
     """NumPy's numbers are, and NaN is not."""
+    if value is None or type(value) is int:  # The usual cases, without the slow check against `Real`.
+        return value is not None
     return isinstance(value, int | float | Real) and not isinstance(value, bool) and value == value
 
 
