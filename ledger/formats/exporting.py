@@ -148,8 +148,7 @@ async def _used_elsewhere(storage: Storage, tree: TaskTree) -> list[ExportRow]:
 
 async def _blame_record(task: Task, tree: TaskTree, head: Node) -> dict[str, Any]:
     blamed = await FileMethods(task).blame_all_files(head.id)
-    authors = {line.node_id: line.model for lines in blamed.values() for line in lines}
-    rows = {label: _outline(task, tree.find(label)) for label in authors}
-    origins = {path: [rows[line.node_id] for line in lines] for path, lines in blamed.items()}
-    models = {rows[label].id: model for label, model in authors.items() if model}
-    return agent_trace.trace_record(_outline(task, head), origins, models, version("nodeledger"))
+    labels = {line.node_id for lines in blamed.values() for line in lines}
+    rows = {label: _outline(task, tree.find(label)) for label in labels}
+    origins = {path: [(rows[line.node_id], line.model) for line in lines] for path, lines in blamed.items()}
+    return agent_trace.trace_record(_outline(task, head), origins, version("nodeledger"))

@@ -170,3 +170,14 @@ def test_an_unknown_model_is_blank(models):
         save(PARSE + OTHER)
 
     assert models(program) == [None] * 5
+
+
+def test_an_agent_trace_gives_each_range_its_own_model(models, tmp_path):
+    models(lambda: save(ask("one", "parse") + ask("two", "render").split("python\n")[1].removesuffix("```")))
+    with ledger.open() as led:
+        led.export("task", "agent-trace", tmp_path / "trace.json")
+    (file,) = json.loads((tmp_path / "trace.json").read_text())["files"]
+    assert [(each["contributor"]["model_id"], each["ranges"]) for each in file["conversations"]] == [
+        ("one", [{"start_line": 1, "end_line": 2}]),
+        ("two", [{"start_line": 3, "end_line": 4}]),
+    ]

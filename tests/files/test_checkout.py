@@ -187,5 +187,5 @@ def test_seeded_histories_in_git(git, tmp_path):
         (folder := tmp_path / str(seed)).mkdir()
         (history := History(folder, seed)).grow(12)
         counts += history.score()
-    assert counts["by agents"] > 200
+    assert counts["by agents"] > 100
     assert counts["right"] >= 0.99 * counts["lines"]

@@ -33,6 +33,9 @@ def test_a_kept_ledger_verifies_and_reads_exactly(kept, rebuilt):
         assert (trace.get_node("002").error, trace.get_node("013").action["arguments"]) == ("too slow", MESSAGES)
         assert trace.load_code_file(trace.get_current_node(), "src/a.py") == SOURCE + "y = 2\n"
         assert [line.node_id for line in trace.blame_file("015", "src/a.py")] == ["node_001", "node_001", "node_014"]
+        (checkout := folder / "src/a.py").parent.mkdir()
+        checkout.write_text("# by hand\n" + SOURCE + "y = 2\n")
+        assert [line.node_id for line in led.blame(checkout)] == [None, "node_001", "node_001", "node_014"]
         assert [node.node_id for node in led.search(status="failed", agent="coder")] == ["node_002"]
         assert [node.name for node in led.search('"reply 42 to ann@example.com"')] == ["talk"]
         assert [hold.reason for hold in led.holds()] == ["a dispute"]

@@ -11,31 +11,27 @@ SPECIFICATION_VERSION = "0.1.0"
 _MODEL_ID_CHARACTERS = 250
 
 
-def trace_record(
-    head: ExportRow, origins: Mapping[str, Sequence[ExportRow]], models: Mapping[str, str], version: str
-) -> Json:
-    """`origins` gives, for each file at `head`, the node that introduced each line. `models` is by node UUID."""
+def trace_record(head: ExportRow, origins: Mapping[str, Sequence[tuple[ExportRow, str | None]]], version: str) -> Json:
+    """`origins` gives, for each file at `head`, the node that wrote each line and the model that produced it."""
     return {
         "version": SPECIFICATION_VERSION,
         "id": head.id,
         "timestamp": iso_time(head.end or head.start or 0),
         "tool": {"name": "nodeledger", "version": version},
-        "files": [{"path": path, "conversations": _conversations(lines, models)} for path, lines in origins.items()],
+        "files": [{"path": path, "conversations": _conversations(lines)} for path, lines in origins.items()],
         "metadata": {"nodeledger": {"task_id": head.task_id, "node_id": head.node_id}},
     }
 
 
-def _conversations(lines: Sequence[ExportRow], models: Mapping[str, str]) -> list[Json]:
-    by_node: dict[str, Json] = {}
+def _conversations(lines: Sequence[tuple[ExportRow, str | None]]) -> list[Json]:
+    found: dict[tuple[str, str | None], Json] = {}
     start = 1
-    for node, run in groupby(lines, key=lambda row: row.id):
-        rows = list(run)
-        if node not in by_node:
-            contributor = _contributor(rows[0], text(models.get(node)))
-            by_node[node] = {"url": f"urn:uuid:{node}", "contributor": contributor, "ranges": []}
-        by_node[node]["ranges"].append({"start_line": start, "end_line": start + len(rows) - 1})
-        start += len(rows)
-    return list(by_node.values())
+    for (node, model), same in groupby(lines, key=lambda line: (line[0].id, line[1])):
+        run = list(same)
+        new = {"url": f"urn:uuid:{node}", "contributor": _contributor(run[0][0], text(model)), "ranges": []}
+        found.setdefault((node, model), new)["ranges"].append({"start_line": start, "end_line": start + len(run) - 1})
+        start += len(run)
+    return list(found.values())
 
 
 def _contributor(row: ExportRow, model: str | None) -> Json:

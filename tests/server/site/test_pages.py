@@ -176,3 +176,17 @@ async def test_a_comparison_links_to_files_that_only_one_side_has_and_shows_an_e
     files = re.findall(r'href="([^"]+/file\?path=[^"]+)"', page)
     assert len(files) == 2 and all([await admin.page(url) for url in files])
     assert "error.traceback" in page and "first line\\nsecond" not in page
+
+
+async def test_a_node_shows_the_model_that_produced_its_lines_and_only_its_own_changes(local, admin):
+    trace, code = await local.trace("t"), "def parse(text):\n    return text.split(',')\n"
+    for model, reply in (("coder", code), ("reviewer", "No problems found.")):
+        parent = await trace.add_node(
+            {"type": "ask"}, reply, kind="model", context={"model": model, "prompt": f"Be a {model}"}
+        )
+    node = (await trace.get_node(await trace.add_node({"type": "save"}, files={"a.py": code}))).id
+    await trace.save_code_file(parent, "later.txt", "saved afterwards")
+    for page in (await admin.page(f"/nodes/{node}"), await admin.page(f"/nodes/{node}/file", path="a.py")):
+        assert "Be a coder" in page and "Be a reviewer" not in page
+    changes = await admin.page(f"/nodes/{node}/files")
+    assert "split" in changes and "later.txt" not in changes
