@@ -19,6 +19,7 @@ _TOPICS = {
     "questions": ("waiting", "answer"),
     "recording": ("exec", "hook", "demo"),
     "serving": ("serve", "tokens"),
+    "witnesses": ("witness",),
 }
 """Each module of `ledger.cli.commands`, and the subcommands that it defines."""
 
