@@ -20,7 +20,7 @@ from ledger.files.tree import Entry, Trees
 from ledger.log.ids import NodeId
 from ledger.store.interface import Blobs
 from ledger.tasks.tool_calls import ToolCalls
-from ledger.tasks.tree import Node, TaskTree, callers_of
+from ledger.tasks.tree import Node, callers_of
 
 _NODES_SEARCHED = 200
 _FILES_SAMPLED, _LARGEST_SAMPLED = 20, 1 << 20
@@ -61,9 +61,10 @@ def _passage(lines: Sequence[bytes], index: int, text: bytes) -> bytes:
 class Producers:
     """Finds the model calls behind the nodes of one task."""
 
-    def __init__(self, blobs: Blobs, tree: TaskTree, calls: Mapping[NodeId, Node] | None = None) -> None:
-        """`calls` may add the unfinished calls to those of the tree."""
-        self._blobs, self._by_id = blobs, calls or tree.by_id
+    def __init__(self, blobs: Blobs, calls: Mapping[NodeId, Node], only: Node | None = None) -> None:
+        """`calls` are the task's. If `only` one will be asked about, replies far from it are not read."""
+        self._blobs, self._by_id = blobs, calls
+        self._near = [*reversed(list(_ancestors(only))), only, *callers_of(only, calls)] if only else calls.values()
         self._has_model_calls = any(node.call.kind == "model" for node in self._by_id.values())
         self._tool_calls: ToolCalls | None = None
         self._names_a_model: dict[Digest | None, bool] = {None: False}
@@ -85,7 +86,7 @@ class Producers:
         around = [node, *callers_of(node, self._by_id)]
         models = await self._models_among(around)
         if self._has_model_calls and self._tool_calls is None:
-            self._tool_calls = await ToolCalls.read(self._blobs, list(self._by_id.values()))
+            self._tool_calls = await ToolCalls.read(self._blobs, list(dict.fromkeys(self._near)))
         asked_by = self._tool_calls.asked_by if self._tool_calls else {}
         model = next(filter(None, (call if call in models else asked_by.get(call) for call in around)), None)
         checkouts = (

@@ -23,6 +23,7 @@ _EDGE = -256  # The key before a file's first line and after its last. Its weigh
 _LEAST_WEIGHT = 4  # A shorter line, such as a lone bracket, only moves with its neighbours.
 _ENOUGH_EVIDENCE = 60
 _CANDIDATES = 8
+_LONG_MATCH = 16
 _CHANGES_SEARCHED = 64
 _LARGEST_SOURCE = 1 << 20  # Larger files are not searched for the lines of other files.
 
@@ -105,6 +106,7 @@ class Tracer:
         self._replayed: set[Place] = set()
         self._removed = defaultdict[bytes, _Shelf](dict)
         self._remaining: dict[bytes, _Shelf] = {}
+        self._copies: dict[LineKey, int] = {}
         self._changes: dict[LineKey, list[tuple[bytes, int]]] | None = None
         """For each line, the paths that gained (1) or lost (-1) it, oldest first."""
 
@@ -171,7 +173,10 @@ class Tracer:
         version, keys = block.version, block.keys
         changes = self._changes if self._changes is not None else await self._index_changes()
         matches, covered = [], dict[tuple[_Block, int], int]()
+        settled = 1  # Lines before this lie in a long match, and are not looked at again: repeats would be quadratic.
         for at in range(1, len(keys) - 1):
+            if at < (floor := settled):
+                continue
             recent = changes.get(keys[at], ())[-_CHANGES_SEARCHED:] if keys[at] & 255 >= _LEAST_WEIGHT else ()
             others = [path for path, change in recent if change < 0 or version.is_gap]
             for path in dict.fromkeys((version.path, *others[-_CANDIDATES:])):
@@ -179,7 +184,8 @@ class Tracer:
                     await self._replay(path)
                 for other, place in self._candidates(path, block, at):
                     if covered.get((other, place - at), 0) <= at:
-                        start, stop = _common_run(block, other, at, place - at)
+                        start, stop = _common_run(block, other, at, place - at, floor)
+                        settled = max(settled, stop) if stop - start >= _LONG_MATCH else settled
                         covered[other, place - at] = stop
                         if start < stop and (match := self._weigh(block, other, start, stop, place - at)):
                             matches.append(match)
@@ -201,6 +207,8 @@ class Tracer:
             if places := shelf.get(_label(block, at)):
                 now = bisect_right(places, block.version.revision, key=_revision_of)
                 yield from places[max(now - _CANDIDATES, 0) : now + _CANDIDATES]
+                if len(places) > _CANDIDATES:  # A block of repeated lines most likely came back whole.
+                    yield places[now - 1][0], at
 
     def _weigh(self, block: _Block, other: _Block, start: int, stop: int, offset: int) -> _Match | None:
         """Decide whether equal lines are the same lines, or were only typed twice."""
@@ -228,7 +236,9 @@ class Tracer:
     def _most_copies(self, key: LineKey) -> int:
         """How many copies of a line the edits left at one time."""
         assert self._changes is not None
-        return max(accumulate((change for _, change in self._changes.get(key, ())), initial=0))
+        if key not in self._copies:
+            self._copies[key] = max(accumulate((change for _, change in self._changes.get(key, ())), initial=0))
+        return self._copies[key]
 
     async def _index_changes(self) -> dict[LineKey, list[tuple[bytes, int]]]:
         edits = [
@@ -265,12 +275,12 @@ def _shelve(shelf: _Shelf, block: _Block) -> None:
             shelf[label] = [(block, at)]
 
 
-def _common_run(block: _Block, other: _Block, at: int, offset: int) -> tuple[int, int]:
+def _common_run(block: _Block, other: _Block, at: int, offset: int, floor: int) -> tuple[int, int]:
     """The range of `block.keys` around `at` that `other` has too, `offset` further on, in lines that are older."""
 
     def agrees(index: int) -> bool:
         return (
-            0 < index <= len(block.keys) - 2
+            floor <= index <= len(block.keys) - 2
             and 0 < index + offset <= len(other.removed)
             and block.keys[index] == other.keys[index + offset]
             and other.removed[index + offset - 1].version.revision < block.version.revision

@@ -69,6 +69,12 @@ async def test_even_a_short_line_comes_back_to_its_author(trace, away):
     assert (await trace.blame_file(back, "a"))[1].touched_by == back
 
 
+@pytest.mark.parametrize("line", ["total += 1\n", "\n"])
+async def test_a_long_file_of_equal_lines_comes_back(trace, line):
+    first, _, back = [await step(trace, {"a": text}) for text in (line * 20_000, "gone", line * 20_000)]
+    assert await authors(trace, back, "a") == [first] * 20_000
+
+
 async def test_a_node_shows_only_its_own_changes(trace):
     parent = await step(trace, {"a": "1\n"})
     child = await step(trace, {"b": "2\n"})
@@ -175,7 +181,7 @@ def test_an_unknown_model_is_blank(models):
 def test_an_agent_trace_gives_each_range_its_own_model(models, tmp_path):
     models(lambda: save(ask("one", "parse") + ask("two", "render").split("python\n")[1].removesuffix("```")))
     with ledger.open() as led:
-        led.export("task", "agent-trace", tmp_path / "trace.json")
+        led.export_to("task", "agent-trace", tmp_path / "trace.json")
     (file,) = json.loads((tmp_path / "trace.json").read_text())["files"]
     assert [(each["contributor"]["model_id"], each["ranges"]) for each in file["conversations"]] == [
         ("one", [{"start_line": 1, "end_line": 2}]),

@@ -143,7 +143,7 @@ async def values_up_to(task: Task, digests: Iterable[Digest | None], size: int) 
 async def models_behind(subject: NodeInTask) -> list[ModelCall]:
     """Find the calls whose models and prompts produced what a node wrote, by the rule that blame follows."""
     task, tree, calls, node = subject
-    producers = Producers(task.storage.blobs, tree, calls.by_id)
+    producers = Producers(task.storage.blobs, calls.by_id, only=node)
     written = await producers.of_changes(node, Revisions.of(tree).inherited_by(node)) if subject.finished else []
     models = [model for model in dict.fromkeys(written or [await producers.of_node(node)]) if model]
     values, around = await task.values(model.blobs.get("context") for model in models), calls.around(node)
