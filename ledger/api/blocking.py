@@ -14,10 +14,12 @@ from ledger.api.investigation import BlockingInvestigationMethods
 from ledger.api.ledger import Ledger
 from ledger.api.log import BlockingLogMethods
 from ledger.api.maintenance import BlockingMaintenanceMethods
+from ledger.api.masking import BlockingMaskingMethods
 from ledger.api.questions import BlockingQuestionMethods
 from ledger.api.tasks import BlockingTaskMethods
 from ledger.api.trace import Trace
 from ledger.api.transfer import BlockingTransferMethods
+from ledger.api.usage import BlockingUsageMethods
 from ledger.api.verification import BlockingVerificationMethods
 from ledger.api.witnesses import BlockingWitnessMethods
 from ledger.bridge import Twin, run_blocking
@@ -123,12 +125,14 @@ def _giving_a_trace_system(
 
 class BlockingLedger(
     BlockingTaskMethods,
+    BlockingUsageMethods,
     BlockingQuestionMethods,
     BlockingLogMethods,
     BlockingVerificationMethods,
     BlockingWitnessMethods,
     BlockingInvestigationMethods,
     BlockingMaintenanceMethods,
+    BlockingMaskingMethods,
     BlockingFormatMethods,
     BlockingTransferMethods,
     BlockingAccessMethods,

@@ -9,6 +9,7 @@ from msgspec import Struct, ValidationError, convert, field, to_builtins
 
 from ledger.errors import IntegrityError
 from ledger.log.events import Body, Noted
+from ledger.log.ids import NodeId
 
 
 class Note(Struct, omit_defaults=True):
@@ -61,6 +62,33 @@ class HoldReleased(Note):
 class RetentionSet(Note):
     topic = "retention"
     seconds: int | None
+
+
+class PriceSet(Note):
+    """Dollars for a million tokens of a model or, if its name ends in `*`, of all that start with the rest."""
+
+    topic = "price"
+    model: str
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+
+class Scored(Note):
+    """The event's value has the score's `name` and `value`, its author under `by`, and a `comment`."""
+
+    topic = "score"
+    node: NodeId
+
+
+class MaskingSet(Note):
+    """All the masking rules that users have given. `sealed` has the text of those `patterns` that are no functions."""
+
+    topic = "masking"
+    patterns: list[str]
+    fields: list[str]
+    sealed: bytes
 
 
 class WitnessAdded(Note):
@@ -136,6 +164,23 @@ class WorkspaceUsed(Note):
     """Some untracked files may be missing from the directory because of a rewind."""
     node: str | None
     """The node whose files the directory last had."""
+
+
+class WorktreeEntered(Note):
+    """A hook went on in another git worktree, and left the last one at the node with this label."""
+
+    topic = "worktree"
+    worktree: str
+    """A keyed hash of its path, or empty for the project's own."""
+    left_at: str
+
+
+class BackgroundCommands(Note):
+    """A session's commands that may be running: for a keyed hash of each one's id, the call that began it, in hex."""
+
+    topic = "background"
+    session: str
+    running: dict[str, str]
 
 
 GraphId = Any

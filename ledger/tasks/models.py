@@ -271,8 +271,10 @@ class TraceNode(Model):
     baggage: dict[str, Any] = field(default_factory=dict)
     error: Any = None
     started_at: datetime | None = None
+    """None, as is `ended_at`, if the node's source gave no time."""
     ended_at: datetime | None = None
-    duration_ms: float = 0
+    duration_ms: float | None = None
+    """None if it is not known, as for a step that was added by hand with no `duration_ms` among its metrics."""
     input_fingerprint: str | None = None
     output_fingerprint: str | None = None
     digests: dict[str, str] = field(default_factory=dict)

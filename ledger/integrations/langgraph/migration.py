@@ -109,7 +109,7 @@ def _copy(connection: sqlite3.Connection, saver: LedgerSaver, progress: Progress
                 for (task, task_path), own_rows in groupby(rows, lambda row: row[:2]):
                     with _reading(key):
                         writes = [(row[2], row[3], read(row[4:])) for row in own_rows]
-                    thread.put_writes(saver.codec, namespace, identifier, task, task_path, writes)
+                    thread.put_writes(saver.codec, namespace, identifier, task, task_path, writes, time_unknown=True)
                 migrated.writes += len(rows)
                 progress(migrated.checkpoints + migrated.present, len(keys))
         migrated.threads += migrated.checkpoints + migrated.writes > before
