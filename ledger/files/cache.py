@@ -59,3 +59,8 @@ class TaskCache:
 
     def _file(self, kind: str, key: bytes) -> Path:
         return self._folder / f"{kind}-{short_hash(key).hex()}"
+
+
+def cache_across_tasks(home: Path) -> TaskCache:
+    """What spans tasks. All ledgers share its folder, so that an erasure also drops it for one that was moved."""
+    return TaskCache(home, UUID(int=0))

@@ -20,7 +20,7 @@ from blobstore.sql import Session, write_settings
 from blobstore.sql.settings import read_setting
 from ledger.bridge import Turns
 from ledger.errors import FileSystemStateError, IntegrityError
-from ledger.files.cache import TaskCache
+from ledger.files.cache import TaskCache, cache_across_tasks
 from ledger.log import segments
 from ledger.log.events import Erased
 from ledger.log.ids import ERASURES, TaskId
@@ -87,6 +87,7 @@ async def purge_events(storage: Storage) -> int | None:
 def drop_caches(storage: Storage, tasks: Iterable[TaskId]) -> None:
     for task in tasks:
         TaskCache(storage.store.home, UUID(bytes=task)).drop()
+        cache_across_tasks(storage.store.home).drop()
     storage.masker.forget()
     baggage_entries.cache_clear()
 
