@@ -18,8 +18,8 @@ async def _planted(folder: Path, count: int) -> list[Row]:
     ledger.configure(folder / "planted")
     async with ledger.open(folder / "planted") as led:
         for work, seeds, ambiguous in (
-            ("One fault", range(5000, 5000 + count), False),
-            ("One fault, in an ambiguous record", range(6000, 6000 + count * 3 // 10), True),
+            ("One fault", range(7000, 7000 + count), False),
+            ("One fault, in an ambiguous record", range(8000, 8000 + count * 3 // 10), True),
         ):
             counts = await rates(led, seeds, folder, ambiguous=ambiguous)
             for verdict in ("right", "wrong"):
@@ -57,7 +57,7 @@ async def _growth(folder: Path, turns: int) -> list[Row]:
 
 def run(quick: bool) -> Iterator[Row]:
     with scratch() as folder:
-        for turns in (50, 500) if quick else (200, 2000):
+        for turns in (50, 500) if quick else (200, 1000, 2000):
             yield from asyncio.run(_growth(folder, turns))
         if SAMPLES.is_dir():
             yield from asyncio.run(_trials(folder))

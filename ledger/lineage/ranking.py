@@ -1,6 +1,7 @@
 """Sorting the differences of two runs into those that may be the origin, those that follow, and the harmless."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from ledger.lineage.files import FILES
 from ledger.lineage.findings import CODE, Finding
@@ -22,14 +23,20 @@ def _has_other_settings(finding: Finding) -> bool:
     return bool(set(finding.causes) - {"input", "name"})
 
 
-def _explains(finding: Finding, first: Finding) -> bool:
-    """Whether a difference that is placed later accounts for the first. A call that was left out has no sure time."""
-    pair, theirs = finding.pair, first.pair.theirs
-    if first.pair.is_trailing:  # A caller that failed says more than the calls that it then left out.
-        return pair is first.pair.caller and "status" in finding.effects
-    if first.causes == ["input"] and pair.ours is None and pair.theirs and theirs:
-        return ended_before(pair.theirs.node, theirs.node)
-    return False
+def _accounting_for(first: Finding, later: list[Finding]) -> Finding:
+    """Return the difference that explains the first, if one was placed after it. A call left out has no sure time."""
+    theirs = first.pair.theirs
+    for finding in later:
+        pair = finding.pair
+        # A caller that failed says more than the calls that it then left out.
+        if first.pair.is_trailing and pair is first.pair.caller and "status" in finding.effects:
+            return finding
+        # The other run had made this call by then, and this run had not, whatever it was paired with afterwards.
+        is_unmatched = pair.caller is first.pair.caller and (pair.ours is None or "input" in finding.causes)
+        is_earlier = theirs and pair.theirs and not is_step(theirs.node) and ended_before(pair.theirs.node, theirs.node)
+        if first.causes == ["input"] and is_unmatched and is_earlier:
+            return Finding(replace(pair, ours=None, started=first.pair.started)) if pair.ours else finding
+    return first
 
 
 def _turns(findings: list[Finding]) -> dict[str, list[Finding]]:
@@ -71,7 +78,7 @@ class Ranking:
         if not later:
             self.worth_listing = self.harmless
             return self
-        lead = next((each for each in later if _explains(each, later[0])), later[0])
+        lead = _accounting_for(later[0], later)
         later = [lead, *(each for each in later if each is not lead)]
         first = await self._first_sent(later[0])
         self.candidates, self.worth_listing = [first], [*self.harmless, *[first] * (first not in self.harmless)]

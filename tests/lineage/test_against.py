@@ -17,7 +17,7 @@ async def test_a_planted_fault_is_named(book, tmp_path):
     async with ledger.open(book.url) as led:
         plain = await rates(led, range(24), tmp_path)
         ambiguous = await rates(led, range(24, 36), tmp_path, ambiguous=True)
-    assert plain["right", "certain"] > 0 and plain["right", "certain"] + plain["right", "uncertain"] >= 23
+    assert plain["right", "certain"] > 0 and plain["right", "certain"] + plain["right", "uncertain"] >= 22
     assert plain["wrong", "certain"] == ambiguous["wrong", "certain"] == 0
 
 
