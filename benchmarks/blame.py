@@ -109,4 +109,4 @@ def accuracy(histories: int) -> Iterator[Row]:
 def run(quick: bool) -> Iterator[Row]:
     with scratch() as folder:
         yield from times(folder, 200 if quick else 1000)
-    yield from accuracy(5 if quick else 60)
+    yield from accuracy(5 if quick else 40)

@@ -10,6 +10,7 @@ from msgspec import Struct, ValidationError, convert, structs
 
 from blobstore import Digest
 from ledger.errors import IntegrityError
+from ledger.files.git import checkout_around
 from ledger.store.interface import Blobs
 from ledger.tasks.tree import Node
 from ledger.values import decode
@@ -68,12 +69,9 @@ async def checkouts_of(blobs: Blobs, digests: Iterable[Digest | None]) -> dict[D
 
 def read_checkout(directory: str) -> Checkout:
     """Describe a directory, given by its real path. What cannot be read is left out."""
-    top = directory
-    while (git := _git_folder(top)) is None:
-        if top == (top := os.path.dirname(top)):
-            return Checkout(directory)
-    shared = _text(f"{git}/commondir").strip()
-    common = os.path.realpath(os.path.join(git, shared)) if shared else git
+    if (worktree := checkout_around(os.fsencode(directory))) is None:
+        return Checkout(directory)
+    top, git, common = map(os.fsdecode, worktree)
     head, branch = _text(f"{git}/HEAD").strip(), None
     if head.startswith("ref: refs/heads/"):
         branch = head.removeprefix("ref: refs/heads/")
@@ -87,14 +85,6 @@ def read_checkout(directory: str) -> Checkout:
         head if _COMMIT.fullmatch(head) else None,
         _last_update(git),
     )
-
-
-def _git_folder(top: str) -> str | None:
-    if os.path.isfile(f"{top}/.git/HEAD"):
-        return os.path.join(top, ".git")
-    link = _text(f"{top}/.git").strip()  # A worktree or a submodule has a file here.
-    is_link = link.startswith("gitdir: ")
-    return os.path.realpath(os.path.join(top, link.removeprefix("gitdir: "))) if is_link else None
 
 
 def _text(path: str, last: int = _LARGEST_READ) -> str:

@@ -3,10 +3,10 @@
 A line is known by its key, so a delta holds no text and can be cached.
 """
 
-from binascii import crc32, crc_hqx
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from zlib import adler32, crc32
 
 from msgspec import Struct
 
@@ -24,8 +24,8 @@ def squeeze(text: bytes) -> bytes:
     return text.translate(None, _SPACES + b"\n")
 
 
-def key_of(squeezed: bytes) -> LineKey:
-    return crc32(squeezed) << 24 | crc_hqx(squeezed, 0) << 8 | min(len(squeezed), 255)
+def _keys(squeezed: Sequence[bytes]) -> tuple[LineKey, ...]:
+    return tuple([crc32(line) << 24 | adler32(line) % 65536 << 8 | min(len(line), 255) for line in squeezed])
 
 
 def weight_of(keys: Iterable[LineKey]) -> int:
@@ -54,7 +54,8 @@ def delta_between(old: bytes, new: bytes) -> Delta:
     old, new = b"" if is_binary(old) else old, b"" if is_binary(new) else new
     spans = diff_bytes(old, new) if old and new else [Hunk(0, len(old), 0, len(new))] * (old != new)
     splices, line, counted = [], 0, 0
-    all_removed, all_added = set[bytes](), set[bytes]()
+    all_removed: set[bytes] = set()
+    all_added: set[bytes] = set()
     for old_start, old_end, new_start, new_end in spans:
         removed, added = _squeezed_lines(old[old_start:old_end]), _squeezed_lines(new[new_start:new_end])
         all_removed.update(removed)
@@ -70,7 +71,7 @@ def _squeezed_lines(text: bytes) -> list[bytes]:
 
 
 def _splice(start: int, removed: Sequence[bytes], added: Sequence[bytes]) -> Splice:
-    splice = Splice(start, tuple(map(key_of, removed)), tuple(map(key_of, added)))
+    splice = Splice(start, _keys(removed), _keys(added))
     if (text := b"".join(removed)) and text == b"".join(added):
         ends = list(accumulate(map(len, removed)))
         starts = accumulate(map(len, added[:-1]), initial=0)

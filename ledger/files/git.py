@@ -18,7 +18,7 @@ _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_D
 _ANY_NAME = b"\x01"
 
 
-class Checkout(NamedTuple):
+class Worktree(NamedTuple):
     """One working tree. Those of one repository have the same `common` folder."""
 
     top: bytes
@@ -26,7 +26,7 @@ class Checkout(NamedTuple):
     common: bytes
 
 
-def checkout_around(folder: bytes) -> Checkout | None:
+def checkout_around(folder: bytes) -> Worktree | None:
     """Return the innermost working tree that holds this real path."""
     folder = os.path.normpath(folder)
     while not (found := _checkout_at(folder)) and folder != (parent := os.path.dirname(folder)):
@@ -34,14 +34,14 @@ def checkout_around(folder: bytes) -> Checkout | None:
     return found
 
 
-def _checkout_at(top: bytes) -> Checkout | None:
+def _checkout_at(top: bytes) -> Worktree | None:
     if not os.access(private := top.rstrip(b"/") + b"/.git", os.F_OK):
         return None
     if (link := _read(private)).startswith(b"gitdir:"):  # A linked worktree, or a submodule.
         private = os.path.join(top, link.removeprefix(b"gitdir:").strip())
     if not os.path.lexists(private + b"/HEAD"):
         return None
-    return Checkout(top, private, os.path.realpath(os.path.join(private, _read(private + b"/commondir").strip())))
+    return Worktree(top, private, os.path.realpath(os.path.join(private, _read(private + b"/commondir").strip())))
 
 
 def git_rules(folder: bytes) -> GitRules | None:

@@ -143,27 +143,26 @@ class Tracer:
             outcomes = []
             sources: Sequence[Version | None] = version.sources
             for source in sources or [None]:
-                outcomes.append(self._apply(version, held[source], next(deltas), shelve=is_new))
                 readers[source] -= 1
-                if source and not readers[source]:
-                    del held[source]
+                lines = held[source][:] if readers[source] else held.pop(source)  # The last reader needs no copy.
+                outcomes.append(self._apply(version, lines, next(deltas), shelve=is_new))
             if readers[version]:
                 held[version] = outcomes[0] if len(outcomes) == 1 else _merged(version, outcomes)
         self._lines[path] = held[wanted]
         return held[wanted]
 
-    def _apply(self, version: Version, old: list[_Line], delta: Delta, *, shelve: bool) -> list[_Line]:
-        lines, shift = old[:], 0
+    def _apply(self, version: Version, lines: list[_Line], delta: Delta, *, shelve: bool) -> list[_Line]:
+        """Turn a source's lines into the version's, in place."""
+        shift = 0
         for splice in delta.splices:
-            start, stop, at = splice.start, splice.start + len(splice.removed), splice.start + shift
-            before, after = old[start - 1].key if start else _EDGE, old[stop].key if stop < len(old) else _EDGE
-            block = _Block(version, (before, *splice.added, after), at)
-            sources = [old[start + each] for each in splice.wrapped] if splice.wrapped else repeat(block)
-            lines[at : at + stop - start] = map(_Line, splice.added, repeat(version), count(at), sources)
-            shift += len(splice.added) - len(splice.removed)
-            if shelve and splice.removed and not splice.wrapped:
-                gone = _Block(version, (before, *splice.removed, after), removed=tuple(old[start:stop]))
-                _shelve(self._removed[version.path], gone)
+            stop = (start := splice.start + shift) + len(splice.removed)
+            before, after = lines[start - 1].key if start else _EDGE, lines[stop].key if stop < len(lines) else _EDGE
+            gone, block = tuple(lines[start:stop]), _Block(version, (before, *splice.added, after), start)
+            sources = [gone[each] for each in splice.wrapped] if splice.wrapped else repeat(block)
+            lines[start:stop] = map(_Line, splice.added, repeat(version), count(start), sources)
+            shift += len(splice.added) - len(gone)
+            if shelve and gone and not splice.wrapped:
+                _shelve(self._removed[version.path], _Block(version, (before, *splice.removed, after), 0, gone))
         for index in delta.respaced:
             lines[index] = _Line(lines[index].key, version, index, lines[index])
         return lines
@@ -172,7 +171,8 @@ class Tracer:
         """Find the earlier line, if any, that each line of an added block continues."""
         version, keys = block.version, block.keys
         changes = self._changes if self._changes is not None else await self._index_changes()
-        matches, covered = [], dict[tuple[_Block, int], int]()
+        matches: list[_Match] = []
+        covered: dict[tuple[_Block, int], int] = {}
         settled = 1  # Lines before this lie in a long match, and are not looked at again: repeats would be quadratic.
         for at in range(1, len(keys) - 1):
             if at < (floor := settled):
