@@ -8,6 +8,7 @@ from itertools import takewhile, zip_longest
 from ledger.lineage.compare import diff_items
 from ledger.lineage.flow import is_step
 from ledger.lineage.graph import Graph, Vertex
+from ledger.log.events import MATCH_KEY_SIZE
 from ledger.tasks.tree import Node, common_ancestor
 
 Moment = tuple[float, int, int]
@@ -28,6 +29,8 @@ class Pair:
     """Only one run made the call, and the other had made its last by then."""
     is_parallel: bool = False
     """In either run, it or a call around it ran at the same time as another."""
+    is_uneven: bool = False
+    """Its caller made some call in both runs, but more often in one. Any of those may be the extra one."""
 
     @property
     def ended(self) -> Moment:
@@ -126,7 +129,10 @@ class Pairing:
         for name in parallel:
             paired |= zip(*([c for c in calls if c.node.call.name == name] for calls in unpaired()), strict=False)
         pairs = _in_time(ours, theirs, paired, caller)
+        counts = [Counter(call.node.call.name for call in calls) for calls in (ours, theirs)]
+        is_uneven = any(counts[0][name] != counts[1][name] for name in counts[0] & counts[1])
         for pair in pairs:
+            pair.is_uneven = is_uneven
             pair.is_parallel = bool(caller and caller.is_parallel) or not overlapping.isdisjoint(
                 (pair.ours, pair.theirs)
             )
@@ -206,7 +212,7 @@ class _Run:
 
 def _slot(node: Node) -> Hashable:
     """What a replay knows a call by, which is the same in each attempt."""
-    return (node.call.key, node.call.occurrence) if node.call.key else node
+    return (node.call.key[:MATCH_KEY_SIZE], node.call.occurrence) if node.call.key else node
 
 
 def _outermost(ours: _Run, theirs: _Run) -> tuple[list[Vertex], list[Vertex]]:

@@ -8,15 +8,28 @@ from ledger.lineage.flow import is_step, is_turn
 from ledger.lineage.graph import Vertex
 from ledger.lineage.pairing import Moment
 from ledger.lineage.trails import MAX_LISTED
+from ledger.tasks.tool_calls import ended_before
 
 
 def _when(finding: Finding) -> Moment:
     """Any edit changes the hash of the source, so that counts only once the calls inside have been ruled out."""
-    return finding.pair.started if set(finding.causes) - {CODE} else finding.pair.ended
+    ours = finding.pair.ours
+    is_at_start = set(finding.causes) - {CODE} or (ours and is_turn(ours.node))  # A turn comes before its tool calls.
+    return finding.pair.started if is_at_start else finding.pair.ended
 
 
 def _has_other_settings(finding: Finding) -> bool:
     return bool(set(finding.causes) - {"input", "name"})
+
+
+def _explains(finding: Finding, first: Finding) -> bool:
+    """Whether a difference that is placed later accounts for the first. A call that was left out has no sure time."""
+    pair, theirs = finding.pair, first.pair.theirs
+    if first.pair.is_trailing:  # A caller that failed says more than the calls that it then left out.
+        return pair is first.pair.caller and "status" in finding.effects
+    if first.causes == ["input"] and pair.ours is None and pair.theirs and theirs:
+        return ended_before(pair.theirs.node, theirs.node)
+    return False
 
 
 def _turns(findings: list[Finding]) -> dict[str, list[Finding]]:
@@ -30,11 +43,11 @@ def _turns(findings: list[Finding]) -> dict[str, list[Finding]]:
 
 async def _first_with_a_cause(turns: list[Finding]) -> Finding | None:
     """A changed message is sent again at each later turn. Bisect, since reading them all would take quadratic time."""
-    low, high = 0, len(turns)
+    low, high, middle = 0, len(turns), len(turns) - 1  # Often not even the last has one.
     while low < high:
-        middle = (low + high) // 2
         await turns[middle].confirm("input")
         low, high = (low, middle) if turns[middle].causes else (middle + 1, high)
+        middle = (low + high) // 2
     return turns[low] if low < len(turns) else None
 
 
@@ -58,11 +71,16 @@ class Ranking:
         if not later:
             self.worth_listing = self.harmless
             return self
+        lead = next((each for each in later if _explains(each, later[0])), later[0])
+        later = [lead, *(each for each in later if each is not lead)]
         first = await self._first_sent(later[0])
         self.candidates, self.worth_listing = [first], [*self.harmless, *[first] * (first not in self.harmless)]
         # The same input and another outcome may be the side effect of a call that seemed harmless.
         self.has_rival = any(each is not first for each in self.harmless) and not first.causes
+        is_paired_by_position = first.pair.ours is not None and is_turn(first.pair.ours.node)
+        is_doubtful = first.pair.is_uneven and (first.is_lone or "input" in first.causes) and not is_paired_by_position
         self.has_rival |= first.pair.is_parallel and first.effects == [FILES]  # A call beside it may have written them.
+        self.has_rival |= is_doubtful
         await self._sort_the_later(later)
         return self
 
