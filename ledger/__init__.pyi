@@ -1,6 +1,7 @@
 from .api.blocking import BlockingLedger as BlockingLedger, TraceSystem as TraceSystem
 from .api.ledger import Ledger as Ledger
 from .api.log import LogEvent as LogEvent
+from .api.masking import MaskingRule as MaskingRule
 from .api.opening import open as open
 from .api.tokens import IssuedToken as IssuedToken, Token as Token
 from .api.trace import Trace as Trace
@@ -69,6 +70,7 @@ from .recording import (
 )
 from .replay.matching import Divergence as Divergence
 from .replay.runs import Run as Run, run as run
+from .search.checkout_blame import CheckoutLine as CheckoutLine
 from .search.locate import Location as Location
 from .search.nodes import NodeSummary as NodeSummary, TaskSummary as TaskSummary
 from .tasks.compression import ActionCompressor as ActionCompressor, estimate_tokens as estimate_tokens
@@ -93,4 +95,5 @@ from .tasks.models import (
 from .values import MaskingRules as MaskingRules, StoredObject as StoredObject, register as register
 from .verify.bundle.checking import verify_bundle as verify_bundle, verify_bundle_async as verify_bundle_async
 from .verify.bundle.writing import BundleSummary as BundleSummary
-from .verify.report import Problem as Problem, VerifyReport as VerifyReport
+from .verify.report import Problem as Problem, VerifyReport as VerifyReport, Vouched as Vouched
+from .verify.witnesses.roster import Witness as Witness

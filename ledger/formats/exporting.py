@@ -12,7 +12,7 @@ from uuid import uuid4
 from ledger.errors import InvalidInputError, NodeNotFoundError
 from ledger.files.methods import FileMethods
 from ledger.formats import EXPORT_FORMATS
-from ledger.formats.fields import as_text, mapping
+from ledger.formats.fields import as_text, mapping, present
 from ledger.formats.writers import agent_trace, atif, graphs, otlp
 from ledger.formats.writers.rows import ExportRow
 from ledger.log.ids import format_id
@@ -62,11 +62,15 @@ async def export_to(storage: Storage, reference: str, format: str, at: NodeRef |
         with _whole_or_nothing(path) as folder:
             await write_folder(task, await task.node(at), folder)
         return
+    await write_text(export_text(storage, reference, format, at), path)
+
+
+async def write_text(parts: AsyncIterator[str], path: Path) -> None:
     if path.is_dir():
         raise InvalidInputError(f"{path} is a folder, and this format is one file")
     refuse_own_file(path)
     with _whole_or_nothing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        async for part in export_text(storage, reference, format, at):
+        async for part in parts:
             file.write(part)
 
 
@@ -114,6 +118,7 @@ def _outline(task: Task, node: Node, **values: Any) -> ExportRow:
         time_unknown=call.time_unknown,
         trace_id=call.trace_id.hex() if call.trace_id else None,
         span_id=call.span_id.hex() if call.span_id else None,
+        is_result_changed=node.result_change is not None,
         **values,
     )
 
@@ -128,7 +133,8 @@ async def _rows(task: Task, tree: TaskTree) -> list[ExportRow]:
             result=jsonable(view.result),
             error=as_text(jsonable(view.error)) or None,
             metrics=mapping(jsonable(view.metrics)),
-            context=mapping(jsonable(view.context)),
+            context=mapping(jsonable(view.context))
+            | present(result_changed_at=jsonable(view.result_changed_at), result_changed_by=view.result_changed_by),
             baggage=mapping(jsonable(view.baggage)),
             imported=origin.get("format") not in (None, "akg"),
         )
@@ -146,8 +152,7 @@ async def _used_elsewhere(storage: Storage, tree: TaskTree) -> list[ExportRow]:
 
 async def _blame_record(task: Task, tree: TaskTree, head: Node) -> dict[str, Any]:
     blamed = await FileMethods(task).blame_all_files(head.id)
-    authors = {line.node_id: line.model for lines in blamed.values() for line in lines}
-    rows = {label: _outline(task, tree.find(label)) for label in authors}
-    origins = {path: [rows[line.node_id] for line in lines] for path, lines in blamed.items()}
-    models = {rows[label].id: model for label, model in authors.items() if model}
-    return agent_trace.trace_record(_outline(task, head), origins, models, version("nodeledger"))
+    labels = {line.node_id for lines in blamed.values() for line in lines}
+    rows = {label: _outline(task, tree.find(label)) for label in labels}
+    origins = {path: [(rows[line.node_id], line.model) for line in lines] for path, lines in blamed.items()}
+    return agent_trace.trace_record(_outline(task, head), origins, version("nodeledger"))

@@ -13,6 +13,7 @@ from ledger.errors import InvalidInputError
 from ledger.formats.drafts import Reference
 from ledger.formats.links import Links
 from ledger.formats.reading import Reading, UnknownFormatError
+from ledger.formats.records import NothingToImportError
 from ledger.formats.sources import Source, find_sources
 from ledger.formats.storing import DraftStore, Stored
 from ledger.formats.worker import WorkerReading, is_worthwhile
@@ -86,11 +87,12 @@ class _Import:
         try:
             if put_off := await self._read(source, report, may_wait=may_wait):
                 return put_off
-        except UnknownFormatError as error:
+        except (UnknownFormatError, NothingToImportError) as error:
             if source.named:
                 report.error = str(error)
             else:
-                report.skipped, report.reason = True, "not in a known format"
+                report.skipped = True
+                report.reason = "not in a known format" if isinstance(error, UnknownFormatError) else str(error)
         except InvalidInputError as error:
             report.error = str(error)
         except OSError as error:
@@ -114,7 +116,7 @@ class _Import:
         with ExitStack() as stack:
             reading: Reading | WorkerReading
             if is_worthwhile(source, storage.masker.rules):
-                reading = WorkerReading(source, storage.require_keys().masking, storage.masker.rules)
+                reading = WorkerReading(source, storage.require_rules().masking, storage.masker.rules)
                 stack.callback(reading.close)
             else:
                 records = stack.enter_context(closing(source.records()))

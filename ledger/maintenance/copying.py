@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import anyio
 
 from blobstore import PackBackend, PackNotFoundError
+from blobstore.backends import hidden_packs
 from blobstore.catalog import Catalog
 from blobstore.progress import Progress
 from blobstore.sql import Database, Session, read_settings, write_settings
@@ -28,9 +29,10 @@ from ledger.log.segments import SEGMENTS
 from ledger.log.state import LogState, create_tables
 from ledger.maintenance.sync_tables import BLOBS, EVENTS, copy_packs, packs_in_use, sync_page, sync_table
 from ledger.search.text_index import forget_text
+from ledger.usage.index import forget_usage
 
 T = TypeVar("T")
-_COPIED_SETTINGS = ("origin", "blob_owner")
+_COPIED_SETTINGS = ("origin", "blob_owner", "cosigned", "witnessed")
 # An update that adds no more than this extends the projections. A larger one rebuilds them, in flat memory.
 _FEW_EVENTS, _FEW_FRAMES = 50_000, 1024
 
@@ -92,6 +94,7 @@ class _Source:
         if before[0] != log:
             destination.empty(SEGMENTS)
             forget_text(destination)
+            forget_usage(destination)
         rewritten = before != [log, blobs]
         unscrubbed = rewritten or ours.get("copy_is_unscrubbed")
         write_settings(destination, copied_generations=[log, blobs], copy_is_unscrubbed=unscrubbed)
@@ -230,10 +233,10 @@ class _Transfer:
         """What the source has erased or collected since an earlier run must leave the copy too."""
         settings = await self._database.read(self._own_settings)
         owners = {source.settings.get("blob_owner"), *(file_name(declared.key.name) for declared in source.state.keys)}
-        for name in self._present - source.packs:
+        for name in (self._present | await hidden_packs(packs)) - source.packs:
             if pack_owner(name) in owners:
                 await packs.delete(name)
-                self._present.remove(name)
+                self._present.discard(name)
         if settings.get("copy_is_unscrubbed"):
             await anyio.to_thread.run_sync(self._database.scrub)
             await self._database.write(partial(write_settings, copy_is_unscrubbed=False))

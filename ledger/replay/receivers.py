@@ -19,7 +19,7 @@ _PASSED_OVER = StoredObject("", None, "passed over")
 """Stands for a client, a lock, or anything else whose state cannot be read."""
 _CONTENT = "<content>"
 """Stands, among the attributes, for what an instance of a built-in class holds."""
-_BUILT_IN = (list, dict, set, deque, tuple, frozenset, str, bytes, int, float)
+_BUILT_IN: tuple[type, ...] = (list, dict, set, deque, tuple, frozenset, str, bytes, int, float)
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _ABSENT = object()
 
@@ -33,7 +33,9 @@ def attributes_of(instance: Any) -> dict[str, Any]:
     found |= {
         name: value for name in _slots(instance.__class__) if (value := getattr(instance, name, _ABSENT)) is not _ABSENT
     }
-    return found | {_CONTENT: base(instance) for base in _BUILT_IN if isinstance(instance, base)}
+    if base := next((base for base in _BUILT_IN if isinstance(instance, base)), None):
+        found[_CONTENT] = base(instance)
+    return found
 
 
 @cache
@@ -65,9 +67,10 @@ class Receiver:
 
     def describe_part(self, value: object) -> StoredObject:
         """The encoder's fallback for a part that has no exact form by itself."""
-        if value is self.instance or not (named := by_name(value) or _is_the_programs_own(type(value))):
+        kind: type = type(value)
+        if value is self.instance or not (named := by_name(value) or _is_the_programs_own(kind)):
             return _PASSED_OVER
-        return named if named is not True else StoredObject(class_name(type(value)), attributes_of(value), "attributes")
+        return named if named is not True else StoredObject(class_name(kind), attributes_of(value), "attributes")
 
     def fingerprints(self) -> dict[str, bytes]:
         """Return the fingerprint of each attribute that can be recorded."""

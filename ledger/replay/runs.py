@@ -14,7 +14,7 @@ from ledger.api.blocking import TraceSystem
 from ledger.api.ledger import Ledger
 from ledger.api.trace import Trace
 from ledger.bridge import run_blocking
-from ledger.errors import InvalidInputError, ReplayError, RunConflictError, TraceNotInitializedError
+from ledger.errors import InvalidInputError, MissingKeyError, ReplayError, RunConflictError, TraceNotInitializedError
 from ledger.files.paths import parse_path
 from ledger.files.revisions import cache_of
 from ledger.files.snapshots import OutsideEdits, origin_of, workspace_of
@@ -125,7 +125,7 @@ class RunContext:
             self._require_task(led)
         trace = run_blocking(led.trace(self._task_id, self._task_input, agent=self._agent, baggage=baggage))
         task = trace.task
-        task.storage.require_keys()
+        task.storage.require_rules()
         # A new run with no files needs nothing from the tree, however large that is.
         needs_tree = options is not None or self._start is not None or self._workspace is not None
         tree = run_blocking(task.tree()) if needs_tree else None
@@ -162,6 +162,7 @@ class RunContext:
             return None
         attempt.lost_step = LostStep() if node is tree.current else None
         records = RecordedCalls(tree, node)
+        self._require_same_secret(records, attempt)
         if self._start is None:  # A resume from a node that is named is a fork, and forks may run side by side.
             claim.takes_over = AttemptBegan(claim.attempt, records.attempts_under_way(), node.id)
         attempt.options = options
@@ -197,6 +198,15 @@ class RunContext:
             files.catch_up(node, attempt.session, just_returned=True)
         is_first = len(tree.nodes) == 1 and not node.snapshot
         attempt.journal.add(JournalEntry(wants_files=True, edits=OutsideEdits(files.directory, is_first)))()
+
+    def _require_same_secret(self, records: RecordedCalls, attempt: RunAttempt) -> None:
+        since = run_blocking(attempt.task.storage.secret_since())
+        if since and any(recorded.began < since for recorded in records.by_slot.values()):
+            raise MissingKeyError(
+                f"run {self._task_id!r} was recorded with a key that was lost before the ledger was adopted, so its "
+                "calls cannot be matched or unmasked. `nodeledger trace` still shows what it did. To run it from the "
+                "start, which repeats its effects, leave out resume= or give it a new id"
+            )
 
     def _require_task(self, led: Ledger) -> None:
         if run_blocking(task_named(led.storage, self._task_id)) is None:

@@ -13,9 +13,7 @@ from ledger.api.tokens import Token
 from ledger.api.trace import Trace
 from ledger.errors import NotFoundError
 from ledger.files.authors import BlameLine
-from ledger.inputs import parse_pairs
 from ledger.lineage.results import Explanation, Lineage, NodeComparison
-from ledger.log.events import Kind, Status
 from ledger.search.nodes import NodeSummary, TaskSummary
 from ledger.server.access.appending import NewNode, Receipt
 from ledger.server.responses import as_json
@@ -41,6 +39,11 @@ Label = Annotated[str, QueryParameter(description="A node of the task: its label
 class Masked(msgspec.Struct, forbid_unknown_fields=True):
     task: str
     masked: str
+
+
+class Answer(msgspec.Struct, forbid_unknown_fields=True):
+    value: Any
+    fork: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,46 +107,25 @@ async def diff(request: AnyRequest, task: TaskPath, a: Label, b: Label) -> Respo
     return Response(patch.encode(errors="surrogateescape"), media_type=MediaType.TEXT)
 
 
-@get("/v1/search", opt=_READ)
-async def search(
-    request: AnyRequest,
-    text: Annotated[str | None, QueryParameter(description='Words or "phrases" of the input or output.')] = None,
-    task: FromQuery[str | None] = None,
-    name: FromQuery[str | None] = None,
-    kind: FromQuery[Kind | None] = None,
-    agent: FromQuery[str | None] = None,
-    status: FromQuery[Status | None] = None,
-    version: FromQuery[str | None] = None,
-    fingerprint: FromQuery[str | None] = None,
-    since: When = None,
-    until: When = None,
-    baggage: Annotated[list[str] | None, QueryParameter(max_items=16, description="KEY=VALUE.")] = None,
-    limit: Limit = 50,
-    before: Before = None,
-) -> Response[list[NodeSummary]]:
-    """The newest nodes that pass every filter, oldest first."""
-    found = await view(request).search(
-        text,
-        task=task,
-        name=name,
-        kind=kind,
-        agent=agent,
-        status=status,
-        version=version,
-        fingerprint=fingerprint,
-        since=since,
-        until=until,
-        baggage=parse_pairs(baggage or (), "baggage"),
-        limit=limit,
-        before=before,
-    )
-    return as_json(found)
-
-
 @get("/v1/nodes/{node:str}", opt=_READ)
 async def get_node(request: AnyRequest, node: NodePath) -> Response[TraceNode]:
     """A node with its values, masked."""
     return as_json(await view(request).get_node(node))
+
+
+@get("/v1/waiting", opt=_READ)
+async def waiting(request: AnyRequest) -> Response[list[NodeSummary]]:
+    """The open questions and the calls of unknown outcome, oldest first."""
+    return as_json(await view(request).waiting())
+
+
+@post("/v1/nodes/{node:str}/answer", opt=needs("admin"), status_code=200)
+async def answer(request: AnyRequest, node: NodePath, data: JSONBody[Answer]) -> Response[TraceNode]:
+    """Answer a question, or give the result of a call of unknown outcome, in the token's name.
+
+    A second answer is refused with 409, unless `fork` puts it on a new branch.
+    """
+    return as_json(await view(request).answer(node, data.value, fork=data.fork))
 
 
 async def _trace_and_label(request: AnyRequest, node: str) -> tuple[Trace, str]:
@@ -198,7 +180,7 @@ async def lineage(
 async def why(
     request: AnyRequest,
     node: NodePath,
-    against: Annotated[str | None, QueryParameter(description="The same node of a good run.")] = None,
+    against: Annotated[str | None, QueryParameter(description="Another run, or a node of it.")] = None,
 ) -> Response[Explanation]:
     """Where the node's failure began or, with `against`, where two runs first differ."""
     return as_json(await view(request).why(node, against=against))
@@ -241,6 +223,7 @@ async def reveal(request: AnyRequest, data: JSONBody[Masked]) -> Response[Origin
 
 
 ROUTES = [
-    *(append, own_token, counts, list_tasks, get_task, diff, search, get_node, lineage, why, compare),
+    *(append, own_token, counts, list_tasks, get_task, diff, get_node, lineage, why, compare),
     *(list_files, get_file, blame, prove, get_blob, checkpoint, verify, reveal),
+    *(waiting, answer),
 ]

@@ -17,6 +17,8 @@ _IS_A_RATE_OR_LIMIT = re.compile(r"(?:^|_)(?:per|max|min|avg|mean|limit|rate|rat
 
 def is_number(value: object) -> TypeGuard[float]:
     """NumPy's numbers are, and NaN is not."""
+    if value is None or type(value) is int:  # The usual cases, without the slow check against `Real`.
+        return value is not None
     return isinstance(value, int | float | Real) and not isinstance(value, bool) and value == value
 
 
@@ -29,6 +31,12 @@ def tokens_of(metrics: Mapping[str, Any]) -> int:
         if is_number(value := metrics.get(name)) and 0 <= value < MOST_TOKENS
     }
     return next((counts[name] for name in TOTALS if name in counts), sum(counts.values()))
+
+
+def stated_duration(metrics: object) -> int | None:
+    """Return the microseconds that metrics give a node, such as one added by hand, whose own times show none."""
+    stated = metrics.get("duration_ms") if isinstance(metrics, Mapping) else None
+    return round(stated * 1000) or None if is_number(stated) and 0 < stated < MOST_TOKENS else None
 
 
 def along_path(steps: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

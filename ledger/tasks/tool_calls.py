@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Self
 
 from msgspec import DecodeError, json
@@ -20,7 +21,8 @@ _ARGUMENTS = ("arguments", "args", "input")
 _FLATTENED = re.compile(r"(.*tool_calls\.\d+)\..*?(\w+)")
 _ID = re.compile(rb'(?:call_id|tool_use_id|"id)\\?": ?\\?"([^"\\]+)')
 _REQUESTS_TRIED = 256
-_BLOBS_AT_ONCE = 64
+_BLOBS_AT_ONCE = 256
+_ANY = object()
 
 
 @dataclass
@@ -82,9 +84,10 @@ def _fits(asked: Any, bound: Any) -> bool:
 
 
 def ended_before(earlier: Node, node: Node) -> bool:
-    """Whether `earlier` ended before `node` began: by time, or by log order if `node` has no start time."""
-    started = node.call.started
-    return earlier is not node and (earlier.ended <= started if started else earlier.added.seq < node.changes[0].seq)
+    """Whether `earlier` ended before `node` began. Where times are equal or absent, the log's order decides."""
+    if node.call.started and earlier.ended != node.call.started:
+        return earlier is not node and earlier.ended < node.call.started
+    return earlier.added.seq < node.changes[0].seq
 
 
 async def _read(blobs: Blobs, nodes: Iterable[Node], role: str) -> dict[Node, Any]:
@@ -103,6 +106,8 @@ class ToolCalls:
         self._blobs = blobs
         self.asked_by: dict[Node, Node] = {}
         """The model call that asked for each tool call. A call that ran inside a tool call is not among them."""
+        self.in_reply: dict[Node, list[Node]] = {}
+        """For each reply in a transcript, the tool calls that it asked for, whose arguments its output leaves out."""
         self._answers = defaultdict[str, list[Node]](list)
         self._replies: dict[Node, list[Node]] = {}
         """For each reply in a transcript, the tool calls since the reply before."""
@@ -138,26 +143,32 @@ class ToolCalls:
         named = {node: name for node in nodes if (name := node.call.name.rpartition(".")[2]) in names}
         calls = [node for node in nodes if requests and (node.call.kind == "tool" or node in named)]
         contexts, inputs = await _read(self._blobs, calls, "context"), await _read(self._blobs, named, "input")
-        waiting = sorted(requests, key=lambda request: request.model.ended, reverse=True)
+        waiting = sorted(requests, key=lambda request: (request.model.ended, request.model.added.seq), reverse=True)
         for call in sorted(calls, key=lambda call: call.started):
             while waiting and ended_before(waiting[-1].model, call):
                 by_id[waiting[-1].id].append(waiting[-1])
                 by_name[waiting[-1].name].append(waiting.pop())
             context = contexts.get(call)
             identifier = context.get("call_id") if isinstance(context, dict) else None
-            fitting = by_id[str(identifier)][-_REQUESTS_TRIED:] if identifier else []
-            if not fitting and call in inputs:
-                bound = arguments_of(inputs[call])
-                fitting = [each for each in by_name[named[call]][-_REQUESTS_TRIED:] if _fits(each.arguments, bound)]
-            if fitting:
-                # Agents that run side by side may ask for the same thing, and a model may ask for it twice.
-                request = max(
-                    fitting,
-                    key=lambda r: (r.model.call.caller == call.call.caller, r.model.ended, r.id not in self._answers),
-                )
+            request = self._choose(call, reversed(by_id[str(identifier)][-_REQUESTS_TRIED:])) if identifier else None
+            if request is None and call in inputs:
+                bound, recent = arguments_of(inputs[call]), reversed(by_name[named[call]][-_REQUESTS_TRIED:])
+                request = self._choose(call, recent, bound)
+            if request:
                 self.asked_by[call] = request.model
                 if request.id:
                     self._answers[request.id].append(call)
+
+    def _choose(self, call: Node, latest_first: Iterable[_Request], bound: Any = _ANY) -> _Request | None:
+        """Agents that run side by side may ask for the same thing, and a model may ask for it twice."""
+        fitting: list[_Request] = []
+        for _, requests in groupby(latest_first, key=lambda request: request.model):
+            found = [each for each in requests if bound is _ANY or _fits(each.arguments, bound)]
+            if found and found[0].model.call.caller == call.call.caller:
+                fitting = found
+                break
+            fitting = fitting or found
+        return min(reversed(fitting), key=lambda request: request.id in self._answers, default=None)
 
     async def _follow_transcripts(self, models: list[Node], nodes: Sequence[Node]) -> None:
         """A transcript's reply has no input, and the calls that it asked for are the nodes that follow it."""
@@ -171,6 +182,7 @@ class ToolCalls:
             is_call = node.call.kind in ("tool", "agent") or (parent is reply and "output" in node.blobs)
             if reply and reply in bare and is_call and node not in bare and node.call.caller == reply.call.caller:
                 self.asked_by.setdefault(node, reply)
+                self.in_reply.setdefault(reply, []).append(node)
         for model in bare:
             since, earlier = list[Node](), model.parent
             while earlier and earlier.call.kind != "model":

@@ -7,6 +7,7 @@ from typing import Any
 
 from ledger.log.events import NON_VALUE_ROLES
 from ledger.log.ids import format_id
+from ledger.tasks.metrics import stated_duration
 from ledger.tasks.models import ActionRecord, TraceNode
 from ledger.tasks.task import Task, Values
 from ledger.tasks.tree import Node, NodeRef, TaskTree
@@ -55,6 +56,8 @@ async def trace_node(task: Task, reference: NodeRef) -> TraceNode:
 def _trace_node(task: Task, tree: TaskTree, node: Node, values: Values) -> TraceNode:
     call, blobs, ended, changed = node.call, node.blobs, node.ended, node.result_change
     given = values.get(blobs.get("input"))
+    metrics = values.get(blobs.get("metrics"), {})
+    duration = ended - node.started if ended > node.started else stated_duration(metrics)
     fingerprints = node.fingerprint("input"), node.fingerprint("output")
     return TraceNode(
         node_id=node.label,
@@ -64,7 +67,7 @@ def _trace_node(task: Task, tree: TaskTree, node: Node, values: Values) -> Trace
         result=values.get(blobs.get("output")),
         timestamp=moment(node.started).isoformat(),
         children=[child.label for child in node.children],
-        metrics=values.get(blobs.get("metrics"), {}),
+        metrics=metrics,
         id=format_id(call.id),
         task_id=values.text(task.name),
         name=values.text(call.name),
@@ -79,9 +82,9 @@ def _trace_node(task: Task, tree: TaskTree, node: Node, values: Values) -> Trace
         context=values.get(blobs.get("context"), {}),
         baggage=values.get(blobs.get("baggage"), {}),
         error=values.get(blobs.get("error")),
-        started_at=moment(node.started),
-        ended_at=moment(ended),
-        duration_ms=(ended - node.started) / 1000,
+        started_at=None if call.time_unknown else moment(node.started),
+        ended_at=None if call.time_unknown else moment(ended),
+        duration_ms=duration / 1000 if duration else None,
         input_fingerprint=fingerprints[0].hex() if fingerprints[0] else None,
         output_fingerprint=fingerprints[1].hex() if fingerprints[1] else None,
         digests={role: digest.hex() for role, digest in blobs.items() if role != "sealed"},
@@ -117,6 +120,6 @@ def _own_action(node: Node, values: Values) -> list[ActionRecord]:
             arguments_of(given),
             values.get(node.blobs.get("output")),
             timestamp,
-            (node.ended - started) / 1000 if node.call.started else None,
+            (node.ended - started) / 1000 if node.call.started and node.ended > started else None,
         )
     ]

@@ -46,7 +46,7 @@ _START = r"(?:^|[^A-Za-z0-9_]|\\[nrt]|\\u[0-9a-fA-F]{4}|%[0-9A-F]{2}|\[[0-9;]*m)
 _NUMBER_START = r"(?:^|[^A-Za-z0-9_.+-]|\\[nrt])"
 # What stands between a name and its value in code, JSON (escaped or not), YAML, Markdown and Chinese.
 _IS = r"""\\*["']?\]?\**(?::[ \t]*(?:str|bytes|string))?[ \t]*(?:=>|:=|[:=]|\xef\xbc\x9a)\**[ \t]*"""
-_QUOTE = r"""[bru]?\\*["'`]"""
+_QUOTE = r"""[bruN]?\\*["'`]"""
 _BARE = r"[A-Za-z0-9._~+/=-]"
 _PASSWORD = rf"(?i:pass(?:word|wd|phrase)|[_.;-]pwd|(?:{PASS_USES})_?pass|\bpwd|\xe5\xaf\x86\xe7\xa0\x81)"
 _SECRET = rf"(?i:secret|token|credentials?|auth|(?:{KEY_USES})[_ -]?key(?:_base)?|key-data)"
@@ -96,14 +96,16 @@ def _unless(pattern: bytes) -> Refiner:
 # Rejects `sk-learn-style-estimator-names` and `bearer authentication_scheme`.
 _not_words = _unless(rb"[A-Z]?[a-z]{1,14}(?:[-_./][a-z]{1,14})*\.?")
 # After `password:`, the rest of a line of settings is the password. In code it is the name of a type or a variable.
-_not_a_name = _unless(rb"(?i:.*(?:passw|pwd|secret|str).*|optional.*|bytes|required|boolean)|[\w.]+(?:[,;)]+|\(.*\),?)")
+_not_a_name = _unless(
+    rb"(?i:.*(?:passw|pwd|secret|str).*|optional.*|bytes|required|boolean)|[\w.]+(?:[,;):\[]+|\(.*\),?)"
+)
 _not_a_variable = _unless(rb"\$(?:[A-Z_]+|[{(].*)")
-_not_a_number = _unless(rb"[0-9]+")
+_not_a_number = _unless(rb"[0-9]+|(?i:true|false|none|null)")
 
 
 _not_prose = _unless(
     rb"(?i:options?|flags?|arguments?|parameters?|string|text|value|password|secret|and|for|the|with|when|was|not|from"
-    rb"|instead|will|can|must|true|false|none|null)[.,:;)]*|[A-Z_]+|\W+|\[.*|[0-9.]+:[0-9:]+"
+    rb"|instead|will|can|must|true|false|none|null)[.,:;)]*|[A-Z_]+[\].,]*|\W+|\[.*|[0-9.]+:[0-9:]+"
 )
 _not_an_address = _unless(rb"(?:[0-9a-fA-F]{0,4}:)+[0-9a-fA-F]{0,4}(?:/[0-9]+)?|\$[{A-Z].*")
 
@@ -132,6 +134,11 @@ _a_key, _a_password = _if(looks_like_a_key), _if(looks_like_a_password)
 _not_code = _if(
     lambda text: bool(re.search("[0-9]", text)) and not re.fullmatch(r"[a-z_]{1,12}(?:\.[a-z_][a-z_0-9]{0,24})+", text)
 )
+
+
+def _an_options_value(data: bytes, start: int, stop: int) -> tuple[int, int] | None:
+    is_a_switch = re.search(rb"--(?:no|ask|prompt)-[a-z-]*\W*$", data[max(start - 32, 0) : start])
+    return None if is_a_switch else _not_prose(data, start, stop)
 
 
 def _after(programs: str, option: str, rest: str, refine: Refiner = _not_prose) -> Detector:
@@ -200,7 +207,7 @@ CREDENTIALS = (
     Detector("key", rf"(?i:authorization){_IS}(?:{_QUOTE})?(?i:basic|token|bearer)[ \t]+({_BARE}{{6,}})"),
     Detector("key", rf"(?i:authorization){_IS}(?:{_QUOTE})?(?:[A-Za-z-]+ )?({_BARE}{{16,}})", _not_code),
     Detector("key", rf"(?i:cookie){_IS}(?:{_QUOTE})?([A-Za-z0-9_.-]+=[^\s\x22'\\{{$<][^\r\n\x22'\\]{{7,}})"),
-    Detector("key", r"[?&](?:key|sig|[A-Za-z-]*[Ss]ignature)=([A-Za-z0-9._~+/=%-]{16,})", _not_words),
+    Detector("key", r"[?&](?:key|appid|sig|[A-Za-z-]*[Ss]ignature)=([A-Za-z0-9._~+/=%-]{16,})", _not_words),
     Detector("password", r"[a-z]://[^/\s:@\x22']*:([^/\s\x22'{$<][^/\s\x22']*)@"),
     Detector(
         "password",
@@ -208,9 +215,9 @@ CREDENTIALS = (
     ),
     # Literals in code and settings.
     Detector(
-        "password", rf"{_PASSWORD}{_IS}[bru]?\\*\x22([^\s\x22\\{{<)\],][^\n\x22\\]{{3,}})\\*\x22", _not_a_variable
+        "password", rf"{_PASSWORD}{_IS}[bruN]?\\*\x22([^\s\x22\\{{<)\],][^\n\x22\\]{{3,}})\\*\x22", _not_a_variable
     ),
-    Detector("password", rf"{_PASSWORD}{_IS}[bru]?\\*['`]([^\s'`\\{{<)\],][^\n'`\\]{{3,}})\\*['`]", _not_a_variable),
+    Detector("password", rf"{_PASSWORD}{_IS}[bruN]?\\*['`]([^\s'`\\{{<)\],][^\n'`\\]{{3,}})\\*['`]", _not_a_variable),
     Detector("password", rf"{_PASSWORD}{_IS}([^\s\x22'`\\{{$<(\[*][^\s\x22'\\,;&()\[\]]{{3,}})", _not_code),
     Detector("key", rf"{_SECRET}{_IS}{_QUOTE}([^\s\x22'`\\{{$<][^\s\x22'`\\{{]{{11,}}){_QUOTE}", _by_name(_not_words)),
     Detector("key", rf"{_SECRET}{_IS}({_BARE}{{12,}})", _by_name(_not_code)),
@@ -219,10 +226,21 @@ CREDENTIALS = (
     Detector(
         "key",
         rf"(?:PASSWORD|PASSWD|PASSPHRASE|_PWD|(?:{PASS_USES.upper()})_?PASS)=([^\s\x22'\\{{$<(][^\s\x22'\\]{{3,}})",
+        hint="P(?:ASS(?:WORD|WD|PHRASE)?|WD)=",
     ),
     Detector("key", r"(?:SECRET|_TOKEN|(?:API|SECRET|ACCESS)_KEY)=([^\s\x22'\\{$<(][^\s\x22'\\]{3,})", _not_a_number),
-    Detector("key", rf"[A-Za-z0-9]_(?:KEY|key){_IS}(?:{_QUOTE})?({_BARE}{{16,}})", _by_name(_a_key)),
-    Detector("password", rf"(?i:_pass|[\x22']pass|\bpw){_IS}(?:{_QUOTE})?([^\s\x22'`\\,;()\[\]]{{6,}})", _a_password),
+    Detector(
+        "key",
+        rf"[A-Za-z0-9]_(?:KEY|key){_IS}(?:{_QUOTE})?({_BARE}{{16,}})",
+        _by_name(_a_key),
+        hint=rf"_(?:KEY|key){_IS}(?:{_QUOTE})?[A-Za-z._~+/=-]*[0-9]",
+    ),
+    Detector(
+        "password",
+        rf"(?i:_pass|[\x22']pass|\bpw){_IS}(?:{_QUOTE})?([^\s\x22'`\\,;()\[\]]{{6,}})",
+        _a_password,
+        hint=rf"(?i:pass|pw){_IS}[^\s]",
+    ),
     Detector(
         "password",
         rf"{_PASSWORD}(?:=|: )([^\s\x22'`\\{{$<(\[*|>/][^\s\\]{{5,}})(?m:\r?$|\\n)",
@@ -247,7 +265,20 @@ CREDENTIALS = (
     ),
     Detector("password", r"[A-Za-z0-9_]:([^\s\x22'{$<%:][^\s\x22']*)@(?:tcp|unix)\(", hint=r"@(?:tcp|unix)\("),
     Detector("password", rf"(?:sqlplus|jdbc:oracle:[a-z]+:)[ a-zA-Z-]*?\w+/{_WORD}@", hint="sqlplus |jdbc:oracle"),
+    Detector(
+        "password",
+        r"\s--?[a-z-]+[ =]\S*?(?i:password)=([^\s\x22'\\{$<%(][^\s\x22'\\,]{2,})",
+        _not_prose,
+        hint="(?i:password|pwd)=",
+    ),
     # SQL, and files of credentials.
+    Detector(
+        "password",
+        rf"{_LINE_START}\[[\w .:-]+\]\r?\n(?:[^\n]+\n){{0,12}}?[a-z_]*passw(?:or)?d += +{_WORD}{_LINE_END}",
+        _not_prose,
+        hint=r"passw(?:or)?d += +[A-Za-z]+(?m:\r?$)",
+    ),
+    Detector("password", rf"(?:{_PASSWORD}|{_SECRET})\\*\x22 +value={_LITERAL}", hint=r"\x22 value="),
     Detector(
         "password",
         rf"(?i:identified (?:with \w+ )?by(?: password)? +|set password for \S+ *= *){_LITERAL}",
@@ -280,9 +311,9 @@ CREDENTIALS = (
     ),
     Detector(
         "password",
-        rf"(?:{_LINE_START}|: \x22)((?: *[0-9]+(?:\xe2\x86\x92|:))?{_HEADINGS}{_COLUMN}{_HEADINGS})(?:\r?\n|\\[rn])",
-        hint=rf"{_COLUMN}\\?\x22?(?:[,;\t][^ \n]| *\|| {{2}})"
-        rf"|(?:(?i:password|access key)|(?:[,;\t|\x22]|[| ] |[a-z]_){_COLUMN})\\?\x22? *(?:\r?\n|\\[rn])",
+        rf"(?:{_LINE_START}|: \x22)((?: *[0-9]+(?:\xe2\x86\x92|:))?{_HEADINGS}{_COLUMN}{_HEADINGS})(?:[\r\n]|\\[rn])",
+        hint=rf"{_COLUMN}\\?\x22?(?:[,;\t][^ \n]| *\|| {{2}})|(?i:password) ?[,;]"
+        rf"|(?:(?i:password|access key)|(?:[,;\t|\x22]|[| ] |[a-z]_){_COLUMN})\\?\x22? *(?:[\r\n]|\\[rn])",
         read=blocks.table,
     ),
     # Calls that take a user's name and then a password.
@@ -332,7 +363,7 @@ CREDENTIALS = (
         "password",
         rf"(?:--(?:[a-z-]*(?:password|passwd|passphrase)|pass|requirepass)|\s-[Pp]assword|requirepass"
         rf"|ConvertTo-SecureString)(?:{_THEN}|=){_ARGUMENT}",
-        _not_prose,
+        _an_options_value,
         hint="-[Pp]ass|requirepass|ConvertTo-Sec",
     ),
     Detector("key", rf"(?:{_SECRET}|{_PASSWORD}) +({_BARE}{{16,}})", _by_name(_not_code)),
@@ -342,6 +373,9 @@ CREDENTIALS = (
         for programs, option in _USER_OPTIONS.items()
     ),
     _after("htpasswd", "-[a-zA-Z]*b[a-zA-Z]* +", rf"(?:\S+ +){{1,2}}{_ARGUMENT}(?:{_LINE_END}| *[|;&>])"),
+    _after("lftp", "-u +", rf"[^\s,]+,{_WORD}"),
+    _after("net use", "/user:", rf"\S+ +{_WORD}")._replace(hint="/user:"),
+    Detector("key", rf"login +({_BARE}{{20,}})", _a_key, hint=rf"login {_BARE}{{12}}"),
     _after("rabbitmqctl", "(?:add_user|change_password)", rf" +\S+ +{_ARGUMENT}"),
     Detector(
         "password",
@@ -392,7 +426,8 @@ def _compiled(pattern: str) -> Any:
 def _shortened(pattern: str) -> str:
     """Keep only the ends of names. Each way for a match to begin adds to the cost of each state of the first pass."""
     password = r"(?i:p(?:ass(?:word|wd|phrase)?|wd)|\xe5\xaf\x86\xe7\xa0\x81)"
-    secret = r"(?i:secret|token|credentials?|auth|[a-z][_ -]?key(?:_base)?|key-data)"
+    endings = "".join({use[-1]: None for use in KEY_USES.split("|")})
+    secret = rf"(?i:secret|token|credentials?|auth|[{endings}][_ -]?key(?:_base)?|key-data)"
     return pattern.replace(_PASSWORD, password).replace(_SECRET, secret)
 
 

@@ -36,7 +36,7 @@ def test_an_ordinary_value_stays_readable(value):
     ("shape", "expected"),
     [
         (["curl", "-u", "bob:§", "x"], ["curl", "-u", "bob:<password>", "x"]),
-        ("user,password,role\nbob,§,admin\n\na,b,c", "user,password,role\nbob,<password>,admin\n\na,b,c"),
+        ("user,password,role\nbob,§,admin\nend\na,b,c", "user,password,role\nbob,<password>,admin\nend\na,b,c"),
         ([["user", "password"], ("bob", "§")], [["user", "password"], ("bob", "<key>")]),
         ("postgres://app:pw1234@db.example.com/x", "postgres://app:<password>@db.example.com/x"),
         ("call 212 555 0100 12 times, or Ann on 415 555 2671", "call <phone> 12 times, or Ann on <phone>"),
@@ -68,3 +68,9 @@ TEXTS = st.lists(st.sampled_from([*PIECES, "\ud83d", "[masked:", "password", "\n
 @given(st.sampled_from(ANY_PASSWORD), TEXTS, TEXTS)
 def test_whatever_fills_a_shape_comes_back(shape, secret, before):
     shown([filled(shape, secret), before + str(filled(shape, secret))])
+
+
+@pytest.mark.parametrize("tail", ["\\", " ", '"a,', "user,password\n"])
+def test_a_long_table_is_read_in_linear_time(tail):
+    """At this size a quadratic reader would run into the suite's timeout."""
+    assert "swordfish" not in shown("user,password\nbob,swordfish\n" + tail * (2**20 // len(tail) ** 2))

@@ -12,20 +12,21 @@ from litestar.response import Redirect, Stream
 from markupsafe import Markup
 
 from blobstore import Digest
-from ledger.display.phrases import QUESTION
 from ledger.errors import InvalidInputError, NotFoundError
 from ledger.inputs import parse_digest
 from ledger.log.events import NON_VALUE_ROLES, Attached, CallStarted, NodeUpdated
 from ledger.log.ids import format_id
-from ledger.server.access.calls import ModelCall, NodeInTask, model_behind, values_up_to
+from ledger.server.access.calls import ModelCall, NodeInTask, models_behind, values_up_to
 from ledger.server.access.evidence import ProofCheck
 from ledger.server.service import AnyRequest
 from ledger.server.site import links
 from ledger.server.site.drawing import units
 from ledger.server.site.drawing.values import ValuePath, ValueRenderer, part_at
 from ledger.server.site.visit import SIGNED_IN, Page, Visit, saved_as, visit_of
+from ledger.tasks.interrupts import is_interrupt
 from ledger.tasks.task import Task, Values
 from ledger.tasks.tree import Node
+from ledger.tasks.unsettled import is_question
 from ledger.values.display import jsonable
 
 _LARGEST_AT_ONCE = 256_000
@@ -48,12 +49,13 @@ class NodeDetails:
 
     subject: NodeInTask
     sections: list[tuple[str, Digest, Markup]]
-    model: ModelCall | None
-    prompt: Markup | None
+    models: list[tuple[ModelCall, Markup | None]]
+    """Each with its prompt."""
     changes: list[NodeEvent]
     proof: ProofCheck
     resume: str | None
     can_fork: bool
+    result_changed_by: str | None
 
 
 def _renderer(node: Node, digest: Digest, scale: int = 1) -> ValueRenderer:
@@ -113,6 +115,13 @@ def _resume_command(subject: NodeInTask) -> str:
     return shlex.join(["nodeledger", "resume", task, "--at", subject.node.label])
 
 
+def _prompt(model: ModelCall) -> Markup | None:
+    if not model.context.get("prompt"):
+        return None
+    place = list(model.context).index("prompt")
+    return _renderer(model.node, model.node.blobs["context"]).value(model.context["prompt"], (place,))
+
+
 async def details(visit: Visit, subject: NodeInTask) -> NodeDetails:
     task, node, is_admin = subject.task, subject.node, visit.view.token.role == "admin"
     parts = [(_TITLES[role], role, node.blobs[role]) for role in _TITLES if role in node.blobs]
@@ -120,19 +129,15 @@ async def details(visit: Visit, subject: NodeInTask) -> NodeDetails:
     parts += [("Appended action", "", digest) for digest in node.actions[-_MOST_LISTED:]]
     values, large = await values_up_to(task, (digest for *_, digest in parts), _LARGEST_AT_ONCE)
     drawn = [(title, digest, _draw(node, role, digest, values, large)) for title, role, digest in parts]
-    model, prompt = await model_behind(task, subject.calls, node), None
-    if model and model.context.get("prompt"):
-        place = list(model.context).index("prompt")
-        prompt = _renderer(model.node, model.node.blobs["context"]).value(model.context["prompt"], (place,))
     return NodeDetails(
         subject,
         [(title, digest, markup) for title, digest, markup in drawn if markup],
-        model,
-        prompt,
+        [(model, _prompt(model)) for model in (await models_behind(subject))[:_MOST_LISTED]],
         _changes(node),
         await visit.view.check_proofs(format_id(node.id)),
         _resume_command(subject) if is_admin and subject.finished else None,
-        is_admin and subject.finished and node.call.name == QUESTION,
+        is_admin and subject.finished and is_question(node) and not is_interrupt(node),
+        (await task.value(changed.blobs.get("answer"), {})).get("by") if (changed := node.result_change) else None,
     )
 
 
@@ -187,7 +192,7 @@ async def proof(request: AnyRequest, node: FromPath[str]) -> Response[str]:
 @post("/nodes/{node:str}/fork", opt=SIGNED_IN)
 async def fork(request: AnyRequest, node: FromPath[str]) -> Redirect:
     view = visit_of(request).view
-    label = await view.fork_question(node)
+    label = await view.fork_question(node, str((await request.form()).get("answer", "")).strip() or None)
     return Redirect(links.task((await view.find_node(node))[0].id, node=label), status_code=303)
 
 
