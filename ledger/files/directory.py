@@ -228,6 +228,20 @@ class Workspace:
         self._mark_synced(Synced(plan.root, node, frozenset(map(short_hash, blocked))))
         return blocked
 
+    async def fill_in(self, root: Digest | None, paths: list[bytes], masker: Masker, reveal: Reveal) -> list[bytes]:
+        """Write those of these leaves of `root` that have nothing in their way, and return their stored paths."""
+        leaves = {path: entry for path in paths if (entry := await self._trees.find(root, path))}
+        wanted = await _on_disk(leaves, reveal)
+
+        def unobstructed() -> dict[bytes, Entry]:
+            with self._cursor() as cursor:
+                return {path: entry for path, entry in wanted.items() if not cursor.nearest(path)[2]}
+
+        steps = RestoreSteps(write=await run_sync(unobstructed))
+        modes = await self._folder_modes(root, steps, FileMasker(masker))
+        written = steps.write.keys() - await self._carry_out(RestorePlan(root, steps, [], modes), reveal)
+        return [stored for stored, path in zip(leaves, wanted, strict=True) if path in written]
+
     async def _carry_out(self, plan: RestorePlan, reveal: Reveal) -> dict[bytes, str]:
         with self._explained():
             os.makedirs(self._path, exist_ok=True)

@@ -312,7 +312,7 @@ class RunAttempt:
         return OutsideEdits(self.files.directory, caller=scope.node if scope else None, key=self.session)
 
     def close(self, error: BaseException | None) -> None:
-        """Block while the run's last events are committed. Raise if the program has gone past a question or a conflict."""
+        """Block while the run's last events are committed. Raise if the program went past a question or conflict."""
         self.closed = True
         replay, pause = self.replay, self.pausing.pause
         # A framework may have swallowed the question, and then given up because no further call would start.
@@ -449,7 +449,7 @@ class RunAttempt:
         entry = JournalEntry(wants_files=wants_files, adopted=bool(record and record.is_pending))
         if call.continues:
             self._begin_writing(entry, call)
-        # Under the lock, so that of two calls that change one object, the one that is logged later has seen both changes.
+        # Under the lock, so that of two calls that change one object, the later in the log has seen both changes.
         with self._lock:
             if placed.watched and (changed := placed.watched.changed()):
                 call.annotations = {**(call.annotations or {}), CHANGED: call.capture(changed)}

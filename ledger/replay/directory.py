@@ -99,6 +99,11 @@ class RunDirectory(FollowedDirectory):
         self._keep: set[bytes] = set()
         self._trees = Trees(task.storage.blobs)
 
+    def _restore(self, node: Node, *, changes_only: bool) -> None:
+        super()._restore(node, changes_only=changes_only)
+        if not changes_only:
+            run_blocking(self._stock.put_back_added())
+
     def has_edits_of(self, *authors: Author) -> bool:
         return any(edits.author in authors for edits in self._stock.edits)
 
@@ -243,11 +248,8 @@ class RunDirectory(FollowedDirectory):
         workspace.accept(scan, (await save_aside(task, workspace, scan)).label)
         node, trees = await task.node(None), Trees(task.storage.blobs)
         generation = await task.storage.blobs.current_generation()
-        if (root := await self._merged(trees, self._stock.edits, node.snapshot, report=False)) not in (
-            None,
-            node.snapshot,
-        ):
-            assert root is not None
+        root = await self._merged(trees, self._stock.edits, node.snapshot, report=False)
+        if root is not None and root != node.snapshot:
             same = next((each for each in reversed((await task.tree()).nodes) if each.snapshot == root), None)
             capture = Capture(root, trees.new_blobs, {}, generation)
             node = same or await task.node(await keep_unsaved(task, workspace, capture, node))
@@ -264,7 +266,8 @@ class RunDirectory(FollowedDirectory):
 
     def _add_note(self, change: Change, *, running: bool, away: bool = False, node: str | None = None) -> None:
         note = WorkspaceUsed(place_of(self._task, self.directory), running, away or self._at is not None, node)
-        change.note(note, {"edits": to_builtins(self._stock.edits)} if self._stock.edits else UNSET)
+        edits, added = self._stock.edits, self._stock.added
+        change.note(note, {"edits": to_builtins(edits), "added": added} if edits or added else UNSET)
 
     async def _paths(self, edits: Edits) -> list[bytes]:
         return [change.path for change in await edits.changes(self._trees)]

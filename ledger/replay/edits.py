@@ -82,7 +82,7 @@ def path_hash(path: bytes) -> str:
 
 
 async def _is_in_the_way(trees: Trees, root: Digest | None, path: bytes, changed: dict[bytes, Entry | None]) -> bool:
-    """Say whether a file that stays is where the path needs a folder, or a folder with files is where it needs a file."""
+    """Say whether a file stays where the path needs a folder, or a folder with files where it needs a file."""
     for folder in folders_above(path):
         if (found := await trees.find(root, folder)) and not found.is_folder and folder not in changed:
             return True

@@ -46,8 +46,13 @@ class Stock:
         self._note: WorkspaceUsed | None = None
         self.edits: list[Edits] = []
         """Oldest first."""
+        self.added: dict[str, str] = {}
+        """The files that people have added, by `path_hash`, each with the node that has their latest version.
+
+        A program may need one, such as its settings, from its first line. So they are there in every later attempt.
+        """
         self.staying: list[bytes] = []
-        """A person's new files, which no rewind needs to remove."""
+        """Those that are new since the last attempt, which no rewind needs to remove."""
 
     @property
     def was_left_in_the_past(self) -> bool:
@@ -62,6 +67,8 @@ class Stock:
             self._note, event = found[-1]
             value: dict[str, Any] = await self._task.value(event.blobs.get("value"), {})
             self.edits = convert(value.get("edits", []), list[Edits])
+            kept = {path: label for label, paths in value.get("kept", {}).items() for path in paths}
+            self.added = value.get("added", kept)
             lists: tuple[tuple[str, Author], ...] = (("kept", "person"), ("aside", "killed"))  # As 0.1.0 wrote them.
             for name, author in lists if self._note.away or self._note.running else lists[1:]:
                 for label, paths in value.get(name, {}).items():
@@ -87,10 +94,28 @@ class Stock:
         for change in changes:
             by_author.setdefault(await self._author(change, keep, in_call=in_call), []).append(change.path)
         self.edits += [Edits.between(author, base, scan.root, node.label, paths) for author, paths in by_author.items()]
-        reveal = revealer(self._task, exact=True)
-        for edits in (each for each in self.edits if each.author == "person"):
-            self.staying += [await reveal(path) for path, old, _ in await edits.changes(trees) if old is None]
+        await self._note_added(trees, scan.root)
         return scan, node
+
+    async def put_back_added(self) -> None:
+        """Return people's own files to the places that a rewind has left empty."""
+        trees, masker = Trees(self._task.storage.blobs), self._task.storage.masker
+        for label in set(self.added.values()):
+            root = (await self._task.node(label)).snapshot
+            paths = [path for path in await trees.leaves(root) if self.added.get(path_hash(path)) == label]
+            await self._workspace.fill_in(root, paths, masker, revealer(self._task, exact=True))
+
+    async def _note_added(self, trees: Trees, now: Digest) -> None:
+        reveal = revealer(self._task, exact=True)
+        if self.added and not self.was_left_in_the_past:
+            present = set(map(path_hash, await trees.leaves(now)))
+            self.added = {path: label for path, label in self.added.items() if path in present}
+        for edits in (each for each in self.edits if each.author == "person"):
+            for path, old, new in await edits.changes(trees):
+                if new and (old is None or path_hash(path) in self.added):
+                    self.added[path_hash(path)] = edits.node
+                if old is None:
+                    self.staying.append(await reveal(path))
 
     async def _last_matched(self, tree: TaskTree) -> Digest | None:
         if self._lock.is_new:

@@ -1,7 +1,7 @@
 """What makes a call the same call as a recorded one.
 
 A call's *digest* covers its function, version, arguments and receiver exactly. Where no record has that digest, the
-stored inputs of those that are still expected get a second look, in which credentials and ignored arguments do not count.
+stored inputs of those still expected get a second look, in which credentials and ignored arguments do not count.
 """
 
 import re

@@ -13,6 +13,7 @@ from ledger.log.notes import AttemptBegan, PassedOver, RunEnded, note_in
 from ledger.recording.call import Pause
 from ledger.recording.steps import Steps, Wait
 from ledger.tasks.tree import Node, TaskTree
+from ledger.tasks.unsettled import keyed_call
 from ledger.values.classes import class_name
 
 SESSION_SIZE, DIGEST_SIZE, JOB_SIZE, UNSTORED_SIZE, ATTEMPT_SIZE = 8, 15, 4, 6, 6
@@ -106,17 +107,8 @@ class RecordedCall:
         yield Wait(Future(), (self.node.ended - self.node.started) / 1e6 + TIMEOUT)
 
 
-def _keyed_call(node: Node) -> CallEvent:
-    """A question that was asked again by hand stands for the call that first asked it."""
-    if node.call.key is None and node.call.status == "waiting" and node.parent:
-        for sibling in node.parent.children:
-            if sibling.call.key and sibling.blobs.get("input") == node.blobs.get("input"):
-                return sibling.call
-    return node.call
-
-
 def _finished(node: Node) -> Iterator[RecordedCall]:
-    if key := MatchKey.of(call := _keyed_call(node)):
+    if key := MatchKey.of(call := keyed_call(node)):
         yield RecordedCall(call, key, node.blobs, node.changes[0].seq, node)
 
 

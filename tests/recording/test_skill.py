@@ -111,7 +111,7 @@ def test_errors_pass_through_and_set_the_status(book, mode, error, status):
     def fail():
         raise error
 
-    with mode(), pytest.raises(type(error)) as caught:
+    with pytest.raises(type(error)) as caught, mode():
         fail()
     node = book.node("fail")
     assert caught.value is error

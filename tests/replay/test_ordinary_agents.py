@@ -153,5 +153,5 @@ def test_a_client_whose_description_changed_is_not_taken_for_another_call(book):
     fetch, lock = ledger.skill("fetch")(lambda client: 1), threading.Lock()
     with ledger.run("task"):
         fetch(lock)
-    with lock, pytest.raises(ReplayError, match="key="), ledger.run("task", resume=True):
+    with lock, pytest.raises(ReplayError, match=r"ignore=\['client'\]"), ledger.run("task", resume=True):
         fetch(lock)

@@ -337,8 +337,9 @@ def test_values_with_no_exact_form(book):
         return object()
 
     for options, function, arguments, message in (
-        ({"key": lambda client, url: url}, fetch, (object(), "/a"), "key="),
-        ({"exclude": ["client"]}, fetch, (object(), "/a"), "key="),
+        ({"key": lambda client, url: url}, fetch, (object(), "/a"), "ignore="),
+        ({"exclude": ["client"]}, fetch, (object(), "/a"), "ignore="),
+        ({"ignore": ["client"]}, fetch, (object(), "/a"), "ignore="),
         ({"idempotent": True}, connect, (), "idempotent"),
     ):
         task = next(iter(options))
@@ -350,7 +351,7 @@ def test_values_with_no_exact_form(book):
             with ledger.run(task, resume=True) as run:
                 ledger.skill(**options)(function)(*arguments)
         assert run.head == "node_001"
-    assert len(ran) == 4
+    assert len(ran) == 6
 
 
 def test_masking_changes_neither_a_match_nor_a_result(book):
@@ -394,10 +395,11 @@ def test_an_interrupted_model_call_may_give_way_to_another(book):
 def test_two_attempts_at_one_pending_call_both_keep_their_results(book):
     with ledger.run("task"):
         ledger.recording.begin_call("upload")
-    with ledger.run("task", resume=True) as first:
+    with pytest.raises(ledger.RunConflictError), ledger.run("task", resume=True):
         call = ledger.recording.begin_call("upload")
         with ledger.run("task", resume=True) as second:
             ledger.recording.finish_call(ledger.recording.begin_call("upload"), "second")
         ledger.recording.finish_call(call, "first")
-    assert [first.trace.get_node(run.head).result for run in (first, second)] == ["first", "second"]
+    assert second.trace.get_node(second.head).result == "second"
+    assert [node.result for node in book.nodes()] == ["second", "first"]
     assert book.verify().ok

@@ -77,8 +77,10 @@ def test_the_runs_file_is_made_once_and_the_users_comes_back(book, home, caplog,
     assert (WORK / "new/mine").stat().st_mode & 0o777 == 0o700
     (line,) = run.trace.blame_file(run.head, "new/mine")
     assert line.kind == "external"
-    assert re.search(r"set aside until.*'new/mine'.*'new/second'", caplog.text)
-    assert re.search(r"are back.*: 'new/mine' \(in node_\d+\)\.", caplog.text)
+    assert re.search(
+        r"'new/mine', 'new/second' had changed when append was killed.*nodeledger restore task node_", caplog.text
+    )
+    assert "the edits to 'new/mine' are back" in caplog.text
     assert book.verify().ok
 
 
@@ -88,7 +90,7 @@ def test_a_users_file_whose_place_the_run_takes_is_in_the_node_that_is_named(cap
     with resumed() as run:
         agent()
     assert files() == {"first": "x", "new/second": "x"}
-    label = re.search(r"'new/second' \(in (node_\d+)\)", caplog.text)[1]
+    label = re.search(r"changed 'new/second' too.*restore task (node_\d+)", caplog.text)[1]
     assert run.trace.load_code_file(label, "new/second") == "mine"
 
 
@@ -152,24 +154,22 @@ def test_a_file_added_after_a_failure_is_the_users_through_every_later_attempt()
     killed(lambda: agent(lambda: (add("config", " and half a line"), die())))
     with resumed():
         assert files() == {"config": "wrong, mended"}
-        agent()
-    assert files() == {"config": "wrong, mended", "first": "x", "new/second": "x"}
+        agent(lambda: add("config", " and half a line, and the rest"))
+    assert files() == {"config": "wrong, mended and half a line, and the rest", "first": "x", "new/second": "x"}
     (WORK / "config").unlink()
     with resumed(resume=False, at="root"):
         assert files() == {}
 
 
-def test_a_failure_outside_any_call_leaves_nothing_to_be_added_to():
-    for calls in (0, 1, 1):
+@pytest.mark.parametrize("names", [[], ["first"]])
+def test_a_failure_outside_any_call_leaves_nothing_to_be_added_to(names):
+    for ending in (fail, fail, lambda: None):
         with suppress(RuntimeError), resumed():
-            for _ in range(calls):
-                append("first")
+            for name in names:
+                append(name)
             add("log", "x")
-            fail()
-    with resumed():
-        append("first")
-        add("log", "x")
-    assert files() == {"first": "x", "log": "x"}
+            ending()
+    assert files() == dict.fromkeys([*names, "log"], "x")
 
 
 @pytest.mark.parametrize("loses_cache", [False, True])

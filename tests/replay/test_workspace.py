@@ -132,7 +132,8 @@ def test_files_advance_with_the_replay_and_fork_at_any_step(any_book, tmp_path, 
         write("b", "one", "1")
         assert files(tmp_path / "b") == {"one": "1"}
         write("b", "one", "2"), write("b", "two", "2")
-    assert files(tmp_path / "b") == files(tmp_path / "a")
+        assert files(tmp_path / "b") == files(tmp_path / "a")
+    assert files(tmp_path / "b") == {}
     with ledger.run("task", workspace="c", at=middle) as fork:
         write("c", "three", "3")
     assert files(tmp_path / "c") == {"one": "1", "three": "3"}
@@ -160,8 +161,8 @@ def test_a_resume_costs_no_file_and_a_refusal_leaves_none_in_the_past(book, tmp_
     (tmp_path / "a/notes").write_text("mine too")
     with pytest.raises(ledger.ReplayError), ledger.run("task", workspace="a", resume=True) as run:
         write("a", "code", "other")
-    assert files(tmp_path / "a") == {"code": "2", "notes": "mine too"}
-    assert run.trace.load_code_file(book.node("unsaved_edits").id, "code") == "mine"
+    assert files(tmp_path / "a") == {"code": "mine", "notes": "mine too"}
+    assert run.trace.load_code_file(book.nodes(name="unsaved_edits")[0].id, "code") == "mine"
 
 
 def test_a_resume_brings_files_that_were_added_by_hand(book, tmp_path, write):
