@@ -239,8 +239,8 @@ def follow_remedies(led, task, refusals):
     """Do as a person would: see what has happened, answer, and return the options for the next attempt."""
     options, half_done = {}, []
     calls = [call for call in led.waiting() if call.task_id == task]
-    for call, arguments in zip(calls, run_blocking(arguments_of_calls(led.storage, [c.id for c in calls])), strict=True):
-        number = arguments.get("number")
+    for call in calls:
+        number = run_blocking(arguments_of_calls(led.storage, [call.id]))[0].get("number")
         if call.name == "approve" and call.status == "waiting":
             led.answer(call.id, "yes")
         elif refusals and str(number) in lines_of("effects"):
@@ -276,7 +276,7 @@ def check(seed, folder, led):
         log.append((world.dies_at, world.is_down, count, options, outcomes))
         story = "\n".join(map(str, [f"seed {seed}", *plan.steps, *log]))
         assert not seen["bug"], story
-        if results = [result for kind, result in outcomes if kind == "done"]:
+        if results := [result for kind, result in outcomes if kind == "done"]:
             break
         options = follow_remedies(led, task, [message for kind, message in outcomes if kind == "ReplayError"])
         if plan.has_files and chance() < 0.5:
