@@ -9,6 +9,7 @@ what the message says.
 import argparse
 import ast
 import asyncio
+import gc
 import itertools
 import json
 import logging
@@ -27,6 +28,7 @@ from types import SimpleNamespace
 
 import ledger
 from ledger.bridge import run_blocking
+from ledger.recording import configured_ledger
 from ledger.tasks.questions import arguments_of_calls
 
 START = "first\nsecond\nthird\n"
@@ -210,6 +212,7 @@ def start_worker(plan, task, options):
     try:
         os.setpgid(0, 0)
         logging.disable()
+        gc.freeze()
         accounts, workspace = [Account("a"), Account("b")], world.folder / "work" if plan.has_files else None
         try:
             with ledger.run(task, resume=True, workspace=workspace, **options):
@@ -231,6 +234,8 @@ def lines_of(path):
 
 def edit_as_a_person(plan, turn):
     name = plan.random.choice(["0.txt", "1.txt", "mine.txt", f"new {turn}.txt"])
+    # An attempt that was killed in mid-replay may have had the file aside. Then there are two, in no known order.
+    plan.is_ordered &= {line for line in plan.lines.get(name, ()) if "mine" in line} <= set(lines_of(f"work/{name}"))
     (world.folder / "work" / name).write_text("\n".join([f"mine {turn}", *lines_of(f"work/{name}"), ""]))
     plan.lines.setdefault(name, []).insert(0, f"mine {turn}")
 
@@ -240,7 +245,7 @@ def follow_remedies(led, task, refusals):
     options, half_done = {}, []
     calls = [call for call in led.waiting() if call.task_id == task]
     for call in calls:
-        number = run_blocking(arguments_of_calls(led.storage, [call.id]))[0].get("number")
+        number = run_blocking(arguments_of_calls(configured_ledger().storage, [call.id]))[0].get("number")
         if call.name == "approve" and call.status == "waiting":
             led.answer(call.id, "yes")
         elif refusals and str(number) in lines_of("effects"):
@@ -290,25 +295,37 @@ def check(seed, folder, led):
     return seen
 
 
+def check_each(seeds, folder, url):
+    """Yield what `check` returns or raises for each seed."""
+    ledger.configure(url)
+    with ledger.run("warm-up", resume=True, workspace=Path(folder, "warm-up")):  # Or each worker would import it all.
+        Account("a").greet()
+    with ledger.open(url) as led:
+        for seed in seeds:
+            try:
+                yield check(seed, folder, led)
+            except AssertionError as error:
+                yield error
+        assert led.verify().ok
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--url")
     chosen, seen = parser.parse_args(), Counter()
+    seeds = range(chosen.first, chosen.first + chosen.count)
+    logging.disable()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["NODELEDGER_HOME"] = folder
-        ledger.configure(url := chosen.url or Path(folder, "ledger"))
-        with ledger.open(url) as led:
-            for seed in range(chosen.first, chosen.first + chosen.count):
-                try:
-                    seen += check(seed, folder, led)
-                except AssertionError as error:
-                    seen["WRONG"] += 1
-                    print(error, end="\n\n", flush=True)
-            assert led.verify().ok
-    print(f"{chosen.count} programs: {dict(seen)}")
-    raise SystemExit(bool(seen["WRONG"]))
+        for start in range(0, len(seeds), 20):  # Listing what waits takes longer in a ledger full of paused runs.
+            for outcome in check_each(seeds[start : start + 20], folder, chosen.url or Path(folder, f"ledger {start}")):
+                if isinstance(outcome, AssertionError):
+                    print(outcome, end="\n\n")
+                seen += Counter(programs=1) + (outcome if isinstance(outcome, Counter) else Counter(wrong=1))
+            print(dict(seen), flush=True)
+    raise SystemExit(bool(seen["wrong"]))
 
 
 if __name__ == "__main__":
