@@ -53,6 +53,14 @@ def values_of(log: Log, session: Session, events: Sequence[Logged]) -> dict[int,
     return values
 
 
+def last_error_updates(log: Log, task: TaskId, session: Session) -> dict[NodeId, int]:
+    """Inside `Log.query`, return the log index of the last update that gave each node of a task an error."""
+    row = log.state.index.task(session, task)
+    sql = "SELECT seq FROM task_events e WHERE task = ? AND NOT EXISTS (SELECT 1 FROM nodes n WHERE n.seq = e.seq)"
+    later = log.events_at(session, sorted(seq for (seq,) in session.execute(sql, [row.id]))) if row else []
+    return {event.body.id: seq for seq, event in later if type(event.body) is NodeUpdated and "error" in event.blobs}
+
+
 def subjects_of(log: Log, session: Session, events: Sequence[Logged]) -> list[Subject]:
     """Inside `Log.read`, keep the events that no later one has superseded."""
     about = [(logged, node) for logged in events if (node := _node_of(logged.event))]

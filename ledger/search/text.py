@@ -3,11 +3,14 @@
 import re
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 
 from blobstore import Digest
 from ledger.errors import InvalidInputError, LimitError
+from ledger.log.ids import NodeId, TaskId
 from ledger.search.candidates import Candidates, examine
 from ledger.search.nodes import NodeQuery, NodeSummary
+from ledger.search.subjects import last_error_updates
 from ledger.search.words import Phrase, SearchedText, as_searched, clean_cut, query_terms
 from ledger.store.local import log_of
 from ledger.store.storage import Storage
@@ -86,9 +89,16 @@ async def _search(
             held = held[clean_cut(held, _OVERLAP, forwards=False) :]
 
     hits: dict[str, NodeSummary] = {}
-    async for page in Candidates(log_of(storage), terms, query, before=before).nodes():
-        verdicts = await examine(log_of(storage), [subject for subject, _ in page], excerpts, windows)
+    log, updates = log_of(storage), dict[TaskId, dict[NodeId, int]]()
+    async for page in Candidates(log, terms, query, before=before).nodes():
+        verdicts = await examine(log, [subject for subject, _ in page], excerpts, windows)
         for subject, summary in page:
+            # The index cannot say that an error was replaced, so the task is asked, but only about one that matches.
+            if "error" in subject.values and any(verdicts[subject.values["error"]]):
+                if subject.task not in updates:
+                    updates[subject.task] = await log.query(partial(last_error_updates, log, subject.task))
+                if updates[subject.task].get(subject.node, 0) > subject.seq:
+                    del subject.values["error"]
             found = {
                 phrase: f"{role}: {excerpt}"
                 for role, digest in subject.values.items()

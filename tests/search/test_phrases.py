@@ -56,6 +56,15 @@ async def test_an_error_is_found_for_as_long_as_the_node_has_it(local):
     assert (await local.verify()).problems == []
 
 
+async def test_an_error_that_another_replaced_is_not_found(led):
+    trace = await led.trace("task")
+    node = await trace.add_node({"type": "flaky"}, "zqoutput", error="zqfirst")
+    await trace.mark_node_failed(node, "zqsecond")
+    await trace.mark_node_failed(node, "zqthird")
+    found = [await names(led, text) for text in ("zqfirst", "zqsecond", "zqthird", "zqoutput", "zqoutput zqthird")]
+    assert found == [[], [], ["flaky"], ["flaky"], ["flaky"]]
+
+
 async def test_an_index_that_lacks_errors_is_neither_used_nor_a_fault(sqlite_url):
     async with ledger.open(sqlite_url) as led:
         trace = await led.trace("task")
