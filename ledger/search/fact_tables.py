@@ -7,12 +7,15 @@ from blobstore.sql import Index, Session, Table
 FACTS = Table(
     "facts",
     {
-        **dict.fromkeys(("seq", "task", "repeats", "request", "twin", "untimed", "duration"), "integer"),
+        **dict.fromkeys(("seq", "task", "repeats", "request", "twin", "former", "untimed", "duration"), "integer"),
         **dict.fromkeys(("tokens", "cost"), "integer"),
         **dict.fromkeys(("model", "models", "title"), "text"),
         **dict.fromkeys(("prompt", "baggage", "spending", "origin"), "bytes"),
     },
-    indexes=(Index(("task",)), *(Index((column,), f"{column} IS NOT NULL") for column in ("request", "twin"))),
+    indexes=(
+        Index(("task",)),
+        *(Index((column,), f"{column} IS NOT NULL") for column in ("request", "twin", "former")),
+    ),
 )
 """`ledger.usage.facts.Fact` describes the columns. A node of which there is nothing to say has no row."""
 SCORES = Table("scores", {"seq": "integer", "name": "text", "author": "text", "value": "text"}, key_length=3)

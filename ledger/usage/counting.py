@@ -7,6 +7,7 @@ which records arrived.
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ledger.log.ids import NodeId
 from ledger.log.rows import NodeRow
@@ -19,6 +20,14 @@ _ANY_COUNT = 2**62
 Callers = Mapping[NodeId, NodeRow]
 """The nodes that the records ran inside, and those that these did."""
 _Weight = tuple[int, bool]
+
+
+class Around(NamedTuple):
+    """What the rules may ask about the records' surroundings."""
+
+    callers: Callers
+    headers: Callable[[int], Sequence[bytes | None]]
+    """The fingerprints of the headers that a Codex task opens with: its own, then those of the threads it forked."""
 
 
 def _callers_of(fact: Fact, callers: Callers) -> Iterator[NodeRow]:
@@ -40,12 +49,12 @@ def _weight(fact: Fact) -> _Weight:
     return _ANY_COUNT if origin.from_cache or origin.repeated else fact.tokens, origin.stated_cost is not None
 
 
-def _layers(task: Sequence[Fact], callers: Callers) -> set[int]:
+def _layers(task: Sequence[Fact], around: Around) -> set[int]:
     """A framework's model call holds its client's. The inner ones count, unless the outer one reports more.
 
     A record that its door marked as repeated never counts.
     """
-    models = {fact.seq: fact for fact in task if fact.origin.is_model}
+    models, callers = {fact.seq: fact for fact in task if fact.origin.is_model}, around.callers
     inner = defaultdict[int, list[Fact]](list)
     depths = {}
     for fact in models.values():
@@ -79,7 +88,7 @@ def _sums(paying: Sequence[Fact], callers: Callers) -> set[int]:
     }
 
 
-def _twins(alike: Sequence[Fact], _: Callers) -> set[int]:
+def _twins(alike: Sequence[Fact], _: Around) -> set[int]:
     """A callback is not the caller of the wrapped client that it watches. But it spans it, with the same counts."""
     wrapped = sorted((fact for fact in alike if fact.origin.is_wrapped), key=lambda fact: fact.origin.started)
     starts = [fact.origin.started for fact in wrapped]
@@ -91,7 +100,7 @@ def _twins(alike: Sequence[Fact], _: Callers) -> set[int]:
     return {fact.seq for fact in alike if wrapped and not fact.origin.is_wrapped and watches(fact)}
 
 
-def _copies(same: Sequence[Fact], _: Callers) -> set[int]:
+def _copies(same: Sequence[Fact], _: Around) -> set[int]:
     """Of the records of one reply, the fullest and then the earliest counts. So does each that was seen to leave."""
 
     def rank(fact: Fact) -> tuple[object, ...]:
@@ -103,18 +112,39 @@ def _copies(same: Sequence[Fact], _: Callers) -> set[int]:
     return {fact.seq for fact in same}.difference(sent.values() or [ranked[0].seq])
 
 
-RULES: tuple[tuple[str, Callable[[Sequence[Fact], Callers], set[int]]], ...] = (
+def _former_copies(alike: Sequence[Fact], around: Around) -> set[int]:
+    """Find copies where release 0.1.0 imported a record. Equal counts show one only in a thread and its fork."""
+    if all(fact.origin.response for fact in alike):
+        return set()
+    if alike[0].origin.claude_request:
+        return _copies(alike, around)
+    headers = {fact.task: around.headers(fact.task) for fact in alike}
+    threads = defaultdict[bytes | None, list[Fact]](list)
+    for fact in alike:
+        if headers[fact.task]:
+            threads[headers[fact.task][0]].append(fact)
+    return {
+        fact.seq
+        for fact in alike
+        for header in headers[fact.task][1:]
+        for source in threads[header]
+        if len(headers[source.task]) < len(headers[fact.task]) and _may_be_one(fact, source)
+    }
+
+
+RULES: tuple[tuple[str, Callable[[Sequence[Fact], Around], set[int]]], ...] = (
     ("task", _layers),
     ("twin", _twins),
     ("request", _copies),
+    ("former", _former_copies),
 )
 """In order: the column whose value makes a group, and the rule for such a group."""
 
 
-def recount(number: int, group: Sequence[Fact], callers: Callers) -> list[Fact]:
+def recount(number: int, group: Sequence[Fact], around: Around) -> list[Fact]:
     """Apply the rule with this number, counted from 1, to one group. Return the facts that it changed."""
     running = [fact for fact in group if not 0 < fact.repeats < number]
-    repeats = RULES[number - 1][1](running, callers) if len(running) > 1 or number == 1 else set()
+    repeats = RULES[number - 1][1](running, around) if len(running) > 1 or number == 1 else set()
     changed = [fact for fact in running if (fact.seq in repeats) != (fact.repeats == number)]
     for fact in changed:
         fact.repeats = number if fact.seq in repeats else 0

@@ -60,6 +60,8 @@ class Origin(Struct, array_like=True, gc=False):
     stated_cost: float | None = None
     from_cache: bool = False
     repeated: bool = False
+    claude_request: int | None = None
+    """A hash of Claude Code's `requestId`."""
 
 
 class Fact(Struct, array_like=True, gc=False):
@@ -73,6 +75,8 @@ class Fact(Struct, array_like=True, gc=False):
     """Records that share it have one reply's id and one input."""
     twin: int | None = None
     """Model calls that share it have the same counts, and ended in the same hour."""
+    former: int | None = None
+    """Release 0.1.0 imported no reply's id. What it kept of one: Claude Code's `requestId`, or Codex's counts."""
     untimed: int = 0
     duration: int | None = None
     """The microseconds that its metrics state."""
@@ -103,8 +107,9 @@ class Fact(Struct, array_like=True, gc=False):
         self.origin.asked, self.title = _text(context.model), _text(context.title) if node.number == 0 else None
         self.model = _text(context.response_model) or self.origin.asked
         self.prompt = context.prompt_fingerprint
-        # The last two are where release 0.1.0 left the ids of spans and of Claude Code.
-        response = _text(context.response_id or attributes.get("gen_ai.response.id") or context.requestId)
+        # Release 0.1.0 left a span's id among its attributes.
+        response, request = _text(context.response_id or attributes.get("gen_ai.response.id")), _text(context.requestId)
+        self.origin.claude_request = term("request", request.encode()) if request else None
         self.origin.response = term("response", response.encode()) if response else None
         message = _text(context.message_id)
         # A local server's short id, such as chatcmpl-42, is not unique enough to join records of different sources.
@@ -149,6 +154,7 @@ class Fact(Struct, array_like=True, gc=False):
         self.models = "\n".join(["", *names, ""]) if names else None
         given = own.usage.input_tokens
         self.request = term("request", b"%d %d" % (origin.reply, given)) if origin.reply and self.tokens else None
+        self.former = _former(origin, node, own.usage) if self.tokens else None
         counts = b"%d %d %d" % (given, own.usage.output_tokens, origin.ended // _HOUR)
         has_outcome = self.tokens or node.status != "completed"
         if origin.is_message and not node.duration:  # A checkpointer hears of a reply only when its step has ended.
@@ -161,6 +167,13 @@ class Fact(Struct, array_like=True, gc=False):
         origin = self.origin
         said = self.model, self.title, self.prompt, self.baggage, self.duration, origin.reply, origin.provider
         return self.cost is None and not any((origin.is_model, origin.repeated, self.tokens, self.untimed, *said))
+
+
+def _former(origin: Origin, node: NodeRow, usage: Usage) -> int | None:
+    if origin.claude_request:
+        return term("former", b"%d %d" % (origin.claude_request, usage.input_tokens))
+    counts = usage.input_tokens, usage.cached_tokens, usage.output_tokens
+    return term("former", b"%d %d %d" % counts) if node.agent == "codex" else None
 
 
 class Context(Struct, dict=True):

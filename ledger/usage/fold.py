@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import takewhile
 from typing import TypeVar
 
 from blobstore import BlobError, Digest
@@ -14,7 +15,7 @@ from ledger.log.notes import Scored, note_in
 from ledger.log.rows import NodeRow
 from ledger.search.text_index import BLOCK
 from ledger.tasks.metrics import is_number
-from ledger.usage.counting import DEEPEST, RULES, recount
+from ledger.usage.counting import DEEPEST, RULES, Around, recount
 from ledger.usage.facts import Fact, Origin, context_in, mapping_in
 from ledger.usage.prices import PriceList
 from ledger.values.display import printable
@@ -92,16 +93,16 @@ class Changes:
 
     def count(self, session: Session, log: Log) -> list[Fact]:
         """Inside `Log.read`, find which records repeat another in the groups that were touched. Return the changed."""
-        changed = []
+        changed, headers = [], cache(partial(_headers, session, log))
         for number, (column, _) in enumerate(RULES, 1):
             keys, self._groups[column] = self._groups[column] - {None}, set()
             facts = self.facts_with(session, column, keys).values()
-            callers = _callers(session, log, facts) if column == "task" else {}
+            around = Around(_callers(session, log, facts) if column == "task" else {}, headers)
             groups = defaultdict[int, list[Fact]](list)
             for fact in facts:
                 groups[getattr(fact, column)].append(fact)
             for group in groups.values():
-                for fact in recount(number, group, callers):
+                for fact in recount(number, group, around):
                     changed.append(fact)
                     self.facts[fact.seq] = fact
                     self.blocks.add(fact.seq // BLOCK)
@@ -144,6 +145,12 @@ def _may_matter(logged: Logged) -> bool:
     if not isinstance(call, CallEvent) or call.kind == "model" or call.announced or call.terms or call.caller:
         return True
     return "context" in roles or "metrics" in roles or "baggage" in roles
+
+
+def _headers(session: Session, log: Log, task: int) -> list[bytes | None]:
+    opening = log.events_at(session, log.state.index.events_of(session, task, limit=DEEPEST))
+    calls = ((event.body.name, event) for _, event in opening if isinstance(event.body, CallEvent))
+    return [event.fingerprint("input") for _, event in takewhile(lambda call: call[0] == "session_meta", calls)]
 
 
 def _callers(session: Session, log: Log, facts: Iterable[Fact]) -> dict[NodeId, NodeRow]:

@@ -104,7 +104,8 @@ def reply_context(*, model: object = None, response_id: object = None, provider:
 
     `model` is the one that answered. It is kept as `response_model`, and wins over the `model` that was asked for, so a
     source that names only one may keep just `model`. `response_id` is the provider's id of the reply, such as `msg_…`,
-    `chatcmpl-…` or `resp_…`, and never one that the source made up: records that share it are one request.
+    `chatcmpl-…` or `resp_…`. Records that share it are one request, so a source that keeps no such id may give
+    one of its own only if every copy of the reply has it, and no other reply does.
     """
     given = {"response_model": model, "response_id": response_id, "provider": provider}
     return {name: value for name, value in given.items() if isinstance(value, str) and value}

@@ -4,6 +4,8 @@ from itertools import permutations
 
 import pytest
 
+from ledger.log.ids import new_node_id
+from ledger.tasks.spec import NodeSpec
 from tests.usage.support import call, paid, record, tokens
 
 WRAPPED = {"name": "openai.chat.completions"}
@@ -116,3 +118,26 @@ async def test_metrics_as_release_0_1_0_kept_them_are_read_rightly(local):
     for task in ("session", "resumed"):
         await record(local, task, call(context={"requestId": "req_011CSmYtBvYyVZ6Ue3xGqTGn"}))
     assert await tokens(local) == {"wrapped": 10_000, "session": 100, "resumed": 0}
+
+
+async def test_a_session_that_release_0_1_0_imported_is_found_in_a_later_copy(led):
+    sent = {"requestId": "req_011CSmYtBvYyVZ6Ue3xGqTGn"}
+    await record(led, "session", call(context=sent))
+    await record(led, "copy", call(reply=1, context=sent), call(reply=2, context={"requestId": "req_other"}))
+    assert await tokens(led) == {"session": 100, "copy": 100}
+    assert (await led.verify()).problems == []
+    await led.erase("session")
+    assert await tokens(led) == {"copy": 200}
+
+
+async def test_a_codex_fork_that_release_0_1_0_imported_counts_only_its_own_replies(led):
+    async def thread(names, *replies):
+        headers = [NodeSpec(name="session_meta", action={"id": name}, id=new_node_id()) for name in names]
+        await record(led, names[0], *headers, *(call(given, reply=reply, agent="codex") for given, reply in replies))
+
+    await thread(["fork", "parent"], (990, None), (40, None))
+    await thread(["parent"], (990, None))
+    await thread(["later-fork", "parent"], (990, 1), (40, 2))
+    await thread(["stranger"], (990, None))
+    assert await tokens(led) == {"parent": 1000, "fork": 50, "later-fork": 50, "stranger": 1000}
+    assert (await led.verify()).problems == []
