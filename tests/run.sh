@@ -18,7 +18,7 @@ if [ ! -x "$venv/bin/uv" ]; then
     "$python" -m venv "$venv"
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
 fi
-uv pip install --quiet --python "$venv" --editable . --requirements pyproject.toml --all-extras --group test --group lint
+uv pip install --quiet --compile-bytecode --python "$venv" --editable . --requirements pyproject.toml --all-extras --group test --group lint
 
 has_postgres() { has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1; }
 
