@@ -14,7 +14,7 @@ import pytest
 from tests.conftest import unavailable
 
 ROOT = Path(__file__).parents[1]
-HEAVY = ("aiobotocore", "langgraph", "litestar", "numpy", "psycopg", "pydantic")
+HEAVY = ("aiobotocore", "langgraph", "litestar", "numpy", "psycopg")
 
 
 def run(*command, status=0, **options):
@@ -62,7 +62,11 @@ def test_the_demo_and_the_site_run_from_a_clean_install(uv, tmp_path, monkeypatc
 
     run(uv, "pip", "install", f"nodeledger @ {location}")
     assert not [name for name in HEAVY if name in run(uv, "pip", "list")]
-    assert "Caught" in run(command, "demo")
+    # genai-prices requires pydantic. Nothing else may, and a program that prices nothing must not load it.
+    assert "Required-by: genai-prices" in run(uv, "pip", "show", "pydantic").splitlines()
+    demo = run(command, "demo", env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
+    assert "Caught" in demo
+    assert "msgspec" in demo and "pydantic" not in demo
     assert "'.[server]'" in run(command, "serve", status=2)
     assert "'.[postgres]'" in run(command, "--ledger", "postgresql://127.0.0.1:1/none", "tasks", status=2)
 
