@@ -107,7 +107,11 @@ class DraftStore:
         plans: dict[str, _Plan] = {}
         for plan in await self._look_up({draft: draft.identity for draft in runs}, runs):
             while plan.target.draft.anonymous and (difference := self._first_difference(plan)):
-                (plan,) = await self._look_up({plan.target.draft: f"{plan.target.identity}/{difference:x}"}, runs)
+                draft, identity = plan.target.draft, plan.target.identity
+                # The task and its nodes are two reads. If it grew between them, the difference may not be real.
+                if await plan.target.is_current():
+                    identity = f"{identity}/{difference:x}"
+                (plan,) = await self._look_up({draft: identity}, runs)
             plans.setdefault(plan.target.identity, plan)
         await choose_names(self._storage, [plan.target for plan in plans.values()])
         return list(plans.values())

@@ -35,6 +35,11 @@ class Target:
     def id_of(self, key: Key) -> NodeId:
         return derived_node_id(self._salt, key.to_bytes(24), key >> KEY_BITS or self._created)
 
+    async def is_current(self) -> bool:
+        """Say whether the task has had no event since it was looked up."""
+        (now,) = await find_targets(self.task.storage, {self.draft: self.identity})
+        return (now.row and now.row.events) == (self.row and self.row.events)
+
     def preconditions(self, *, unchanged: bool) -> list[Precondition]:
         """A new task must still be absent, and its name free. With `unchanged`, an old one must have no new events."""
         if self.row is None:

@@ -333,3 +333,21 @@ async def test_a_codex_fork_pays_only_for_its_own_turns(led, saved, left_out):
     await led.import_files(*files)
     assert {task.task_id: task.tokens for task in await led.tasks()} == {"s": 100, "f": 30}
     assert [report.updated for report in await led.import_files(*files)] == [0, 0]
+
+
+async def test_a_chat_that_another_import_extends_between_two_reads_stays_one_task(saved, sqlite_url, monkeypatch):
+    turns = [{"role": ("user", "assistant")[number % 2], "content": f"turn {number}"} for number in range(10)]
+    short, longer, longest = (saved(turns[:length], f"{length}/chat.json") for length in (2, 6, 10))
+    find_targets = storing.find_targets
+
+    async def overtaken(*arguments):
+        monkeypatch.setattr(storing, "find_targets", find_targets)
+        targets = await find_targets(*arguments)
+        await led.import_files(longer)
+        return targets
+
+    async with ledger.open(sqlite_url) as led:
+        await led.import_files(short)
+        monkeypatch.setattr(storing, "find_targets", overtaken)
+        await led.import_files(longest)
+        assert [task.nodes for task in await led.tasks()] == [10]
