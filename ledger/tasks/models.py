@@ -7,7 +7,7 @@ from typing import Any, Self, TypedDict, dataclass_transform
 
 from ledger.log.events import Kind, Status
 from ledger.values import register
-from ledger.values.classes import STORED_NAMES
+from ledger.values.stored_names import STORED_NAMES
 
 
 def _now() -> str:
@@ -19,7 +19,7 @@ class Model:
     """Makes each subclass a dataclass that can be stored in a ledger and come back as itself."""
 
     def __init_subclass__(cls) -> None:
-        STORED_NAMES[cls] = f"ledger.{cls.__qualname__}"
+        STORED_NAMES[f"{cls.__module__}.{cls.__qualname__}"] = f"ledger.{cls.__qualname__}"
         register(dataclass(cls))
 
     def to_dict(self) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ledger.values.stored_names import STORED_NAMES
+
 T = TypeVar("T")
 _BASES: tuple[type, ...] = (str, int, float, bytes, list, dict, tuple, set, frozenset)
 _CACHED_HASH = "_attrs_cached_hash"
@@ -36,15 +38,10 @@ class StoredObject:
         return hash(self.class_name)  # It may be a key or a set member, and its value may be a dict.
 
 
-STORED_NAMES: dict[type, str] = {}
-"""Names that stored values hold, and that must therefore outlive any move of a class to another file."""
-
-
 def class_name(kind: type) -> str:
-    if kind in STORED_NAMES:
-        return STORED_NAMES[kind]
     # A spawned worker runs the main module under another name.
-    return f"{'__main__' if kind.__module__ == '__mp_main__' else kind.__module__}.{kind.__qualname__}"
+    name = f"{'__main__' if kind.__module__ == '__mp_main__' else kind.__module__}.{kind.__qualname__}"
+    return STORED_NAMES.get(name, name)
 
 
 def loaded_class(name: str, base: type = object) -> type | None:
