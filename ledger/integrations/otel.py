@@ -1,9 +1,11 @@
 """An OpenTelemetry span processor, so that any instrumented framework is recorded."""
 
+import functools
 import logging
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import Context as VariableContext
 from typing import Any
 
@@ -11,7 +13,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace import StatusCode, format_span_id, format_trace_id
 
 from ledger.api.blocking import shared_ledger
+from ledger.api.ledger import Ledger
 from ledger.bridge import is_own_thread, run_blocking
+from ledger.errors import UnavailableError
 from ledger.formats.spans import TASK_ATTRIBUTE, Span, store_spans
 from ledger.integrations import needing
 from ledger.log.locations import Url
@@ -36,6 +40,10 @@ class LedgerSpanProcessor(SpanProcessor):
 
     def __init__(self, url: Url | None = None, *, task: str | None = None) -> None:
         self._ledger = shared_ledger(url) if url else None
+        if self._ledger:
+            with suppress(UnavailableError):  # An outage may pass. A missing key will not.
+                self._ledger.storage.store.check_writable()
+        self._queue = _queue_for(self._ledger)
         self._task = task
         self._tasks: dict[int, Any] = {}
         self._is_shut = self._has_lost = False
@@ -43,18 +51,18 @@ class LedgerSpanProcessor(SpanProcessor):
     def on_start(self, span: ReadableSpan, parent_context: Context | None = None) -> None:
         """Remember the task that a span names now: the spans inside it need the name, and end before it does."""
         if (name := (span.attributes or {}).get(TASK_ATTRIBUTE)) and not _is_ours(span):
-            with _queue.lock:
+            with self._queue.lock:
                 self._tasks[span.context.trace_id] = name
                 if len(self._tasks) > _REMEMBERED_TRACES:
                     del self._tasks[next(iter(self._tasks))]
 
     def on_end(self, span: ReadableSpan) -> None:
         if not self._is_shut and not _is_ours(span):
-            _queue.add(self, span)
+            self._queue.add(self, span)
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
         """Wait until the spans that have ended are durable. False means that some were lost since the last call."""
-        if not _queue.flush(max(timeout_millis, 0) / 1000):
+        if not self._queue.flush(max(timeout_millis, 0) / 1000):
             return False
         lost, self._has_lost = self._has_lost, False
         return not lost
@@ -84,7 +92,7 @@ class _SpanQueue(BackgroundQueue):
             self._waiting.append((time.monotonic(), processor, span))
         if self.idle:
             self._rouse()
-        if self._is_full():
+        if self._is_full() or self._is_past_last_flush():
             self.flush()
 
     def flush(self, timeout: float = -1) -> bool:
@@ -132,7 +140,10 @@ class _SpanQueue(BackgroundQueue):
         return failure
 
 
-_queue = _SpanQueue("nodeledger-spans")
+@functools.cache
+def _queue_for(_: Ledger | None) -> _SpanQueue:
+    """Each ledger has its own, so that one that is blocked holds up no other. None is the configured ledger."""
+    return _SpanQueue("nodeledger-spans")
 
 
 def _is_ours(span: ReadableSpan) -> bool:

@@ -23,7 +23,7 @@ _PAUSE_WHILE_FAILING = 2.0
 class BackgroundQueue(ABC):
     """It is bounded, retries while storage fails, is flushed at exit and on SIGTERM, and is empty after a fork.
 
-    A subclass holds the items. It lasts as long as the process, so there is one of each.
+    A subclass holds the items. It lasts as long as the process, so there are only ever a few.
     """
 
     linger: float
@@ -93,6 +93,10 @@ class BackgroundQueue(ABC):
                 waited = 0.0 if progress.done() else waited + pause
                 if waited >= (_TIMEOUT_WHILE_FAILING if self._failure else _TIMEOUT):
                     self._is_stuck = True
+
+    def _is_past_last_flush(self) -> bool:
+        """A child of `multiprocessing` runs its exit handlers before it waits for its threads, which may add more."""
+        return bool(multiprocessing.util.is_exiting())
 
     def _rouse(self) -> None:
         """Call it after adding work, if the queue is `idle`."""

@@ -1,5 +1,7 @@
 import json
+import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -105,3 +107,48 @@ def test_a_ledger_that_cannot_be_written_is_reported_and_breaks_nothing(tmp_path
     provider.get_tracer("app").start_span("lost").end()
     assert not provider.force_flush()
     assert "1 spans were NOT recorded" in caplog.text
+
+
+def tracer_for(url):
+    made = TracerProvider(shutdown_on_exit=False)
+    made.add_span_processor(LedgerSpanProcessor(url))
+    return made.get_tracer("app"), made
+
+
+def test_a_blocked_ledger_holds_up_no_other(tmp_path):
+    (blocked, first), (healthy, second) = tracer_for(tmp_path / "blocked"), tracer_for(tmp_path / "healthy")
+    with closing(sqlite3.connect(tmp_path / "blocked/ledger.db", isolation_level=None)) as other_writer:
+        other_writer.execute("BEGIN IMMEDIATE")
+        blocked.start_span("held").end()
+        time.sleep(0.5)  # Its writer is now waiting for the database.
+        healthy.start_span("free").end()
+        assert second.force_flush(5000)
+    assert first.force_flush()
+    for folder, name in [("blocked", "held"), ("healthy", "free")]:
+        with ledger.open(tmp_path / folder) as led:
+            assert [node.name for node in led.search()] == [name]
+
+
+def test_a_span_that_ends_after_the_target_of_a_child_process_has_returned_is_kept(sqlite_url, recorded):
+    program = """
+        import multiprocessing, sys, threading
+        from opentelemetry.sdk.trace import TracerProvider
+        from ledger.integrations.otel import LedgerSpanProcessor
+
+        def child():
+            provider = TracerProvider(shutdown_on_exit=False)
+            provider.add_span_processor(LedgerSpanProcessor(sys.argv[1], task="job"))
+            threading.Timer(0.3, provider.get_tracer("app").start_span("late").end).start()
+
+        multiprocessing.get_context("fork").Process(target=child).start()
+    """
+    run_python(program, sqlite_url)
+    assert [node.name for node in recorded()["job"]] == ["late"]
+
+
+def test_a_missing_key_is_reported_when_the_processor_is_made(sqlite_url, tmp_path, monkeypatch):
+    with ledger.open(sqlite_url) as led:
+        led.trace("job").add_node({"type": "step"})
+    monkeypatch.setenv("NODELEDGER_HOME", str(tmp_path / "another home"))
+    with pytest.raises(ledger.MissingKeyError):
+        LedgerSpanProcessor(sqlite_url)
