@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import repeat
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -64,24 +65,32 @@ class GroupCommit(ABC, Generic[T, R]):
                 self._commit_next()
 
     def _commit_next(self) -> None:
-        batch = [self._waiting.popleft() for _ in range(self._batch_length())]
+        """Wherever an interrupt lands, each ticket that has left the line gets an outcome."""
+        batch: list[Ticket[T, R]] = []
+        outcomes: Sequence[R | Exception] = ()
         try:
-            outcomes = self._commit_batch([ticket.item for ticket in batch])
-        except Exception as error:
-            outcomes = [error] * len(batch)
+            # One call into C, so that no signal handler runs while a ticket is in neither place.
+            batch.extend(map(deque.popleft, repeat(self._waiting, self._batch_length())))
+            outcomes = self._outcomes_of(batch)
+            _deliver(batch, outcomes)
         except BaseException:
             interrupted = FileSystemStateError("the commit was interrupted, and may or may not have happened")
-            _deliver(batch, [interrupted] * len(batch))
+            _deliver(batch, outcomes or [interrupted] * len(batch))
             raise
-        _deliver(batch, outcomes)
+
+    def _outcomes_of(self, batch: list[Ticket[T, R]]) -> Sequence[R | Exception]:
+        try:
+            return self._commit_batch([ticket.item for ticket in batch])
+        except Exception as error:
+            return [error] * len(batch)
 
 
 def _deliver(batch: list[Ticket[T, R]], outcomes: Sequence[R | Exception]) -> None:
     by_loop: dict[asyncio.AbstractEventLoop, list[Ticket[T, R]]] = {}
     for ticket, outcome in zip(batch, outcomes):  # noqa: B905 - Passing `strict` takes as long again.
         ticket.outcome, ticket.done = outcome, True
-        if ticket.future is not None:
-            by_loop.setdefault(ticket.future.get_loop(), []).append(ticket)
+        if (future := ticket.future) is not None:  # On a second delivery, its loop may be clearing it.
+            by_loop.setdefault(future.get_loop(), []).append(ticket)
     for loop, tickets in by_loop.items():
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(_resolve, tickets)
