@@ -28,8 +28,9 @@ class VerificationMethods(LedgerBase):
 
         `key` is a verifier key that you trust, and `checkpoint` a signed note that you kept elsewhere.
         With `only_new`, prove that the log extends that checkpoint, and read only the events that follow it.
-        `witness` is the key of one or more witnesses that you trust. Each must have cosigned the log, and is asked
-        for its newest checkpoint: at the ledger's URL for it or, given as `VKEY@URL`, at yours, where it must answer.
+        `witness` is the key of one or more witnesses that you trust. Each must have cosigned the log, and must give
+        its newest checkpoint: at the ledger's URL for it or, given as `VKEY@URL`, at yours.
+        `VKEY@offline` settles for the stored cosignature, which may be an old one.
         """
         from ledger.verify.whole import verify
 

@@ -42,7 +42,7 @@ from ledger.verify.trust import (
 )
 from ledger.verify.usage_index import check_usage_index
 from ledger.verify.witnesses.judging import WitnessCheck, Witnesses
-from ledger.verify.witnesses.roster import cosigned_notes, witness_urls
+from ledger.verify.witnesses.roster import cosigned_notes, cosigned_urls
 from ledger.verify.worker import SharedWork
 
 _PAGE = 2048
@@ -240,9 +240,10 @@ def _remembered(log: Log, session: Session) -> SeenCheckpoint | None:
 
 
 async def _gather_cosignatures(log: Log, witnesses: WitnessCheck) -> None:
-    def addresses(session: Session) -> tuple[set[str], dict[str, str]]:
+    def addresses(session: Session) -> tuple[set[str], dict[str, str | None]]:
         log.state.refresh(session)
-        return {declared.key.name for declared in log.state.keys}, witness_urls(session, log.state)
+        urls = cosigned_urls(session, log.state, map(str, witnesses.trusted))
+        return {declared.key.name for declared in log.state.keys}, urls
 
     try:
         witnesses.take(await log.database.read(cosigned_notes))

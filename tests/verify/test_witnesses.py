@@ -89,7 +89,8 @@ async def test_a_stranger_learns_up_to_where_and_when_the_log_is_vouched_for(led
                 assert f"saw events {size} to {size}" in " ".join(report.not_proved)
     plain = await led.verify()
     assert not plain.witnessed[0].trusted and "vouches" in plain.notes[0] and "vouches" not in " ".join(plain.proved)
-    offline = await led.verify(witness=server.witness_key)
+    assert (await led.verify(witness=server.witness_key)).found("witness")
+    offline = await led.verify(witness=f"{server.witness_key}@offline")
     assert offline.ok and "has seen no later checkpoint" in " ".join(offline.not_proved)
     assert (await led.verify(witness=f"{server.witness_key}@{server.url}")).found("witness")
 
@@ -124,10 +125,20 @@ async def test_a_key_holders_rewrite_is_caught_on_a_new_machine(
         assert run_command(*command).exit_code == (kept == "the newest")
         result = await asyncio.to_thread(run_command, *command, "--witness", server.witness_key)
         assert result.exit_code == 1 and "rewritten" in result.stdout and "vouches" not in result.stdout
-    # With the witness away, only an earlier cosignature passes, and for no more than it covers.
-    offline = json.loads(run_command(*command, "--witness", server.witness_key, "--json").stdout)
+    assert run_command(*command, "--witness", server.witness_key).exit_code == 1  # The witness is away.
+    # If it is not asked, only an earlier cosignature passes, and for no more than it covers.
+    offline = json.loads(run_command(*command, "--witness", f"{server.witness_key}@offline", "--json").stdout)
     assert [each["events"] for each in offline["witnessed"]] == [4] * (kept == "an earlier one")
     assert offline["ok"] == (kept == "an earlier one")
+
+
+async def test_a_url_that_the_witness_never_cosigned_is_not_asked(local, witness_of):
+    async with witness_of(local) as server:
+        await sync(local)
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            await local.add_witness(f"http://127.0.0.1:{other.getsockname()[1]}", key=server.witness_key)
+            report = await local.verify(witness=server.witness_key)
+    assert report.ok and f"unless {server.url} is its own" in " ".join(report.not_proved)
 
 
 async def test_a_tree_that_was_cosigned_as_another_logs_proves_nothing(local, sqlite_url, witness_of):
@@ -308,7 +319,7 @@ def test_the_commands(sqlite_url, tmp_path):
     assert "cannot be reached" in run("witness", "sync", status=1)
     assert [(each["key"], each["events"]) for each in json.loads(run("witness", "list", "--json"))] == [(key, 2)]
     run("witness", "remove", url)
-    assert "no witness" in run("witness", "list") and "up to event 1" in run("verify", "--witness", key)
+    assert "no witness" in run("witness", "list") and "up to event 1" in run("verify", "--witness", f"{key}@offline")
 
 
 async def test_a_witness_that_others_wrote_cosigns(local, sqlite_url, tmp_path):

@@ -44,8 +44,8 @@ async def _verify_ledger(key: str | None, note: str | None, witness: tuple[str, 
 @click.option(
     "--witness",
     multiple=True,
-    metavar="VKEY[@URL]",
-    help="A witness that you trust, which must have cosigned the log. With a URL, it must also answer there.",
+    metavar="VKEY[@URL|@offline]",
+    help="A witness that you trust, which must have cosigned the log, and must answer unless you add @offline.",
 )
 @click.option("--only-new", is_flag=True, help="Read only the events that follow --checkpoint.")
 @json_option

@@ -11,7 +11,8 @@ from ledger.verify.report import VerifyReport, Vouched
 from ledger.verify.witnesses.http import request, witness_url
 
 Witnesses = str | Sequence[str]
-"""One or more witnesses that the verifier trusts. Each is `VKEY`, or `VKEY@URL` to say where it must be asked."""
+"""One or more witnesses that the verifier trusts. Each is `VKEY`, `VKEY@URL` or `VKEY@offline`."""
+_OFFLINE = "offline"
 
 
 class WitnessCheck:
@@ -36,25 +37,31 @@ class WitnessCheck:
             except (IntegrityError, InvalidInputError) as error:
                 self.problems.append(f"a stored cosignature is damaged: {error}")
 
-    async def ask(self, origins: Collection[str], urls: Mapping[str, str]) -> None:
+    async def ask(self, origins: Collection[str], urls: Mapping[str, str | None]) -> None:
         """Ask each trusted witness for its newest checkpoint: whoever rewrote the log could have kept an older one.
 
-        `urls` are the ledger's own. Its key's holder chose them, so an answer from there can be an old one.
+        `urls` are the ledger's own, for the witnesses that the verifier gave none for.
         """
         for key, given in self.trusted.items():
+            unproved = f"That the witness {key.name} has seen no later checkpoint"
+            if given == _OFFLINE:
+                self._unproved.append(f"{unproved}: it was not asked.")
+                continue
             try:
                 if not (url := given or urls.get(str(key))):
-                    raise UnavailableError("the ledger has no URL for it")
+                    raise UnavailableError("no cosigned part of the log has its URL")
                 answers = [await request(url, f"{origin_hash(origin)}/checkpoint") for origin in origins]
                 failed = [status for status, _ in answers if status not in (200, 404)]
                 if failed or all(status == 404 for status, _ in answers):
                     raise UnavailableError(f"it answered {failed[0] if failed else 404}")
                 self._cosigned += [open_cosigned(text, key) for status, text in answers if status == 200]
+                if not given:
+                    self._unproved.append(f"{unproved}, unless {url} is its own URL: that came with the log.")
             except (UnavailableError, IntegrityError) as error:
-                if given:
-                    self.problems.append(f"the witness {key.name} did not give its newest checkpoint: {error}")
-                else:
-                    self._unproved.append(f"That the witness {key.name} has seen no later checkpoint: {error}.")
+                self.problems.append(
+                    f"the witness {key.name} did not give its newest checkpoint, so later events may have been "
+                    f"rewritten or cut: {error}. Give its key as VKEY@URL, or as VKEY@{_OFFLINE} not to ask it"
+                )
 
     def judge(self, report: VerifyReport, chain: Sequence[DeclaredKey], roots: Mapping[int, bytes], size: int) -> int:
         """Return how many of the log's `size` events a trusted witness vouches for."""
@@ -119,6 +126,8 @@ def _newest_if_all_hold(
 def _key_and_url(text: str) -> tuple[WitnessKey, str | None]:
     with suppress(InvalidInputError):
         return witness_key(text), None
+    if text.endswith(f"@{_OFFLINE}"):
+        return witness_key(text.rpartition("@")[0].strip()), _OFFLINE
     key, _, rest = text.rpartition("@http")
     return witness_key(key.strip()), witness_url(f"http{rest}".strip())
 

@@ -3,6 +3,7 @@
 A cosignature cannot be an event: it would lengthen the log, which could then never be vouched for to its end.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -33,11 +34,13 @@ class Witness:
     """Why the checkpoint that was just sent was not cosigned."""
 
 
-def witness_urls(session: Session, state: LogState) -> dict[str, str]:
-    """Map the key of each witness to its URL. The state must be up to date."""
+def witness_urls(session: Session, state: LogState, size: int | None = None) -> dict[str, str]:
+    """Map the key of each witness to its URL, now or when the log had this size. The state must be up to date."""
     urls: dict[str, str] = {}
     stream = state.index.task(session, WITNESSES)
-    for _, event in state.events_at(session, state.index.events_of(session, stream.id)) if stream else ():
+    for index, event in state.events_at(session, state.index.events_of(session, stream.id)) if stream else ():
+        if size is not None and index >= size:
+            break
         note = note_in(event.body)
         if isinstance(note, WitnessAdded):
             urls[note.key] = note.url
@@ -56,6 +59,12 @@ def newest_cosigned(session: Session, key: str) -> Cosigned | None:
     with suppress(KeyError, IntegrityError):  # `verify` reports a damaged one, and the next one replaces it.
         return open_cosigned(cosigned_notes(session)[key], witness_key(key))
     return None
+
+
+def cosigned_urls(session: Session, state: LogState, keys: Iterable[str]) -> dict[str, str | None]:
+    """Find each witness's URL in the events that it cosigned: whoever rewrote the later ones could name any other."""
+    newest = {key: newest_cosigned(session, key) for key in keys}
+    return {key: witness_urls(session, state, last.checkpoint.size).get(key) for key, last in newest.items() if last}
 
 
 def keep_cosigned(cosigned: Cosigned, note: str, session: Session) -> None:
