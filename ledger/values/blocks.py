@@ -19,7 +19,9 @@ _KEY_LINE = rb"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{16,}+=*+(?=\W*+$)"
 _KEY_END = rb"-----END [A-Z ]*-----"
 _OTHER_KEY_LINES = 4  # Headers such as `Proc-Type`, a blank line, a short last line, a checksum.
 _QUOTED = rb"""(?:\\*+"(?:[^"\\]|""|\\++[^"\\])*+\\*+"|'(?:[^']|'')*+')"""
+_BOX = b"\xe2\x94"  # How the characters that draw boxes begin.
 _CELLS = {
+    _BOX: rb"((?:(?!\xe2\x94[\x82\x83]).)*+)(?:\xe2\x94.|$)",
     b"|": (rb"([^|]*)(?:\||$)"),
     b"\t": (rb"([^\t]*)(?:\t|$)"),
     **{mark: (rb"( *+%s|[^%s]*)(?:%s|$)" % (_QUOTED, mark, mark)) for mark in (b",", b";")},
@@ -69,7 +71,7 @@ def _secret_cells(data: bytes, row: list[Span], columns: dict[int, str]) -> Iter
     for column, kind in columns.items():
         text = data[slice(*row[column])].decode("latin-1")
         is_blank = re.fullmatch(
-            r"[-:=*+ ]*|(?i:null|none|nan|default|yes|no|true|false)|\?|%s|[$:]\w{1,12}|\{\w*\}", text
+            r"[-:=*+ ]*|(?i:null|none|nan|default|varchar|yes|no|true|false)|\?|%s|[$:]\w{1,12}|\{\w*\}", text
         )
         if not is_blank and is_secret(kind, text):
             yield row[column]
@@ -79,7 +81,7 @@ def _is_within_table(line: bytes, *, is_csv: bool) -> bool:
     """Recognise a line that is no row: a rule under the header or, in CSV, a blank line or part of a quoted cell."""
     if is_csv:
         return not line or line.count(b'"') % 2 == 1
-    return bool(line) and not line.strip(b"-+=|: 0123456789\t\xe2\x86\x92")
+    return bool(line) and not re.sub(rb"\xe2[\x94\x95].", b"", line).strip(b"-+=|: 0123456789\t\xe2\x86\x92")
 
 
 def table(data: bytes, start: int, stop: int) -> Block:

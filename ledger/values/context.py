@@ -1,8 +1,10 @@
-"""Secrets that only their neighbours give away: in a pair, in an argument list, or under a table's column.
+"""Secrets that only their neighbours give away: in a pair, in a list of arguments or lines, or under a table's column.
 
 Code that stores the parts of a list or a dict one by one must ask here first, and keep it whole if anything is found.
 """
 
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
 from pathlib import PurePath
 from typing import Any
 
@@ -22,6 +24,7 @@ _SEQUENCES = (list, tuple)
 _ACCOUNT_COLUMNS = ("user", "username", "login", "email", "name", "id")
 _MAX_WORDS = 1000
 _MAX_WORD = 256
+_MAX_TEXT = 16 * 2**20  # A list can hold one long text many times over.
 
 
 def clues_in(container: Any, masker: Masker) -> dict[Any, Clue] | None:
@@ -32,7 +35,7 @@ def clues_in(container: Any, masker: Masker) -> dict[Any, Clue] | None:
         return None
     first = type(container[0])
     if first is str or first is bytes or issubclass(first, PurePath):
-        return (len(container) == 2 and _pair(container, masker)) or _command(container, masker)
+        return (len(container) == 2 and _pair(container, masker)) or _words_or_lines(container, masker)
     return _rows_below_header(container, masker) if first in _SEQUENCES else None
 
 
@@ -51,15 +54,38 @@ def _pair(value: list[Any], masker: Masker) -> dict[Any, Clue] | None:
     return None
 
 
+def _words_or_lines(items: list[Any], masker: Masker) -> dict[Any, Clue] | None:
+    try:
+        line = " ".join(items) if sum(map(len, items)) < _MAX_TEXT else None
+    except TypeError:  # Some item is a path or a number.
+        line = None
+    if line is None:
+        return _command(items, masker)
+    if "PRIVATE KEY" in line:
+        return {**(_command(items, masker) or {}), **_lines(items, masker)}
+    if len(line) < _MAX_WORD and not masker.command_spans(line):
+        return None  # The usual case, found cheaply.
+    return _command(items, masker)
+
+
+def _lines(lines: list[str], masker: Masker) -> dict[Any, Clue]:
+    """Judge a list as the text whose lines it holds, as a patch, a notebook's cell and `readlines` do."""
+    lines = [line.rstrip("\r\n") if type(line) is str else "" for line in lines]
+    spans = masker.command_spans("\n".join(lines))
+    clues: dict[Any, list[Finding]] = {}
+    starts = [0, *accumulate(len(line.encode("utf-8", "surrogatepass")) + 1 for line in lines)]
+    for first, last, kind in spans:
+        for index in range(bisect_right(starts, first) - 1, bisect_left(starts, last)):
+            start, stop = max(first - starts[index], 0), min(last, starts[index + 1] - 1) - starts[index]
+            if start < stop:
+                clues.setdefault(index, []).append((start, stop, kind))
+    return dict(clues)
+
+
 def _command(words: list[Any], masker: Masker) -> dict[Any, Clue] | None:
     """Judge an argument list as the line that it would be in a shell, so that one set of rules serves both."""
     if len(words) > _MAX_WORDS or (type(words[0]) is str and " " in words[0]):
         return None
-    try:
-        if sum(map(len, words)) < _MAX_WORD and not masker.command_spans(" ".join(words)):
-            return None  # The usual case, found cheaply.
-    except TypeError:  # Some word is a path or a number.
-        pass
     # A long argument, such as a script, is masked by itself and need not be read twice.
     shown = [word if type(word) is str and len(word) < _MAX_WORD else _stand_in(word) for word in words]
     line = " ".join([f'"{word}"' if " " in word else word for word in shown])

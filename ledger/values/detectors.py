@@ -79,7 +79,7 @@ _USER_OPTIONS = {
 """Those that take a user's name and password as one word."""
 _STATED = r"(?: (?:for|of|on|to)(?: \S+){1,4}?)?(?: (?:is|was|to|as)(?: now)?:?|:)"
 _COLUMN = r"(?i:pass(?:word|wd|phrase)|pwd|secret|token|(?:api|access|private)[_ ]?key)"
-_HEADINGS = r"(?:[A-Za-z0-9_ \t,;|#./()\x22\xef\xbb\xbf-]|\\\x22)*"
+_HEADINGS = r"(?:[A-Za-z0-9_ \t,;|#./()\x22\xef\xbb\xbf-]|\\\x22|\xe2\x94[\x82\x83])*"
 _IMAGE_SUFFIXES = (b".png", b".jpg", b".jpeg", b".gif", b".svg", b".webp")
 _FILE_SUFFIXES = (*_IMAGE_SUFFIXES, b".js", b".css", b".woff", b".service", b".local")
 _MATRIX_PRODUCT = (
@@ -312,7 +312,7 @@ CREDENTIALS = (
     Detector(
         "password",
         rf"(?:{_LINE_START}|: \x22)((?: *[0-9]+(?:\xe2\x86\x92|:))?{_HEADINGS}{_COLUMN}{_HEADINGS})(?:[\r\n]|\\[rn])",
-        hint=rf"{_COLUMN}\\?\x22?(?:[,;\t][^ \n]| *\|| {{2}})|(?i:password) ?[,;]"
+        hint=rf"{_COLUMN}\\?\x22?(?:[,;\t][^ \n]| *[|\xe2]| {{2}})|(?i:password) ?[,;]"
         rf"|(?:(?i:password|access key)|(?:[,;\t|\x22]|[| ] |[a-z]_){_COLUMN})\\?\x22? *(?:[\r\n]|\\[rn])",
         read=blocks.table,
     ),
