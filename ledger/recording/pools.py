@@ -51,13 +51,13 @@ class _Job:
         scope = active.get()
         scope = None if scope is None or scope.sink.closed else scope
         chosen = scope.sink.settings if scope else settings()
+        self.handover = scope.sink.hand_over(scope) if scope else None  # First, since it may move the head.
         self.function, self.headers, self.agent = function, inject(), scope.agent if scope else None
         self.url, self.is_configured = chosen.url, chosen.environment is None
         self.sampling: Sampling = chosen.sampling
         self.masking: bytes | None = None
         with suppress(pickle.PickleError, AttributeError, TypeError):
             self.masking = pickle.dumps(chosen.masking)
-        self.handover = scope.sink.hand_over(scope) if scope else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(0, args, kwargs)

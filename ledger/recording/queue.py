@@ -155,8 +155,9 @@ class CallQueue(BackgroundQueue):
         self._finished.append(call)
         if self.idle:
             self._rouse_for(call)
-        if (self._size > MAX_QUEUED or call.sink.synchronous) and not collector.running:
-            return self._write_all() if call.sink.synchronous else self._await_room()
+        is_due = call.sink.synchronous or self._is_past_last_flush()
+        if (self._size > MAX_QUEUED or is_due) and not collector.running:
+            return self._write_all() if is_due else self._await_room()
         return None
 
     def flush(self) -> None:

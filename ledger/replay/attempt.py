@@ -7,6 +7,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -130,6 +131,13 @@ class RunAttempt:
             return self._occurrences[key] - 1
 
     def hand_over(self, scope: Scope) -> Handover:
+        """A worker's calls take no snapshots, so this is where a job's edits are told from the program's."""
+        files, replay = self.files, self.replay
+        if files and not (files.is_in_the_past or self.refusal or self.pausing.blocks(scope)):
+            if not replay or replay.is_live or not replay.ends_in_jobs:
+                Context().run(files.bring_back, ["person", "unsure"], self.session)
+            if all(call.suspended or call is scope for call in self._others(scope)):
+                Context().run(self.journal.add(JournalEntry(wants_files=True, edits=self.edits(scope))))
         return self._to_worker(self, scope)
 
     def prepare(self, call: Call) -> Steps:
@@ -407,7 +415,7 @@ class RunAttempt:
             others[:] = running_tasks() - self.earlier_tasks
         return any(task is not here for task in others)
 
-    def _others(self, call: Call) -> Iterator[Call]:
+    def _others(self, call: Scope) -> Iterator[Call]:
         callers = set(callers_of(call))
         return (other for other in list(islice(self._open, _MOST_IN_FLIGHT + len(callers))) if other not in callers)
 

@@ -30,7 +30,7 @@ from ledger.replay.edits import Author, Edits
 from ledger.replay.found import Stock, is_among, place_of, save_aside
 from ledger.replay.journal import Journal, JournalEntry
 from ledger.replay.locking import DirectoryLock
-from ledger.replay.records import SESSION_SIZE, RecordedCalls, new_session
+from ledger.replay.records import SESSION_SIZE, RecordedCall, RecordedCalls, new_session
 from ledger.tasks.change import Change
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node, TaskTree, common_ancestor
@@ -150,15 +150,17 @@ class RunDirectory(FollowedDirectory):
                 self._way_back(edits.node),
             )
 
-    def shared_with_others(self, began: int, end: Node, *, unsnapshotted_too: bool) -> str:
-        """Name the files in which the record may hold half-done work of a call that began at this log index."""
-        later = [node for node in self._path[1 : end.depth + 1] if node.added.seq > began and node.parent]
+    def shared_with_others(self, record: RecordedCall, end: Node) -> str:
+        """Name the files in which the record may hold half-done work of a call."""
+        later = [node for node in self._path[1:] if node.added.seq > record.began]
+        # A worker's calls take no snapshots, so nothing tells one's edits from another's.
+        last = end if record.call.moves_head else self._path[-1]
         paths: set[bytes] = set()
-        if later and later[0].parent:
-            paths |= {c.path for c in run_blocking(self._trees.compare(later[0].parent.snapshot, end.snapshot))}
-        if unsnapshotted_too:
-            found = [edits for edits in self._stock.edits if edits.author != "person"]
-            paths |= {c.path for c in run_blocking(self._trees.compare(end.snapshot, self._path[-1].snapshot))}
+        if later and later[0].parent and later[0].depth <= last.depth:
+            paths |= {c.path for c in run_blocking(self._trees.compare(later[0].parent.snapshot, last.snapshot))}
+        if not record.call.moves_head:
+            earlier = {node.label for node in self._path if node.added.seq < record.began}
+            found = [edits for edits in self._stock.edits if edits.author != "person" and edits.node not in earlier]
             paths |= {path for edits in found for path in run_blocking(self._paths(edits))}
         return self._names(path for path in paths if not is_among(path, self._keep))
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import convert
 
@@ -133,6 +133,9 @@ class Stock:
     ) -> list[EntryChange]:
         """A file that an earlier attempt found and gave back may since have been edited, or named in `keep`."""
         changed, updated = {change.path: change for change in changes}, []
+        # Later edits to a file join those that return last, or a killed call's lines would be back too soon.
+        in_order = sorted(self.edits, key=lambda edits: get_args(Author).index(edits.author))
+        last = {change.path: edits for edits in in_order for change in await edits.changes(trees)}
         for edits in self.edits:
             if edits.author == "person":
                 updated.append(edits)
@@ -142,6 +145,7 @@ class Stock:
             for path in [path for path in earlier if path in changed and changed[path].new == earlier[path].new]:
                 del changed[path]
             edited = [] if self._note and self._note.running else [p for p in earlier if p in changed and p not in kept]
+            edited = [path for path in edited if last[path] is edits]
             rest = list(map(path_hash, earlier.keys() - {*kept, *edited}))
             parts = (
                 Edits(edits.author, edits.before, edits.after, edits.node, rest),

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, NoReturn
 
 from msgspec import json
@@ -102,6 +102,11 @@ class Replay:
         """The last node that is expected to be replayed."""
         return (self._in_order[-1].node if self._in_order else None) or self.reached
 
+    @cached_property
+    def ends_in_jobs(self) -> bool:
+        """Worker processes made calls after the last of this process's."""
+        return any(not r.call.moves_head and r.began > self.end.added.seq for r in self.records.by_slot.values())
+
     def is_the_end(self, node: Node) -> bool:
         return node is self.end and not self._later and not self.has_forked
 
@@ -111,7 +116,7 @@ class Replay:
         session = records.session_with(digests)
         if session is None or session == records.session:
             return False
-        earlier = RecordedCalls(records.tree, records.target, session)
+        earlier = RecordedCalls(records.tree, records.target, session, is_tip=records.is_tip)
         if any(record.node is None for record in earlier.by_slot.values()):
             return False  # It was left in mid-call, and entering that call would not lead to the later sessions.
         self._later = records.sessions[records.sessions.index(session) + 1 :]
@@ -128,7 +133,8 @@ class Replay:
                     self._next_session()
 
     def _next_session(self) -> None:
-        self._follow(RecordedCalls(self.records.tree, self.records.target, self._later.pop(0)))
+        records = self.records
+        self._follow(RecordedCalls(records.tree, records.target, self._later.pop(0), is_tip=records.is_tip))
 
     def _start_node(self) -> Node:
         session, path = self.records.session, self.records.path

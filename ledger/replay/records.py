@@ -115,9 +115,11 @@ def _finished(node: Node) -> Iterator[RecordedCall]:
 class RecordedCalls:
     """The calls of one session, by default the last, on the path to `target`."""
 
-    def __init__(self, tree: TaskTree, target: Node, session: bytes | None = None, job: bytes | None = None) -> None:
-        """In a worker process, only the calls of its own `job` are expected."""
-        self._job = job
+    def __init__(
+        self, tree: TaskTree, target: Node, session: bytes | None = None, job: bytes | None = None, *, is_tip: bool
+    ) -> None:
+        """`is_tip` says that `target` was the current node when the run began. A worker expects only its own `job`."""
+        self._job, self.is_tip = job, is_tip
         self.tree, self.target, self.path = tree, target, target.path()
         found = sorted(self._gather(tree), key=lambda record: record.began)
         own = [record.key.session for record in found if not record.key.observed] or [r.key.session for r in found]
@@ -187,7 +189,7 @@ class RecordedCalls:
     def _gather(self, tree: TaskTree) -> Iterator[RecordedCall]:
         path = self.path
         # Calls of worker processes hang beside the path, from the node at which their work was handed over.
-        anchors = path if self.target is tree.current else path[:-1]
+        anchors = path if self.is_tip else path[:-1]
         beside = [child for node in anchors for child in node.children if not child.call.moves_head]
         reached = {node.id for node in anchors}
         for node in path:

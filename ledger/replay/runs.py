@@ -161,7 +161,7 @@ class RunContext:
         if options is None:
             return None
         attempt.lost_step = LostStep() if node is tree.current else None
-        records = RecordedCalls(tree, node)
+        records = RecordedCalls(tree, node, is_tip=node is tree.current)
         self._require_same_secret(records, attempt)
         if self._start is None:  # A resume from a node that is named is a fork, and forks may run side by side.
             claim.takes_over = AttemptBegan(claim.attempt, records.attempts_under_way(), node.id)
@@ -248,10 +248,7 @@ class RunContext:
 
 
 def _shared_files(files: RunDirectory, replay: Replay, record: RecordedCall) -> str:
-    if record not in replay.records.to_redo:
-        return ""
-    # A worker's calls take no snapshots, so nothing tells one's edits from another's.
-    return files.shared_with_others(record.began, replay.end, unsnapshotted_too=not record.call.moves_head)
+    return files.shared_with_others(record, replay.end) if record in replay.records.to_redo else ""
 
 
 def run(

@@ -40,6 +40,7 @@ def hand_over(attempt: RunAttempt, scope: Scope) -> "PlaceInRun":
         attempt.options,
         replace(claim),
         resumed.records.target.id if resumed else None,
+        bool(resumed and resumed.records.is_tip),
         {record.slot: resumed.shared_files(record) for record in redone} if resumed else {},
         id(scope),
         attempt.refusal or attempt.pausing.blocks(scope),
@@ -56,6 +57,7 @@ class PlaceInRun:
     options: ReplayOptions
     claim: Claim
     resumed_to: NodeId | None
+    is_tip: bool
     shared_files: dict[bytes, str]
     sender: int
     stop: ReplayError | Pause | None
@@ -76,10 +78,9 @@ class PlaceInRun:
         if self.resumed_to:
             reader = _reader(storage, link.id)
             tree = run_blocking(reader.tree())
-            records = RecordedCalls(tree, tree.by_id[self.resumed_to], self.session, run.job_tag)
-            run.resume(records, self.options, reader).shared_files = lambda record: self.shared_files.get(
-                record.slot, ""
-            )
+            records = RecordedCalls(tree, tree.by_id[self.resumed_to], self.session, run.job_tag, is_tip=self.is_tip)
+            replay = run.resume(records, self.options, reader)
+            replay.shared_files = lambda record: self.shared_files.get(record.slot, "")
         if self.stop:
             _stop(scope, self.stop)
         try:

@@ -18,12 +18,13 @@ from ledger.log.commits import (
     NodeUnchanged,
     NoSuchNode,
     PreconditionError,
+    RunNotTaken,
     TaskAt,
     TaskExists,
 )
 from ledger.log.events import CallStarted, HeadMoved, NodeAdded, NodeUpdated, TaskStarted, new_event
 from ledger.log.ids import POLICIES, new_node_id, new_task_id
-from ledger.log.notes import RetentionSet
+from ledger.log.notes import AttemptBegan, RetentionSet
 from ledger.store.queries import FindEachTask, FindNodes, FindTask, ListTasks, LogSize, TaskEvents, TaskScope
 
 NO_FILES = Blob.of(b"\x80")
@@ -105,6 +106,7 @@ async def test_each_precondition_holds_until_another_writer_breaks_it(store, ope
         NoSuchNode(late): new_event(task, NodeAdded(late, "call", announced=True)),
         NodeUnchanged(task, root, since): new_event(task, NodeUpdated(root, "failed")),
         FilesUnchanged(task, (root,), since): new_event(task, NodeUpdated(root), {"snapshot": NO_FILES.digest}),
+        RunNotTaken(task, 0, b"mine"): new_event(task, AttemptBegan(b"next", [b"mine"], root).stored()),
     }
     for condition, breaker in breakers.items():
         note = new_event(POLICIES, RetentionSet(None).stored())
