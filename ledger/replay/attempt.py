@@ -61,6 +61,11 @@ class _Placed:
     watched: Watched | None = None
 
 
+def _is_asked_again(call: Call) -> bool:
+    record = call.state.record
+    return bool(record and record.status == call.status == "waiting" and not call.continues)
+
+
 class RunAttempt:
     """The `Sink` inside a run: one attempt at it or, as a guest, one job of it in a worker process."""
 
@@ -267,7 +272,8 @@ class RunAttempt:
             call.output = None
             call.fail(error := self.pausing.again())
         if error is not None:
-            self._failures.append((error, call.node, self._begun))
+            node = call.state.record.call.id if _is_asked_again(call) else call.node
+            self._failures.append((error, node, self._begun))
         if isinstance(error, Pause):
             self.pausing.note(error, call, list(self._open))
             call.annotate(answer_schema=describe_type(call.definition.return_type))
@@ -469,7 +475,7 @@ class RunAttempt:
                 spec.roles = {**(spec.roles or {}), RECEIVER_CHANGES: encoded}
             if self._open:
                 spec.in_flight = [other.node for other in self._others(call)]
-            if record and record.status == call.status == "waiting" and not call.continues:
+            if _is_asked_again(call):
                 spec.status, spec.key = "cancelled", self.session  # The question stands where it was first asked.
             wait = self.journal.add(entry)
         if isinstance(result := spec.result, Encoded) and call.definition.function and not call.definition.idempotent:

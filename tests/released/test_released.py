@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import ledger
+from tests.released import unfinished
 from tests.released.chat import CONFIG, REPLIES, chat
 from tests.released.story import MESSAGES, ODD, SOURCE, THINKING, double, jot
 
@@ -69,3 +70,20 @@ def test_a_kept_ledger_replays_and_takes_more(kept, monkeypatch):
 def test_a_kept_bundle_verifies(kept):
     report = ledger.verify_bundle(kept[0] / "task.bundle", key=kept[1]["first_key"])
     assert (report.problems, report.events > 15) == ([], True)
+
+
+def test_a_run_that_was_killed_under_the_first_release_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("v1-unfinished"), tmp_path / "kept"))
+    monkeypatch.setenv("NODELEDGER_KEY", "01" * 32)
+    ledger.configure("ledger")
+    try:
+        with pytest.raises(ledger.ReplayError, match="unknown"), ledger.run("killed", workspace="work", resume=True):
+            unfinished.agent()
+        for _ in range(2):
+            with ledger.run("killed", workspace="work", resume=True, on_pending="retry"):
+                assert unfinished.agent() == ["ann paid 5", "bob paid 5", "eve paid 5"]
+    finally:
+        ledger.configure()
+    assert (unfinished.ran, Path("work/log.txt").read_text()) == (["eve"], "one\ntwo\n")
+    with ledger.open("ledger") as led:
+        assert led.verify().ok

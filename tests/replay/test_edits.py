@@ -1,4 +1,4 @@
-"""Files that no snapshot has, when a run is resumed or forked in the directory that holds them."""
+"""Edits that a resume or a fork finds in its directory."""
 
 import os
 import re
@@ -330,3 +330,25 @@ def test_a_step_that_saw_a_file_that_had_come_back_sees_it_again():
         program(fail)
     with resumed():
         assert program() == {"first": "x", "new/second": "x", "between": "x", "third": "x", "mine": "mine"}
+
+
+def test_a_persons_lines_are_merged_with_the_agents_and_blamed_on_nobody():
+    add("first", "top\nmiddle\nend\n")
+    killed(lambda: append("second") and append("first", die))
+    (WORK / "first").write_text("mine\nmiddle\nend\nx")
+    with resumed() as run:
+        append("second"), append("first")
+    assert files() == {"first": "mine\nmiddle\nend\nx", "second": "x"}
+    assert [line.kind for line in run.trace.blame_file(run.head, "first")][::3] == ["external", "tool"]
+
+
+def test_a_strict_replay_leaves_the_directory_and_the_task_as_it_found_them(book):
+    with resumed():
+        agent()
+    add("first", " and mine"), add("mine", "mine")
+    (WORK / "new/second").unlink()
+    before, nodes, written = files(), len(book.nodes()), (WORK / "first").stat().st_mtime_ns
+    with resumed(strict=True):
+        agent()
+        assert files()["new/second"] == "x"
+    assert (files(), len(book.nodes()), (WORK / "first").stat().st_mtime_ns) == (before, nodes, written)

@@ -1,0 +1,182 @@
+"""One attempt at a time, failures that are retried, and questions that stop a run."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+import ledger
+from tests.support import run_python
+
+ran = []
+
+
+@pytest.fixture(autouse=True)
+def forget_what_ran():
+    ran.clear()
+
+
+@ledger.skill
+def charge(number):
+    ran.append(number)
+    return number
+
+
+@ledger.skill
+def approve() -> bool:
+    raise ledger.Pause("may I?")
+
+
+def test_of_two_workers_that_resume_together_the_second_does_nothing(any_book):
+    with ledger.run("task"):
+        charge(1)
+    with pytest.raises(ledger.RunConflictError), ledger.run("task", resume=True):
+        charge(1)
+        with ledger.run("task", resume=True):
+            charge(1), charge(2)
+        with suppress(ledger.RunConflictError):
+            charge(2)
+        charge(3)
+    assert ran == [1, 2]
+
+
+def test_a_worker_that_is_taken_over_stops_before_its_next_call(any_book):
+    with pytest.raises(ledger.RunConflictError), ledger.run("task"):
+        charge(1)
+        with ledger.run("task", resume=True):
+            charge(1), charge(2)
+        charge(2)
+    assert ran == [1, 2]
+
+
+def test_forks_run_side_by_side(any_book):
+    with ledger.run("task"):
+        charge(1)
+    with ledger.run("task", resume="node_001"):
+        charge(1), charge(2)
+        with ledger.run("task", resume="node_001"):
+            charge(1), charge(3)
+        charge(4)
+    assert ran == [1, 2, 3, 4]
+
+
+def test_a_call_that_is_answered_while_it_runs_ends_its_attempt(book):
+    @ledger.skill
+    def slow():
+        with ledger.open(book.url) as led:
+            led.answer(led.waiting()[0].id, "given")
+        return "own"
+
+    with pytest.raises(ledger.RunConflictError), ledger.run("task"):
+        slow(), charge(1)
+    with ledger.run("task", resume=True):
+        assert slow() == "given"
+    assert ran == [] and book.verify().ok
+
+
+def test_the_failures_that_a_run_gave_up_on_run_again(book):
+    @ledger.skill
+    def fetch():
+        ran.append("fetch")
+        assert len(ran) > 4
+
+    def agent():
+        charge(1)
+        for _ in range(3):
+            with suppress(AssertionError):
+                return fetch()
+        raise RuntimeError("gave up")
+
+    with pytest.raises(RuntimeError), ledger.run("task"):
+        agent()
+    with ledger.run("task", resume=True):
+        agent()
+    assert ran == [1, *["fetch"] * 4]
+
+
+def test_a_changed_source_is_reported_once(book, caplog):
+    def first(number):
+        return number
+
+    def second(number):
+        return -number
+
+    with ledger.run("task"):
+        ledger.skill("sign")(first)(1), ledger.skill("sign")(first)(2)
+    with ledger.run("task", resume=True):
+        assert list(map(ledger.skill("sign")(second), [1, 2])) == [1, 2]
+    assert caplog.text.count("the source of sign has changed") == 1
+
+
+def test_a_swallowed_question_still_ends_the_run_and_gets_an_answer_of_its_type(book):
+    def agent():
+        with suppress(Exception):
+            return approve()
+        with suppress(Exception):
+            charge(1)
+        return None
+
+    for _ in range(2):
+        with pytest.raises(ledger.Pause), ledger.run("task", resume=True):
+            agent()
+    with ledger.open(book.url) as led:
+        (question,) = led.waiting()
+        led.answer(question.id, "no")
+        with ledger.run("task", resume=True):
+            assert agent() is False
+        assert (ran, led.waiting()) == ([], [])
+
+
+def test_another_class_named_pause_is_a_failure(book):
+    class Pause(Exception):
+        pass
+
+    @ledger.skill
+    def play():
+        raise Pause
+
+    with ledger.run("task"), suppress(Pause):
+        play()
+    assert book.node("play").status == "failed"
+
+
+def test_a_job_that_differs_from_its_record_stops_the_whole_run(book):
+    def agent(number):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, suppress(ledger.ReplayError):
+            pool.submit(charge, number).result()
+        charge("after")
+
+    with suppress(RuntimeError), ledger.run("task"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            pool.submit(charge, 1).result()
+        raise RuntimeError
+    with pytest.raises(ledger.ReplayError, match="record has charge"), ledger.run("task", resume=True):
+        agent(2)
+    assert (ran, len(book.nodes(name="charge"))) == ([], 1)
+
+
+def test_a_masking_rule_that_cannot_be_pickled_does_not_break_an_unrelated_pool(sqlite_url):
+    program = """
+        import math, multiprocessing, sys, ledger
+        from concurrent.futures import ProcessPoolExecutor
+        ledger.configure(sys.argv[1], masking=ledger.MaskingRules({"none": lambda text: []}))
+        ledger.skill("unused")(print)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            assert pool.submit(math.sqrt, 4).result() == 2
+    """
+    run_python(program, sqlite_url)
+
+
+def test_a_call_by_a_thread_that_outlives_the_target_of_a_child_process_is_kept(book):
+    program = """
+        import multiprocessing, sys, threading, ledger
+
+        def child():
+            ledger.configure(sys.argv[1])
+            threading.Timer(0.3, ledger.skill("late")(lambda: 1)).start()
+
+        multiprocessing.get_context("fork").Process(target=child).start()
+    """
+    run_python(program, book.url)
+    assert book.node("late").result == 1

@@ -1,0 +1,15 @@
+"""The quick form of `python -m tests.replay.programs`."""
+
+from collections import Counter
+
+from tests.replay.programs import check_each
+
+ONCE_WRONG = [50, 85, 107, 127]
+
+
+def test_generated_agents_end_as_uninterrupted_ones_do(any_book, tmp_path):
+    seen = Counter()
+    for outcome in check_each([*range(12), *ONCE_WRONG], tmp_path, any_book.url):
+        assert isinstance(outcome, Counter), outcome
+        seen += outcome
+    assert all(seen[kind] for kind in ("killed", "edited", "Pause", "ReplayError", "RunConflictError"))
