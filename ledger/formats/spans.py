@@ -69,8 +69,9 @@ _USAGE = {
         *("gen_ai.usage.reasoning.output_tokens", "gen_ai.usage.reasoning_tokens"),
         *("gen_ai.usage.details.reasoning_tokens", "llm.token_count.completion_details.reasoning"),
     ),
-    "cost_usd": ("gen_ai.usage.cost", "llm.cost.total", "operation.cost", "nodeledger.metrics.cost_usd"),
+    "cost_usd": ("gen_ai.usage.cost", "llm.cost.total", "operation.cost"),
 }
+_OWN_METRICS = "nodeledger.metrics."
 _PROVIDERS = ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
 _CALL_IDS = ("gen_ai.tool.call.id", "tool.id", "tool_call.id")
 _BAGGAGE = ("gen_ai.conversation.id", "session.id", "user.id", "enduser.id")
@@ -237,7 +238,10 @@ def _first(attributes: Json, names: tuple[str, ...]) -> Any:
 
 
 def _metrics(attributes: Json) -> Json:
-    return usage_metrics({count: _first(attributes, names) for count, names in _USAGE.items()})
+    """An exported span also has what the conventions have no names for, such as an advisor's share."""
+    exported = [name for name in attributes if name.startswith(_OWN_METRICS)]
+    own = {name.removeprefix(_OWN_METRICS): parse_embedded(attributes[name]) for name in exported}
+    return usage_metrics(own or {count: _first(attributes, names) for count, names in _USAGE.items()})
 
 
 def _reply_context(attributes: Json, output: Any) -> Json:

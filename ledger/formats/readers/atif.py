@@ -8,13 +8,17 @@ from ledger.formats.drafts import Anchor, Json, NodeDraft, Reference
 from ledger.formats.fields import mapping, number, present, rest, run_name, text
 from ledger.formats.readers.base import FormatReader, MalformedRecordError, objects
 from ledger.formats.readers.branch import Branch, count_whole_run
-from ledger.usage.reading import usage_metrics
+from ledger.usage.reading import reply_context, usage_metrics
 
 _STEP_FIELDS = {
     *("step_id", "timestamp", "source", "message", "model_name"),
     *("reasoning_content", "tool_calls", "observation", "metrics"),
 }
 _COUNTED = {"prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd"}
+_EXTRA_COUNTS = (
+    *("cache_write_1h_tokens", "reasoning_tokens", "input_audio_tokens", "output_audio_tokens", "web_searches"),
+    *("other_models", "from_cache", "repeated"),
+)
 _BODY = ("steps", "subagent_trajectories")
 
 
@@ -73,11 +77,13 @@ class _Trajectory:
         metrics = mapping(step.get("metrics"))
         context |= present(metrics=rest(metrics, _COUNTED))
         if step["source"] == "agent":
+            exported = mapping(mapping(step.get("extra")).get("context"))
+            context |= reply_context(response_id=exported.get("response_id"))
             node = branch.reply(step.get("message"), step.get("reasoning_content"), context)
         else:
             node = branch.message(step["source"], step.get("message"), context)
         extra = mapping(metrics.get("extra"))  # Its counts are part of `prompt_tokens` and `completion_tokens`.
-        parts = {name: extra.get(name) for name in ("cache_write_1h_tokens", "reasoning_tokens", "other_models")}
+        parts = {name: extra.get(name) for name in _EXTRA_COUNTS}
         parts["cache_write_tokens"] = extra.get("cache_write_tokens") or extra.get("cache_creation_input_tokens")
         node.metrics = usage_metrics(parts | metrics, cost_usd=number(metrics.get("cost_usd"))) if metrics else {}
         branch.abandon_calls()

@@ -119,7 +119,8 @@ class _Steps:
         said = row.result if is_reply else {"content": row.result}
         step = self._step(row, "agent", said.get("content"))
         step["extra"] |= present(input=row.arguments)
-        step |= present(model_name=text(row.context.get("model")), reasoning_content=as_text(said.get("reasoning")))
+        model = text(row.context.get("response_model") or row.context.get("model"))
+        step |= present(model_name=model, reasoning_content=as_text(said.get("reasoning")))
         if metrics := _metrics(row):
             step["metrics"] = metrics
             del step["extra"]["metrics"]
