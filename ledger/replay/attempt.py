@@ -15,9 +15,10 @@ from typing import Any
 
 from ledger.errors import ReplayError
 from ledger.files.snapshots import OutsideEdits
+from ledger.log.events import FAULTY
 from ledger.log.ids import NodeId, now
 from ledger.log.notes import PassedOver, RunEnded
-from ledger.recording.call import Call, Handover, Pause, Scope, collector
+from ledger.recording.call import Call, Handover, Pause, Scope, collector, status_of
 from ledger.recording.nodes import describe, shown_arguments
 from ledger.recording.settings import Settings
 from ledger.recording.steps import Steps
@@ -31,6 +32,7 @@ from ledger.replay.lost_step import LostStep
 from ledger.replay.matching import Replay, ReplayOptions
 from ledger.replay.pausing import Pausing, callers_of
 from ledger.replay.records import JOB_SIZE, MatchKey, RecordedCall, RecordedCalls, new_session, slot_of
+from ledger.replay.strands import Moment, OpenFailures, moment
 from ledger.tasks.change import Change
 from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
@@ -59,6 +61,7 @@ class _Placed:
     occurrence: int
     record: RecordedCall | None
     watched: Watched | None = None
+    began: Moment | None = None
 
 
 def _is_asked_again(call: Call) -> bool:
@@ -104,6 +107,7 @@ class RunAttempt:
         self._around_a_stop: set[Scope] = set()
         self._begun = 0
         self._failures: deque[tuple[BaseException, NodeId, int]] = deque(maxlen=_REMEMBERED_FAILURES)
+        self._open_failures = OpenFailures()
         self._is_writing = False
         self._other_tasks: list[asyncio.Task[object]] = []
         self._last_head: NodeId | None = None
@@ -155,6 +159,7 @@ class RunAttempt:
             yield from self._choose_session(self.replay, call, identity)
         replay = None if caller.is_new else self.replay
         placed = call.state = yield from self._place(call, identity, replay)
+        placed.began = None if definition.observed else moment(is_async=call.is_async)
         # A block may be added or removed without changing the place of the calls inside it.
         call.slot = caller.slot if definition.observed else slot_of(placed.key.place, placed.occurrence)
         if definition.function and not definition.fingerprints_only:
@@ -163,7 +168,7 @@ class RunAttempt:
                 identity.receiver.watch()
         self._begun += not definition.observed
         if replay is None:
-            call.is_new, call.silent = True, self.journal.claim.is_lost
+            call.is_new, call.silent = True, definition.observed and self.journal.claim.is_lost
         else:
             try:
                 yield from replay.decide(call, identity, placed.record)
@@ -231,11 +236,20 @@ class RunAttempt:
                     placed.identity.receiver.change_again(changes, self._replayed_states, classes.get)
                 except ReplayError as reason:
                     replay.refuse(f"{call.name} ({record.label}) cannot be replayed: {reason}")
+        self._note_outcome(call, node.id, replayed.error)
         if replayed.error:
             self._failures.append((replayed.error, node.id, self._begun))
         if isinstance(replayed.error, Pause) and record.key.rules > 1:  # Under rules 1 a run could go on past one.
             self.pausing.note(replayed.error, call, list(self._open))
         replay.returned(record)
+
+    def _note_outcome(self, call: Call, node: NodeId, error: BaseException | None) -> None:
+        if began := call.state.began:
+            with self._lock:
+                if error is None:
+                    self._open_failures.went_well(began)
+                elif status_of(error) in FAULTY:
+                    self._open_failures.failed(node, began)
 
     def start(self, call: Call) -> Steps:
         entry = JournalEntry(goes_live=not (call.continues or call.definition.observed))
@@ -271,6 +285,7 @@ class RunAttempt:
         if has_swallowed := self.pausing.has_swallowed(call):
             call.output = None
             call.fail(error := self.pausing.again())
+        self._note_outcome(call, call.node, error)
         if error is not None:
             node = call.state.record.call.id if _is_asked_again(call) else call.node
             self._failures.append((error, node, self._begun))
@@ -371,7 +386,10 @@ class RunAttempt:
         went_wrong = error is not None or (self._is_writing and (self._failures or waits))
         if went_wrong and self._occurrences and not isinstance(error, ReplayError):
             kind = None if error is None else class_name(Pause if isinstance(error, Pause) else type(error))
-            note = RunEnded(self.session.hex(), self.is_guest, kind, [node.hex() for _, node in self._fatal(error)])
+            fatal = [node for _, node in self._fatal(error)]
+            if error is not None and status_of(error) in FAULTY:  # It gave up on them, whatever it then raised.
+                fatal += self._open_failures.nodes()
+            note = RunEnded(self.session.hex(), self.is_guest, kind, [node.hex() for node in dict.fromkeys(fatal)])
             ending.prelude = lambda change: change.note(note)
         for wait in (*waits, journal.add(ending)):
             wait()

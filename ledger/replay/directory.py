@@ -231,8 +231,9 @@ class RunDirectory(FollowedDirectory):
             self._restore(run_blocking(self._task.node(None)), changes_only=True)
 
     async def _merged(self, trees: Trees, due: list[Edits], root: Digest | None, *, report: bool) -> Digest | None:
+        own = root
         for edits in due:
-            before, (root, differing) = root, await edits.apply(trees, root)
+            before, (root, differing) = root, await edits.apply(trees, root, own)
             if report and differing:
                 names, way_back = self._names(differing), self._way_back(edits.node)
                 logger.warning("the run has changed %s too, so it is not as it was found. %s", names, way_back)

@@ -250,7 +250,7 @@ class RecordedCalls:
                 caller.required, caller = True, self.by_slot.get(caller.key.caller)
 
     def _last_failures(self, run_ended: int) -> list[RecordedCall]:
-        """The failures after which the run made no call that went well. It gave up on them, whatever it then raised."""
+        """The failures after which no call went well. The notes of 0.1.0 do not list them, nor any in workers."""
         calls = [r for r in self._by_id.values() if r.began < run_ended and not r.key.observed]
         went_well = max((r.began for r in calls if r.status not in FAULTY), default=-1)
         return [r for r in calls if r.node and r.status in FAULTY and went_well < r.node.added.seq < run_ended]

@@ -126,22 +126,21 @@ class RunContext:
         trace = run_blocking(led.trace(self._task_id, self._task_input, agent=self._agent, baggage=baggage))
         task = trace.task
         task.storage.require_rules()
-        # A new run with no files needs nothing from the tree, however large that is.
-        needs_tree = options is not None or self._start is not None or self._workspace is not None
-        tree = run_blocking(task.tree()) if needs_tree else None
-        node = tree and (tree.current if self._start is None else tree.find(self._start))
-        task.has_written = True  # From now on the head is this run's own.
         workspace = None if self._workspace is None else workspace_of(task, self._workspace)
         journal = Journal(task, Claim(os.urandom(ATTEMPT_SIZE)), None if options and options.strict else workspace)
         attempt = self._attempt = RunAttempt(chosen, task, self._task_id, journal, hand_over)
         try:
-            if workspace:
+            if workspace:  # Before the record is read, or the files could be rewound to one that is out of date.
                 is_resume = options is not None and self._start is None and not options.strict
                 self._lock = DirectoryLock(
                     workspace.directory, cache_of(task), RunConflictError if is_resume else InvalidInputError
                 )
                 refuse_if_not_given_back(task, workspace.directory)
-            if tree and node:
+            # A new run with no files needs nothing from the tree, however large that is.
+            tree = run_blocking(task.tree()) if options or workspace or self._start is not None else None
+            task.has_written = True  # From now on the head is this run's own.
+            if tree:
+                node = tree.current if self._start is None else tree.find(self._start)
                 replay = self._begin_at(node, tree, attempt)
                 if workspace and replay and attempt.options.strict:
                     attempt.followed = BorrowedDirectory(task, workspace.directory, journal)

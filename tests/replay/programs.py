@@ -240,9 +240,9 @@ def edit_as_a_person(plan, turn):
     plan.lines.setdefault(name, []).insert(0, f"mine {turn}")
 
 
-def follow_remedies(led, task, refusals):
+def follow_remedies(led, task, refusals, kept):
     """Do as a person would: see what has happened, answer, and return the options for the next attempt."""
-    options, half_done = {}, []
+    options, half_done = {"keep": [*kept]} if kept and refusals else {}, []
     calls = [call for call in led.waiting() if call.task_id == task]
     for call in calls:
         number = run_blocking(arguments_of_calls(configured_ledger().storage, [call.id]))[0].get("number")
@@ -255,8 +255,8 @@ def follow_remedies(led, task, refusals):
             half_done += [f"edit {number}"]
     for names in re.findall(r"its edits to (.*?) cannot be told", " ".join(refusals)):
         for name in ast.literal_eval(f"[{names}]"):
-            kept = [line for line in lines_of(f"work/{name}") if line not in half_done]
-            (world.folder / "work" / name).write_text("\n".join([*kept, ""]))
+            rest = [line for line in lines_of(f"work/{name}") if line not in half_done]
+            (world.folder / "work" / name).write_text("\n".join([*rest, ""]))
             options.setdefault("keep", []).append(name)
     return options
 
@@ -283,7 +283,8 @@ def check(seed, folder, led):
         assert not seen["bug"], story
         if results := [result for kind, result in outcomes if kind == "done"]:
             break
-        options = follow_remedies(led, task, [message for kind, message in outcomes if kind == "ReplayError"])
+        refusals = [message for kind, message in outcomes if kind == "ReplayError"]
+        options = follow_remedies(led, task, refusals, options.get("keep"))
         if plan.has_files and chance() < 0.5:
             edit_as_a_person(plan, turn)
             seen["edited"] += 1
