@@ -26,6 +26,7 @@ _NODES_SEARCHED = 200
 _FILES_SAMPLED, _LARGEST_SAMPLED = 20, 1 << 20
 _NEIGHBOURS = 4  # On each side of a line.
 _TELLING_LENGTH = 20  # Less text than this may be in an unrelated reply by chance.
+_TELLING_ARGUMENT = 8  # The same for a text that is both a whole string of a reply and a whole argument.
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -108,14 +109,17 @@ class Producers:
         lines = list(map(squeeze, split_lines(await self._blobs.get(file))))
         replies = {model: self._texts[model.blobs.get("output")] for model in candidates}
         # A reply that was handed to the node as an argument, whole or in part, is linked to it by that.
-        given = [
-            text
-            for text in self._texts[node.blobs.get("input")].split(b"\0")
-            if any(lines[at] and lines[at] in text for at in indexes)
-        ]
+        arguments = self._texts[node.blobs.get("input")].split(b"\0")
+        given = [text for text in arguments if any(lines[at] and lines[at] in text for at in indexes)]
         linked += [
             model for model, reply in replies.items() if reply and any(text in reply or reply in text for text in given)
         ]
+        # An edit may replace only part of a line, and then no reply has all of it.
+        telling = {text for text in arguments if len(text) >= _TELLING_ARGUMENT and not behind}
+        parts = sorted(
+            ((model, text) for model, reply in replies.items() for text in telling.intersection(reply.split(b"\0"))),
+            key=lambda part: len(part[1]),
+        )
         found: dict[int, Node | None] = {}
         for index in indexes:
             if lines[index]:
@@ -124,7 +128,7 @@ class Producers:
                     for model, reply in replies.items()
                     if (passage := _passage(lines, index, reply))
                     and (model in linked or len(passage) >= _TELLING_LENGTH or passage == reply)
-                }
+                } or {model: text for model, text in parts if text in lines[index]}
                 found[index] = await self._first_to_say(passages, linked) if passages else behind
         # A blank line goes with the nearest text that the node wrote.
         steps = [step * side for step in range(_NEIGHBOURS + 1) for side in (-1, 1)]

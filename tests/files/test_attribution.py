@@ -108,6 +108,7 @@ REPLIES = {
     "quote": f"This is right:\n{PARSE}",
     "save": calling("save", text=PARSE),
     "generate": calling("generate"),
+    "edit": {"old": "split(',')", "new": "rsplit(';', 1)", "function": "parse"},
 }
 
 
@@ -164,6 +165,14 @@ def test_a_model_inside_the_writing_step(models):
 
 def test_a_tool_call_has_the_model_that_asked_for_it(models):
     assert models(lambda: [ask("agent", "save"), ask("guard", "fine"), save(PARSE)]) == ["agent"] * 2
+
+
+def test_an_edit_of_part_of_a_line_has_the_model_that_gave_the_part(models):
+    @ledger.skill
+    def edit(old, new, function):
+        write(PARSE.replace(old, new))
+
+    assert models(lambda: [change := ask("editor", "edit"), ask("guard", "fine"), edit(**change)]) == [None, "editor"]
 
 
 def test_an_agent_that_hands_on_a_reply_did_not_produce_it(models):
