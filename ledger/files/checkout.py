@@ -67,6 +67,13 @@ async def checkouts_of(blobs: Blobs, digests: Iterable[Digest | None]) -> dict[D
         raise IntegrityError(f"a snapshot's checkout is malformed: {error}") from error
 
 
+async def updated_by_git(blobs: Blobs, nodes: Iterable[Node]) -> list[Node]:
+    """The calls during which git put other commits' files in the workspace."""
+    digests = {node: node.blobs["checkout"] for node in nodes if "checkout" in node.blobs}
+    checkouts = await checkouts_of(blobs, digests.values()) if digests else {}
+    return [node for node, digest in digests.items() if checkouts[digest].was_updated_in(writing_period(node))]
+
+
 def read_checkout(directory: str) -> Checkout:
     """Describe a directory, given by its real path. What cannot be read is left out."""
     if (worktree := checkout_around(os.fsencode(directory))) is None:

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from blobstore import Digest
-from ledger.files.checkout import checkouts_of, writing_period
+from ledger.files.checkout import updated_by_git
 from ledger.files.deltas import Deltas, squeeze
 from ledger.files.lines import split_lines
 from ledger.files.tree import Entry, Trees
@@ -89,10 +89,7 @@ class Producers:
             self._tool_calls = await ToolCalls.read(self._blobs, list(dict.fromkeys(self._near)))
         asked_by = self._tool_calls.asked_by if self._tool_calls else {}
         model = next(filter(None, (call if call in models else asked_by.get(call) for call in around)), None)
-        checkouts = (
-            await checkouts_of(self._blobs, [node.blobs["checkout"]]) if model and "checkout" in node.blobs else {}
-        )
-        return None if any(checkout.was_updated_in(writing_period(node)) for checkout in checkouts.values()) else model
+        return None if model and await updated_by_git(self._blobs, [node]) else model
 
     async def of_lines(self, node: Node, file: Digest, indexes: Sequence[int]) -> list[Node | None]:
         """For lines that a node wrote in a file: the model call that returned each, or else that of the node."""

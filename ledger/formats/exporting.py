@@ -10,6 +10,7 @@ from typing import Any
 from uuid import uuid4
 
 from ledger.errors import InvalidInputError, NodeNotFoundError
+from ledger.files.checkout import updated_by_git
 from ledger.files.methods import FileMethods
 from ledger.formats import EXPORT_FORMATS
 from ledger.formats.fields import as_text, mapping, present
@@ -152,7 +153,8 @@ async def _used_elsewhere(storage: Storage, tree: TaskTree) -> list[ExportRow]:
 
 async def _blame_record(task: Task, tree: TaskTree, head: Node) -> dict[str, Any]:
     blamed = await FileMethods(task).blame_all_files(head.id)
-    labels = {line.node_id for lines in blamed.values() for line in lines}
-    rows = {label: _outline(task, tree.find(label)) for label in labels}
+    nodes = [tree.find(label) for label in {line.node_id for lines in blamed.values() for line in lines}]
+    rows = {node.label: _outline(task, node) for node in nodes}
+    by_git = {format_id(node.id) for node in await updated_by_git(task.storage.blobs, nodes)}
     origins = {path: [(rows[line.node_id], line.model) for line in lines] for path, lines in blamed.items()}
-    return agent_trace.trace_record(_outline(task, head), origins, version("nodeledger"))
+    return agent_trace.trace_record(_outline(task, head), origins, by_git, version("nodeledger"))

@@ -116,6 +116,11 @@ def test_lines_that_git_brings_in_during_a_call_are_not_the_calls(git, sqlite_ur
     assert [line.model for line in run.trace.blame_file(run.head, "a.py")] == [None] * 3 + ["coder"] * 2
     with ledger.open(sqlite_url) as led:
         assert [line.node_id for line in led.blame(git.folder / "a.py")] == [None] * 3 + [run.head] * 2
+        [file] = json.loads(led.export("task", "agent-trace"))["files"]
+    assert [each["contributor"] for each in file["conversations"]] == [
+        {"type": "unknown"},
+        {"type": "ai", "model_id": "coder"},
+    ]
 
 
 async def test_a_task_with_no_workspace_is_found_by_name_and_lines(led, work):
