@@ -30,7 +30,7 @@ from blobstore.frames import (
 )
 from blobstore.outdated import retry_if_outdated
 from blobstore.reader import WINDOW, BlobReader, recipe_of
-from blobstore.sharing import MAX_SPLICED, cut, standalone_records, whole
+from blobstore.sharing import MAX_SPLICED, MIN_SPLICED, cut, standalone_records, whole
 from blobstore.sql import Database, Session
 from blobstore.sql.sqlite import SqliteDatabase
 
@@ -242,7 +242,9 @@ class BlobStore:
 
     async def _write_pack(self, records: list[Record], generation: int) -> None:
         new = await self.missing([record.digest for record in records])
-        frames = await build_frames({r.digest: r for r in records if r.digest in new}.values(), FAST)
+        distinct = {record.digest: record for record in records if record.digest in new}.values()
+        # Small records go together, so that reading them does not decompress the large ones that lay between them.
+        frames = await build_frames(sorted(distinct, key=lambda record: len(record.data) >= MIN_SPLICED), FAST)
         name = new_pack_name(self.catalog.owner)
         data, offsets = build_pack(frames)
 

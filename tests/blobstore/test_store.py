@@ -163,3 +163,14 @@ def test_a_deeply_nested_extra_field_is_damage():
         Record(digest_of(b""), b"\x93\x00\x90" + nested, is_recipe=True).recipe()
     with pytest.raises(blobstore.IntegrityError):
         read_header(b"\x95\xc4\x00\x90\x90\xc2" + nested)
+
+
+async def test_small_blobs_are_read_without_the_large_ones_written_with_them(tmp_path, monkeypatch):
+    small = [Blob.of(b"reply %d" % number) for number in range(8)]
+    large = [Blob.of(random.Random(number).randbytes(300_000)) for number in range(8)]
+    async with blobstore.open(tmp_path) as store:
+        await store.put_many([blob for pair in zip(small, large, strict=True) for blob in pair])
+        read, reads = store.packs.read, []
+        monkeypatch.setattr(store.packs, "read", lambda *place: reads.append(place) or read(*place))
+        assert await store.get_many(blob.digest for blob in small) == {blob.digest: blob.data for blob in small}
+    assert len(reads) == 1
