@@ -50,6 +50,10 @@ def _key(vertex: Vertex) -> Hashable:
     return vertex.node.call.name, vertex.node.fingerprint("input")
 
 
+def _outcome(vertex: Vertex) -> Hashable:
+    return vertex.node.status, vertex.node.fingerprint("output")
+
+
 def _overlapping(calls: Sequence[Vertex]) -> set[Vertex]:
     """Return those of some calls, in start order, that ran at the same time as another."""
     found: set[Vertex] = set()
@@ -62,20 +66,36 @@ def _overlapping(calls: Sequence[Vertex]) -> set[Vertex]:
 
 
 def _equal_calls(ours: Sequence[Vertex], theirs: Sequence[Vertex]) -> Iterator[tuple[Vertex, Vertex]]:
-    """Pair calls of equal name and input in order or, where they raced each other, by their outcome first."""
+    """Pair calls of equal name and input by their place or, where they raced each other, by their outcome first."""
     groups = defaultdict[Hashable, tuple[list[Vertex], list[Vertex]]](lambda: ([], []))
+    places: dict[Vertex, int] = {}
     for side, calls in enumerate((ours, theirs)):
-        for call in calls:
+        for place, call in enumerate(calls):
             groups[_key(call)][side].append(call)
+            places[call] = place
     for left, right in groups.values():
         raced = bool(_overlapping(left) or _overlapping(right))
         free = defaultdict[Hashable, deque[Vertex]](deque)
         for call in right if raced else ():
-            free[call.node.status, call.node.fingerprint("output")].append(call)
-        alike = {c: same.popleft() for c in left if (same := free[c.node.status, c.node.fingerprint("output")])}
+            free[_outcome(call)].append(call)
+        alike = {c: same.popleft() for c in left if (same := free[_outcome(c)])}
         taken = set(alike.values())
         yield from alike.items()
-        yield from zip((c for c in left if c not in alike), (c for c in right if c not in taken), strict=False)
+        left, right = [c for c in left if c not in alike], [c for c in right if c not in taken]
+        yield from zip(_nearest(left, right, places), _nearest(right, left, places), strict=True)
+
+
+def _nearest(calls: list[Vertex], others: list[Vertex], places: dict[Vertex, int]) -> Iterator[Vertex]:
+    """Yield a call for each of `others`, in order. Of calls that cannot be told apart, the nearest in place."""
+    at = 0
+    for count, other in enumerate(others[: len(calls)]):
+        last = len(calls) - len(others) + count
+        while at < last and _outcome(calls[at]) == _outcome(calls[at + 1]):
+            if places[calls[at]] + places[calls[at + 1]] > 2 * places[other]:  # The next one is further away.
+                break
+            at += 1
+        yield calls[at]
+        at += 1
 
 
 class Pairing:
@@ -111,7 +131,7 @@ class Pairing:
             return []
         overlapping = _overlapping(ours) | _overlapping(theirs)
         parallel = {call.node.call.name for call in overlapping}
-        paired = dict(_equal_calls(*([c for c in calls if c.node.call.name in parallel] for calls in (ours, theirs))))
+        paired = {call: other for call, other in _equal_calls(ours, theirs) if call.node.call.name in parallel}
 
         def unpaired() -> tuple[list[Vertex], list[Vertex]]:
             taken = set(paired.values())

@@ -7,6 +7,8 @@ from contextlib import suppress
 import pytest
 
 import ledger
+from ledger.tasks.change import Change
+from ledger.tasks.spec import NodeSpec
 from tests.lineage.conversations import record_tool_loop
 from tests.lineage.planted import rates
 from tests.lineage.trials import as_named, trial_pairs
@@ -231,3 +233,23 @@ def test_a_retry_that_took_longer_is_named_by_its_first_other_outcome(configured
                 with suppress(OSError):
                     connect()
     assert configured.why("two", against="one").origin.node_id == f"node_{min(attempts, 2) + 1:03}"
+
+
+async def test_of_equal_calls_in_a_loop_the_one_left_out_is_found_by_its_place(led):
+    async def record(name, skipped):
+        calls = [("fetch", "a"), ("fetch", "b")]
+        for turn in range(3):
+            calls += [("fetch", "news")] * (turn != skipped) + [("report", f"{turn} {turn == skipped}")]
+        change = Change((await led.trace(name)).task)
+        for number, (function, given) in enumerate(calls, 1):
+            # The first two overlap, so that calls of this name are paired by their input.
+            times = {"started": 10 * number, "ended": 10 * number + (15 if number == 1 else 5)}
+            key = number.to_bytes(32, "big")
+            change.add_node(NodeSpec(name=function, key=key, arguments={"given": given}, result=given, **times))
+        await change.commit()
+
+    await record("whole", None)
+    for turn, label in enumerate(("node_003", "node_005", "node_007")):
+        await record(f"without-{turn}", turn)
+        found = await led.why(f"without-{turn}", against="whole")
+        assert (found.against.node_id, found.certain) == (label, False)
