@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from blobstore import Digest
-from ledger.files.checkout import checkouts_of, writing_period
+from ledger.files.checkout import updated_by_git
 from ledger.files.deltas import Deltas, squeeze
 from ledger.files.lines import split_lines
 from ledger.files.tree import Entry, Trees
@@ -26,6 +26,7 @@ _NODES_SEARCHED = 200
 _FILES_SAMPLED, _LARGEST_SAMPLED = 20, 1 << 20
 _NEIGHBOURS = 4  # On each side of a line.
 _TELLING_LENGTH = 20  # Less text than this may be in an unrelated reply by chance.
+_TELLING_ARGUMENT = 8  # The same for a text that is both a whole string of a reply and a whole argument.
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -89,10 +90,7 @@ class Producers:
             self._tool_calls = await ToolCalls.read(self._blobs, list(dict.fromkeys(self._near)))
         asked_by = self._tool_calls.asked_by if self._tool_calls else {}
         model = next(filter(None, (call if call in models else asked_by.get(call) for call in around)), None)
-        checkouts = (
-            await checkouts_of(self._blobs, [node.blobs["checkout"]]) if model and "checkout" in node.blobs else {}
-        )
-        return None if any(checkout.was_updated_in(writing_period(node)) for checkout in checkouts.values()) else model
+        return None if model and await updated_by_git(self._blobs, [node]) else model
 
     async def of_lines(self, node: Node, file: Digest, indexes: Sequence[int]) -> list[Node | None]:
         """For lines that a node wrote in a file: the model call that returned each, or else that of the node."""
@@ -108,14 +106,17 @@ class Producers:
         lines = list(map(squeeze, split_lines(await self._blobs.get(file))))
         replies = {model: self._texts[model.blobs.get("output")] for model in candidates}
         # A reply that was handed to the node as an argument, whole or in part, is linked to it by that.
-        given = [
-            text
-            for text in self._texts[node.blobs.get("input")].split(b"\0")
-            if any(lines[at] and lines[at] in text for at in indexes)
-        ]
+        arguments = self._texts[node.blobs.get("input")].split(b"\0")
+        given = [text for text in arguments if any(lines[at] and lines[at] in text for at in indexes)]
         linked += [
             model for model, reply in replies.items() if reply and any(text in reply or reply in text for text in given)
         ]
+        # An edit may replace only part of a line, and then no reply has all of it.
+        telling = {text for text in arguments if len(text) >= _TELLING_ARGUMENT and not behind}
+        parts = sorted(
+            ((model, text) for model, reply in replies.items() for text in telling.intersection(reply.split(b"\0"))),
+            key=lambda part: len(part[1]),
+        )
         found: dict[int, Node | None] = {}
         for index in indexes:
             if lines[index]:
@@ -124,7 +125,7 @@ class Producers:
                     for model, reply in replies.items()
                     if (passage := _passage(lines, index, reply))
                     and (model in linked or len(passage) >= _TELLING_LENGTH or passage == reply)
-                }
+                } or {model: text for model, text in parts if text in lines[index]}
                 found[index] = await self._first_to_say(passages, linked) if passages else behind
         # A blank line goes with the nearest text that the node wrote.
         steps = [step * side for step in range(_NEIGHBOURS + 1) for side in (-1, 1)]
