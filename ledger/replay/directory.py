@@ -97,6 +97,7 @@ class RunDirectory(FollowedDirectory):
         super().__init__(task, workspace, journal)
         self._stock, self._holder = Stock(task, workspace, lock), lock
         self._keep: set[bytes] = set()
+        self._went_live_with: Digest | None = None
         self._trees = Trees(task.storage.blobs)
 
     def _restore(self, node: Node, *, changes_only: bool) -> None:
@@ -170,7 +171,7 @@ class RunDirectory(FollowedDirectory):
             self.advance(end)
             if (at := self._at) is None:
                 return
-            self._at = None
+            self._at, self._went_live_with = None, at.snapshot
             self._stock.edits[:0] = _edits_along(self._path[at.depth + 1 :], session)
             if just_returned and self.has_edits_of("person"):
                 self._merge_back(["person"], at.snapshot, session, session + end.id)
@@ -229,11 +230,12 @@ class RunDirectory(FollowedDirectory):
             stock.edits[:0] = due
         elif merged != ours:
             self._restore(run_blocking(self._task.node(None)), changes_only=True)
+            self._went_live_with = merged
 
     async def _merged(self, trees: Trees, due: list[Edits], root: Digest | None, *, report: bool) -> Digest | None:
-        own = root
+        redone = {change.path for change in await trees.compare(self._went_live_with or root, root)}
         for edits in due:
-            before, (root, differing) = root, await edits.apply(trees, root, own)
+            before, (root, differing) = root, await edits.apply(trees, root, redone)
             if report and differing:
                 names, way_back = self._names(differing), self._way_back(edits.node)
                 logger.warning("the run has changed %s too, so it is not as it was found. %s", names, way_back)

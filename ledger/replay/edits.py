@@ -44,10 +44,10 @@ class Edits(Struct):
         chosen = None if self.paths is None else set(self.paths)
         return [change for change in found if chosen is None or path_hash(change.path) in chosen]
 
-    async def apply(self, trees: Trees, root: Digest | None, own: Digest | None) -> tuple[Digest | None, list[bytes]]:
+    async def apply(self, trees: Trees, root: Digest | None, redone: set[bytes]) -> tuple[Digest | None, list[bytes]]:
         """Return `root` with the edits merged in, and the paths that do not end up as the edits had them.
 
-        `own` has the run's files, before any edits were merged in.
+        `redone` are the paths that the run has changed since it went live.
         """
         changed: dict[bytes, Entry | None] = {}
         differing = []
@@ -57,7 +57,7 @@ class Edits(Struct):
             merged = new
             if ours not in (old, new):
                 # A killed call's edits give way to the run's, but not to others that were found.
-                author = "unsure" if self.author == "killed" and await trees.find(own, path) == old else self.author
+                author = "unsure" if self.author == "killed" and path not in redone else self.author
                 merged = await self._merge(trees, path, (old, ours, new), author)
             if merged != ours:
                 changed[path] = merged
