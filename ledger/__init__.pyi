@@ -68,6 +68,7 @@ from .recording import (
     skill as skill,
     unhook as unhook,
 )
+from .replay.exported import replay as replay
 from .replay.matching import Divergence as Divergence
 from .replay.runs import Run as Run, run as run
 from .search.checkout_blame import CheckoutLine as CheckoutLine

@@ -14,7 +14,7 @@ from ledger.files.checkout import updated_by_git
 from ledger.files.methods import FileMethods
 from ledger.formats import EXPORT_FORMATS
 from ledger.formats.fields import as_text, mapping, present
-from ledger.formats.writers import agent_trace, atif, graphs, otlp
+from ledger.formats.writers import agent_trace, atif, graphs, jsonl, otlp
 from ledger.formats.writers.rows import ExportRow
 from ledger.log.ids import format_id
 from ledger.log.locations import refuse_own_file
@@ -37,8 +37,9 @@ async def export_text(storage: Storage, reference: str, format: str, at: NodeRef
     task = await find_task(storage, reference, reveal=False)
     head, tree = await task.node(at), await task.tree()
     if format == "jsonl":
-        async for _, view in _views(task, tree, tree.nodes[:]):
-            yield json_text(view) + "\n"
+        async for page in _pages(task, tree, tree.nodes[:]):
+            for line in await jsonl.lines(task, tree, head, page):
+                yield line
     elif format in ("mermaid", "graphviz"):
         draw = graphs.mermaid if format == "mermaid" else graphs.graphviz
         outline = [_outline(task, node) for node in tree.nodes]
@@ -93,11 +94,10 @@ def _whole_or_nothing(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
 
 
-async def _views(task: Task, tree: TaskTree, nodes: Sequence[Node]) -> AsyncIterator[tuple[Node, TraceNode]]:
+async def _pages(task: Task, tree: TaskTree, nodes: Sequence[Node]) -> AsyncIterator[list[tuple[Node, TraceNode]]]:
     for start in range(0, len(nodes), _PAGE):
         page = nodes[start : start + _PAGE]
-        for pair in zip(page, await trace_nodes(task, tree, page), strict=True):
-            yield pair
+        yield list(zip(page, await trace_nodes(task, tree, page), strict=True))
 
 
 def _outline(task: Task, node: Node, **values: Any) -> ExportRow:
@@ -139,7 +139,8 @@ async def _rows(task: Task, tree: TaskTree) -> list[ExportRow]:
             baggage=mapping(jsonable(view.baggage)),
             imported=origin.get("format") not in (None, "akg"),
         )
-        async for node, view in _views(task, tree, tree.nodes[:])
+        async for page in _pages(task, tree, tree.nodes[:])
+        for node, view in page
     ]
 
 

@@ -14,6 +14,7 @@ from ledger.formats.readers.claude_code import ClaudeCodeReader
 from ledger.formats.readers.codex import CodexReader
 from ledger.formats.readers.cursor import CursorReader
 from ledger.formats.readers.gemini import GeminiReader
+from ledger.formats.readers.jsonl import JsonlReader
 from ledger.formats.readers.openhands import OpenHandsReader, is_event_list
 from ledger.formats.readers.otlp import JaegerReader, OtlpReader
 from ledger.formats.readers.swe import MiniSweAgentReader, SweAgentReader
@@ -22,6 +23,7 @@ from ledger.values.display import counted
 
 # The most particular first: many formats hold a plain message list.
 READERS: tuple[type[FormatReader], ...] = (
+    JsonlReader,
     AtifReader,
     MiniSweAgentReader,
     SweAgentReader,

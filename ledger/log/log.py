@@ -4,6 +4,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import anyio
@@ -56,9 +57,18 @@ class Log:
         self.writer = Writer(self.blobs, self.state, self.guard)
 
     @classmethod
-    async def open(cls, url: str, *, packs: Url | None = None, key: str | None = None, create: bool = True) -> "Log":
+    async def open(
+        cls,
+        url: str,
+        *,
+        packs: Url | None = None,
+        key: str | None = None,
+        create: bool = True,
+        home: Path | None = None,
+    ) -> "Log":
         """Open a ledger without reading its log, so that a damaged one can still be verified or rebuilt."""
         keyring = Keyring(key)
+        keyring.home = home or keyring.home
         given = packs or os.environ.get("NODELEDGER_BLOBS")
         packs_url = normalise_packs_url(given) if given else None
         database = open_database(url, create=create)

@@ -145,6 +145,8 @@ class Call(Scope, Copier):
     """It carries on a call that an earlier attempt began."""
     silent = False
     """It runs, but is on record already."""
+    is_checked = False
+    """It runs in a strict replay, to be compared with its record."""
     queued_size = 0
     _node = None
 

@@ -22,7 +22,7 @@ from ledger.recording.call import Call, Handover, Pause, Scope, collector, statu
 from ledger.recording.nodes import describe, shown_arguments
 from ledger.recording.settings import Settings
 from ledger.recording.steps import Steps
-from ledger.replay.arguments import CHANGED, State, Watched
+from ledger.replay.arguments import CHANGED, State, Watched, keeping_items
 from ledger.replay.directory import EVERY_AUTHOR, FollowedDirectory, RunDirectory
 from ledger.replay.edits import Author
 from ledger.replay.identity import Identity, Meetings
@@ -31,6 +31,7 @@ from ledger.replay.loading import RECEIVER_CHANGES, classes_for, warn_of_argumen
 from ledger.replay.lost_step import LostStep
 from ledger.replay.matching import Replay, ReplayOptions
 from ledger.replay.pausing import Pausing, callers_of
+from ledger.replay.receivers import attributes_of
 from ledger.replay.records import JOB_SIZE, MatchKey, RecordedCall, RecordedCalls, new_session, slot_of
 from ledger.replay.strands import Moment, OpenFailures, moment
 from ledger.tasks.change import Change
@@ -154,7 +155,7 @@ class RunAttempt:
         assert caller is not None
         if not definition.observed:
             self._stay_stopped(call)
-        identity = Identity(call, self.task, self.job, self._meetings)
+        identity = Identity(call, self.task, self.job, self._meetings, keyless=self.options.keyless)
         if self.replay and caller.slot == Scope.slot and not definition.observed and not self.is_guest:
             yield from self._choose_session(self.replay, call, identity)
         replay = None if caller.is_new else self.replay
@@ -174,7 +175,7 @@ class RunAttempt:
                 yield from replay.decide(call, identity, placed.record)
             finally:
                 call.is_new &= not definition.observed
-        if call.replayed is None and not (definition.observed or call.continues or call.silent):
+        if call.replayed is None and not (definition.observed or call.continues or call.silent or call.is_checked):
             self._stay_stopped(call)
             self.pausing.check_may_start(call)
             if not identity.is_exact:
@@ -204,9 +205,10 @@ class RunAttempt:
             place = key._replace(digest=digest).place
             slot = slot_of(place, self.count(place))
             record = record or replay.claim(slot, rules=1)
-        if record is None and replay.may_have_similar(call, key) and identity.deserves_second_look:
+        by_order = self.options.on_mismatch == "replay" and not call.definition.observed
+        if record is None and replay.may_have_similar(call, key) and (by_order or identity.deserves_second_look):
             found: list[RecordedCall | None] = []
-            yield lambda: found.append(replay.claim_similar(call, identity, key))
+            yield lambda: found.append((replay.claim_next if by_order else replay.claim_similar)(call, identity, key))
             record = found[0]
         if record:
             key, occurrence = key._replace(digest=record.key.digest, rules=record.key.rules), record.call.occurrence
@@ -227,11 +229,16 @@ class RunAttempt:
                 yield partial(self.files.catch_up, node, self.session, just_returned=True)
             elif self.followed and record.call.moves_head:
                 yield partial(self.followed.advance, node)
+        is_loose = self.options.on_mismatch == "replay" and bool(replay.divergences)
         with self._lock:
             if placed.watched and CHANGED in replayed.context:
-                placed.watched.change_again(replayed.context[CHANGED], self._replayed_states)
+                changed = replayed.context[CHANGED]
+                changed = keeping_items(call.arguments, changed) if is_loose else changed
+                placed.watched.change_again(changed, self._replayed_states)
             if placed.identity.receiver and RECEIVER_CHANGES in replayed.context:
                 changes, classes = replayed.context[RECEIVER_CHANGES]
+                if is_loose and "changed" in changes:
+                    changes["changed"] = keeping_items(attributes_of(call.receiver), changes["changed"])
                 try:
                     placed.identity.receiver.change_again(changes, self._replayed_states, classes.get)
                 except ReplayError as reason:
@@ -252,6 +259,8 @@ class RunAttempt:
                     self._open_failures.failed(node, began)
 
     def start(self, call: Call) -> Steps:
+        if call.is_checked:
+            return
         entry = JournalEntry(goes_live=not (call.continues or call.definition.observed))
         if not call.announced:
             entry.spec = self._describe(call, entry.originals, finished=False)
@@ -274,6 +283,9 @@ class RunAttempt:
 
     def finish(self, call: Call, output: Any, error: BaseException | None) -> Steps:
         call.output = output
+        if call.is_checked:
+            yield from self._check(call)
+            return
         self._open.pop(call, None)
         if not call.definition.observed:
             self._meetings.leave(call.slot)
@@ -310,6 +322,16 @@ class RunAttempt:
         call.state = call.receiver = call.arguments = None
         if has_swallowed:
             raise self.pausing.again()
+
+    def _check(self, call: Call) -> Steps:
+        replay, record = self.replay, call.state.record
+        assert replay is not None
+        yield from replay.await_turn(call, record)
+        if self.followed and record.call.moves_head:
+            yield partial(self.followed.advance, record.node)
+        replay.returned(record, ran=True)
+        if not (self.refusal or collector.running):  # Or it failed only because of a call inside it.
+            yield partial(replay.check_result, call, record)
 
     def _catch_up(self) -> Steps:
         files, replay = self.files, self.replay
@@ -359,7 +381,11 @@ class RunAttempt:
         if is_paused and not isinstance(error, Pause):
             raise self.pausing.again()
         if (refusal := self.refusal) and not isinstance(error, ReplayError):
-            if self.journal.claim.is_lost or self.is_guest:
+            if (
+                self.journal.claim.is_lost
+                or self.is_guest
+                or (self.options.strict and isinstance(error, Exception | None))
+            ):
                 raise refusal
             if error is None:
                 logger.error("the run was not finished, because %s", refusal)

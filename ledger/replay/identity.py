@@ -16,6 +16,7 @@ from ledger.recording.call import Call
 from ledger.recording.definition import RECEIVER
 from ledger.recording.nodes import encode_input, shown_arguments
 from ledger.replay.arguments import exact_fingerprint
+from ledger.replay.differences import without_masks
 from ledger.replay.receivers import Receiver, attributes_of
 from ledger.replay.records import DIGEST_SIZE, UNSTORED_SIZE
 from ledger.tasks.task import Task
@@ -41,8 +42,8 @@ def _attributes_among(names: Collection[str]) -> set[str]:
 class Identity:
     """One call, as it is matched."""
 
-    def __init__(self, call: Call, task: Task, job: bytes, meetings: "Meetings") -> None:
-        self._call, self._task, self._job = call, task, job
+    def __init__(self, call: Call, task: Task, job: bytes, meetings: "Meetings", *, keyless: bool) -> None:
+        self._call, self._task, self._job, self._keyless = call, task, job, keyless
         self.definition = definition = call.definition
         self._arguments = call.arguments
         self.receiver: Receiver | None = None
@@ -83,6 +84,8 @@ class Identity:
     @property
     def deserves_second_look(self) -> bool:
         call, definition = self._call, self.definition
+        if self._keyless:
+            return not definition.observed
         if not self.is_exact or call.match is not None or definition.fingerprints_only or definition.observed:
             return False
         return bool(self.receiver or definition.ignore or definition.exclude or encode_input(call, self._task)[1])
@@ -93,8 +96,12 @@ class Identity:
         own = encode_input(self._call, self._task)[0].blob.data, self.met.stored.blob.data if self.met else None
         then, now = self._comparable(action, receiver), self._comparable(own[0], own[1] if unstored else None)
         dropped = {*definition.ignore, *definition.exclude}
+        if self._keyless:  # A client's description may hold its address.
+            dropped |= {name for name, value in now.items() if b'"$type":"opaque"' in value}
         if any(then.get(name) != now.get(name) for name in (then.keys() | now.keys()) - dropped):
             return False
+        if self._keyless:
+            return True
         if unstored is None or not set(definition.ignore).isdisjoint(definition.exclude):
             return set(definition.exclude) <= {*then, *definition.ignore}
         return unstored == self.unstored(then)
@@ -109,8 +116,9 @@ class Identity:
                 parts |= {f"{RECEIVER}.{name}": value for name, value in described["attributes"].items()}
         return {name: json.encode(value, order="sorted") for name, value in parts.items()}
 
-    @staticmethod
-    def _without_credentials(stored: bytes) -> bytes:
+    def _without_credentials(self, stored: bytes) -> bytes:
+        if self._keyless:
+            return without_masks(stored)
         return _TOKEN.sub(lambda token: b"[credential]" if token[1].decode() in CREDENTIAL_KINDS else token[0], stored)
 
     def _meet(self, meetings: "Meetings") -> None:

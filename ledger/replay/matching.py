@@ -1,6 +1,5 @@
 """Deciding, call by call, whether the record stands in for it, and in what order recorded calls return."""
 
-import difflib
 import logging
 import threading
 from collections import deque
@@ -14,23 +13,26 @@ from msgspec import json
 
 from ledger.bridge import run_blocking
 from ledger.errors import ReplayError
+from ledger.formats.fields import present
 from ledger.log.ids import format_id
 from ledger.recording.call import Call, Replayed
+from ledger.recording.nodes import describe
 from ledger.recording.steps import Steps, Wait
 from ledger.replay.arguments import inexact_among
+from ledger.replay.differences import difference, without_masks
 from ledger.replay.identity import Identity
 from ledger.replay.loading import Loader, has_result
 from ledger.replay.records import TIMEOUT, MatchKey, RecordedCall, RecordedCalls
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node
-from ledger.values.display import printable
+from ledger.values import encode
 
 OnPending = Literal["raise", "retry"]
-OnMismatch = Literal["raise", "fork"]
+OnMismatch = Literal["raise", "fork", "replay"]
 
 logger = logging.getLogger("ledger")
 _TURN_TIMEOUT = 0.25
-_SHOWN_LINES, _SHOWN_WIDTH = 40, 200
+_OF_ERROR = ("type", "message")
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class ReplayOptions:
     strict: bool = False
     on_pending: OnPending = "raise"
     on_mismatch: OnMismatch = "raise"
+    live: frozenset[str] = frozenset()
+    keyless: bool = False
+    """The record comes from a file, so only its masked text can be compared."""
 
 
 class Replay:
@@ -170,10 +175,41 @@ class Replay:
                     call.definition.version and storage.as_stored(call.definition.version)
                 ):
                     action, receiver = self._stored_inputs(record)
-                    if identity.resembles(action, receiver, record.key.unstored if record.key.rules > 1 else None):
+                    unstored = record.key.unstored if record.key.rules > 1 else None
+                    if identity.resembles(action, receiver, unstored):
                         record.claimed = True
                         return record
         return None
+
+    def claim_next(self, call: Call, identity: Identity, key: MatchKey) -> RecordedCall | None:
+        """Block while the next record of this skill is taken, whatever its arguments were."""
+        with self._lock:
+            free = (each for each in self._similar(call, key) if not (each.claimed or each.done or each.key.observed))
+            if record := next((each for each in free if each.required), None):
+                record.claimed = True
+                if not self.divergences:
+                    self.divergences.append(self._divergence(call, identity, record))
+            return record
+
+    def check_result(self, call: Call, record: RecordedCall) -> None:
+        """Block while a call that ran live is compared with its record."""
+        spec, storage = describe(call, self._task, {}, finished=True), self._task.storage
+        error = call.error and encode({name: call.error.get(name) for name in _OF_ERROR}, storage.masker, {})
+        now = {"result": spec.result or None, "error": error}
+        digests = {"result": record.blobs.get("output"), "error": record.blobs.get("error")}
+        stored = run_blocking(storage.blobs.get_many(filter(None, digests.values())))
+        plain = without_masks if self._options.keyless else bytes
+        then = {name: json.decode(plain(stored[digest])) for name, digest in digests.items() if digest}
+        if "error" in then:
+            then["error"] = {name: then["error"].get(name) for name in _OF_ERROR}
+        if call.definition.fingerprints_only and record.node and spec.output_fingerprint:
+            then, now = {"fingerprint": (record.node.call.output_fingerprint or b"").hex()}, {}
+            own: dict[str, Any] = {"fingerprint": spec.output_fingerprint.hex()}
+        else:
+            own = {name: json.decode(plain(value.blob.data)) for name, value in now.items() if value}
+        if shown := difference(then, own):
+            self.divergences.append(Divergence(self.reached.label, call.name, record.call.name, record.label, shown))
+            self.refuse(f"{call.name} ran live, and its result is not that of {record.label}\n{shown}")
 
     def decide(self, call: Call, identity: Identity, record: RecordedCall | None) -> Steps:
         """Set `call.replayed`, or leave the call to run, or raise `ReplayError`."""
@@ -183,6 +219,8 @@ class Replay:
                 yield from self._unrecorded(call, identity)
             call.silent = self._options.strict
             call.continues = call.definition.observed and self.outstanding > 0 and not self.is_live
+        elif record.node and not call.definition.observed and self._options.live & {call.name, call.definition.kind}:
+            call.node, call.is_checked = record.call.id, True
         elif record.node is None or (record.retried and not self._options.strict):
             yield from self._run_again(call, record)
         elif call.definition.observed or (call.definition.idempotent and not has_result(record)):
@@ -192,7 +230,7 @@ class Replay:
             self._settle(record, inside_too=True)
             yield from record.await_cancellation()
             yield from self._run_again(call, record)
-        elif not identity.is_exact:
+        elif not identity.is_exact and self._options.on_mismatch != "replay" and not self._options.keyless:
             self._cannot_match(call, record)
         else:
             yield lambda: self._load(call, record)
@@ -209,19 +247,19 @@ class Replay:
             if self.outstanding == before:
                 return
 
-    def returned(self, record: RecordedCall) -> None:
+    def returned(self, record: RecordedCall, *, ran: bool = False) -> None:
         assert record.node is not None
         with self._lock:
-            self.count += 1
+            self.count += not ran
             if record.node.depth > self.reached.depth and record.call.moves_head:
                 self.reached = record.node
-            self._settle(record, inside_too=True)
+            self._settle(record, inside_too=not ran)
 
     def check_nothing_is_left(self) -> None:
         if self._later and not self.outstanding:
             self._next_session()
         left = [record for record in self._in_order if not record.claimed and not record.done]
-        if left and not self.has_forked and not self.divergences:
+        if left and not self.has_forked and not self.refusal:
             self.divergences.append(Divergence(self.reached.label, None, left[0].call.name, left[0].label))
             if self._options.strict:
                 raise ReplayError(str(self.divergences[-1]))
@@ -324,14 +362,7 @@ class Replay:
         with self._lock:
             if self.has_forked:
                 return
-            name = self._task.storage.as_stored(call.name)
-            if rival is None:
-                divergence = Divergence(self.reached.label, name, None, None)
-            else:
-                node_id = rival.node.label if rival.node else None
-                divergence = Divergence(
-                    self.reached.label, name, rival.call.name, node_id, self._compare(call, identity, rival)
-                )
+            divergence = self._divergence(call, identity, rival)
             self.divergences.append(divergence)
             if self._options.strict:
                 self.refuse(str(divergence))
@@ -342,6 +373,13 @@ class Replay:
                 )
             logger.warning("the run forks here: %s", divergence)
             self._fork()
+
+    def _divergence(self, call: Call, identity: Identity, rival: RecordedCall | None) -> Divergence:
+        name = self._task.storage.as_stored(call.name)
+        if rival is None:
+            return Divergence(self.reached.label, name, None, None)
+        node_id = rival.node.label if rival.node else None
+        return Divergence(self.reached.label, name, rival.call.name, node_id, self._compare(call, identity, rival))
 
     def _fork(self) -> None:
         self.has_forked, self._later = True, []
@@ -361,11 +399,17 @@ class Replay:
         if call.input is None or "input" not in rival.blobs or call.definition.fingerprints_only:
             return ""
         own = call.input[0].blob.data, identity.met.stored.blob.data if identity.met else None
-        then, now = _lines(*self._stored_inputs(rival), rival.call.version), _lines(*own, call.definition.version)
-        lines = list(difflib.unified_diff(then, now, "recorded", "now", lineterm="", n=2))
-        shown = [printable(line[:_SHOWN_WIDTH]) for line in lines[:_SHOWN_LINES]]
-        return (
-            "\n".join(shown) or "They differ in their class, key or excluded arguments, or in how often they were made."
+        then, now = (
+            self._shown(*self._stored_inputs(rival), rival.call.version),
+            self._shown(*own, call.definition.version),
+        )
+        unseen = "They differ in their class, key or excluded arguments, or in how often they were made."
+        return difference(then, now) or unseen
+
+    def _shown(self, action: bytes, receiver: bytes | None, version: str | None) -> Any:
+        plain = without_masks if self._options.keyless else bytes
+        return json.decode(plain(action)) | present(
+            self=receiver and json.decode(plain(receiver)), skill=version and f"version {version}"
         )
 
     def refuse(self, reason: str) -> NoReturn:
@@ -395,12 +439,3 @@ class Replay:
 def _finish_of(record: RecordedCall) -> int:
     assert record.node is not None
     return record.node.added.seq
-
-
-def _lines(stored: bytes, receiver: bytes | None, version: str | None) -> list[str]:
-    """Long texts are cut at their newlines and then to the width, so that a difference far into one shows."""
-    plain: Any = json.decode(stored) | ({"self": json.decode(receiver)} if receiver else {})
-    text = json.format(json.encode(plain, order="sorted")).decode().replace("\\n", "\\n\n")
-    width = _SHOWN_WIDTH - 1
-    lines = [line[start : start + width] for line in text.split("\n") for start in range(0, len(line), width)]
-    return [f"version {version}", *lines] if version else lines

@@ -18,12 +18,13 @@ from ledger.errors import InvalidInputError, MissingKeyError, ReplayError, RunCo
 from ledger.files.paths import parse_path
 from ledger.files.revisions import cache_of
 from ledger.files.snapshots import OutsideEdits, origin_of, workspace_of
+from ledger.log.events import KINDS
 from ledger.log.notes import AttemptBegan
 from ledger.recording.call import Scope, active
 from ledger.recording.pools import carry_context
 from ledger.recording.propagation import own_baggage
 from ledger.recording.queue import queue
-from ledger.recording.settings import settings
+from ledger.recording.settings import Settings, settings
 from ledger.recording.steps import in_thread
 from ledger.replay.attempt import RunAttempt, running_tasks
 from ledger.replay.directory import RunDirectory
@@ -118,8 +119,11 @@ class RunContext:
             raise InvalidInputError("this run is already open; call ledger.run() again for another")
         return {**own_baggage(otel_baggage.get_all()), **self._baggage}
 
+    def _settings(self) -> Settings:
+        return settings()
+
     def _open(self, baggage: Mapping[str, Any]) -> tuple[Ledger, Trace]:
-        chosen, options = settings(), self._options
+        chosen, options = self._settings(), self._options
         led = chosen.ledger()
         if self._start is not None or (options and options.strict):
             self._require_task(led)
@@ -165,6 +169,10 @@ class RunContext:
         if self._start is None:  # A resume from a node that is named is a fork, and forks may run side by side.
             claim.takes_over = AttemptBegan(claim.attempt, records.attempts_under_way(), node.id)
         attempt.options = options
+        if unknown := options.live - {*KINDS, *(each.call.name for each in tree.nodes)}:
+            raise InvalidInputError(f"live= names {', '.join(sorted(unknown))}, which is no kind and no recorded skill")
+        if options.keyless:  # There are no originals to give back.
+            attempt.task.reveal = False
         return attempt.resume(records, options) if not records.is_empty or options.strict else None
 
     def _prepare_files(self, files: RunDirectory, node: Node, tree: TaskTree, attempt: RunAttempt) -> None:
@@ -250,6 +258,14 @@ def _shared_files(files: RunDirectory, replay: Replay, record: RecordedCall) -> 
     return files.shared_with_others(record, replay.end) if record in replay.records.to_redo else ""
 
 
+def live_names(live: Collection[str]) -> frozenset[str]:
+    if isinstance(live, str) or not all(isinstance(name, str) for name in live):
+        raise InvalidInputError(
+            f'live takes a list of the names or kinds of skills, such as ["tool"], not {live!r:.80}'
+        )
+    return frozenset(live)
+
+
 def run(
     task_id: str,
     *,
@@ -258,6 +274,7 @@ def run(
     resume: bool | NodeRef = False,
     at: NodeRef | None = None,
     strict: bool = False,
+    live: Collection[str] = (),
     on_pending: OnPending = "raise",
     on_mismatch: OnMismatch = "raise",
     agent: str | None = None,
@@ -266,10 +283,14 @@ def run(
 ) -> RunContext:
     """Record the skills called in a `with` or `async with` block to one task, each durable before it returns.
 
-    `resume` replays the record up to the current node, or to a given one, and then runs live; with `strict`,
-    nothing runs live. `at` forks from a node and replays nothing. The files of `workspace` are snapshotted around
-    each call, and follow the record during a replay. Edits that were made there since are merged back in. After
-    a kill, what the killed call may have written is put back while it is done again, except the paths in `keep`.
+    `resume` replays the record up to the current node, or to a given one, and then runs live. With
+    `on_mismatch="replay"`, calls whose arguments differ are replayed by their order and name. With `strict`, nothing
+    runs live but the skills or kinds in `live`, whose results must be as recorded. `at` forks from a node and replays
+    nothing.
+
+    The files of `workspace` are snapshotted around each call, and follow the record during a replay. Edits that were
+    made there since are merged back in. After a kill, what the killed call may have written is put back while it is
+    done again, except the paths in `keep`.
     """
     for name, value, allowed in (("on_pending", on_pending, OnPending), ("on_mismatch", on_mismatch, OnMismatch)):
         if value not in get_args(allowed):
@@ -282,7 +303,9 @@ def run(
         raise InvalidInputError(f"baggage must be a mapping, not {type(baggage).__name__}")
     if isinstance(keep, str | os.PathLike):
         raise InvalidInputError(f"keep takes a list of paths in the workspace, such as [{os.fspath(keep)!r}]")
+    if live and not strict:
+        raise InvalidInputError("live= compares skills with their record, so it needs strict=True")
     carry_context()
-    options = ReplayOptions(strict, on_pending, on_mismatch) if resume or strict else None
+    options = ReplayOptions(strict, on_pending, on_mismatch, live_names(live)) if resume or strict else None
     start = at if isinstance(resume, bool) or not resume else resume
     return RunContext(task_id, workspace, list(map(parse_path, keep)), start, options, agent, baggage or {}, task_input)
