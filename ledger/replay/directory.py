@@ -14,6 +14,7 @@ import shlex
 from collections.abc import Collection, Iterable
 
 from msgspec import UNSET, to_builtins
+from msgspec.structs import replace
 
 from blobstore import Digest
 from blobstore.outdated import retry_if_outdated
@@ -233,9 +234,17 @@ class RunDirectory(FollowedDirectory):
             self._went_live_with = merged
 
     async def _merged(self, trees: Trees, due: list[Edits], root: Digest | None, *, report: bool) -> Digest | None:
-        redone = {change.path for change in await trees.compare(self._went_live_with or root, root)}
-        for edits in due:
-            before, (root, differing) = root, await edits.apply(trees, root, redone)
+        others, base = [edits for edits in due if edits.author != "killed"], self._went_live_with or root
+        if killed := [edits for edits in due if edits.author == "killed"]:
+            # They are joined first, since they give way only to what the run has done again, and not to each other.
+            for edits in others:
+                base, _ = await edits.apply(trees, base)
+            joined = base
+            for edits in killed:
+                joined, _ = await replace(edits, author="unsure").apply(trees, joined)
+            others.append(Edits.between("killed", base, joined or EMPTY, killed[-1].node))
+        for edits in others:
+            before, (root, differing) = root, await edits.apply(trees, root)
             if report and differing:
                 names, way_back = self._names(differing), self._way_back(edits.node)
                 logger.warning("the run has changed %s too, so it is not as it was found. %s", names, way_back)

@@ -44,21 +44,14 @@ class Edits(Struct):
         chosen = None if self.paths is None else set(self.paths)
         return [change for change in found if chosen is None or path_hash(change.path) in chosen]
 
-    async def apply(self, trees: Trees, root: Digest | None, redone: set[bytes]) -> tuple[Digest | None, list[bytes]]:
-        """Return `root` with the edits merged in, and the paths that do not end up as the edits had them.
-
-        `redone` are the paths that the run has changed since it went live.
-        """
+    async def apply(self, trees: Trees, root: Digest | None) -> tuple[Digest | None, list[bytes]]:
+        """Return `root` with the edits merged in, and the paths that do not end up as the edits had them."""
         changed: dict[bytes, Entry | None] = {}
         differing = []
         changes = await self.changes(trees)
         for path, old, new in changes:
             ours = await trees.find(root, path)
-            merged = new
-            if ours not in (old, new):
-                # A killed call's edits give way to the run's, but not to others that were found.
-                author = "unsure" if self.author == "killed" and path not in redone else self.author
-                merged = await self._merge(trees, path, (old, ours, new), author)
+            merged = new if ours in (old, new) else await self._merge(trees, path, (old, ours, new))
             if merged != ours:
                 changed[path] = merged
             if merged != new:
@@ -69,8 +62,7 @@ class Edits(Struct):
                 differing.append(path)
         return await trees.edit(root, changed, like=Digest(bytes.fromhex(self.after))) if changed else root, differing
 
-    @staticmethod
-    async def _merge(trees: Trees, path: bytes, versions: tuple[Entry | None, ...], author: Author) -> Entry | None:
+    async def _merge(self, trees: Trees, path: bytes, versions: tuple[Entry | None, ...]) -> Entry | None:
         old, ours, new = versions
         if ours and ours.is_folder and (new is None or new.is_folder):
             return ours  # A folder that was empty has files by now.
@@ -80,8 +72,8 @@ class Edits(Struct):
             if not any(map(is_binary, contents.values())):
                 texts = contents[old.digest] if old else b"", contents[ours.digest], contents[new.digest]
                 mode = ours.mode if old and old.mode == new.mode else new.mode
-                return trees.add_file(path, merge_lines(*texts, author), mode)
-        return ours if author == "killed" else new
+                return trees.add_file(path, merge_lines(*texts, self.author), mode)
+        return ours if self.author == "killed" else new
 
 
 def path_hash(path: bytes) -> str:
