@@ -105,8 +105,10 @@ def _has_gained(text: bytes, base: bytes, lines: bytes) -> bool:
 
 
 def _resolve(author: Author, base: bytes, ours: bytes, theirs: bytes) -> bytes:
+    if theirs.startswith(base) and ours.startswith(theirs):  # The run has finished what a kill cut short.
+        return ours
     if not base:  # Both added lines at one place.
-        if ours.startswith(theirs) or _has_gained(ours, base, theirs):
+        if _has_gained(ours, base, theirs):
             return ours
         if theirs.startswith(ours) or _has_gained(theirs, base, ours):
             return theirs
