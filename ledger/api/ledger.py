@@ -11,6 +11,7 @@ from ledger.api.log import LogMethods
 from ledger.api.maintenance import MaintenanceMethods
 from ledger.api.masking import MaskingMethods
 from ledger.api.questions import QuestionMethods
+from ledger.api.store import StoreWithUsage
 from ledger.api.transfer import TransferMethods
 from ledger.api.usage import UsageMethods
 from ledger.api.verification import VerificationMethods
@@ -18,7 +19,6 @@ from ledger.api.witnesses import WitnessMethods
 from ledger.errors import FileSystemStateError, IntegrityError
 from ledger.log.locations import Url, resolve_url
 from ledger.log.log import Log
-from ledger.store.local import LocalStore
 from ledger.store.storage import Storage
 from ledger.values import MaskingRules
 
@@ -51,7 +51,7 @@ class Ledger(
     ) -> "Ledger":
         """What `await ledger.open(...)` does. Close the result with `aclose`."""
         resolved = resolve_url(url)
-        storage = Storage(LocalStore(await Log.open(resolved, packs=blobs, key=key, create=create)), masking)
+        storage = Storage(StoreWithUsage(await Log.open(resolved, packs=blobs, key=key, create=create)), masking)
         with suppress(IntegrityError, FileSystemStateError):  # Reads will raise it; `verify` and `rebuild` must not.
             await storage.unlock()
         if create and not storage.rules.has_told:

@@ -26,6 +26,7 @@ from ledger.store.queries import (
     Query,
     StoppedCalls,
     TaskEvents,
+    TaskTotals,
 )
 from ledger.store.sql import list_tasks, stopped_calls
 from ledger.store.storage import Storage
@@ -111,6 +112,8 @@ class LocalStore:
             return stopped_calls(session, query)
         if isinstance(query, LogSize):
             return state.size
+        if isinstance(query, TaskTotals):
+            raise InvalidInputError("the totals of tasks need an awaited query, on a store that `ledger.open` made")
         assert_never(query)
 
     def _find(self, session: Session, query: FindTask) -> TaskRow | None:

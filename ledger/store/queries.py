@@ -103,8 +103,15 @@ class TaskEvents(Query[EventPage | None], frozen=True):
     """The log index of the event before `start`, if it is known. It saves counting back from the end."""
 
 
+class TaskTotals(Query[dict[int, tuple[int, float | None, str | None]]], frozen=True):
+    """The tokens, cost and title of those of these tasks that have any. It has no blocking form."""
+
+    tasks: Sequence[int]
+    """Each is the `id` of a `TaskRow`."""
+
+
 class LogSize(Query[int], frozen=True):
     """The number of events in the whole log."""
 
 
-AnyQuery = FindTask | FindEachTask | ListTasks | FindNodes | StoppedCalls | TaskEvents | LogSize
+AnyQuery = FindTask | FindEachTask | ListTasks | FindNodes | StoppedCalls | TaskEvents | TaskTotals | LogSize

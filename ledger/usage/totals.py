@@ -9,8 +9,7 @@ from ledger.log.log import Log
 from ledger.log.rows import TaskRow
 from ledger.search.fact_tables import COST, TIME_IS_KNOWN, TOKENS, WITH_FACTS, dollars
 from ledger.search.nodes import TaskSummary
-from ledger.store.local import log_of
-from ledger.store.queries import TaskScope
+from ledger.store.queries import TaskScope, TaskTotals
 from ledger.store.sql import LISTED, all_of, within
 from ledger.store.storage import Storage
 from ledger.tasks.questions import count_unfinished
@@ -46,14 +45,18 @@ async def count_within(log: Log, scope: TaskScope) -> Counts:
     return Counts(*(int(total or 0) for total in totals))
 
 
-async def summarise_tasks(storage: Storage, rows: list[TaskRow]) -> list[TaskSummary]:
+async def totals_of(log: Log, tasks: Sequence[int]) -> dict[int, tuple[int, float | None, str | None]]:
     sql = (
         f"SELECT f.task, SUM({TOKENS}), SUM(CAST({COST} AS DOUBLE PRECISION)), MAX(f.title) FROM facts f "
         "WHERE f.task IN (?) GROUP BY f.task"
     )
+    found = await _query(log, lambda session: session.execute_in(sql, tasks))
+    return {task: (int(tokens), dollars(cost), title) for task, tokens, cost, title in found}
+
+
+async def summarise_tasks(storage: Storage, rows: list[TaskRow]) -> list[TaskSummary]:
     unfinished = await count_unfinished(storage, rows)
-    found = await _query(log_of(storage), lambda session: session.execute_in(sql, [row.id for row in rows]))
-    totals = {task: (int(tokens), dollars(cost), title) for task, tokens, cost, title in found}
+    totals = await storage.query(TaskTotals([row.id for row in rows]))
     return [TaskSummary.of(row, *totals.get(row.id, (0, None, None)), unfinished.get(row.id, 0)) for row in rows]
 
 

@@ -2,13 +2,13 @@
 
 import pytest
 
+from ledger.api.store import StoreWithUsage
 from ledger.log.log import Log
-from ledger.store.local import LocalStore
 from tests.store.wire import WireStore
 
 
 async def open_local(url):
-    return LocalStore(await Log.open(url))
+    return StoreWithUsage(await Log.open(url))
 
 
 async def open_wire(url):
