@@ -39,11 +39,15 @@ class Settings:
     sampling: Sampling = "all"
     environment: tuple[str | None, ...] | None = None
     """What these settings were read from, if the program never called `configure`."""
+    refusal: str | None = None
+    """Why nothing may be recorded with these settings."""
     is_checked: bool = False
     _ledger: Ledger | None = field(default=None, repr=False)
 
     def ledger(self, *, create: bool = True) -> Ledger:
         """Blocks the first time, while the ledger is opened."""
+        if self.refusal:
+            raise InvalidInputError(self.refusal)
         led = self._ledger
         if led is None or not led.storage.store.is_open:
             with _process.opening:

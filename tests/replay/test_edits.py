@@ -1,4 +1,4 @@
-"""Files that no snapshot has, when a run is resumed or forked in the directory that holds them."""
+"""Edits that a resume or a fork finds in its directory."""
 
 import os
 import re
@@ -77,8 +77,10 @@ def test_the_runs_file_is_made_once_and_the_users_comes_back(book, home, caplog,
     assert (WORK / "new/mine").stat().st_mode & 0o777 == 0o700
     (line,) = run.trace.blame_file(run.head, "new/mine")
     assert line.kind == "external"
-    assert re.search(r"set aside until.*'new/mine'.*'new/second'", caplog.text)
-    assert re.search(r"are back.*: 'new/mine' \(in node_\d+\)\.", caplog.text)
+    assert re.search(
+        r"'new/mine', 'new/second' had changed when append was killed.*nodeledger restore task node_", caplog.text
+    )
+    assert "the edits to 'new/mine' are back" in caplog.text
     assert book.verify().ok
 
 
@@ -88,7 +90,7 @@ def test_a_users_file_whose_place_the_run_takes_is_in_the_node_that_is_named(cap
     with resumed() as run:
         agent()
     assert files() == {"first": "x", "new/second": "x"}
-    label = re.search(r"'new/second' \(in (node_\d+)\)", caplog.text)[1]
+    label = re.search(r"changed 'new/second' too.*restore task (node_\d+)", caplog.text)[1]
     assert run.trace.load_code_file(label, "new/second") == "mine"
 
 
@@ -152,24 +154,22 @@ def test_a_file_added_after_a_failure_is_the_users_through_every_later_attempt()
     killed(lambda: agent(lambda: (add("config", " and half a line"), die())))
     with resumed():
         assert files() == {"config": "wrong, mended"}
-        agent()
-    assert files() == {"config": "wrong, mended", "first": "x", "new/second": "x"}
+        agent(lambda: add("config", " and half a line, and the rest"))
+    assert files() == {"config": "wrong, mended and half a line, and the rest", "first": "x", "new/second": "x"}
     (WORK / "config").unlink()
     with resumed(resume=False, at="root"):
         assert files() == {}
 
 
-def test_a_failure_outside_any_call_leaves_nothing_to_be_added_to():
-    for calls in (0, 1, 1):
+@pytest.mark.parametrize("names", [[], ["first"]])
+def test_a_failure_outside_any_call_leaves_nothing_to_be_added_to(names):
+    for ending in (fail, fail, lambda: None):
         with suppress(RuntimeError), resumed():
-            for _ in range(calls):
-                append("first")
+            for name in names:
+                append(name)
             add("log", "x")
-            fail()
-    with resumed():
-        append("first")
-        add("log", "x")
-    assert files() == {"first": "x", "log": "x"}
+            ending()
+    assert files() == dict.fromkeys([*names, "log"], "x")
 
 
 @pytest.mark.parametrize("loses_cache", [False, True])
@@ -330,3 +330,25 @@ def test_a_step_that_saw_a_file_that_had_come_back_sees_it_again():
         program(fail)
     with resumed():
         assert program() == {"first": "x", "new/second": "x", "between": "x", "third": "x", "mine": "mine"}
+
+
+def test_a_persons_lines_are_merged_with_the_agents_and_blamed_on_nobody():
+    add("first", "top\nmiddle\nend\n")
+    killed(lambda: append("second") and append("first", die))
+    (WORK / "first").write_text("mine\nmiddle\nend\nx")
+    with resumed() as run:
+        append("second"), append("first")
+    assert files() == {"first": "mine\nmiddle\nend\nx", "second": "x"}
+    assert [line.kind for line in run.trace.blame_file(run.head, "first")][::3] == ["external", "tool"]
+
+
+def test_a_strict_replay_leaves_the_directory_and_the_task_as_it_found_them(book):
+    with resumed():
+        agent()
+    add("first", " and mine"), add("mine", "mine")
+    (WORK / "new/second").unlink()
+    before, nodes, written = files(), len(book.nodes()), (WORK / "first").stat().st_mtime_ns
+    with resumed(strict=True):
+        agent()
+        assert files()["new/second"] == "x"
+    assert (files(), len(book.nodes()), (WORK / "first").stat().st_mtime_ns) == (before, nodes, written)
