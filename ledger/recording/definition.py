@@ -46,6 +46,8 @@ class Definition:
     """The code runs whatever the record says, so a replay can neither skip it nor refuse it."""
     revive: Callable[[Mapping[str, Any], Any], BaseException | None] | None = None
     """Makes the exception of a recorded error and output, where the stored one will not do."""
+    since_rules: int = 1
+    """The first version of the matching rules under which such calls were recorded."""
     encoded_context: tuple[Masker, Encoded | None, Originals] | None = None
 
     def __post_init__(self) -> None:

@@ -171,7 +171,10 @@ class Replay:
 
     def decide(self, call: Call, identity: Identity, record: RecordedCall | None) -> Steps:
         """Set `call.replayed`, or leave the call to run, or raise `ReplayError`."""
-        if record is None:
+        if record is None and self._predates(call):
+            logger.warning("%s is sent again: the release that began this run did not record it", call.name)
+            call.is_new = call.silent = True
+        elif record is None:
             call.is_new = True
             if not call.definition.observed:
                 yield from self._unrecorded(call, identity)
@@ -291,6 +294,13 @@ class Replay:
         assert call.caller is not None
         records = self.records.inside.get(call.caller.slot, ()) if self.outstanding else ()
         return [record for record in records if record.required and not record.claimed and not record.done]
+
+    def _predates(self, call: Call) -> bool:
+        """Say whether this part of the record was made before such calls were recorded."""
+        since = call.definition.since_rules
+        if since == 1 or not self.has_first_rules or self._options.strict:
+            return False
+        return any(record.key.rules < since for record in self._expected(call))
 
     def _may_be_dropped(self, record: RecordedCall) -> bool:
         """A call that may run again may also give way to another."""

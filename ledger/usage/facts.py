@@ -21,7 +21,10 @@ from ledger.usage.reading import Usage, read_usage, stated_cost
 from ledger.values import decode, fingerprint_of_stored
 from ledger.values.display import one_line
 
-_WRAPPED_CALL = re.compile(r"(openai|anthropic)\.(chat\.completions|completions|responses|embeddings|messages)")
+_WRAPPED_CALL = re.compile(
+    r"(openai|anthropic)\.((chat\.)?completions|responses(\.compact)?|embeddings|messages)"
+    r"|google\.(g|streamG)enerateContent|litellm\.(completion|embedding|responses)"
+)
 _LONGEST_TEXT = 200
 _UNIQUE_ID = 16
 _HOUR = 3600 * 10**6

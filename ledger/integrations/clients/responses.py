@@ -1,15 +1,15 @@
-"""Reading a model's HTTP response as it passes, and making one again from its record."""
+"""Reading a model's HTTP response as it passes."""
 
 import json
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from typing import Any
 
+from ledger.integrations.clients.framing import AWS_FRAMES, EventReader, FrameReader, type_of
 from ledger.log.events import Status
 from ledger.recording.call import Call
 from ledger.recording.lifecycle import afinish_call, finish_call
 from ledger.usage.reading import reply_context, usage_metrics
-from ledger.values import StoredObject
 
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 _FAILED_EVENTS = ("error", "response.failed")
@@ -17,40 +17,51 @@ _FAILED_EVENTS = ("error", "response.failed")
 _CACHE_HEADERS = ("cf-aig-cache-status", "helicone-cache", "x-portkey-cache-status")
 
 
+def media_type(response: Any) -> str:
+    return str(response.headers.get("content-type", "")).partition(";")[0].strip().lower()
+
+
 def parse_body(content: bytes) -> Any:
     try:
         return json.loads(content)
     except ValueError:
-        return StoredObject("response", content[:2000].decode(errors="replace"))
+        return text_or_bytes(content)
+
+
+def text_or_bytes(content: bytes) -> str | bytes:
+    """Text is kept as text, so that it is masked and can be searched."""
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return content
 
 
 def note_usage(call: Call, body: Any, response: Any, so_far: dict[str, Any] | None = None) -> None:
     """Record what a reply used. A stream reports it in one or more events, which add to `so_far`."""
+    if call.definition.kind != "model":  # A batch or a thread reports the usage of other requests.
+        return
     so_far = {} if so_far is None else so_far
     for holder in (body, body.get("message"), body.get("response")) if isinstance(body, dict) else ():
         if isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict):
             so_far.update((name, count) for name, count in usage.items() if count or name not in so_far)
-            cached = any(response.headers.get(name, "").upper().endswith("HIT") for name in _CACHE_HEADERS)
+            headers = response.headers if response else {}
+            cached = any(headers.get(name, "").upper().endswith("HIT") for name in _CACHE_HEADERS)
             context = reply_context(model=holder.get("model"), response_id=holder.get("id"))
+            call.metrics = None  # A poll that brings usage is no longer marked as repeated.
             call.annotate(metrics=usage_metrics(so_far, cached=cached), **context)
 
 
 def outcome_of(call: Call, response: Any, content: bytes) -> dict[str, Any]:
     """Return how a call with this whole body ends. A service can answer 200, and say in the body that it failed."""
-    note_usage(call, body := parse_body(content), response)
-    said = body if isinstance(body, dict) else {}
+    body = parse_body(content) if (media := media_type(response)).endswith("json") else text_or_bytes(content)
+    if isinstance(body, str) and call.definition.kind == "model" and isinstance(parsed := parse_body(content), dict):
+        body = parsed  # Some servers give JSON another type.
+    if isinstance(body, str | bytes) and body == text_or_bytes(content):
+        call.annotate(content_type=media)
+    note_usage(call, body, response)
+    said = body if isinstance(body, dict) and call.definition.kind == "model" else {}
     status = "cancelled" if said.get("status") == "cancelled" else None
     return {"output": body, "status": "failed" if said.get("status") == "failed" or said.get("error") else status}
-
-
-def event_stream(events: list[Any], *, ended: bool) -> bytes:
-    """Write recorded events as server-sent events. Only a stream of unnamed events ends with a marker."""
-    names = [event.get("type") if isinstance(event, Mapping) else None for event in events]
-    parts = [
-        (f"event: {name}\n" if name else "") + f"data: {json.dumps(event)}\n\n"
-        for name, event in zip(names, events, strict=True)
-    ]
-    return "".join([*parts, "data: [DONE]\n\n" if ended and not any(names) else ""]).encode()
 
 
 class BodyRecorder:
@@ -59,8 +70,10 @@ class BodyRecorder:
     def __init__(self, call: Call, response: Any) -> None:
         self._call, self._response = call, response
         self._usage: dict[str, Any] = {}
-        self._unparsed = bytearray()
-        self._data: list[bytes] = []
+        self._content = bytearray()
+        self._reader = FrameReader() if media_type(response) == AWS_FRAMES else EventReader()
+        if call.chunks is not None:
+            call.annotate(content_type=media_type(response))
         self._status: Status | None = None
         self._is_reading = self._has_ended = False
         self._read, self._aread = response.iter_bytes, response.aiter_bytes
@@ -107,23 +120,20 @@ class BodyRecorder:
                 await self._aend(GeneratorExit())
 
     def _feed(self, data: bytes) -> None:
-        self._unparsed += data
-        if self._call.chunks is None or b"\n" not in data:
-            return
-        *lines, rest = bytes(self._unparsed).split(b"\n")
-        self._unparsed = bytearray(rest)
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._data.append(line[5:].strip())
-            elif not line.strip() and self._data:
-                self._event(b"\n".join(self._data), self._call.chunks)
-                self._data.clear()
+        if self._call.chunks is None:
+            self._content += data
+        else:
+            for name, event in self._reader.feed(data):
+                self._event(name, event, self._call.chunks)
 
-    def _event(self, data: bytes, chunks: list[Any]) -> None:
+    def _event(self, name: str | None, data: bytes, chunks: list[Any]) -> None:
         if data == b"[DONE]":
             self._status = self._status or "completed"
             return
         chunks.append(event := parse_body(data))
+        if name and name != type_of(event):
+            assert self._call.annotations is not None
+            self._call.annotations.setdefault("event_names", {})[len(chunks) - 1] = name
         self._call.size += len(data)
         note_usage(self._call, event, self._response, self._usage)
         with suppress(AttributeError):
@@ -137,7 +147,10 @@ class BodyRecorder:
             return None
         self._has_ended = True
         if self._call.chunks is None and error is None:
-            return outcome_of(self._call, self._response, bytes(self._unparsed))
+            return outcome_of(self._call, self._response, bytes(self._content))
+        if self._call.chunks is None and isinstance(error, GeneratorExit):
+            self._call.annotate(content_type=media_type(self._response))
+            return {"output": text_or_bytes(bytes(self._content)), "error": error}
         return {"error": None if self._status else error, "status": self._status}
 
     def _end(self, error: BaseException | None) -> None:
