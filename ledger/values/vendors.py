@@ -61,6 +61,7 @@ KEY_FORMATS = (
     KeyFormat("npm", "npm_", _ALNUM_30, True),
     KeyFormat("NVIDIA", "nvapi-", _URL_SAFE, True),
     KeyFormat("OpenAI", "sk-(?:proj|svcacct)-", _URL_SAFE),
+    KeyFormat("OpenAI, for a Realtime session", "ek_", _HEX, True),
     KeyFormat("OpenAI, and many that copy it", "sk-", _URL_SAFE, True),
     KeyFormat("Perplexity", "pplx-", _ALNUM_24, True),
     KeyFormat("Pinecone", "pcsk_", _URL_SAFE),
