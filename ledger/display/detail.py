@@ -24,6 +24,7 @@ _WIDEST_KEY = 24
 
 async def detail_view(trace: TreeTrace, node_id: NodeRef) -> View:
     node, current = await trace.get_node(node_id), await trace.get_current_node()
+    asked = await trace.task.node(node_id)
     symbol, colour = STATUS_MARKS[node.status]
     title = Text.assemble((f"{symbol} ", colour), (node.node_id, "bold cyan"), "  ", (one_line(node.name, 200), "bold"))
     lines = [title.append("  ← current", "bold yellow") if node.node_id == current else title]
@@ -43,8 +44,9 @@ async def detail_view(trace: TreeTrace, node_id: NodeRef) -> View:
         body = list(islice(drawn, _MOST_LINES + 1))
         lines += [Text(), Text(heading, "bold"), *body[:_MOST_LINES]]
         if len(body) > _MOST_LINES:
-            lines.append(Text(f"  … all of it: nodeledger cat {node.digests[role]}", "dim"))
-    if is_question(asked := await trace.task.node(node_id)) and not is_interrupt(asked):
+            whole = "add --json" if asked.is_of_graph else f"nodeledger cat {node.digests[role]}"
+            lines.append(Text(f"  … all of it: {whole}", "dim"))
+    if is_question(asked) and not is_interrupt(asked):
         lines += [Text(), Text(f"To answer differently: /trace fork {node.node_id}", "dim")]
     return View(Text("\n").join(lines), node)
 

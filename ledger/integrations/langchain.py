@@ -1,26 +1,30 @@
 """A LangChain callback handler. Chains, tools, retrievers and models become calls of one task."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from uuid import UUID
 
 from ledger.formats.fields import present
 from ledger.integrations import needing
+from ledger.integrations.langchain_threads import Invocation, invocation
 from ledger.integrations.langchain_usage import reply_of
 from ledger.log.events import Kind, Status
+from ledger.log.ids import now
 from ledger.recording import Call, begin_call, finish_call
-from ledger.recording.call import active
+from ledger.recording.call import Scope, active, frameworks
+from ledger.tasks.graph_steps import plain_message
 
 with needing("langchain", "LedgerCallbackHandler"):
-    from langchain_core.callbacks import BaseCallbackHandler
+    from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
     from langchain_core.messages import BaseMessage, SystemMessage, ToolMessage
     from langchain_core.outputs import LLMResult
+    from langchain_core.runnables.config import var_child_runnable_config
 
 _HIDDEN_TAG = "langsmith:hidden"
-_ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 _NOT_PARAMETERS = ("tools", "functions", "model", "model_name", "_type")
-_MESSAGE_FIELDS = ("name", "tool_calls", "invalid_tool_calls", "tool_call_id", "additional_kwargs")
 
 Serialized = Mapping[str, Any] | None
 
@@ -29,15 +33,45 @@ Serialized = Mapping[str, Any] | None
 class _Run:
     """A LangChain run that has started and not ended."""
 
-    call: Call | None
-    """None for a step that LangChain tags as hidden. Its children are recorded under its parent."""
     parent: "_Run | None"
+    ambient: Scope | None
+    """The scope that was active when it started."""
+    caller: Scope | None = None
+    call: Call | None = None
+    """None for a step that LangChain tags as hidden. Its children are recorded under its caller."""
     children: set[UUID] = field(default_factory=set)
+
+    def scope(self, step: int | None = None) -> Scope | None:
+        """Return what its children begin inside."""
+        return self.call or self.caller
+
+
+class _GraphRun(_Run):
+    """An outermost run with a thread id. Its call begins with its first step, when its task is known."""
+
+    def __init__(self, thread_id: str, begin: Callable[..., Call]) -> None:
+        super().__init__(None, active.get())
+        self.invocation, self._begin, self._started = Invocation(thread_id), begin, now()
+        self._lock = threading.Lock()
+        invocation.set(self.invocation)
+
+    def scope(self, step: int | None = None) -> Scope:
+        with self._lock:
+            sink = self.invocation.sink_for(step) if self.call is None or step is not None else None
+            if self.call is None:
+                self.call = self._begin(caller=sink and Scope(sink))
+                self.call.started = self._started
+        if sink is None:
+            return self.call
+        scope = Scope(sink, self.call.node)
+        scope.agent = self.call.agent
+        return scope
 
 
 class LedgerCallbackHandler(BaseCallbackHandler):
     """Records to the configured ledger: into the current run or skill if there is one, and else to a new task.
 
+    Outside those, the calls of a graph that has a `LedgerSaver` go to its thread's task.
     One handler serves any number of chains at once, blocking or async.
     """
 
@@ -54,25 +88,31 @@ class LedgerCallbackHandler(BaseCallbackHandler):
     def _begin(
         self, kind: Kind, serialized: Serialized, arguments: Any, details: Mapping[str, Any], **context: Any
     ) -> None:
-        parent = outer = self._runs.get(details.get("parent_run_id"))
-        while outer and outer.call is None:
-            outer = outer.parent
-        run = _Run(None, parent)
+        parent, ambient = self._runs.get(details.get("parent_run_id")), active.get()
         metadata, tags = details.get("metadata") or {}, details.get("tags") or []
-        if kind != "step" or outer is None or _HIDDEN_TAG not in tags:
-            described = serialized or {}
-            name = details.get("name") or described.get("name") or (described.get("id") or [kind])[-1]
-            agent = metadata.get("lc_agent_name") or self._agent
-            if outer is None:  # Inner runs inherit metadata and tags, so only the outermost records them.
-                context |= {"metadata": metadata, "tags": tags}
-            run.call = begin_call(
-                str(name),
-                arguments if isinstance(arguments, dict) else {"input": arguments},
-                kind="agent" if kind == "step" and outer is None else kind,
-                caller=outer.call if outer else "current",
-                agent=str(agent) if agent else None,
-                context=present(**context),
-            )
+        described = serialized or {}
+        agent = metadata.get("lc_agent_name") or self._agent
+        if parent is None:  # Inner runs inherit metadata and tags, so only the outermost records them.
+            context |= {"metadata": metadata, "tags": tags}
+        begin = partial(
+            begin_call,
+            str(details.get("name") or described.get("name") or (described.get("id") or [kind])[-1]),
+            arguments if isinstance(arguments, dict) else {"input": arguments},
+            kind="agent" if kind == "step" and parent is None else kind,
+            agent=str(agent) if agent else None,
+            context=present(**context),
+        )
+        if parent is not None:
+            step = metadata.get("langgraph_step")
+            outer = parent.scope(step if type(step) is int else None)
+            # A skill that the parent called may be the one that runs this.
+            run = _Run(parent, ambient, ambient if _is_inside(ambient, outer) else outer)
+            if kind != "step" or _HIDDEN_TAG not in tags:
+                run.call = begin(caller=run.caller)
+        elif kind == "step" and "thread_id" in metadata and ambient is None and _running_call(None) is None:
+            run = _GraphRun(str(metadata["thread_id"]), begin)
+        else:
+            run = _Run(None, ambient, call=begin())
         self._runs[details["run_id"]] = run
         if parent:
             parent.children.add(details["run_id"])
@@ -89,12 +129,15 @@ class LedgerCallbackHandler(BaseCallbackHandler):
         elif status == "cancelled" or not isinstance(error, Exception | None):
             for child in list(run.children):  # LangChain does not report the end of a tool that is cancelled.
                 self._finish(child, status="cancelled")
+        if isinstance(run, _GraphRun):
+            run.scope()
+            run.invocation.end()
         if run.call:
             finish_call(run.call, output, error=error, status=status)
 
     def _call(self, run_id: UUID) -> Call | None:
         run = self._runs.get(run_id)
-        return run.call if run else None
+        return run.call if run and run.scope() else None
 
     def on_chain_start(self, serialized: Serialized, inputs: Any, **details: Any) -> None:
         self._begin("step", serialized, inputs, details)
@@ -149,10 +192,28 @@ class LedgerCallbackHandler(BaseCallbackHandler):
     on_tool_error = on_retriever_error = on_chain_error
 
 
+def _is_inside(scope: Scope | None, outer: Scope | None) -> bool:
+    while scope is not None and scope is not outer:
+        scope = scope.caller
+    return scope is not None
+
+
 def _plain(message: BaseMessage) -> dict[str, Any]:
-    role = getattr(message, "role", None) or _ROLES.get(message.type, message.type)
-    fields = {name: value for name in _MESSAGE_FIELDS if (value := getattr(message, name, None))}
-    return {"role": role, "content": message.content, **fields}
+    return plain_message(vars(message))
+
+
+def _running_call(scope: Scope | None) -> Scope | None:
+    """Return the call of the LangChain run whose code is running, unless a skill has been entered since it began."""
+    manager = (var_child_runnable_config.get() or {}).get("callbacks")
+    if isinstance(manager, BaseCallbackManager):
+        for handler in manager.handlers:
+            run = handler._runs.get(manager.parent_run_id) if isinstance(handler, LedgerCallbackHandler) else None
+            if run and run.ambient is scope:
+                return run.scope()
+    return None
+
+
+frameworks.append(_running_call)
 
 
 def _model_context(details: Mapping[str, Any]) -> dict[str, Any]:

@@ -217,6 +217,8 @@ def status_of(error: BaseException) -> Status:
 
 
 active: ContextVar[Scope | None] = ContextVar("ledger.active", default=None)
+frameworks: list[Callable[[Scope | None], Scope | None]] = []
+"""For frameworks whose callbacks cannot set `active`. Given its value, each returns any call of its own inside that."""
 
 
 class _Collector(threading.local):

@@ -11,7 +11,7 @@ from opentelemetry import baggage, context, trace
 
 from ledger.log.events import Kind, Status
 from ledger.log.ids import format_id
-from ledger.recording.call import Call, Scope, active, collector
+from ledger.recording.call import Call, Scope, active, collector, frameworks
 from ledger.recording.definition import Definition
 from ledger.recording.hooks import fire, hooks
 from ledger.recording.propagation import own_baggage
@@ -28,6 +28,13 @@ gc.callbacks.append(collector.note)
 
 
 def new_call(definition: Definition, arguments: Any, scope: Scope | None) -> Call:
+    """`scope` is the active one. A framework may be running a call inside it, which is then the caller."""
+    for inner in frameworks:
+        scope = inner(scope) or scope
+    return _call_in(definition, arguments, scope)
+
+
+def _call_in(definition: Definition, arguments: Any, scope: Scope | None) -> Call:
     telemetry = context.get_current()
     if scope is not None and not scope.sink.closed:
         call = Call(definition, arguments, scope.sink, scope)
@@ -156,13 +163,13 @@ def _observed(
     name: str,
     arguments: Any,
     kind: Kind,
-    caller: Call | Literal["current"] | None,
+    caller: Scope | Literal["current"] | None,
     agent: str | None,
     context: Mapping[str, Any] | None,
 ) -> Call:
-    scope = active.get() if isinstance(caller, str) else caller
     definition = Definition(name[:MAX_NAME] or kind, kind, agent=agent and agent[:MAX_NAME], observed=True)
-    call = new_call(definition, {} if arguments is None else arguments, scope)
+    given = {} if arguments is None else arguments
+    call = new_call(definition, given, active.get()) if isinstance(caller, str) else _call_in(definition, given, caller)
     call.annotations = call.capture_each(context) if context else None
     return call
 
@@ -172,7 +179,7 @@ def begin_call(
     arguments: Any = None,
     *,
     kind: Kind = "tool",
-    caller: Call | Literal["current"] | None = "current",
+    caller: Scope | Literal["current"] | None = "current",
     agent: str | None = None,
     context: Mapping[str, Any] | None = None,
 ) -> Call:
@@ -192,7 +199,7 @@ async def abegin_call(
     arguments: Any = None,
     *,
     kind: Kind = "tool",
-    caller: Call | Literal["current"] | None = "current",
+    caller: Scope | Literal["current"] | None = "current",
     agent: str | None = None,
     context: Mapping[str, Any] | None = None,
 ) -> Call:

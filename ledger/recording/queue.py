@@ -325,7 +325,10 @@ class CallQueue(BackgroundQueue):
 
     def _add(self, change: Change, call: Call, *, finished: bool) -> None:
         try:
-            add_call(change, describe(call, change.task, change.originals, finished=finished))
+            spec = describe(call, change.task, change.originals, finished=finished)
+            if call.sink.is_guest:  # One commit may have several guests of a task, each at its own node.
+                spec.parent = call.sink.head
+            add_call(change, spec)
         except Exception as error:
             if finished:
                 self._lose(call, f"a call of {call.name} could not be encoded: {error!r}")

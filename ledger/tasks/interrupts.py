@@ -2,10 +2,7 @@
 
 from ledger.log.ids import format_id
 from ledger.log.notes import GraphWrites, note_in
-from ledger.tasks.tree import Node, TaskTree
-
-GRAPH_KEY = b"lg"
-"""The key of a graph's nodes. That of a subgraph's checkpoint goes on with a hash of its namespace."""
+from ledger.tasks.tree import GRAPH_KEY, Node, TaskTree
 
 
 def is_interrupt(node: Node) -> bool:

@@ -1,6 +1,6 @@
 """A handle on one task: its checked tree, its values, and where this writer is in it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 from blobstore import Digest
@@ -10,6 +10,7 @@ from ledger.log.ids import NodeId, TaskId, new_node_id, new_task_id
 from ledger.log.rows import TaskRow
 from ledger.store.queries import TaskEvents
 from ledger.store.storage import Storage
+from ledger.tasks.graph_records import GraphIndex, GraphValues
 from ledger.tasks.tree import Node, NodeRef, TaskTree
 from ledger.values import ClassRegistry, Originals, decode, needs_originals, registered, unmask_text, unseal
 
@@ -17,7 +18,12 @@ _PRIMING_EVENTS = 4
 
 
 class Values:
-    """Blobs that were read together. Each `get` decodes afresh, so callers never share a mutable value."""
+    """Blobs that were read together. Each `get` decodes afresh, so callers never share a mutable value.
+
+    A LangGraph thread's records are given unpacked, and the states of one read do share their elements.
+    """
+
+    graph: GraphValues | None = None
 
     def __init__(self, stored: dict[Digest, bytes], originals: Originals | None, *, exact: bool = True) -> None:
         """Unless `exact`, a value whose originals were sealed with a lost key is given masked."""
@@ -28,12 +34,25 @@ class Values:
     ) -> Any:
         if digest is None:
             return default
+        if self.graph and digest in self.graph.states:
+            return self.graph.state(digest, self._decode)
+        if self.graph and digest in self.graph.results:
+            return self.result(digest)
+        return self._decode(self.stored[digest], classes, strict)
+
+    def result(self, digest: Digest | None) -> Any:
+        """Get an `output`. A checkpoint may have one blob as both its state and its output, and they read apart."""
+        if self.graph and digest is not None and digest in self.graph.results:
+            return self.graph.result(digest, self._decode)
+        return self.get(digest)
+
+    def _decode(self, data: bytes, classes: ClassRegistry = registered, strict: bool = False) -> Any:
         try:
-            return decode(self.stored[digest], self.originals, classes=classes, strict=strict)
+            return decode(data, self.originals, classes=classes, strict=strict)
         except MissingKeyError:
             if self._exact or strict:
                 raise
-            return decode(self.stored[digest], None, classes=classes)
+            return decode(data, None, classes=classes)
 
     def text(self, label: str) -> str:
         try:
@@ -65,6 +84,7 @@ class Task:
         self.sealed_tokens: set[str] = set()
         self.primed = False
         self._tree: TaskTree | None = None
+        self._graph: GraphIndex | None = None
         self._originals: Originals = {}
         self._unsealed = 0
 
@@ -117,10 +137,25 @@ class Task:
         Without the secret they stay masked or, if `exact`, decoding a masked one raises.
         """
         stored = await self.storage.blobs.get_many({digest for digest in digests if digest is not None})
-        masked = any(map(needs_originals, stored.values())) or any(label and "[masked:" in label for label in labels)
+        graph = await self._unpack(stored)
+        read = [*stored.values(), *graph.stored] if graph else stored.values()
+        masked = any(map(needs_originals, read)) or any(label and "[masked:" in label for label in labels)
         if not self.reveal or (self.storage.keys is None and not exact):
-            return Values(stored, None)
-        return Values(stored, await self.originals() if masked else {}, exact=exact)
+            values = Values(stored, None)
+        else:
+            values = Values(stored, await self.originals() if masked else {}, exact=exact)
+        values.graph = graph
+        return values
+
+    async def _unpack(self, digests: Collection[Digest]) -> GraphValues | None:
+        tree = self._tree
+        if not digests or tree is None or not tree.has_graph:
+            return None
+        if self._graph is None or self._graph.seq != tree.last.seq:
+            self._graph = GraphIndex(tree)
+        graph = GraphValues(self.storage, self._graph)
+        await graph.load(digests)
+        return graph
 
     async def value(self, digest: Digest | None, default: Any = None) -> Any:
         return (await self.values([digest])).get(digest, default)

@@ -30,6 +30,8 @@ NodeRef = str | UUID | NodeId
 
 APPENDED_ACTION = "action"
 """The one attachment name whose values add up instead of replacing each other."""
+GRAPH_KEY = b"lg"
+"""The key of a LangGraph thread's nodes. That of a subgraph's checkpoint goes on with a hash of its namespace."""
 _INHERITED = ("thinking", "state")
 
 
@@ -60,6 +62,12 @@ class Node(Struct, eq=False):
     @property
     def label(self) -> str:
         return label_of(self.call.number)
+
+    @property
+    def is_of_graph(self) -> bool:
+        """It is a LangGraph checkpoint, interrupt or error. A run's keys are longer than any of these."""
+        key = self.call.key
+        return key is not None and key.startswith(GRAPH_KEY) and len(key) - len(GRAPH_KEY) in (0, 8)
 
     @property
     def snapshot(self) -> Digest | None:
@@ -127,6 +135,7 @@ class TaskTree:
         self.pending: dict[NodeId, Logged] = {}
         """Calls that started and have not finished, in start order."""
         self.notes: list[Logged] = []
+        self.has_graph = False
         self.sealed: dict[Digest, None] = {}
         self.snapshots = [SnapshotChange(self.root, self.root.snapshot, True)]
         self._note_sealed(first.event)
@@ -175,12 +184,14 @@ class TaskTree:
     def leaves(self) -> list[Node]:
         """Return the tips of the branches. Edits that a restore set aside are not a branch until one is built on.
 
-        Nor is a model's reply that hangs beside the step that asked for it.
+        Nor is a model's reply that hangs beside the step that asked for it, or a call made in a graph's step.
         """
 
         def is_aside(node: Node) -> bool:
             call = node.call
             is_remark = call.kind == "external" or (call.kind == "model" and call.caller == call.parent)
+            is_in_step = node.parent is not None and node.parent.is_of_graph and not node.is_of_graph
+            is_remark |= is_in_step and node.status != "pending"
             return is_remark and not call.moves_head and not node.children
 
         return [node for node in self.nodes if all(map(is_aside, node.children)) and not is_aside(node)]
@@ -198,6 +209,8 @@ class TaskTree:
         self.nodes.append(node)
         self.by_id[call.id] = node
         self.snapshots.append(SnapshotChange(node, node.snapshot, True))
+        if call.key and node.is_of_graph:
+            self.has_graph = True
         if call.moves_head:
             self.current = node
 

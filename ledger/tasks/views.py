@@ -58,13 +58,15 @@ def _trace_node(task: Task, tree: TaskTree, node: Node, values: Values) -> Trace
     given = values.get(blobs.get("input"))
     metrics = values.get(blobs.get("metrics"), {})
     duration = ended - node.started if ended > node.started else stated_duration(metrics)
+    if values.graph:
+        duration = duration or values.graph.durations.get(node)
     fingerprints = node.fingerprint("input"), node.fingerprint("output")
     return TraceNode(
         node_id=node.label,
         parent_id=node.parent.label if node.parent else None,
         state_snapshot=values.get(blobs.get("state"), {}),
         action=given if node.parent or given is None else {"type": "user_request", "arguments": {"content": given}},
-        result=values.get(blobs.get("output")),
+        result=values.result(blobs.get("output")),
         timestamp=moment(node.started).isoformat(),
         children=[child.label for child in node.children],
         metrics=metrics,
@@ -118,7 +120,7 @@ def _own_action(node: Node, values: Values) -> list[ActionRecord]:
             f"action_{node.call.number:03d}",
             values.text(node.call.name),
             arguments_of(given),
-            values.get(node.blobs.get("output")),
+            values.result(node.blobs.get("output")),
             timestamp,
             (node.ended - started) / 1000 if node.call.started and node.ended > started else None,
         )

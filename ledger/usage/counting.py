@@ -80,15 +80,25 @@ def _sums(paying: Sequence[Fact], callers: Callers) -> set[int]:
 
 
 def _twins(alike: Sequence[Fact], _: Callers) -> set[int]:
-    """A callback is not the caller of the wrapped client that it watches. But it spans it, with the same counts."""
-    wrapped = sorted((fact for fact in alike if fact.origin.is_wrapped), key=lambda fact: fact.origin.started)
-    starts = [fact.origin.started for fact in wrapped]
+    """A callback is not the caller of the wrapped client that it watches. But it spans it, with the same counts.
+
+    In the same way a checkpoint of release 0.1.0 spans the callback of that release, which kept no ids.
+    """
+    callbacks = [fact for fact in alike if not fact.origin.is_wrapped]
+    return _spanning(callbacks, [fact for fact in alike if fact.origin.is_wrapped]) | _spanning(
+        [fact for fact in callbacks if fact.origin.is_checkpoint], [fact for fact in callbacks if not fact.origin.reply]
+    )
+
+
+def _spanning(outer: Sequence[Fact], inner: Sequence[Fact]) -> set[int]:
+    calls = sorted((fact for fact in inner if fact.origin.is_model), key=lambda fact: fact.origin.started)
+    starts = [fact.origin.started for fact in calls]
 
     def watches(fact: Fact) -> bool:
         during = range(bisect_left(starts, fact.origin.started), bisect_left(starts, fact.origin.ended))
-        return any(wrapped[at].origin.ended <= fact.origin.ended and _may_be_one(fact, wrapped[at]) for at in during)
+        return any(calls[at].origin.ended <= fact.origin.ended and _may_be_one(fact, calls[at]) for at in during)
 
-    return {fact.seq for fact in alike if wrapped and not fact.origin.is_wrapped and watches(fact)}
+    return {fact.seq for fact in outer if calls and watches(fact)}
 
 
 def _copies(same: Sequence[Fact], _: Callers) -> set[int]:

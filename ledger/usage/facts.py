@@ -1,7 +1,7 @@
 """What a node's metrics and context say, as a row of the table of facts. Nothing here does I/O."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from ledger.log.ids import NodeId
 from ledger.log.rows import NodeRow
 from ledger.search.fact_tables import NANODOLLARS
 from ledger.tasks.metrics import stated_duration
+from ledger.usage.langchain_replies import Reply
 from ledger.usage.prices import PriceList
 from ledger.usage.reading import Usage, read_usage, stated_cost
 from ledger.values import decode, fingerprint_of_stored
@@ -60,6 +61,8 @@ class Origin(Struct, array_like=True, gc=False):
     stated_cost: float | None = None
     from_cache: bool = False
     repeated: bool = False
+    is_checkpoint: bool = False
+    """It is a graph's step, and its usage is that of the messages that it wrote."""
 
 
 class Fact(Struct, array_like=True, gc=False):
@@ -127,6 +130,18 @@ class Fact(Struct, array_like=True, gc=False):
             own = own.plus(usage, -1)
         self.spending = [Share(None, own, None), *(Share(_text(name), usage, None) for name, usage in others.items())]
 
+    def take_replies(self, replies: Sequence[Reply], node: NodeRow) -> None:
+        """The first reply stands for the step when other records of it are looked for: what saw one saw them all."""
+        (metrics, context), *others = replies
+        self.take_context(Context(**context), node)  # type: ignore[arg-type]
+        self.take_metrics(metrics)
+        self.spending += [
+            Share(_text(about.get("response_model")), read_usage(used)[0], None) for used, about in others
+        ]
+        self.origin.is_checkpoint = self.origin.is_message = True
+        if others:
+            self.origin.stated_cost = None
+
     def complete(self, node: NodeRow, prices: PriceList) -> None:
         """Work out the columns that follow from the others, and from the node as it is now."""
         origin = self.origin
@@ -154,7 +169,8 @@ class Fact(Struct, array_like=True, gc=False):
         if origin.is_message and not node.duration:  # A checkpointer hears of a reply only when its step has ended.
             origin.started -= _LONGEST_STEP
         can_be_placed = origin.ended > origin.started and not self.untimed
-        self.twin = term("twin", counts) if origin.is_model and can_be_placed and has_outcome else None
+        is_request = origin.is_model or origin.is_checkpoint
+        self.twin = term("twin", counts) if is_request and can_be_placed and has_outcome else None
 
     @property
     def is_blank(self) -> bool:

@@ -16,6 +16,7 @@ from ledger.search.text_index import BLOCK
 from ledger.tasks.metrics import is_number
 from ledger.usage.counting import DEEPEST, RULES, recount
 from ledger.usage.facts import Fact, Origin, context_in, mapping_in
+from ledger.usage.langchain_replies import is_early_checkpoint, replies_written
 from ledger.usage.prices import PriceList
 from ledger.values.display import printable
 
@@ -64,6 +65,8 @@ class Changes:
         events, known = await log.read(partial(self._read, log, indexes))
         contexts = await self._values(log, events, ("context",), context_in)
         mappings = await self._values(log, events, ("metrics", "value"), mapping_in)
+        early = [each for each in events if is_early_checkpoint(each[0])]
+        replies = await self._values(log, early, ("output",), replies_written)
         touched: dict[int, tuple[Fact, NodeRow]] = {}
         for event, node in events:
             body, blobs = event.body, event.blobs
@@ -83,6 +86,8 @@ class Changes:
                 fact.take_context(context, node)
             if "metrics" in blobs:
                 fact.take_metrics(mappings.get(blobs["metrics"]) or {"total_tokens": getattr(body, "tokens", 0)})
+            if is_early_checkpoint(event) and (written := replies.get(blobs["output"])):
+                fact.take_replies(written, node)
         for fact, node in touched.values():
             fact.complete(node, prices)
             if not fact.is_blank or fact.seq in known:
@@ -143,7 +148,7 @@ def _may_matter(logged: Logged) -> bool:
     call, roles = logged.event.body, logged.event.blobs
     if not isinstance(call, CallEvent) or call.kind == "model" or call.announced or call.terms or call.caller:
         return True
-    return "context" in roles or "metrics" in roles or "baggage" in roles
+    return "context" in roles or "metrics" in roles or "baggage" in roles or is_early_checkpoint(logged.event)
 
 
 def _callers(session: Session, log: Log, facts: Iterable[Fact]) -> dict[NodeId, NodeRow]:

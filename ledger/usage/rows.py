@@ -66,6 +66,8 @@ class FlatRows:
                 values = await task.values(each.get(role) for each in blobs.values() for role in self._roles)
                 for summary, facts, scores in found:
                     parts = {role: values.get(blobs[facts[1]].get(role)) for role in self._roles}
+                    if "output" in parts and values.graph:
+                        parts["output"] = values.result(blobs[facts[1]].get("output"))
                     cells = self._cells(summary, facts, parts) | {f"scores.{name}": scores[name] for name in scores}
                     yield {column: cells.get(column) for column in self.columns}
 

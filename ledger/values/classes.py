@@ -288,6 +288,9 @@ class ClassRegistry:
         base = BaseException if stored.form == "exception" else _DATA_BASES.get(stored.form) if in_exception else None
         return self.get(stored.class_name) or (loaded_class(stored.class_name, base) if base else None)
 
+    def rebuild(self, kind: type, stored: StoredObject) -> Any:
+        return REBUILDERS[stored.form](kind, stored)
+
     def __contains__(self, name: str) -> bool:
         return self.get(name) is not None
 

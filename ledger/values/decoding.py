@@ -75,7 +75,7 @@ class _Rebuilder:
                 "name it in the skill's annotations or pass it to ledger.register()",
             )
         try:
-            return REBUILDERS[stored.form](kind, stored)
+            return self.classes.rebuild(kind, stored)
         except Exception as error:
             return self.give_up(stored, f"no longer fits its class: {error}")
 

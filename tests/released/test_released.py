@@ -50,6 +50,14 @@ def test_a_kept_thread_is_read_and_carried_on(kept):
         assert len(app.invoke({"messages": []}, CONFIG)["messages"]) == len(REPLIES) + 1
 
 
+def test_a_kept_thread_shows_its_state_writes_and_durations(kept):
+    with ledger.open(kept[0] / "ledger") as led:
+        trace = led.trace("chat")
+        node = trace.get_node(trace.get_current_node())
+    assert [message["content"] for message in node.state_snapshot["messages"]] == REPLIES
+    assert node.result["messages"][0]["content"] == REPLIES[-1] and node.duration_ms > 0
+
+
 def test_a_kept_ledger_replays_and_takes_more(kept, monkeypatch):
     monkeypatch.chdir(kept[0])
     ledger.configure(kept[0] / "ledger")

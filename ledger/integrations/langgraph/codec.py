@@ -9,6 +9,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from msgspec import Raw, Struct, json, msgpack
 
 from ledger.errors import InvalidInputError, ReplayError
+from ledger.integrations.langgraph.changed_classes import rebuild_as_it_is_now
 from ledger.integrations.langgraph.internals import SAFE_MSGPACK_TYPES, DeltaSnapshot, allowed_classes
 from ledger.integrations.langgraph.stamps import Stamp, build_model, can_be_stamped, has_tags, stamp_of
 from ledger.values import ClassRegistry, Masker, Originals, StoredObject, decode, encode, registered
@@ -70,6 +71,9 @@ class Codec(ClassRegistry):
         """LangGraph's list of allowed classes holds for exceptions too."""
         return self.get(stored.class_name)
 
+    def rebuild(self, kind: type, stored: StoredObject) -> Any:
+        return super().rebuild(kind, stored) if stored.class_name in _SAFE else rebuild_as_it_is_now(kind, stored)
+
     def encode(self, value: object, masker: Masker, originals: Originals, what: str) -> bytes:
         encoded = encode(value, masker, originals, fallback=self._encode_unknown)
         if not encoded.exact:
@@ -105,7 +109,8 @@ class Codec(ClassRegistry):
         stamp = stamp_of(value) if can_be_stamped(data) else None
         if is_flat and stamp and stamp[2] is not None and len(self._templates) < _MAX_TEMPLATES:
             extra, private = value.__pydantic_extra__, value.__pydantic_private__
-            if not extra and private is None and list(vars(value)) == list(stored.value):
+            # Each instance of the program's own classes is checked, in case the class has changed.
+            if stored.name in _SAFE and not extra and private is None and list(vars(value)) == list(stored.value):
                 self._templates[shape] = type(value), stamp[2], extra is not None
         return value, stamp
 

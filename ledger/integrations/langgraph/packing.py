@@ -10,18 +10,15 @@ from ledger.errors import InvalidInputError
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.internals import DeltaSnapshot, TranscriptValue
 from ledger.integrations.langgraph.records import (
-    PAGE_ROLE,
-    CellSource,
     Item,
     PackedRecord,
     PackedRecords,
-    Part,
-    RecordBody,
     StoredList,
     other_records,
 )
 from ledger.integrations.langgraph.stamps import Stamp, can_be_stamped, copy_from, stamp_of, starts_with
 from ledger.tasks.change import Change
+from ledger.tasks.graph_records import PAGE_ROLE, CellSource, Part, RecordBody
 from ledger.values import Originals, clues_in, token_ids
 
 _SHORT = 64

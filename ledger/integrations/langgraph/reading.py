@@ -8,8 +8,8 @@ from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, Pend
 
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.records import Cell, PackedRecord
-from ledger.integrations.langgraph.thread import versions_seen
 from ledger.integrations.langgraph.timeline import Address, SavedCheckpoint, Timeline
+from ledger.tasks.graph_steps import moment_of
 
 
 def config_of(thread_id: Any, namespace: str, identifier: str) -> RunnableConfig:
@@ -43,7 +43,7 @@ def read_checkpoint(
     checkpoint["channel_values"] = {
         cell.channel: records.value(record, cell, codec, continued=continued) for cell in record.cells
     }
-    timeline.seen[saved.address] = versions_seen(checkpoint)
+    timeline.moments[saved.address] = moment_of(checkpoint, about["metadata"])
     return CheckpointTuple(
         config_of(name, str(namespace), saved.address[1]),
         checkpoint,

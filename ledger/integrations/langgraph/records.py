@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from msgspec import Raw, Struct, json
+from msgspec import Struct
 
 from blobstore import Digest
 from ledger.bridge import run_blocking
@@ -28,13 +28,10 @@ from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.internals import DeltaSnapshot
 from ledger.integrations.langgraph.sealed import SealedOriginals
 from ledger.integrations.langgraph.stamps import Stamp, copy_from
+from ledger.tasks.graph_records import SHORT_NAME, Part, RecordBody, parse_record
 from ledger.tasks.task import Task
 from ledger.values import decode
 
-Part = int | list[Any]
-CellSource = tuple[str | None, list[Part]]
-PAGE_ROLE = "page"
-_SHORT_NAME = 12
 _RECENT = 96
 _READ_AHEAD = (8, 1024)
 _MEMORY = 64 * 2**20
@@ -63,19 +60,6 @@ class Cell(NamedTuple):
 
 def _scalar(entry: tuple[str, Any]) -> Cell:
     return Cell(entry[0], "scalar", entry[1])
-
-
-class RecordBody(Struct, omit_defaults=True):
-    """A record's JSON. `about` has a checkpoint's metadata and its other fields."""
-
-    new: list[Raw]
-    layout: Raw = Raw()
-    sources: list[CellSource] = []
-    about: Raw = Raw()
-    sealed: list[str] = []
-
-
-_parse = json.Decoder(RecordBody).decode
 
 
 class PackedRecord:
@@ -158,7 +142,7 @@ class PackedRecords:
         self._unindexed, self._stamped = [], []
 
     def note_position(self, digest: Digest, position: int, *, page: bool = False) -> None:
-        self._named[digest[:_SHORT_NAME].hex()], self._positions[digest] = digest, position
+        self._named[digest[:SHORT_NAME].hex()], self._positions[digest] = digest, position
         self._newest = max(self._newest, position)
         if not page:
             self._at[position] = digest
@@ -167,10 +151,10 @@ class PackedRecords:
         return self._positions.get(digest, -_RECENT) > self._newest - _RECENT
 
     def name_of(self, digest: Digest) -> str:
-        return (digest[:_SHORT_NAME] if self.is_recent(digest) else digest).hex()
+        return (digest[:SHORT_NAME] if self.is_recent(digest) else digest).hex()
 
     def _digest_of(self, name: str) -> Digest:
-        if len(name) > 2 * _SHORT_NAME:
+        if len(name) > 2 * SHORT_NAME:
             return Digest(bytes.fromhex(name))
         while name not in self._named:
             if not self._read_further():
@@ -188,7 +172,7 @@ class PackedRecords:
     def _load(self, digests: Iterable[Digest]) -> None:
         if wanted := [digest for digest in digests if digest not in self.loaded]:
             for digest, data in run_blocking(self.task.storage.blobs.get_many(wanted)).items():
-                stored = _parse(data)
+                stored = parse_record(data)
                 new = [Item(bytes(item), digest, index) for index, item in enumerate(stored.new)]
                 self.originals.likely_blobs.update(Digest(bytes.fromhex(name)) for name in stored.sealed)
                 self.keep(PackedRecord(digest, new, stored, self.originals), len(data))

@@ -26,6 +26,7 @@ from ledger.api.blocking import BlockingLedger, shared_ledger
 from ledger.api.ledger import Ledger
 from ledger.bridge import run_blocking
 from ledger.errors import InvalidInputError
+from ledger.integrations.langchain_threads import Invocation, invocation
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.reading import config_of, matches, read_checkpoint, read_history, read_metadata
 from ledger.integrations.langgraph.thread import GraphThread
@@ -33,6 +34,8 @@ from ledger.integrations.langgraph.timeline import AGENT, SavedCheckpoint, Timel
 from ledger.log.ids import format_id
 from ledger.log.locations import Url
 from ledger.recording import configured_ledger
+from ledger.recording.queue import queue
+from ledger.recording.settings import Settings, settings
 from ledger.recording.steps import in_thread
 from ledger.store.queries import ListTasks
 from ledger.tasks.task import Task
@@ -68,6 +71,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         else:
             self.ledger = shared_ledger(url, masking=masking) if url or masking else configured_ledger()
         self.codec = Codec(self.serde)
+        self._settings = Settings(self.ledger.url, masking, is_checked=True, _ledger=self.ledger)
         self._threads: OrderedDict[str, GraphThread] = OrderedDict()
         self._threads_lock = threading.Lock()
 
@@ -121,14 +125,30 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
             return threads[name]
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return self._get_tuple(config, invocation.get())
+
+    def _get_tuple(self, config: RunnableConfig, invoked: Invocation | None) -> CheckpointTuple | None:
         thread_id, namespace, identifier = _address(config)
 
         def read(timeline: Timeline) -> CheckpointTuple | None:
             saved = timeline.find(namespace, identifier)
-            return read_checkpoint(str(thread_id), timeline, saved, self.codec, continued=True) if saved else None
+            found = read_checkpoint(str(thread_id), timeline, saved, self.codec, continued=True) if saved else None
+            chosen = invoked and self._settings_of_calls()
+            if invoked and chosen and invoked.join(thread.name, chosen, timeline.task):
+                thread.invocations = [each for each in thread.invocations if not each.is_over] + [invoked]
+                if saved and found:
+                    invoked.saved(found.metadata.get("step"), timeline.task, saved.node)
+            return found
 
         with self.thread(thread_id) as thread:
             return thread.read(read)
+
+    def _settings_of_calls(self) -> Settings | None:
+        """Return None if calls were configured with sampling or masking that they would not get in this ledger."""
+        configured = settings()
+        if configured.sampling != "all" or (configured.masking and configured.ledger() is not self.ledger):
+            return None
+        return self._settings
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -210,6 +230,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
     def _erase(self, thread_ids: Sequence[str]) -> None:
         """The purge reads the whole log and rewrites the database, so all the threads share one."""
         has_erased = False
+        queue.flush_or_log()  # The handler's calls are erased with their thread.
         try:
             for thread_id in thread_ids:
                 with self.thread(thread_id) as thread:
@@ -264,7 +285,7 @@ class LedgerSaver(BaseCheckpointSaver[Any]):
         return run_blocking(names())
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await in_thread(partial(self.get_tuple, config))
+        return await in_thread(partial(self._get_tuple, config, invocation.get()))
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

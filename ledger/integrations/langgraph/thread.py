@@ -13,6 +13,7 @@ from blobstore import Blob, Digest
 from ledger.batching import GroupCommit
 from ledger.bridge import run_blocking
 from ledger.errors import LedgerError, OutdatedError, TraceNotInitializedError
+from ledger.integrations.langchain_threads import Invocation
 from ledger.integrations.langchain_usage import reply_of
 from ledger.integrations.langgraph.codec import Codec
 from ledger.integrations.langgraph.packing import RecordBuilder
@@ -34,6 +35,7 @@ from ledger.log.notes import GraphHidden, GraphMark, GraphWrites, note_in
 from ledger.store.queries import TaskEvents
 from ledger.store.storage import Storage
 from ledger.tasks.change import MAX_NAME, Change, commit_blocking
+from ledger.tasks.graph_steps import Moment, moment_of, start_of
 from ledger.tasks.lookup import name_leads_to, named
 from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
@@ -77,6 +79,8 @@ class GraphThread(GroupCommit[_PendingSave, None]):
 
     def __init__(self, storage: Storage, name: str) -> None:
         self.storage, self.name = storage, name
+        self.invocations: list[Invocation] = []
+        """Those that a LangChain handler watches. Their calls wait for checkpoints."""
         super().__init__()
         self._use(None, 0)
 
@@ -221,9 +225,12 @@ class GraphThread(GroupCommit[_PendingSave, None]):
             follows = (timeline.get(step) if parent else None) or (timeline.get(outer[-1]) if outer else None)
             run, stored_id = metadata.get("run_id"), _stored_id(change, identifier)
             uuid = NodeId(stored_id) if isinstance(stored_id, bytes) else None
+            before, now = timeline.moments.get(step), moment_of(checkpoint, metadata)
             change.add_node(
                 NodeSpec(
-                    name=_step_name(timeline.seen.get(step), checkpoint, metadata),
+                    name=_step_name(before, now),
+                    started=start_of(before, now),
+                    ended=now.time,
                     id=uuid,
                     version=None if uuid else identifier,
                     result=_step_result(self._step_writes.pop(step, [record])),
@@ -235,10 +242,19 @@ class GraphThread(GroupCommit[_PendingSave, None]):
                     blobs=builder.roles("state"),
                 )
             )
-            timeline.seen[space, identifier] = versions_seen(checkpoint)
+            timeline.moments[space, identifier] = now
             builder.attach(change)
 
         self._save(pack)
+        if self.invocations and not namespace:
+            self._tell_invocations((space, identifier), metadata.get("step"))
+
+    def _tell_invocations(self, address: Address, step: int | None) -> None:
+        with self.lock:
+            self.invocations = [each for each in self.invocations if not each.is_over]
+            if saved := self.timeline.get(address):
+                for each in self.invocations:
+                    each.saved(step, self.timeline.task, saved.node)
 
     def _needs_mark(self) -> bool:
         return self.timeline.length - self.timeline.marked >= MARK_EVERY
@@ -365,14 +381,10 @@ def _step_result(records: list[Blob]) -> Encoded:
     return Encoded(blob, fingerprint_of_stored(blob.data), True)
 
 
-def versions_seen(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {name: dict(versions) for name, versions in checkpoint["versions_seen"].items()}
-
-
-def _step_name(seen: dict[str, Any] | None, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> str:
+def _step_name(before: Moment | None, now: Moment) -> str:
     """Name a checkpoint after the graph nodes that ran since its parent."""
-    source = str(metadata.get("source") or "loop")
-    if source != "loop":
-        return source[:MAX_NAME]
-    ran = [] if seen is None else [name for name, now in checkpoint["versions_seen"].items() if now != seen.get(name)]
+    if now.source != "loop":
+        return str(now.source)[:MAX_NAME]
+    ran = [name for name, versions in now.seen.items() if versions != before.seen.get(name)] if before else []
+    ran += dict.fromkeys(name for name in before.sent if name not in ran) if before else ()
     return ", ".join(name for name in ran if name not in ("__input__", INTERRUPT))[:MAX_NAME] or "step"

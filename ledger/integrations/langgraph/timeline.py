@@ -9,21 +9,23 @@ Ids grow with time, so the last two marks usually show that a reader has all the
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from blake3 import blake3
 from msgspec import Struct
 
 from blobstore import Digest
 from ledger.errors import TraceNotInitializedError
-from ledger.integrations.langgraph.records import PAGE_ROLE, PackedRecords
+from ledger.integrations.langgraph.records import PackedRecords
 from ledger.integrations.langgraph.sealed import SealedOriginals
 from ledger.log.events import Event, NodeAdded
 from ledger.log.ids import NodeId, format_id
 from ledger.log.notes import GraphHidden, GraphMark, GraphWrites, Note, note_in
 from ledger.store.queries import TaskEvents
-from ledger.tasks.interrupts import GRAPH_KEY
+from ledger.tasks.graph_records import PAGE_ROLE
+from ledger.tasks.graph_steps import Moment
 from ledger.tasks.task import Task
+from ledger.tasks.tree import GRAPH_KEY
 from ledger.values import unmask_text
 
 AGENT = "langgraph"
@@ -74,8 +76,8 @@ class Timeline:
         self._marks: dict[int, str] = {}
         self._bound: str | None = None
         self.marked = 0
-        self.seen: dict[Address, dict[str, Any]] = {}
-        """The `versions_seen` of checkpoints that were read or written here."""
+        self.moments: dict[Address, Moment] = {}
+        """Of the checkpoints that were read or written here."""
 
     @property
     def length(self) -> int:

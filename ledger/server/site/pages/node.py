@@ -56,21 +56,30 @@ class NodeDetails:
     resume: str | None
     can_fork: bool
     result_changed_by: str | None
+    duration: int | None
+    """In microseconds."""
 
 
-def _renderer(node: Node, digest: Digest, scale: int = 1) -> ValueRenderer:
+def _renderer(node: Node, digest: Digest, scale: int = 1, *, is_result: bool = False) -> ValueRenderer:
     def link_to(path: ValuePath, start: int) -> str:
-        return links.node(node.id, f"values/{digest.hex()}", at=".".join(map(str, path)), start=start or None)
+        at, result = ".".join(map(str, path)), 1 if is_result else None
+        return links.node(node.id, f"values/{digest.hex()}", at=at, start=start or None, result=result)
 
     return ValueRenderer(link_to, scale=scale)
 
 
 def _draw(node: Node, role: str, digest: Digest, values: Values, large: Mapping[Digest, int]) -> Markup | None:
     """Draw one of a node's values. Return None if it is empty, as is the input of a call with no arguments."""
+    is_result = role == "output" and node.is_of_graph
     if digest in large:
         link = Markup('<a class="more" data-expand href="{}">Load this value ({})</a>')
-        return link.format(links.node(node.id, f"values/{digest.hex()}"), units.size(large[digest]))
-    value, path, renderer = values.get(digest), ValuePath(), _renderer(node, digest)
+        return link.format(
+            links.node(node.id, f"values/{digest.hex()}", result=1 if is_result else None), units.size(large[digest])
+        )
+    value = values.result(digest) if is_result else values.get(digest)
+    path, renderer = ValuePath(), _renderer(node, digest, is_result=is_result)
+    if value is None and node.is_of_graph:
+        return None
     if role == "input" and type(value) is dict and list(value) == ["type", "arguments"]:
         value, path = value["arguments"], (1,)
     if type(value) is dict:
@@ -138,6 +147,7 @@ async def details(visit: Visit, subject: NodeInTask) -> NodeDetails:
         _resume_command(subject) if is_admin and subject.finished else None,
         is_admin and subject.finished and is_question(node) and not is_interrupt(node),
         (await task.value(changed.blobs.get("answer"), {})).get("by") if (changed := node.result_change) else None,
+        max(node.ended - node.started, 0) or (values.graph.durations.get(node) if values.graph else None),
     )
 
 
@@ -177,7 +187,9 @@ async def value_page(request: AnyRequest, node: FromPath[str], digest: FromPath[
     values, large = await values_up_to(subject.task, [wanted], _LARGEST_DRAWN)
 
     def draw() -> Markup:
-        return _renderer(subject.node, wanted, 20).value(part_at(jsonable(values.get(wanted)), path), path, start)
+        is_result = bool(visit.text("result"))
+        value = jsonable(values.result(wanted) if is_result else values.get(wanted))
+        return _renderer(subject.node, wanted, 20, is_result=is_result).value(part_at(value, path), path, start)
 
     drawn = None if large else await anyio.to_thread.run_sync(draw)
     return visit.page("value", subject=subject, role=role, digest=wanted, drawn=drawn, size=large.get(wanted))

@@ -53,7 +53,8 @@ async def summaries(task: Task, nodes: Sequence[Node]) -> dict[Node, str]:
     values, large = await values_up_to(task, (each for pair in digests.values() for each in pair), _LARGEST_SUMMARISED)
     found = {}
     for node, pair in digests.items():
-        given, got = ("…" if digest in large else values.get(digest) for digest in pair)
+        given = "…" if pair[0] in large else values.get(pair[0])
+        got = "…" if pair[1] in large else values.result(pair[1])
         found[node] = call_summary(node.call.name, arguments_of(given), got, 110)
     return found
 
