@@ -6,7 +6,8 @@ from ledger.tasks.tree import GRAPH_KEY, Node, TaskTree
 
 
 def is_interrupt(node: Node) -> bool:
-    return node.call.key == GRAPH_KEY and node.call.status == "waiting"
+    """The saver records an interrupt. The LangChain handler also sees it, as the end of the calls that it stopped."""
+    return node.call.status == "waiting" and (node.call.key == GRAPH_KEY or node.is_in_graph_step)
 
 
 def open_interrupts(tree: TaskTree) -> list[Node]:

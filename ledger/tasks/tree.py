@@ -70,6 +70,12 @@ class Node(Struct, eq=False):
         return key is not None and key.startswith(GRAPH_KEY) and len(key) - len(GRAPH_KEY) in (0, 8)
 
     @property
+    def is_in_graph_step(self) -> bool:
+        """It is a call that hangs beside the checkpoint that its step started from."""
+        call, parent = self.call, self.parent
+        return bool(call.started and call.key is None and not call.moves_head and parent and parent.is_of_graph)
+
+    @property
     def snapshot(self) -> Digest | None:
         return self.blobs.get("snapshot")
 
@@ -190,9 +196,7 @@ class TaskTree:
         def is_aside(node: Node) -> bool:
             call = node.call
             is_remark = call.kind == "external" or (call.kind == "model" and call.caller == call.parent)
-            is_in_step = node.parent is not None and node.parent.is_of_graph and not node.is_of_graph
-            is_remark |= is_in_step and node.status != "pending"
-            return is_remark and not call.moves_head and not node.children
+            return (is_remark or node.is_in_graph_step) and not call.moves_head and not node.children
 
         return [node for node in self.nodes if all(map(is_aside, node.children)) and not is_aside(node)]
 

@@ -27,8 +27,8 @@ def is_early_checkpoint(event: Event) -> bool:
 def replies_written(output: bytes) -> list[Reply]:
     """Return the replies that a step's records were the first to hold."""
     with suppress(DecodeError, RecursionError, LookupError, TypeError, ValueError, AttributeError):
-        records = json.decode(output) if b'"usage_metadata":{' in output else []
-        items = [item for record in (records if type(records) is list else [records]) for item in record["new"]]
+        records: Any = json.decode(output) if b'"usage_metadata":{' in output else []
+        items = [item for record in (records if isinstance(records, list) else [records]) for item in record["new"]]
         models = [item["value"] for item in items if type(item) is dict and item.get("$type") == "model"]
         return [reply_in(fields) for fields in models if fields.get("usage_metadata")]
     return []

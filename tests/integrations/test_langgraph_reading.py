@@ -20,6 +20,7 @@ from ledger.integrations.langgraph.thread import GraphThread
 from ledger.recording import begin_call, finish_call
 from ledger.tasks.change import Change
 from ledger.tasks.graph_steps import moment_of
+from ledger.tasks.lookup import open_task
 from ledger.tasks.spec import NodeSpec
 from tests.integrations.graphs import chat, holder, order, reducers, review, thread
 from tests.integrations.support import KEY, nodes_of
@@ -204,7 +205,15 @@ def test_early_steps_have_tokens_and_durations(recorded, book, monkeypatch, with
 @pytest.mark.parametrize("source", [[None, [5]], ["00" * 32, []], [None, [["00" * 32, 0, 1]]], "text"])
 async def test_a_malformed_record_is_shown_as_it_is_stored(book, source):
     record = {"new": [], "layout": {"cells": [["log", "list"]]}, "sources": [source]}
-    change = Change(book.open_task("chat").asynchronous.task)
+    change = Change(await open_task(book.asynchronous.storage, "chat"))
     change.add_node(NodeSpec(name="step", key=b"lg", state=record))
     await change.commit()
     assert checkpoints(book)[0].state_snapshot == record
+
+
+def test_a_watched_interrupt_is_one_question_until_the_graph_goes_on(recorded, book):
+    app = review(LedgerSaver(book))
+    list(app.stream({"order": order()}, thread() | watched()))
+    assert list(recorded()) == ["chat"] and len(book.waiting()) == 1
+    app.invoke(Command(resume="yes"), thread() | watched())
+    assert list(recorded()) == ["chat"] and book.waiting() == []
