@@ -104,6 +104,8 @@ def test_handled_errors_replay_and_the_fatal_one_is_tried_live(book, server, cli
         server.status = 429
         with pytest.raises(openai.RateLimitError, match="slow down"):
             gpt.chat.completions.create(**CHAT, stream=True)
+        server.status = 200
+        gpt.chat.completions.create(**CHAT)  # Failures count as handled once a later call has gone well.
         server.status = status
         return gpt.chat.completions.parse(**CHAT, response_format=Answer).choices[0].message.parsed
 
@@ -114,7 +116,7 @@ def test_handled_errors_replay_and_the_fatal_one_is_tried_live(book, server, cli
     for _ in range(2):
         with ledger.run("task", resume=True):
             assert agent() == Answer(size=2)
-    assert server.requests == 4
+    assert server.requests == 5
 
 
 def test_a_stream_that_is_closed_early_keeps_what_came(book, server, client):

@@ -94,6 +94,8 @@ def test_a_result_that_cannot_be_recorded_is_reported_and_stops_a_resume(book, c
     assert "cannot be recorded" in caplog.text
     with pytest.raises(ledger.ReplayError, match="lacks the reply"), ledger.run("task", resume=True):
         claude.messages.create(**MESSAGE, stream=True)
+    with ledger.run("task", resume="root"):
+        assert list(claude.messages.create(**MESSAGE, stream=True)) == ["a", "b"]
 
 
 def frame(payload, **fields):
