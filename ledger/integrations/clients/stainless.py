@@ -8,6 +8,7 @@ the body of the response that `request` ends with. A replay hands it to the SDK'
 import dataclasses
 import functools
 import inspect
+import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
@@ -31,6 +32,7 @@ from ledger.log.events import Kind
 from ledger.recording.call import Replayed
 from ledger.recording.generators import end_of_record
 
+logger = logging.getLogger("ledger")
 _FIRST_ENDPOINTS = ("chat/completions", "completions", "responses", "embeddings", "messages")
 """Release 0.1.0 recorded only these."""
 _MODEL_ENDPOINTS = (
@@ -177,6 +179,8 @@ class _Request(Exchange):
         # Release 0.1.0 kept no events of a Bedrock stream.
         if "unrecorded" in context or (is_stream and not output and media is None and replayed.status == "completed"):
             self.refuse("its record lacks the reply. To ask again, pass the node before it as resume=")
+        if getattr(self._client, "middleware", ()) and self.call.state.key.rules == 1:
+            logger.warning("release 0.1.0 recorded %s below its middleware, so the reply may be partial", self.call.name)
         given = self._options.headers if isinstance(self._options.headers, Mapping) else {}
         headers = {name: value for name, value in given.items() if isinstance(value, str)}
         if isinstance(replayed.error, _ParseAgainError):

@@ -258,8 +258,10 @@ def test_a_run_of_the_first_release_resumes_past_requests_that_it_did_not_record
     try:
         service.replies += [REPLIES[1], chat(["New"], False)]
         with ledger.run("old", resume=True):
-            assert old_agent(service.url, finish=True) == ["One", "c1", "Two", "Three", "New"]
+            seen = old_agent(service.url, finish=True, middleware=[lambda request, call_next: call_next(request)])
+        assert seen == ["One", "c1", "Two", "Three", "New"]
         assert [path for _, path, _ in service.seen] == ["/responses/compact", "/chat/completions"]
         assert "openai.responses.compact is sent again" in caplog.text
+        assert "anthropic.messages below its middleware" in caplog.text
     finally:
         ledger.configure()
