@@ -180,7 +180,9 @@ class _Request(Exchange):
         if "unrecorded" in context or (is_stream and not output and media is None and replayed.status == "completed"):
             self.refuse("its record lacks the reply. To ask again, pass the node before it as resume=")
         if getattr(self._client, "middleware", ()) and self.call.state.key.rules == 1:
-            logger.warning("release 0.1.0 recorded %s below its middleware, so the reply may be partial", self.call.name)
+            logger.warning(
+                "release 0.1.0 recorded %s below its middleware, so the reply may be partial", self.call.name
+            )
         given = self._options.headers if isinstance(self._options.headers, Mapping) else {}
         headers = {name: value for name, value in given.items() if isinstance(value, str)}
         if isinstance(replayed.error, _ParseAgainError):
