@@ -2,14 +2,12 @@
 
 from ledger.log.ids import format_id
 from ledger.log.notes import GraphWrites, note_in
-from ledger.tasks.tree import Node, TaskTree
-
-GRAPH_KEY = b"lg"
-"""The key of a graph's nodes. That of a subgraph's checkpoint goes on with a hash of its namespace."""
+from ledger.tasks.tree import GRAPH_KEY, Node, TaskTree
 
 
 def is_interrupt(node: Node) -> bool:
-    return node.call.key == GRAPH_KEY and node.call.status == "waiting"
+    """The saver records an interrupt. The LangChain handler also sees it, as the end of the calls that it stopped."""
+    return node.call.status == "waiting" and (node.call.key == GRAPH_KEY or node.is_in_graph_step)
 
 
 def open_interrupts(tree: TaskTree) -> list[Node]:
