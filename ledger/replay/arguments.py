@@ -92,15 +92,6 @@ class Watched:
                 replayed[id(value)] = State(value)
 
 
-def keeping_items(live: Any, recorded: Any) -> Any:
-    """Of a list that a recorded call added to, take only the new items, or the old prompt would come back with them."""
-    if type(live) is type(recorded) is list and len(recorded) > len(live):
-        return live + recorded[len(live) :]
-    if isinstance(live, Mapping) and type(recorded) is dict:
-        return {name: keeping_items(live.get(name), value) for name, value in recorded.items()}
-    return recorded
-
-
 def _overwrite(target: Any, source: Any) -> None:
     """Parts that are the same stay the same objects, since the program may hold them elsewhere."""
 

@@ -22,7 +22,7 @@ from ledger.recording.call import Call, Handover, Pause, Scope, collector, statu
 from ledger.recording.nodes import describe, shown_arguments
 from ledger.recording.settings import Settings
 from ledger.recording.steps import Steps
-from ledger.replay.arguments import CHANGED, State, Watched, keeping_items
+from ledger.replay.arguments import CHANGED, State, Watched
 from ledger.replay.directory import EVERY_AUTHOR, FollowedDirectory, RunDirectory
 from ledger.replay.edits import Author
 from ledger.replay.identity import Identity, Meetings
@@ -31,7 +31,6 @@ from ledger.replay.loading import RECEIVER_CHANGES, classes_for, warn_of_argumen
 from ledger.replay.lost_step import LostStep
 from ledger.replay.matching import Replay, ReplayOptions
 from ledger.replay.pausing import Pausing, callers_of
-from ledger.replay.receivers import attributes_of
 from ledger.replay.records import JOB_SIZE, MatchKey, RecordedCall, RecordedCalls, new_session, slot_of
 from ledger.replay.strands import Moment, OpenFailures, moment
 from ledger.tasks.change import Change
@@ -74,6 +73,8 @@ class RunAttempt:
     """The `Sink` inside a run: one attempt at it or, as a guest, one job of it in a worker process."""
 
     closed = is_shared = uses_threads = False
+    is_scratch = False
+    """It is replayed from a file, or recorded to one."""
     synchronous = in_run = matches_calls = True
 
     def __init__(
@@ -229,16 +230,11 @@ class RunAttempt:
                 yield partial(self.files.catch_up, node, self.session, just_returned=True)
             elif self.followed and record.call.moves_head:
                 yield partial(self.followed.advance, node)
-        is_loose = self.options.on_mismatch == "replay" and bool(replay.divergences)
         with self._lock:
             if placed.watched and CHANGED in replayed.context:
-                changed = replayed.context[CHANGED]
-                changed = keeping_items(call.arguments, changed) if is_loose else changed
-                placed.watched.change_again(changed, self._replayed_states)
+                placed.watched.change_again(replayed.context[CHANGED], self._replayed_states)
             if placed.identity.receiver and RECEIVER_CHANGES in replayed.context:
                 changes, classes = replayed.context[RECEIVER_CHANGES]
-                if is_loose and "changed" in changes:
-                    changes["changed"] = keeping_items(attributes_of(call.receiver), changes["changed"])
                 try:
                     placed.identity.receiver.change_again(changes, self._replayed_states, classes.get)
                 except ReplayError as reason:

@@ -36,6 +36,8 @@ from ledger.values import Encoded, Premasked, fingerprint_of_stored
 class ScratchRun(RunContext):
     """A run on a ledger of its own, which is gone when the run ends."""
 
+    _is_scratch = True
+
     def __init__(self, name: str, options: ReplayOptions | None) -> None:
         carry_context()
         super().__init__(name, None, (), None, options, None, {}, None)
@@ -68,7 +70,15 @@ class FileReplay(ScratchRun):
         try:
             for _, add in sorted(_events(change, root, nodes), key=lambda event: event[0]):
                 add()
-        except (KeyError, TypeError, ValueError, AttributeError, ValidationError, IntegrityError) as error:
+        except (
+            KeyError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+            ValidationError,
+            IntegrityError,
+        ) as error:
             raise InvalidInputError(f"{self._path} is not as it was exported: {error!r}") from error
         if change.events:
             run_blocking(change.commit())

@@ -17,10 +17,10 @@ from ledger.recording.definition import RECEIVER
 from ledger.recording.nodes import encode_input, shown_arguments
 from ledger.replay.arguments import exact_fingerprint
 from ledger.replay.differences import without_masks
-from ledger.replay.receivers import Receiver, attributes_of
+from ledger.replay.receivers import Receiver, attributes_of, excluded_by_methods
 from ledger.replay.records import DIGEST_SIZE, UNSTORED_SIZE
 from ledger.tasks.task import Task
-from ledger.values import CREDENTIAL_KINDS, Encoded, Originals, encode
+from ledger.values import CREDENTIAL_KINDS, Encoded, Originals, StoredObject, encode
 from ledger.values.masking import TOKEN_PATTERN
 
 _TOKEN = re.compile(TOKEN_PATTERN.encode())
@@ -37,6 +37,10 @@ class Meeting(NamedTuple):
 
 def _attributes_among(names: Collection[str]) -> set[str]:
     return {name.partition(".")[2] for name in names if name.startswith(f"{RECEIVER}.")}
+
+
+def _less_credentials(stored: bytes) -> bytes:
+    return _TOKEN.sub(lambda token: b"[credential]" if token[1].decode() in CREDENTIAL_KINDS else token[0], stored)
 
 
 class Identity:
@@ -117,16 +121,15 @@ class Identity:
         return {name: json.encode(value, order="sorted") for name, value in parts.items()}
 
     def _without_credentials(self, stored: bytes) -> bytes:
-        if self._keyless:
-            return without_masks(stored)
-        return _TOKEN.sub(lambda token: b"[credential]" if token[1].decode() in CREDENTIAL_KINDS else token[0], stored)
+        return without_masks(stored) if self._keyless else _less_credentials(stored)
 
     def _meet(self, meetings: "Meetings") -> None:
         call, definition = self._call, self.definition
         assert call.caller is not None
         is_private = definition.fingerprints_only or RECEIVER in definition.exclude
         hidden = attributes_of(call.receiver) if is_private else _attributes_among(definition.exclude)
-        self.receiver = Receiver(call.receiver, hidden)
+        excluded = {name: call.arguments[name] for name in definition.exclude if name in call.arguments}
+        self.receiver = Receiver(call.receiver, None if is_private else hidden, excluded)
         first, self.met = meetings.meet(self.receiver, hidden, call.caller.slot)
         ignored = _attributes_among(definition.ignore)
         self._of_receiver.append(self.receiver.kind)
@@ -186,7 +189,11 @@ class Meetings:
         reference: Callable[[], object] = lambda: instance  # noqa: E731
         with suppress(TypeError):  # An object with slots may allow no weak reference.
             reference = weakref.ref(instance)
-        masker = self._task.storage.masker
+        masker, excluded = self._task.storage.masker, excluded_by_methods(instance.__class__)
+        for name in [name for name in shown if name.lstrip("_") in excluded]:  # A hash still tells objects apart.
+            data = encode({name: shown[name]}, masker, {}, fallback=receiver.describe_part).blob.data
+            hashed = self._task.storage.keyed_hash(b"attribute %b" % _less_credentials(data))
+            shown[name] = StoredObject("excluded", hashed.hex())
         stored = encode(
             {"class": receiver.kind, "attributes": shown}, masker, originals, fallback=receiver.describe_part
         )

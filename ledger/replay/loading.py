@@ -12,10 +12,12 @@ from ledger.errors import InvalidInputError, ReplayError
 from ledger.recording.call import Call, Pause
 from ledger.recording.definition import Definition
 from ledger.replay.arguments import CHANGED, classes_among, inexact_among
+from ledger.replay.identity import Meeting
+from ledger.replay.rebasing import rebased_parts
 from ledger.replay.receivers import classes_near
 from ledger.replay.records import RecordedCall
 from ledger.tasks.task import Task
-from ledger.values import ClassRegistry, Encoded, StoredObject
+from ledger.values import ClassRegistry, Encoded, StoredObject, decode
 from ledger.values.answers import as_type
 from ledger.values.classes import REBUILDERS, flatten
 
@@ -74,7 +76,7 @@ class Loader:
         self._task = task
         self._changed_sources: set[str] = set()
 
-    def load(self, call: Call, record: RecordedCall) -> tuple[Any, BaseException | None, Mapping[str, Any]]:
+    def load(self, call: Call, record: RecordedCall) -> tuple[Any, BaseException | None, dict[str, Any]]:
         """Block while the output, error and context are read. Raises `ReplayError` if they cannot come back exactly."""
         if not has_result(record):
             why = "keeps only fingerprints" if "output" not in record.blobs else "returned a value with no exact form"
@@ -109,6 +111,19 @@ class Loader:
             if not revive:
                 raised = _with_message(raised, failure.get("message"))
         return [] if call.chunks is not None and output is None else output, raised, context
+
+    def rebase(self, call: Call, record: RecordedCall, met: Meeting | None, context: dict[str, Any]) -> None:
+        """Block while the recorded changes in `context` are fitted to arguments and a receiver that now differ."""
+        input_at, receiver_at = digests = [record.blobs.get(role) for role in ("input", "receiver")]
+        values, classes = run_blocking(self._task.values(digests, exact=True)), classes_for(call)
+        if CHANGED in context and input_at:
+            then = values.get(input_at, classes=classes)["arguments"]
+            context[CHANGED] = rebased_parts(context[CHANGED], then, call.arguments)
+        if RECEIVER_CHANGES in context and receiver_at and met:
+            changes, then = context[RECEIVER_CHANGES][0], values.get(receiver_at, classes=classes)["attributes"]
+            now = decode(met.stored.blob.data, met.originals, classes=classes)["attributes"]
+            for how in changes.keys() & {"set", "changed"}:
+                changes[how] = rebased_parts(changes[how], then, now)
 
     def _note_source(self, call: Call, record: RecordedCall, context: Mapping[str, Any]) -> None:
         now, then = call.definition.context.get("source_hash"), context.get("source_hash")

@@ -85,7 +85,7 @@ class Replay:
         self.refusal: ReplayError | None = None
         self.shared_files: Callable[[RecordedCall], str] = lambda record: ""
         """Names the files in which the record may hold half-done work of a call."""
-        self._loader = Loader(task)
+        self._loader, self._ran_live = Loader(task), set[str]()
         self._follow(records)
 
     def _follow(self, records: RecordedCalls) -> None:
@@ -224,6 +224,7 @@ class Replay:
             call.continues = call.definition.observed and self.outstanding > 0 and not self.is_live
         elif record.node and not call.definition.observed and self._options.live & {call.name, call.definition.kind}:
             call.node, call.is_checked = record.call.id, True
+            self._ran_live |= {call.name, call.definition.kind}
         elif record.node is None or (record.retried and not self._options.strict):
             yield from self._run_again(call, record)
         elif call.definition.observed or (call.definition.idempotent and not has_result(record)):
@@ -236,7 +237,7 @@ class Replay:
         elif not identity.is_exact and self._options.on_mismatch != "replay" and not self._options.keyless:
             self._cannot_match(call, record)
         else:
-            yield lambda: self._load(call, record)
+            yield lambda: self._load(call, identity, record)
 
     def await_turn(self, call: Call, record: RecordedCall) -> Steps:
         """Calls that overlapped return in the order in which they first did, so the program sees the same order."""
@@ -266,6 +267,13 @@ class Replay:
             self.divergences.append(Divergence(self.reached.label, None, left[0].call.name, left[0].label))
             if self._options.strict:
                 raise ReplayError(str(self.divergences[-1]))
+        for record in self._in_order if (unreached := self._options.live - self._ran_live) and not self.refusal else ():
+            caller = self.records.by_slot.get(record.key.caller)
+            if caller and (names := unreached & {record.call.name, record.call.kind}):
+                raise ReplayError(
+                    f"live= names {min(names)}, which never ran, because it is inside {caller.call.name} and that was "
+                    "replayed. Name its callers too"
+                )
 
     def _blocker(self, record: RecordedCall) -> RecordedCall | None:
         for position in range(record.position - 1, self._frontier - 1, -1):
@@ -437,9 +445,11 @@ class Replay:
             f"If its other arguments tell its calls apart, give the skill ignore={inexact_among(call.arguments)}"
         )
 
-    def _load(self, call: Call, record: RecordedCall) -> None:
+    def _load(self, call: Call, identity: Identity, record: RecordedCall) -> None:
         try:
             output, error, context = self._loader.load(call, record)
+            if self._options.on_mismatch == "replay" and self.divergences:
+                self._loader.rebase(call, record, identity.met, context)
         except ReplayError as reason:
             self.refuse(f"{call.name} ({record.label}) cannot be replayed: {reason}")
         call.node, deliver = record.call.id, partial(self._deliver, call, record)

@@ -11,6 +11,8 @@ from types import MemberDescriptorType
 from typing import Any
 
 from ledger.errors import ReplayError
+from ledger.recording.decorator import definitions
+from ledger.recording.definition import RECEIVER
 from ledger.replay.arguments import State, by_name, exact_fingerprint
 from ledger.values import StoredObject
 from ledger.values.classes import class_name
@@ -50,6 +52,20 @@ def _is_the_programs_own(kind: type) -> bool:
     return kind.__module__ == "__main__" or bool(file and not file.startswith(_INSTALLED) and "-packages" not in file)
 
 
+@cache
+def excluded_by_methods(kind: type) -> frozenset[str]:
+    """The attributes, less any leading underscore, that share a name with something which a method of it excludes."""
+    owners = {(base.__module__, base.__qualname__) for base in kind.__mro__}
+    return frozenset(
+        name.removeprefix(f"{RECEIVER}.").lstrip("_")
+        for each in list(definitions)
+        if each.exclude
+        and (getattr(each.function, "__module__", ""), getattr(each.function, "__qualname__", "").rpartition(".")[0])
+        in owners
+        for name in each.exclude
+    )
+
+
 def classes_near(receiver: object) -> Iterator[type]:
     """Its own class, and those that the class's module can name, may be rebuilt for it."""
     if receiver is not None:
@@ -58,10 +74,13 @@ def classes_near(receiver: object) -> Iterator[type]:
 
 
 class Receiver:
-    """One call's receiver. `hidden` names the attributes that must not be stored, and so are not replayed."""
+    """One call's receiver. `hidden` names the attributes that must not be stored, and so are not replayed.
 
-    def __init__(self, instance: Any, hidden: Collection[str]) -> None:
-        self.instance, self._hidden = instance, hidden
+    None hides them all. An attribute that is set to an `excluded` argument is recorded by that argument's name.
+    """
+
+    def __init__(self, instance: Any, hidden: Collection[str] | None, excluded: Mapping[str, Any]) -> None:
+        self.instance, self._hidden, self._excluded = instance, hidden, excluded
         self.kind = (instance if isinstance(instance, type) else type(instance)).__qualname__
         self._before: dict[str, tuple[Any, State]] = {}
 
@@ -83,12 +102,15 @@ class Receiver:
 
     def changes(self) -> dict[str, Any]:
         """Return how the attributes differ from what `watch` saw, for `change_again`."""
-        now, changes = self._shown(), {"deleted": dict[str, Any](), "set": {}, "changed": {}}
+        now, changes = self._shown(), {"deleted": dict[str, Any](), "set": {}, "changed": {}, "arguments": {}}
         for name in self._before.keys() - now.keys():
             changes["deleted"][name] = None
         for name, value in now.items():
             earlier, state = self._before.get(name, (_ABSENT, None))
-            if (state is None or not state.describes(value)) and exact_fingerprint(value, self.describe_part):
+            given = [each for each, argument in self._excluded.items() if argument is value]
+            if given and value is not earlier and not isinstance(value, bool | None):
+                changes["arguments"][name] = given[0]
+            elif (state is None or not state.describes(value)) and exact_fingerprint(value, self.describe_part):
                 changes["changed" if value is earlier or name == _CONTENT else "set"][name] = value
         return {how: found for how, found in changes.items() if found}
 
@@ -99,6 +121,9 @@ class Receiver:
         update, now = _Update(self.describe_part, find_class), attributes_of(self.instance)
         for name in recorded.get("deleted", {}).keys() & now.keys():
             object.__delattr__(self.instance, name)
+        for name, argument in recorded.get("arguments", {}).items():
+            if argument in self._excluded:
+                object.__setattr__(self.instance, name, self._excluded[argument])
         for how in ("set", "changed"):
             for name, new in recorded.get(how, {}).items():
                 old, place = now.get(name, _ABSENT), (id(self.instance), name)
@@ -109,6 +134,8 @@ class Receiver:
                     replayed[place] = State(attributes_of(self.instance).get(name, _ABSENT), self.describe_part)
 
     def _shown(self) -> dict[str, Any]:
+        if self._hidden is None:
+            return {}
         return {name: value for name, value in attributes_of(self.instance).items() if name not in self._hidden}
 
 

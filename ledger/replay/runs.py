@@ -75,6 +75,8 @@ class Run(Generic[T]):
 class RunContext:
     """What `ledger.run` returns. Entering it opens the task, and leaving it ends the attempt."""
 
+    _is_scratch = False
+
     def __init__(
         self,
         task_id: str,
@@ -117,6 +119,8 @@ class RunContext:
     def _all_baggage(self) -> dict[str, Any]:
         if self._attempt is not None:
             raise InvalidInputError("this run is already open; call ledger.run() again for another")
+        if not self._is_scratch:
+            _refuse_inside_a_file(self._task_id)
         return {**own_baggage(otel_baggage.get_all()), **self._baggage}
 
     def _settings(self) -> Settings:
@@ -224,6 +228,7 @@ class RunContext:
     def _activate(self) -> RunAttempt:
         attempt, outer = cast(RunAttempt, self._attempt), active.get()
         attempt.thread, attempt.earlier_tasks = threading.get_ident(), running_tasks()
+        attempt.is_scratch = self._is_scratch
         scope = Scope(attempt, outer.node if outer else None)
         scope.agent = self._agent
         self._outer, self._telemetry = outer, context.get_current()
@@ -252,6 +257,17 @@ class RunContext:
         finally:
             if lock:
                 lock.release()
+
+
+def _refuse_inside_a_file(task_id: str) -> None:
+    """A run's calls go to its own task, so they would miss the file and reach a model at each replay."""
+    outer = active.get()
+    is_in_a_file = outer and isinstance(outer.sink, RunAttempt) and outer.sink.is_scratch
+    if outer and is_in_a_file and (outer.slot == Scope.slot or cast(RunAttempt, outer.sink).options.strict):
+        raise ReplayError(
+            f"ledger.run({task_id!r}) would run live inside ledger.replay or a test marked `ledger`, which is a run "
+            "already. Call the code inside that `with` block directly"
+        )
 
 
 def _shared_files(files: RunDirectory, replay: Replay, record: RecordedCall) -> str:

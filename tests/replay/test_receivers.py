@@ -88,3 +88,37 @@ def test_a_rotated_credential_is_no_mismatch_and_another_address_is(book):
         assert send("ann@example.com", {"Authorization": "Bearer sk-" + "c3D4" * 10}) == first
     with pytest.raises(ledger.ReplayError), ledger.run("task", strict=True):
         send("bob@example.com", {"Authorization": "Bearer sk-" + "a1B2" * 10})
+
+
+class Vault:
+    @ledger.skill(exclude=["phrase"])
+    def unlock(self, phrase):
+        self._phrase = phrase
+
+    @ledger.skill(exclude=["self.notes"])
+    def read(self):
+        self.notes = "HUSH".lower()
+
+    @ledger.skill(exclude=["self"])
+    def load(self):
+        self.loaded = "HUSH".lower()
+
+    @ledger.skill
+    def size(self):
+        return 1
+
+
+def test_what_a_method_excludes_is_not_stored_with_the_object(book):
+    def program():
+        vault = Vault()
+        vault.unlock("hush")
+        vault.read()
+        ledger.skill("outer")(lambda: vault.size())()
+        Vault().load()
+        return vault._phrase
+
+    for resume in (False, True):
+        with ledger.run("task", resume=resume) as run:
+            assert program() == "hush"
+    with ledger.open(book.url) as led:
+        assert run.replayed == 4 and "hush" not in led.export("task", "jsonl")

@@ -250,3 +250,53 @@ def test_the_plugin_records_only_on_request(tmp_path):
     assert outcome("--ledger-record=new") == (0, "xx")
     assert outcome() == (0, "xx")
     assert sorted(os.listdir("runs/test_it")) == ["test_async[asyncio].jsonl", "test_blocking.jsonl"]
+
+
+@dataclasses.dataclass
+class Chat:
+    prompt: str
+    messages: list
+
+    @ledger.skill
+    def turn(self):
+        self.messages = [*self.messages, reply([[self.prompt, *self.messages]])]
+
+
+@ledger.skill
+def step(state: Chat | dict):
+    state = state if isinstance(state, dict) else vars(state)
+    state["messages"].append(reply([[state["prompt"], *state["messages"]]]))
+
+
+@pytest.mark.parametrize("style", ["assigned", "dataclass", "dict"])
+@pytest.mark.parametrize("opening", [["new"], ["new", "and more"]])
+def test_a_replayed_change_does_not_bring_the_old_prompt_back(book, style, opening):
+    def program(prompt, messages):
+        chat = Chat(prompt, list(messages))
+        for _ in range(3):
+            chat.turn() if style == "assigned" else step(chat if style == "dataclass" else vars(chat))
+
+    with ledger.run("task"):
+        program("old", ["old"])
+    with ledger.run("task", resume="node_004", on_mismatch="replay"):
+        program("ann@example.com", opening)
+    assert ran[3:] == [["ann@example.com", *opening, "reply 1", "reply 2"]]
+
+
+@pytest.mark.parametrize("replaying", [from_ledger, from_file])
+def test_a_live_skill_that_is_never_reached_does_not_pass(book, replaying):
+    with ledger.run("task"):
+        extend(["hi"])
+    with pytest.raises(ledger.ReplayError, match="inside extend"), replaying(book, live=["reply"]):
+        extend(["hi"])
+
+
+def test_a_run_inside_a_file_does_not_go_live(book, tmp_path):
+    from ledger.replay.exported import FileRecording
+
+    with ledger.run("task"):
+        reply(["a"])
+    for outer in (from_file(book), FileRecording(tmp_path / "new.jsonl")):
+        with pytest.raises(ledger.ReplayError, match="would run live"), outer, ledger.run("inner"):
+            reply(["a"])
+    assert ran == ["a"]
