@@ -39,7 +39,7 @@ from .errors import (
 from .files.authors import BlameLine as BlameLine, FileVersion as FileVersion
 from .files.snapshots import RestoreReport as RestoreReport
 from .formats.importing import FileReport as FileReport, ImportFailedError as ImportFailedError
-from .integrations.clients.wrapping import wrap as wrap
+from .integrations.wrapping import wrap as wrap
 from .lineage.results import Explanation as Explanation, Lineage as Lineage, NodeComparison as NodeComparison
 from .maintenance import (
     Backup as Backup,

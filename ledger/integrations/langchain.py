@@ -174,3 +174,12 @@ def _generations(response: LLMResult) -> list[Any]:
 def _replies(response: LLMResult) -> Any:
     replies = [_plain(each.message) if hasattr(each, "message") else each.text for each in _generations(response)]
     return replies[0] if len(replies) == 1 else replies or None
+
+
+def __getattr__(name: str) -> Any:
+    """`LedgerMiddleware` is imported on first use, since it needs `langchain` and the handler only `langchain-core`."""
+    if name != "LedgerMiddleware":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ledger.integrations.agents.langchain import LedgerMiddleware
+
+    return LedgerMiddleware

@@ -1,0 +1,94 @@
+"""What only the OpenAI Agents SDK has. The SDK is imported in each test, to keep it out of test collection."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import ledger
+from tests.integrations.agents.random_model import RandomModel
+
+
+@pytest.fixture
+def agents(monkeypatch):
+    import agents
+
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1")
+    agents.set_tracing_disabled(True)
+    return agents
+
+
+@pytest.fixture
+def model():
+    with RandomModel() as server:
+        yield server
+
+
+@pytest.fixture
+def config(agents, model):
+    return agents.RunConfig(model="chosen", model_provider=agents.OpenAIProvider(base_url=model.url, api_key="unused"))
+
+
+async def test_the_run_config_chooses_the_model_of_a_clone_and_other_agents_are_left_alone(
+    agents, model, config, recorded
+):
+    clone = ledger.wrap(agents.Agent("first", model="own")).clone(name="second")
+    async with ledger.run("job"):
+        await agents.Runner.run(clone, "#none", run_config=config)
+        await agents.Runner.run(agents.Agent("other"), "#none", run_config=config)
+    assert len(model.replies) == 2
+    assert [(node.agent, node.context["model"]) for node in recorded()["job"]] == [("second", "chosen")]
+
+
+async def test_outside_a_run_approval_is_left_to_the_sdk(agents, config, recorded):
+    paid = []
+
+    @agents.function_tool(needs_approval=True)
+    def pay(text: str) -> None:
+        paid.append(text)
+
+    agent = ledger.wrap(agents.Agent("clerk", tools=[pay]))
+    result = await agents.Runner.run(agent, "pay", run_config=config)
+    assert paid == []
+    (state := result.to_state()).approve(*result.interruptions)
+    await agents.Runner.run(agent, state, run_config=config)
+    assert len(paid) == 1
+
+
+@pytest.mark.parametrize(("amount", "asks"), [("5", False), ("500", True), ('"500"', True)])
+async def test_a_rule_decides_which_calls_need_approval(agents, amount, asks, recorded):
+    from agents.tool_context import ToolContext
+
+    @agents.function_tool(needs_approval=lambda context, arguments, call_id: arguments["amount"] == 500)
+    def pay(amount: int) -> str:
+        return "paid"
+
+    agent, text = ledger.wrap(agents.Agent("clerk", tools=[pay])), f'{{"amount": {amount}}}'
+    context = ToolContext(None, tool_name="pay", tool_call_id="1", tool_arguments=text)
+    try:
+        async with ledger.run("job"):
+            (tool,) = await agent.get_all_tools(context)
+            outcome = await tool.on_invoke_tool(context, text)
+    except ledger.Pause:
+        outcome = "asked"
+    assert outcome == ("asked" if asks else "paid")
+
+
+async def test_shell_patch_and_custom_tools_replay(agents, recorded):
+    done = []
+
+    def act(*given):
+        done.append(given)
+        return f"result {len(done)}"
+
+    editor = SimpleNamespace(create_file=act, update_file=act, delete_file=act)
+    tools = [agents.ShellTool(act), agents.ApplyPatchTool(editor), agents.CustomTool("sql", "Query.", act)]
+    agent, context = ledger.wrap(agents.Agent("coder", tools=tools)), agents.RunContextWrapper(None)
+    request = agents.ShellCommandRequest(context, agents.ShellCallData("1", agents.ShellActionRequest(["make"])))
+    for options in ({}, {"resume": True, "strict": True}):
+        async with ledger.run("job", **options):
+            shell, patch, custom = await agent.get_all_tools(context)
+            assert await shell.executor(request) == "result 1"
+            assert await patch.editor.delete_file(agents.ApplyPatchOperation("delete_file", "a")) == "result 2"
+            assert await custom.on_invoke_tool(context, "SELECT 1") == "result 3"
+    assert len(done) == 3
