@@ -1,4 +1,4 @@
-"""A local model that never says the same thing twice, over OpenAI's two APIs.
+"""A local model that never says the same thing twice.
 
 The first user message is a plan: each word names the tool of one turn, and `a+b` names two at once. Arguments, ids,
 token counts and the last answer are random, so a call that is made again cannot pass for a replay.
@@ -7,13 +7,14 @@ token counts and the last answer are random, so a call that is made again cannot
 import json
 import os
 import random
+import re
 import secrets
 import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-def decide(body):
+def follow_plan(body):
     """Return the tool calls or the text of the reply."""
     items = body.get("messages") or body["input"]
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
@@ -67,22 +68,50 @@ def responses(head, calls, text, tokens, stream):
     return [*deltas, {"type": "response.completed", "response": whole}] if stream else whole
 
 
+def gemini(head, calls, text, tokens, stream):
+    parts = [{"functionCall": {"name": name, "args": json.loads(arguments)}} for _, name, arguments in calls]
+    candidate = {"content": {"role": "model", "parts": parts or [{"text": text}]}, "finishReason": "STOP"}
+    usage = {"promptTokenCount": tokens[0], "candidatesTokenCount": tokens[1]}
+    return {"candidates": [candidate], "usageMetadata": usage}
+
+
+def anthropic_stream(head, calls, text, tokens, stream):
+    head |= {"id": f"msg_{secrets.token_hex(6)}", "type": "message", "role": "assistant", "content": []}
+    block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": text}
+    if calls:
+        ((id, name, arguments),) = calls
+        block = {"type": "tool_use", "id": id, "name": name, "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": arguments}
+    ending = {"stop_reason": "tool_use" if calls else "end_turn"}
+    return [
+        {"type": "message_start", "message": head | {"usage": {"input_tokens": tokens[0], "output_tokens": 1}}},
+        {"type": "content_block_start", "index": 0, "content_block": block},
+        {"type": "content_block_delta", "index": 0, "delta": delta},
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": ending, "usage": {"output_tokens": tokens[1]}},
+        {"type": "message_stop"},
+    ]
+
+
+APIS = {"/completions": chat, "/responses": responses, ":generateContent": gemini, "/messages": anthropic_stream}
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
         if server.kills and len(server.replies) not in server.killed_at:
             server.killed_at.add(len(server.replies))
-            os.kill(int(self.headers["authorization"].removeprefix("Bearer pid-")), signal.SIGKILL)
+            os.kill(int(re.search(r"pid-(\d+)", str(self.headers))[1]), signal.SIGKILL)
             return
-        calls, text = decide(body)
+        calls, text = server.decide(body)
         tokens = random.randint(10, 999), random.randint(10, 999)
         server.replies.append({"calls": calls, "text": text, "tokens": tokens, "request": body})
-        answer = responses if self.path.endswith("/responses") else chat
-        reply = answer({"model": body["model"]}, calls, text, tokens, body.get("stream"))
+        answer = next(answer for path, answer in APIS.items() if path in self.path)
+        reply = answer({"model": body.get("model")}, calls, text, tokens, body.get("stream"))
         self.send_response(200)
         self.send_header("content-type", "text/event-stream" if body.get("stream") else "application/json")
         self.end_headers()
-        events = (f"data: {json.dumps(event)}\n\n" for event in reply)
+        events = (f"event: {event.get('type', 'message')}\ndata: {json.dumps(event)}\n\n" for event in reply)
         self.wfile.write(("".join(events) if body.get("stream") else json.dumps(reply)).encode())
 
     def log_message(self, *_):
@@ -92,10 +121,10 @@ class Handler(BaseHTTPRequestHandler):
 class RandomModel(ThreadingHTTPServer):
     """With `kills` set, it kills the client once in each request. The client's API key is `pid-<its process id>`."""
 
-    def __init__(self):
+    def __init__(self, decide=follow_plan):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.replies, self.kills, self.killed_at = [], False, set()
+        self.decide, self.replies, self.kills, self.killed_at = decide, [], False, set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
