@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import ledger
-from tests.integrations.agents.random_model import RandomModel
 from tests.integrations.support import nodes_of
 
 ROOT = Path(__file__).parents[3]
@@ -25,12 +24,6 @@ def programs():
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=quiet, cwd=ROOT
     ) as process:
         yield process
-
-
-@pytest.fixture
-def model():
-    with RandomModel() as server:
-        yield server
 
 
 @pytest.fixture
@@ -97,7 +90,7 @@ def test_killed_at_every_call_it_repeats_nothing(attempt, model, framework, stre
             *[(name, "lead", None) for name in ("helper", "model")],
             *[("transfer_to_closer", "lead", None), ("model", "closer", None)] * hands_off,
         ]
-        (line,) = led.find_trace("job").blame_file("notes.txt")
+        (line,) = led.find_trace("job").blame_file(nodes[-1].node_id, "notes.txt")
         assert (line.action, line.model, line.model_node_id) == ("write", "large", nodes[0].node_id)
 
 

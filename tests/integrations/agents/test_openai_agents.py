@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 import ledger
-from tests.integrations.agents.random_model import RandomModel
 
 
 @pytest.fixture
@@ -16,12 +15,6 @@ def agents(monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1")
     agents.set_tracing_disabled(True)
     return agents
-
-
-@pytest.fixture
-def model():
-    with RandomModel() as server:
-        yield server
 
 
 @pytest.fixture

@@ -1,0 +1,66 @@
+"""What only `LedgerMiddleware` has."""
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.structured_output import ToolStrategy
+from langchain.tools import ToolRuntime
+from langchain_core.messages import ToolMessage
+from langchain_openai import ChatOpenAI
+from langgraph.types import Command
+from pydantic import BaseModel
+
+import ledger
+from ledger.integrations.langchain import LedgerCallbackHandler, LedgerMiddleware
+from ledger.integrations.langgraph import LedgerSaver
+
+
+class Report(BaseModel):
+    text: str
+
+
+@pytest.fixture
+def chat(model):
+    return ChatOpenAI(model="large", base_url=model.url, api_key="unused")
+
+
+def test_commands_and_structured_output_replay_beside_the_handler(chat, model, recorded, sqlite_url):
+    done = []
+
+    def update(text: str, runtime: ToolRuntime):
+        """Update the graph's state."""
+        done.append(text)
+        return Command(update={"messages": [ToolMessage(text, tool_call_id=runtime.tool_call_id)]})
+
+    agent = create_agent(chat, [update], middleware=[LedgerMiddleware()], response_format=ToolStrategy(Report))
+
+    def work(**options):
+        with ledger.run("job", **options):
+            state = agent.invoke({"messages": ["update Report"]}, {"callbacks": [LedgerCallbackHandler()]})
+        return state["structured_response"], [(type(message), message.content) for message in state["messages"]]
+
+    first = work()
+    assert isinstance(first[0], Report)
+    assert work(resume=True) == first
+    assert (len(done), len(model.replies)) == (1, 2)
+    with ledger.open(sqlite_url) as led:
+        (row,) = led.stats(kind="model")
+    assert row["total_tokens"] == sum(sum(reply["tokens"]) for reply in model.replies)
+
+
+def test_an_approval_is_listed_until_the_graph_goes_on(chat, recorded, sqlite_url):
+    paid = []
+
+    def pay(text: str) -> None:
+        """Needs approval."""
+        paid.append(text)
+
+    config = {"configurable": {"thread_id": "refund"}}
+    saver = LedgerSaver(sqlite_url)
+    with ledger.open(sqlite_url) as led:
+        middleware = [HumanInTheLoopMiddleware({"pay": True}), LedgerMiddleware()]
+        agent = create_agent(chat, [pay], middleware=middleware, checkpointer=saver)
+        agent.invoke({"messages": ["pay"]}, config)
+        assert (len(led.waiting()), paid) == (1, [])
+        agent.invoke(Command(resume={"decisions": [{"type": "approve"}]}), config)
+        assert (led.waiting(), len(paid)) == ([], 1)
