@@ -61,6 +61,8 @@ def test_an_approval_is_listed_until_the_graph_goes_on(chat, recorded, sqlite_ur
         middleware = [HumanInTheLoopMiddleware({"pay": True}), LedgerMiddleware()]
         agent = create_agent(chat, [pay], middleware=middleware, checkpointer=saver)
         agent.invoke({"messages": ["pay"]}, config)
+        ledger.flush()
         assert (len(led.waiting()), paid) == (1, [])
         agent.invoke(Command(resume={"decisions": [{"type": "approve"}]}), config)
+        ledger.flush()
         assert (led.waiting(), len(paid)) == ([], 1)
