@@ -7,6 +7,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -14,13 +15,14 @@ from typing import Any
 
 from ledger.errors import ReplayError
 from ledger.files.snapshots import OutsideEdits
+from ledger.log.events import FAULTY
 from ledger.log.ids import NodeId, now
 from ledger.log.notes import PassedOver, RunEnded
-from ledger.recording.call import Call, Handover, Pause, Scope, collector
+from ledger.recording.call import Call, Handover, Pause, Scope, collector, status_of
 from ledger.recording.nodes import describe, shown_arguments
 from ledger.recording.settings import Settings
 from ledger.recording.steps import Steps
-from ledger.replay.arguments import CHANGED, State, Watched
+from ledger.replay.arguments import CHANGED, State, Watched, keeping_items
 from ledger.replay.directory import EVERY_AUTHOR, FollowedDirectory, RunDirectory
 from ledger.replay.edits import Author
 from ledger.replay.identity import Identity, Meetings
@@ -29,7 +31,9 @@ from ledger.replay.loading import RECEIVER_CHANGES, classes_for, warn_of_argumen
 from ledger.replay.lost_step import LostStep
 from ledger.replay.matching import Replay, ReplayOptions
 from ledger.replay.pausing import Pausing, callers_of
+from ledger.replay.receivers import attributes_of
 from ledger.replay.records import JOB_SIZE, MatchKey, RecordedCall, RecordedCalls, new_session, slot_of
+from ledger.replay.strands import Moment, OpenFailures, moment
 from ledger.tasks.change import Change
 from ledger.tasks.spec import NodeSpec
 from ledger.tasks.task import Task
@@ -58,6 +62,12 @@ class _Placed:
     occurrence: int
     record: RecordedCall | None
     watched: Watched | None = None
+    began: Moment | None = None
+
+
+def _is_asked_again(call: Call) -> bool:
+    record = call.state.record
+    return bool(record and record.status == call.status == "waiting" and not call.continues)
 
 
 class RunAttempt:
@@ -98,6 +108,7 @@ class RunAttempt:
         self._around_a_stop: set[Scope] = set()
         self._begun = 0
         self._failures: deque[tuple[BaseException, NodeId, int]] = deque(maxlen=_REMEMBERED_FAILURES)
+        self._open_failures = OpenFailures()
         self._is_writing = False
         self._other_tasks: list[asyncio.Task[object]] = []
         self._last_head: NodeId | None = None
@@ -130,6 +141,13 @@ class RunAttempt:
             return self._occurrences[key] - 1
 
     def hand_over(self, scope: Scope) -> Handover:
+        """A worker's calls take no snapshots, so this is where a job's edits are told from the program's."""
+        files, replay = self.files, self.replay
+        if files and not (files.is_in_the_past or self.refusal or self.pausing.blocks(scope)):
+            if not replay or replay.is_live or not replay.ends_in_jobs:
+                Context().run(files.bring_back, ["person", "unsure"], self.session)
+            if all(call.suspended or call is scope for call in self._others(scope)):
+                Context().run(self.journal.add(JournalEntry(wants_files=True, edits=self.edits(scope))))
         return self._to_worker(self, scope)
 
     def prepare(self, call: Call) -> Steps:
@@ -137,11 +155,12 @@ class RunAttempt:
         assert caller is not None
         if not definition.observed:
             self._stay_stopped(call)
-        identity = Identity(call, self.task, self.job, self._meetings)
+        identity = Identity(call, self.task, self.job, self._meetings, keyless=self.options.keyless)
         if self.replay and caller.slot == Scope.slot and not definition.observed and not self.is_guest:
             yield from self._choose_session(self.replay, call, identity)
         replay = None if caller.is_new else self.replay
         placed = call.state = yield from self._place(call, identity, replay)
+        placed.began = None if definition.observed else moment(is_async=call.is_async)
         # A block may be added or removed without changing the place of the calls inside it.
         call.slot = caller.slot if definition.observed else slot_of(placed.key.place, placed.occurrence)
         if definition.function and not definition.fingerprints_only:
@@ -150,13 +169,13 @@ class RunAttempt:
                 identity.receiver.watch()
         self._begun += not definition.observed
         if replay is None:
-            call.is_new, call.silent = True, self.journal.claim.is_lost
+            call.is_new, call.silent = True, definition.observed and self.journal.claim.is_lost
         else:
             try:
                 yield from replay.decide(call, identity, placed.record)
             finally:
                 call.is_new &= not definition.observed
-        if call.replayed is None and not (definition.observed or call.continues or call.silent):
+        if call.replayed is None and not (definition.observed or call.continues or call.silent or call.is_checked):
             self._stay_stopped(call)
             self.pausing.check_may_start(call)
             if not identity.is_exact:
@@ -186,9 +205,10 @@ class RunAttempt:
             place = key._replace(digest=digest).place
             slot = slot_of(place, self.count(place))
             record = record or replay.claim(slot, rules=1)
-        if record is None and replay.may_have_similar(call, key) and identity.deserves_second_look:
+        by_order = self.options.on_mismatch == "replay" and not call.definition.observed
+        if record is None and replay.may_have_similar(call, key) and (by_order or identity.deserves_second_look):
             found: list[RecordedCall | None] = []
-            yield lambda: found.append(replay.claim_similar(call, identity, key))
+            yield lambda: found.append((replay.claim_next if by_order else replay.claim_similar)(call, identity, key))
             record = found[0]
         if record:
             key, occurrence = key._replace(digest=record.key.digest, rules=record.key.rules), record.call.occurrence
@@ -209,22 +229,38 @@ class RunAttempt:
                 yield partial(self.files.catch_up, node, self.session, just_returned=True)
             elif self.followed and record.call.moves_head:
                 yield partial(self.followed.advance, node)
+        is_loose = self.options.on_mismatch == "replay" and bool(replay.divergences)
         with self._lock:
             if placed.watched and CHANGED in replayed.context:
-                placed.watched.change_again(replayed.context[CHANGED], self._replayed_states)
+                changed = replayed.context[CHANGED]
+                changed = keeping_items(call.arguments, changed) if is_loose else changed
+                placed.watched.change_again(changed, self._replayed_states)
             if placed.identity.receiver and RECEIVER_CHANGES in replayed.context:
                 changes, classes = replayed.context[RECEIVER_CHANGES]
+                if is_loose and "changed" in changes:
+                    changes["changed"] = keeping_items(attributes_of(call.receiver), changes["changed"])
                 try:
                     placed.identity.receiver.change_again(changes, self._replayed_states, classes.get)
                 except ReplayError as reason:
                     replay.refuse(f"{call.name} ({record.label}) cannot be replayed: {reason}")
+        self._note_outcome(call, node.id, replayed.error)
         if replayed.error:
             self._failures.append((replayed.error, node.id, self._begun))
         if isinstance(replayed.error, Pause) and record.key.rules > 1:  # Under rules 1 a run could go on past one.
             self.pausing.note(replayed.error, call, list(self._open))
         replay.returned(record)
 
+    def _note_outcome(self, call: Call, node: NodeId, error: BaseException | None) -> None:
+        if began := call.state.began:
+            with self._lock:
+                if error is None:
+                    self._open_failures.went_well(began)
+                elif status_of(error) in FAULTY:
+                    self._open_failures.failed(node, began)
+
     def start(self, call: Call) -> Steps:
+        if call.is_checked:
+            return
         entry = JournalEntry(goes_live=not (call.continues or call.definition.observed))
         if not call.announced:
             entry.spec = self._describe(call, entry.originals, finished=False)
@@ -247,6 +283,9 @@ class RunAttempt:
 
     def finish(self, call: Call, output: Any, error: BaseException | None) -> Steps:
         call.output = output
+        if call.is_checked:
+            yield from self._check(call)
+            return
         self._open.pop(call, None)
         if not call.definition.observed:
             self._meetings.leave(call.slot)
@@ -258,8 +297,10 @@ class RunAttempt:
         if has_swallowed := self.pausing.has_swallowed(call):
             call.output = None
             call.fail(error := self.pausing.again())
+        self._note_outcome(call, call.node, error)
         if error is not None:
-            self._failures.append((error, call.node, self._begun))
+            node = call.state.record.call.id if _is_asked_again(call) else call.node
+            self._failures.append((error, node, self._begun))
         if isinstance(error, Pause):
             self.pausing.note(error, call, list(self._open))
             call.annotate(answer_schema=describe_type(call.definition.return_type))
@@ -281,6 +322,16 @@ class RunAttempt:
         call.state = call.receiver = call.arguments = None
         if has_swallowed:
             raise self.pausing.again()
+
+    def _check(self, call: Call) -> Steps:
+        replay, record = self.replay, call.state.record
+        assert replay is not None
+        yield from replay.await_turn(call, record)
+        if self.followed and record.call.moves_head:
+            yield partial(self.followed.advance, record.node)
+        replay.returned(record, ran=True)
+        if not (self.refusal or collector.running):  # Or it failed only because of a call inside it.
+            yield partial(replay.check_result, call, record)
 
     def _catch_up(self) -> Steps:
         files, replay = self.files, self.replay
@@ -330,7 +381,11 @@ class RunAttempt:
         if is_paused and not isinstance(error, Pause):
             raise self.pausing.again()
         if (refusal := self.refusal) and not isinstance(error, ReplayError):
-            if self.journal.claim.is_lost or self.is_guest:
+            if (
+                self.journal.claim.is_lost
+                or self.is_guest
+                or (self.options.strict and isinstance(error, Exception | None))
+            ):
                 raise refusal
             if error is None:
                 logger.error("the run was not finished, because %s", refusal)
@@ -357,7 +412,10 @@ class RunAttempt:
         went_wrong = error is not None or (self._is_writing and (self._failures or waits))
         if went_wrong and self._occurrences and not isinstance(error, ReplayError):
             kind = None if error is None else class_name(Pause if isinstance(error, Pause) else type(error))
-            note = RunEnded(self.session.hex(), self.is_guest, kind, [node.hex() for _, node in self._fatal(error)])
+            fatal = [node for _, node in self._fatal(error)]
+            if error is not None and status_of(error) in FAULTY:  # It gave up on them, whatever it then raised.
+                fatal += self._open_failures.nodes()
+            note = RunEnded(self.session.hex(), self.is_guest, kind, [node.hex() for node in dict.fromkeys(fatal)])
             ending.prelude = lambda change: change.note(note)
         for wait in (*waits, journal.add(ending)):
             wait()
@@ -407,7 +465,7 @@ class RunAttempt:
             others[:] = running_tasks() - self.earlier_tasks
         return any(task is not here for task in others)
 
-    def _others(self, call: Call) -> Iterator[Call]:
+    def _others(self, call: Scope) -> Iterator[Call]:
         callers = set(callers_of(call))
         return (other for other in list(islice(self._open, _MOST_IN_FLIGHT + len(callers))) if other not in callers)
 
@@ -461,7 +519,7 @@ class RunAttempt:
                 spec.roles = {**(spec.roles or {}), RECEIVER_CHANGES: encoded}
             if self._open:
                 spec.in_flight = [other.node for other in self._others(call)]
-            if record and record.status == call.status == "waiting" and not call.continues:
+            if _is_asked_again(call):
                 spec.status, spec.key = "cancelled", self.session  # The question stands where it was first asked.
             wait = self.journal.add(entry)
         if isinstance(result := spec.result, Encoded) and call.definition.function and not call.definition.idempotent:

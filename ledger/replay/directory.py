@@ -14,6 +14,7 @@ import shlex
 from collections.abc import Collection, Iterable
 
 from msgspec import UNSET, to_builtins
+from msgspec.structs import replace
 
 from blobstore import Digest
 from blobstore.outdated import retry_if_outdated
@@ -30,7 +31,7 @@ from ledger.replay.edits import Author, Edits
 from ledger.replay.found import Stock, is_among, place_of, save_aside
 from ledger.replay.journal import Journal, JournalEntry
 from ledger.replay.locking import DirectoryLock
-from ledger.replay.records import SESSION_SIZE, RecordedCalls, new_session
+from ledger.replay.records import SESSION_SIZE, RecordedCall, RecordedCalls, new_session
 from ledger.tasks.change import Change
 from ledger.tasks.task import Task
 from ledger.tasks.tree import Node, TaskTree, common_ancestor
@@ -97,6 +98,7 @@ class RunDirectory(FollowedDirectory):
         super().__init__(task, workspace, journal)
         self._stock, self._holder = Stock(task, workspace, lock), lock
         self._keep: set[bytes] = set()
+        self._went_live_with: Digest | None = None
         self._trees = Trees(task.storage.blobs)
 
     def _restore(self, node: Node, *, changes_only: bool) -> None:
@@ -150,15 +152,17 @@ class RunDirectory(FollowedDirectory):
                 self._way_back(edits.node),
             )
 
-    def shared_with_others(self, began: int, end: Node, *, unsnapshotted_too: bool) -> str:
-        """Name the files in which the record may hold half-done work of a call that began at this log index."""
-        later = [node for node in self._path[1 : end.depth + 1] if node.added.seq > began and node.parent]
+    def shared_with_others(self, record: RecordedCall, end: Node) -> str:
+        """Name the files in which the record may hold half-done work of a call."""
+        later = [node for node in self._path[1:] if node.added.seq > record.began]
+        # A worker's calls take no snapshots, so nothing tells one's edits from another's.
+        last = end if record.call.moves_head else self._path[-1]
         paths: set[bytes] = set()
-        if later and later[0].parent:
-            paths |= {c.path for c in run_blocking(self._trees.compare(later[0].parent.snapshot, end.snapshot))}
-        if unsnapshotted_too:
-            found = [edits for edits in self._stock.edits if edits.author != "person"]
-            paths |= {c.path for c in run_blocking(self._trees.compare(end.snapshot, self._path[-1].snapshot))}
+        if later and later[0].parent and later[0].depth <= last.depth:
+            paths |= {c.path for c in run_blocking(self._trees.compare(later[0].parent.snapshot, last.snapshot))}
+        if not record.call.moves_head:
+            earlier = {node.label for node in self._path if node.added.seq < record.began}
+            found = [edits for edits in self._stock.edits if edits.author != "person" and edits.node not in earlier]
             paths |= {path for edits in found for path in run_blocking(self._paths(edits))}
         return self._names(path for path in paths if not is_among(path, self._keep))
 
@@ -168,7 +172,7 @@ class RunDirectory(FollowedDirectory):
             self.advance(end)
             if (at := self._at) is None:
                 return
-            self._at = None
+            self._at, self._went_live_with = None, at.snapshot
             self._stock.edits[:0] = _edits_along(self._path[at.depth + 1 :], session)
             if just_returned and self.has_edits_of("person"):
                 self._merge_back(["person"], at.snapshot, session, session + end.id)
@@ -227,9 +231,19 @@ class RunDirectory(FollowedDirectory):
             stock.edits[:0] = due
         elif merged != ours:
             self._restore(run_blocking(self._task.node(None)), changes_only=True)
+            self._went_live_with = merged
 
     async def _merged(self, trees: Trees, due: list[Edits], root: Digest | None, *, report: bool) -> Digest | None:
-        for edits in due:
+        others, base = [edits for edits in due if edits.author != "killed"], self._went_live_with or root
+        if killed := [edits for edits in due if edits.author == "killed"]:
+            # They are joined first, since they give way only to what the run has done again, and not to each other.
+            for edits in others:
+                base, _ = await edits.apply(trees, base)
+            joined = base
+            for edits in killed:
+                joined, _ = await replace(edits, author="unsure").apply(trees, joined)
+            others.append(Edits.between("killed", base, joined or EMPTY, killed[-1].node))
+        for edits in others:
             before, (root, differing) = root, await edits.apply(trees, root)
             if report and differing:
                 names, way_back = self._names(differing), self._way_back(edits.node)

@@ -51,7 +51,7 @@ class Edits(Struct):
         changes = await self.changes(trees)
         for path, old, new in changes:
             ours = await trees.find(root, path)
-            merged = new if ours in (old, new) else await self._merge(trees, path, old, ours, new)
+            merged = new if ours in (old, new) else await self._merge(trees, path, (old, ours, new))
             if merged != ours:
                 changed[path] = merged
             if merged != new:
@@ -62,9 +62,8 @@ class Edits(Struct):
                 differing.append(path)
         return await trees.edit(root, changed, like=Digest(bytes.fromhex(self.after))) if changed else root, differing
 
-    async def _merge(
-        self, trees: Trees, path: bytes, old: Entry | None, ours: Entry | None, new: Entry | None
-    ) -> Entry | None:
+    async def _merge(self, trees: Trees, path: bytes, versions: tuple[Entry | None, ...]) -> Entry | None:
+        old, ours, new = versions
         if ours and ours.is_folder and (new is None or new.is_folder):
             return ours  # A folder that was empty has files by now.
         sides = [side for side in (old, ours, new) if side]
@@ -106,8 +105,10 @@ def _has_gained(text: bytes, base: bytes, lines: bytes) -> bool:
 
 
 def _resolve(author: Author, base: bytes, ours: bytes, theirs: bytes) -> bytes:
+    if theirs.startswith(base) and ours.startswith(theirs):  # The run has finished what a kill cut short.
+        return ours
     if not base:  # Both added lines at one place.
-        if ours.startswith(theirs) or _has_gained(ours, base, theirs):
+        if _has_gained(ours, base, theirs):
             return ours
         if theirs.startswith(ours) or _has_gained(theirs, base, ours):
             return theirs

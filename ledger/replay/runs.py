@@ -18,12 +18,13 @@ from ledger.errors import InvalidInputError, MissingKeyError, ReplayError, RunCo
 from ledger.files.paths import parse_path
 from ledger.files.revisions import cache_of
 from ledger.files.snapshots import OutsideEdits, origin_of, workspace_of
+from ledger.log.events import KINDS
 from ledger.log.notes import AttemptBegan
 from ledger.recording.call import Scope, active
 from ledger.recording.pools import carry_context
 from ledger.recording.propagation import own_baggage
 from ledger.recording.queue import queue
-from ledger.recording.settings import settings
+from ledger.recording.settings import Settings, settings
 from ledger.recording.steps import in_thread
 from ledger.replay.attempt import RunAttempt, running_tasks
 from ledger.replay.directory import RunDirectory
@@ -118,30 +119,32 @@ class RunContext:
             raise InvalidInputError("this run is already open; call ledger.run() again for another")
         return {**own_baggage(otel_baggage.get_all()), **self._baggage}
 
+    def _settings(self) -> Settings:
+        return settings()
+
     def _open(self, baggage: Mapping[str, Any]) -> tuple[Ledger, Trace]:
-        chosen, options = settings(), self._options
+        chosen, options = self._settings(), self._options
         led = chosen.ledger()
         if self._start is not None or (options and options.strict):
             self._require_task(led)
         trace = run_blocking(led.trace(self._task_id, self._task_input, agent=self._agent, baggage=baggage))
         task = trace.task
         task.storage.require_rules()
-        # A new run with no files needs nothing from the tree, however large that is.
-        needs_tree = options is not None or self._start is not None or self._workspace is not None
-        tree = run_blocking(task.tree()) if needs_tree else None
-        node = tree and (tree.current if self._start is None else tree.find(self._start))
-        task.has_written = True  # From now on the head is this run's own.
         workspace = None if self._workspace is None else workspace_of(task, self._workspace)
         journal = Journal(task, Claim(os.urandom(ATTEMPT_SIZE)), None if options and options.strict else workspace)
         attempt = self._attempt = RunAttempt(chosen, task, self._task_id, journal, hand_over)
         try:
-            if workspace:
+            if workspace:  # Before the record is read, or the files could be rewound to one that is out of date.
                 is_resume = options is not None and self._start is None and not options.strict
                 self._lock = DirectoryLock(
                     workspace.directory, cache_of(task), RunConflictError if is_resume else InvalidInputError
                 )
                 refuse_if_not_given_back(task, workspace.directory)
-            if tree and node:
+            # A new run with no files needs nothing from the tree, however large that is.
+            tree = run_blocking(task.tree()) if options or workspace or self._start is not None else None
+            task.has_written = True  # From now on the head is this run's own.
+            if tree:
+                node = tree.current if self._start is None else tree.find(self._start)
                 replay = self._begin_at(node, tree, attempt)
                 if workspace and replay and attempt.options.strict:
                     attempt.followed = BorrowedDirectory(task, workspace.directory, journal)
@@ -161,11 +164,15 @@ class RunContext:
         if options is None:
             return None
         attempt.lost_step = LostStep() if node is tree.current else None
-        records = RecordedCalls(tree, node)
+        records = RecordedCalls(tree, node, is_tip=node is tree.current)
         self._require_same_secret(records, attempt)
         if self._start is None:  # A resume from a node that is named is a fork, and forks may run side by side.
             claim.takes_over = AttemptBegan(claim.attempt, records.attempts_under_way(), node.id)
         attempt.options = options
+        if unknown := options.live - {*KINDS, *(each.call.name for each in tree.nodes)}:
+            raise InvalidInputError(f"live= names {', '.join(sorted(unknown))}, which is no kind and no recorded skill")
+        if options.keyless:  # There are no originals to give back.
+            attempt.task.reveal = False
         return attempt.resume(records, options) if not records.is_empty or options.strict else None
 
     def _prepare_files(self, files: RunDirectory, node: Node, tree: TaskTree, attempt: RunAttempt) -> None:
@@ -248,10 +255,15 @@ class RunContext:
 
 
 def _shared_files(files: RunDirectory, replay: Replay, record: RecordedCall) -> str:
-    if record not in replay.records.to_redo:
-        return ""
-    # A worker's calls take no snapshots, so nothing tells one's edits from another's.
-    return files.shared_with_others(record.began, replay.end, unsnapshotted_too=not record.call.moves_head)
+    return files.shared_with_others(record, replay.end) if record in replay.records.to_redo else ""
+
+
+def live_names(live: Collection[str]) -> frozenset[str]:
+    if isinstance(live, str) or not all(isinstance(name, str) for name in live):
+        raise InvalidInputError(
+            f'live takes a list of the names or kinds of skills, such as ["tool"], not {live!r:.80}'
+        )
+    return frozenset(live)
 
 
 def run(
@@ -262,6 +274,7 @@ def run(
     resume: bool | NodeRef = False,
     at: NodeRef | None = None,
     strict: bool = False,
+    live: Collection[str] = (),
     on_pending: OnPending = "raise",
     on_mismatch: OnMismatch = "raise",
     agent: str | None = None,
@@ -270,10 +283,14 @@ def run(
 ) -> RunContext:
     """Record the skills called in a `with` or `async with` block to one task, each durable before it returns.
 
-    `resume` replays the record up to the current node, or to a given one, and then runs live; with `strict`,
-    nothing runs live. `at` forks from a node and replays nothing. The files of `workspace` are snapshotted around
-    each call, and follow the record during a replay. Edits that were made there since are merged back in. After
-    a kill, what the killed call may have written is put back while it is done again, except the paths in `keep`.
+    `resume` replays the record up to the current node, or to a given one, and then runs live. With
+    `on_mismatch="replay"`, calls whose arguments differ are replayed by their order and name. With `strict`, nothing
+    runs live but the skills or kinds in `live`, whose results must be as recorded. `at` forks from a node and replays
+    nothing.
+
+    The files of `workspace` are snapshotted around each call, and follow the record during a replay. Edits that were
+    made there since are merged back in. After a kill, what the killed call may have written is put back while it is
+    done again, except the paths in `keep`.
     """
     for name, value, allowed in (("on_pending", on_pending, OnPending), ("on_mismatch", on_mismatch, OnMismatch)):
         if value not in get_args(allowed):
@@ -286,7 +303,9 @@ def run(
         raise InvalidInputError(f"baggage must be a mapping, not {type(baggage).__name__}")
     if isinstance(keep, str | os.PathLike):
         raise InvalidInputError(f"keep takes a list of paths in the workspace, such as [{os.fspath(keep)!r}]")
+    if live and not strict:
+        raise InvalidInputError("live= compares skills with their record, so it needs strict=True")
     carry_context()
-    options = ReplayOptions(strict, on_pending, on_mismatch) if resume or strict else None
+    options = ReplayOptions(strict, on_pending, on_mismatch, live_names(live)) if resume or strict else None
     start = at if isinstance(resume, bool) or not resume else resume
     return RunContext(task_id, workspace, list(map(parse_path, keep)), start, options, agent, baggage or {}, task_input)

@@ -29,7 +29,8 @@ def wrap(client: Client) -> Client:
         stainless.attach(client, sdks.pop())
     else:
         raise InvalidInputError(
-            f"wrap takes a client of openai, anthropic or google-genai, or litellm, not {type(client).__name__}"
+            "wrap takes an agent of the OpenAI Agents SDK or Pydantic AI, a client of mcp, openai, anthropic or "
+            f"google-genai, or litellm, not {type(client).__name__}. For LangChain's agents, use LedgerMiddleware"
         )
     carry_context()
     return client
