@@ -30,7 +30,15 @@ USES = {
     "autogen": "load('ledger.integrations.autogen')",
     "google": "from google import genai; "
     "ledger.wrap(genai.Client(api_key='dummy', http_options={'base_url': 'http://127.0.0.1:9'}))",
-    "langchain": "load('ledger.integrations.langchain')",
+    "langchain": """
+from langchain.agents import create_agent
+from langchain_core.language_models import FakeListChatModel
+from ledger.integrations.langchain import LedgerMiddleware
+agent = create_agent(FakeListChatModel(responses=['first', 'second']), middleware=[LedgerMiddleware()])
+for attempt in range(2):
+    with ledger.run('agent', resume=True):
+        assert agent.invoke({'messages': ['Hello']})['messages'][-1].content == 'first'
+""",
     "langgraph": """
 load('ledger.integrations.langgraph')
 from langgraph.checkpoint.base import empty_checkpoint
@@ -38,9 +46,12 @@ from ledger.integrations.langgraph import LedgerSaver
 saver = LedgerSaver('threads')
 assert saver.get(saver.put({'configurable': {'thread_id': 't', 'checkpoint_ns': ''}}, empty_checkpoint(), {}, {}))
 """,
+    "mcp": "import mcp; ledger.wrap(mcp.Client('http://127.0.0.1:9'))",
     "openai": f"import openai; ledger.wrap(openai.OpenAI{CLIENT})",
+    "openai-agents": "import agents; ledger.wrap(agents.Agent('clerk'))",
     "otel": "load('ledger.integrations.otel')",
     "postgres": "load('blobstore.sql')",
+    "pydantic-ai": "import pydantic_ai; ledger.wrap(pydantic_ai.Agent('test')).run_sync('Hello')",
     "s3": "load('blobstore.backends')",
     "server": "load('ledger.server')",
     "similarity": "import huggingface_hub, onnxruntime, tokenizers; load('ledger.lineage')",
