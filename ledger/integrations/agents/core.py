@@ -4,6 +4,7 @@ import asyncio
 import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -28,6 +29,15 @@ class Codec(NamedTuple):
 
 
 AS_IT_IS = Codec()
+
+
+@dataclass(eq=False)
+class _Definition(Definition):
+    other_classes: object = None
+
+    @functools.cached_property
+    def classes(self) -> ClassRegistry:
+        return ClassRegistry(self.other_classes, parent=super().classes)
 
 
 class _Interceptor(functools.partial[Any]):
@@ -58,8 +68,7 @@ def model_call(
     Its `model`, `settings` and `tools` also go into the context. `classes` is an annotation that names the classes
     that the stored reply may hold.
     """
-    definition = Definition(name, "model", agent=agent[:MAX_NAME] if agent else None)
-    definition.classes = ClassRegistry(classes, parent=definition.classes)
+    definition = _Definition(name, "model", agent=agent[:MAX_NAME] if agent else None, other_classes=classes)
     call = new_call(definition, present(**request), active.get())
     tools = [tool.get("name") or tool.get("type") for tool in request["tools"]]
     call.annotate(**present(model=request["model"], parameters=request["settings"], prompt=prompt, tools=tools))
@@ -86,14 +95,14 @@ def tool_call(
     `state` is the object that the program shares with its tools. It is not matched, and a replay changes it as the
     tool did.
     """
-    definition = Definition(
+    definition = _Definition(
         name[:MAX_NAME],
         agent=agent[:MAX_NAME] if agent else None,
         owner=server or "",
         function=function or _unannotated,
         ignore=() if state is None else (RECEIVER,),
+        other_classes=classes,
     )
-    definition.classes = ClassRegistry(classes, parent=definition.classes)
     call = new_call(definition, dict(arguments), active.get())
     call.receiver = state if call.sink.matches_calls else None
     call.annotate(**present(server=server, **context))

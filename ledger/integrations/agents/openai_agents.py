@@ -14,7 +14,7 @@ from typing import Any
 from ledger.formats.fields import present
 from ledger.integrations import needing
 from ledger.integrations.agents import core
-from ledger.integrations.agents.openai_tools import recorded_tool
+from ledger.integrations.agents.openai_tools import note_error, recorded_tool
 from ledger.recording.call import Call, annotate
 from ledger.recording.lifecycle import abegin_call, afinish_call
 from ledger.usage.reading import reply_context, usage_metrics
@@ -57,7 +57,8 @@ def _recording(agent: Agent[Any], options: dict[str, Any]) -> Iterator[None]:
     config = options.get("run_config") or RunConfig()
     config = RunConfig(**config) if isinstance(config, dict) else config
     _attach_model(config.model)
-    options["run_config"] = replace(config, model_provider=_Provider(config.model_provider))
+    provider, formatter = _Provider(config.model_provider), partial(note_error, config.tool_error_formatter)
+    options["run_config"] = replace(config, model_provider=provider, tool_error_formatter=formatter)
     token = _run.set(_Run(attach(agent).name))
     try:
         yield

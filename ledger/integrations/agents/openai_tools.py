@@ -5,6 +5,7 @@ import inspect
 import json
 import logging
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from typing import Any
 from ledger.errors import ReplayError
 from ledger.integrations import needing
 from ledger.integrations.agents import core
+from ledger.recording.call import Pause, annotate
 
 with needing("openai-agents", "wrap"):
     import agents
@@ -29,6 +31,7 @@ _RESULTS = (
     | agents.ApplyPatchResult
 )
 _EDITS = ("create_file", "update_file", "delete_file")
+_caught: ContextVar[list[BaseException]] = ContextVar("ledger.openai_tools")
 
 
 class AgentReplayError(ReplayError, agents.AgentsException):
@@ -70,7 +73,7 @@ def _function_tool(tool: agents.FunctionTool, record: Callable[..., Any]) -> age
             needs_answer = asks and await _needs_approval(tool, context, arguments)
             if needs_answer and not await core.is_approved(tool.name, arguments):
                 return "Tool execution was not approved."
-            work, function = partial(tool.on_invoke_tool, context, text), getattr(tool, "__wrapped__", None)
+            work, function = partial(_invoke, tool, context, text), getattr(tool, "__wrapped__", None)
             return await record(arguments, context, work, function=function, call_id=context.tool_call_id)
         except ReplayError as error:
             raise (AgentReplayError(*error.args) if type(error) is ReplayError else error) from error.__cause__
@@ -79,6 +82,26 @@ def _function_tool(tool: agents.FunctionTool, record: Callable[..., Any]) -> age
     if asks:
         copied.needs_approval = False
     return copied
+
+
+def note_error(formatter: Callable[[Any], Any] | None, details: Any) -> Any:
+    """A `tool_error_formatter`, which is the one place that sees an exception before the SDK turns it into text."""
+    if details.error is not None:
+        _caught.get([]).append(details.error)
+    return formatter(details) if formatter else None
+
+
+async def _invoke(tool: agents.FunctionTool, context: ToolContext[Any], text: str) -> Any:
+    token = _caught.set(errors := list[BaseException]())
+    try:
+        result = await tool.on_invoke_tool(context, text)
+    finally:
+        _caught.reset(token)
+    for error in errors:
+        if isinstance(error, Pause):
+            raise error
+        annotate(tool_error=repr(error))
+    return result
 
 
 def _parse(text: str) -> dict[str, Any]:

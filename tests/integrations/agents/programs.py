@@ -67,6 +67,11 @@ def pay(text: str) -> str:
     return effect("pay", text)
 
 
+def ask(text: str) -> int:
+    """Ask a person."""
+    raise ledger.Pause(text)
+
+
 def slow(text: str) -> str:
     """Is still running when the tool beside it ends."""
     time.sleep(0.2)
@@ -110,7 +115,10 @@ async def openai_agents(plan, desk, streams):
     def broken(text: str) -> str:
         raise ValueError(effect("broken", text))
 
-    tools = [*map(agents.function_tool, (write, note, slow, broken)), agents.function_tool(pay, needs_approval=True)]
+    tools = [
+        *map(agents.function_tool, (write, note, ask, slow, broken)),
+        agents.function_tool(pay, needs_approval=True),
+    ]
     chat = agents.OpenAIChatCompletionsModel("small", openai.AsyncOpenAI())
     helper = agents.Agent("helper", model=chat, tools=tools)
     lead = agents.Agent(
@@ -137,7 +145,7 @@ async def pydantic(plan, desk, streams):
         raise pydantic_ai.ModelRetry(effect("broken", text))
 
     inner = ledger.wrap(pydantic_ai.Agent(OpenAIChatModel("small"), name="helper", tools=[note]))
-    tools = [write, note, slow, broken, pydantic_ai.Tool(pay, requires_approval=True)]
+    tools = [write, note, ask, slow, broken, pydantic_ai.Tool(pay, requires_approval=True)]
     lead = pydantic_ai.Agent(
         OpenAIChatModel("large"),
         name="lead",
@@ -181,7 +189,7 @@ async def langchain(plan, desk, streams):
         return create_agent(model, tools, name=name, middleware=[LedgerMiddleware()], context_schema=Desk, **options)
 
     inner = make("helper", "small", [note])
-    lead = make("lead", "large", [write, note, slow, mail, helper, broken], system_prompt="Follow the plan.")
+    lead = make("lead", "large", [write, note, ask, slow, mail, helper, broken], system_prompt="Follow the plan.")
     if not streams:
         return (await asyncio.to_thread(lead.invoke, {"messages": [plan]}, context=desk))["messages"][-1].text
     pieces = lead.astream({"messages": [plan]}, context=desk, stream_mode="messages")

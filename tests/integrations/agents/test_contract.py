@@ -62,12 +62,12 @@ def answer(folder, name, value):
 def test_killed_at_every_call_it_repeats_nothing(attempt, model, framework, streams, tmp_path):
     hands_off = framework == "openai_agents"
     plan = "write mail helper" + " transfer_to_closer" * hands_off
-    model.kills, kills = True, 0
+    model.kills, kills = streams, 0  # It is killed after each call and, if it streams, inside each request too.
     while (ended := attempt(plan, streams, dies_after_a_call=True)) == {"error": "killed"}:
         assert (kills := kills + 1) < 30
     assert "error" not in ended, ended["traceback"]
     requests, tools = 6 + hands_off, 4 + hands_off
-    assert (len(model.replies), kills) == (requests, 2 * requests + tools)
+    assert (len(model.replies), kills) == (requests, requests + tools + requests * streams)
     assert effects(tmp_path) == asked_for(model)
     assert ended == {"answer": model.replies[-1]["text"], "notes": [dict(asked_for(model))["note"]]}
     assert attempt(plan, streams, strict=True) == ended
@@ -112,6 +112,14 @@ def test_failed_and_parallel_tools_replay(attempt, model, tmp_path):
     assert attempt("broken slow+note+note", strict=True) == first
     assert attempt("another plan")["error"] == "ReplayError"
     assert (len(model.replies), effects(tmp_path)) == (3, done)
+
+
+@each_framework
+def test_a_tool_may_ask_a_question(attempt, model, tmp_path):
+    assert attempt("ask")["error"] == "Pause"
+    answer(tmp_path, "ask", "8675309")
+    assert attempt("ask")["answer"] == model.replies[1]["text"]
+    assert "8675309" in json.dumps(model.replies[1]["request"])
 
 
 @pytest.mark.parametrize("framework", ["openai_agents", "pydantic"])

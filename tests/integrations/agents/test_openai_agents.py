@@ -33,6 +33,18 @@ async def test_the_run_config_chooses_the_model_of_a_clone_and_other_agents_are_
     assert [(node.agent, node.context["model"]) for node in recorded()["job"]] == [("second", "chosen")]
 
 
+async def test_a_tools_exception_is_kept_and_the_programs_formatter_still_words_it(agents, model, config, recorded):
+    @agents.function_tool
+    def broken(text: str) -> None:
+        raise ValueError("out of paper")
+
+    config.tool_error_formatter = lambda details: "Try later."
+    async with ledger.run("job"):
+        await agents.Runner.run(ledger.wrap(agents.Agent("clerk", tools=[broken])), "broken", run_config=config)
+    node = recorded()["job"][1]
+    assert (node.result, node.context["tool_error"]) == ("Try later.", "ValueError('out of paper')")
+
+
 async def test_outside_a_run_approval_is_left_to_the_sdk(agents, config, recorded):
     paid = []
 
