@@ -7,10 +7,12 @@ from msgspec import json
 from ledger.formats.drafts import Json, Key, NodeDraft, TaskDraft
 from ledger.formats.fields import as_text, key_of, mapping, microseconds, text
 from ledger.formats.readers.base import FormatReader, MalformedRecordError
-from ledger.formats.writers.jsonl import FIELDS
 from ledger.log.events import KINDS, STATUSES
 from ledger.tasks.views import arguments_of
 from ledger.values import decode
+
+FIELDS = {"input": "action", "output": "result", "error": "error", "context": "context"}
+"""The field that shows each role. Where it does not show the value exactly, `replay.stored` has that as well."""
 
 
 def stored_form(line: Json, role: str) -> bytes:

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import json
 
 from ledger.formats.drafts import Json
+from ledger.formats.readers.jsonl import FIELDS
 from ledger.log.events import Noted
 from ledger.log.notes import PassedOver, RunEnded
 from ledger.tasks.models import TraceNode
@@ -13,8 +14,6 @@ from ledger.tasks.tree import Node, TaskTree
 from ledger.values.display import json_text, jsonable
 
 VERSION = 1
-FIELDS = {"input": "action", "output": "result", "error": "error", "context": "context"}
-"""The field that shows each role. Where it does not show the value exactly, `replay.stored` has that as well."""
 ROLES = (*FIELDS, "receiver", "receiver_changes", "answer")
 
 
