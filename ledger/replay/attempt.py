@@ -228,6 +228,8 @@ class RunAttempt:
             yield from replay.await_turn(call, record)
             if self.files and replay.is_the_end(node):
                 yield partial(self.files.catch_up, node, self.session, just_returned=True)
+            elif self.files and not self.files.is_in_the_past and node.depth > replay.end.depth:
+                yield partial(self.files.bring_edits_of, replay.nodes_of(record), self.session)
             elif self.followed and record.call.moves_head:
                 yield partial(self.followed.advance, node)
         with self._lock:

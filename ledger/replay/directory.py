@@ -164,6 +164,9 @@ class RunDirectory(FollowedDirectory):
             earlier = {node.label for node in self._path if node.added.seq < record.began}
             found = [edits for edits in self._stock.edits if edits.author != "person" and edits.node not in earlier]
             paths |= {path for edits in found for path in run_blocking(self._paths(edits))}
+            if self._stock.as_left:  # A file that is as it was when the job began has none of its edits.
+                began_with = self._path[len(earlier) - 1].snapshot
+                paths &= {c.path for c in run_blocking(self._trees.compare(began_with, self._stock.as_left))}
         return self._names(path for path in paths if not is_among(path, self._keep))
 
     def catch_up(self, end: Node, session: bytes, *, just_returned: bool) -> None:
@@ -187,6 +190,16 @@ class RunDirectory(FollowedDirectory):
                     JournalEntry(wants_files=True, edits=OutsideEdits(self.directory, key=session))
                 )
                 self._merge_back(authors, self._journal.snapshot, session, after and session + after)
+
+    def bring_edits_of(self, nodes: list[Node], session: bytes) -> None:
+        """Merge in what replayed calls did that lie past the record's end, since they ran after a fatal failure."""
+        with self._lock:
+            self._stock.edits += [
+                Edits.between("person", node.parent.snapshot, node.snapshot, node.label)
+                for node in nodes
+                if node.parent and node.snapshot and node.snapshot != node.parent.snapshot
+            ]
+            self.bring_back(["person"], session)
 
     def leave(self, *, is_snapshotted: bool) -> None:
         """Leave the directory with the head's files and every edit, and note that what changes now is not the run's."""

@@ -51,6 +51,8 @@ class Stock:
 
         A program may need one, such as its settings, from its first line. So they are there in every later attempt.
         """
+        self.as_left: Digest | None = None
+        """The directory's files, unless the last run was killed with them rewound."""
         self.staying: list[bytes] = []
         """Those that are new since the last attempt, which no rewind needs to remove."""
 
@@ -79,6 +81,7 @@ class Stock:
         scan = await self._workspace.scan(self._task.storage.masker)
         trees, base = Trees(self._task.storage.blobs, scan.blobs), await self._last_matched(tree)
         is_known = base is not None
+        self.as_left = None if self.was_left_in_the_past else scan.root
         base = base or await _most_alike(trees, target, scan.root)
         changes = [
             change

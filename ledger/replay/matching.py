@@ -112,6 +112,12 @@ class Replay:
         """Worker processes made calls after the last of this process's."""
         return any(not r.call.moves_head and r.began > self.end.added.seq for r in self.records.by_slot.values())
 
+    def nodes_of(self, record: RecordedCall) -> list[Node]:
+        """Those of a call and of the calls inside it, on the run's path."""
+        inside = self.records.inside.get(record.slot, ())
+        own = [record.node] if record.node and record.call.moves_head else []
+        return sorted([*own, *(node for each in inside for node in self.nodes_of(each))], key=lambda node: node.depth)
+
     def is_the_end(self, node: Node) -> bool:
         return node is self.end and not self._later and not self.has_forked
 
