@@ -44,7 +44,8 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("NODELEDGER_HOME", str(path))
     for name in ("NODELEDGER_URL", "NODELEDGER_BLOBS", "NODELEDGER_KEY"):
         monkeypatch.delenv(name, raising=False)
-    return path
+    yield path
+    ledger.configure()  # Or a test's choice of ledger would hold for the next.
 
 
 @pytest.fixture
